@@ -1,0 +1,3 @@
+module github.com/cacheproxy/cacheproxy
+
+go 1.26.8

@@ -1,0 +1,52 @@
+package protocol
+
+// Shape tells a reply scanner what to expect.
+type Shape uint8
+
+const (
+	// Single is one RESP value, or one memcached status line.
+	Single Shape = iota
+	// Items is a RESP array with one element a key.
+	Items
+	// NamedItems is memcached's VALUE blocks, which leave out misses, then END.
+	NamedItems
+)
+
+// Exchange follows one reply from a backend: what is expected, how far the
+// scan has come, and what it found. It is reused, so its slices keep their
+// capacity.
+type Exchange struct {
+	Shape Shape
+	Keys  int    // keys asked for; Items and NamedItems only
+	Names []byte // those keys, each followed by a space; NamedItems only
+
+	Progress ScanState
+
+	Failed bool  // the reply is an error, and has no items
+	Hits   int   // values found
+	Misses int   // keys or fields not found
+	Count  int64 // the value of an integer reply
+	Head   int   // bytes before the first item
+	Sizes  []int // bytes of each key's item; zero for a miss that is left out
+}
+
+// ScanState is a scanner's place in an unfinished reply.
+type ScanState struct {
+	Started bool
+	Payload int // bytes of the current value, with its terminator, still to come
+	Values  int // RESP values still to come
+	Name    int // offset in Names of the first key not yet answered
+}
+
+// Expect readies the exchange for a reply of the given shape.
+func (x *Exchange) Expect(shape Shape) {
+	*x = Exchange{Shape: shape, Names: x.Names[:0], Sizes: x.Sizes[:0]}
+}
+
+// AddKey notes the next key that the request asks for.
+func (x *Exchange) AddKey(key []byte) {
+	x.Keys++
+	if x.Shape == NamedItems {
+		x.Names = append(append(x.Names, key...), ' ')
+	}
+}

@@ -1,0 +1,97 @@
+package protocol
+
+// Action says what the proxy must do with a parsed request.
+type Action uint8
+
+const (
+	// Incomplete waits for more input.
+	Incomplete Action = iota
+	// Forward sends Wire to the server that owns Keys.
+	Forward
+	// Answer sends Reply, which may be empty, in its turn.
+	Answer
+	// Close sends Reply in its turn and then ends the connection.
+	Close
+)
+
+// Request is one parsed client request. Its slices are borrowed.
+type Request struct {
+	Action Action
+
+	// Command is the table entry, or nil for an unknown command or broken input.
+	Command *Command
+
+	// Args are the words of the request, starting with the command's name.
+	Args [][]byte
+
+	// Keys are in the order written, duplicates included. A forwarded request
+	// with none, such as a script that declares no key, may run on any server.
+	Keys [][]byte
+
+	// Wire is the validated request as a backend should see it. It draws
+	// exactly one reply, because backend connections are shared.
+	Wire []byte
+
+	// Reply is the proxy's own answer. When set on a forwarded request, it
+	// replaces the backend's.
+	Reply []byte
+
+	// Quiet means the client wants no reply, even if the request fails.
+	Quiet bool
+
+	// Rejected means the proxy refused the request; it counts as an error.
+	Rejected bool
+
+	// Cause says, for the log, why Close was not the client's own wish. It
+	// never holds client bytes.
+	Cause string
+}
+
+// ParseState is all that a Codec remembers about a connection between calls.
+// The zero value is a new connection.
+type ParseState struct {
+	Scanned int // bytes of an unfinished request already checked, never rescanned
+	Pending int // arguments of that request still to come
+	Discard int // bytes of a refused value still to be dropped
+
+	// Refusing is set inside a refused transaction, whose body must not run.
+	Refusing bool
+}
+
+// Command is what the proxy knows about a command, whatever the protocol.
+type Command struct {
+	Name   string // lower case
+	Traits Traits
+	Split  Split
+	Shape  Shape
+}
+
+// Traits describe a command's effect on its keys.
+type Traits uint16
+
+const (
+	// Write may change a key's value, expiry or existence.
+	Write Traits = 1 << iota
+	// Lookup fetches values, so its reply counts as hits and misses.
+	Lookup
+	// Repeatable is a read whose reply depends only on its arguments and its
+	// key's value, and so stays the same until the key is written.
+	Repeatable
+)
+
+// Is reports whether the command has any of the given traits.
+func (c *Command) Is(traits Traits) bool { return c.Traits&traits != 0 }
+
+// Split says how a command over several servers is divided and merged.
+type Split uint8
+
+const (
+	// NoSplit needs all keys on one server.
+	NoSplit Split = iota
+	// SplitItems merges one item a key, in the order asked: MGET, get.
+	SplitItems
+	// SplitCount adds up integers: DEL, EXISTS.
+	SplitCount
+	// SplitStatus succeeds when every part does: MSET.
+	SplitStatus
+)
