@@ -1,0 +1,42 @@
+// Package plan defines what the proxies of a fleet tell each other: the Plan
+// that the leader publishes, the Member record that each proxy keeps, and the
+// View, a plan compiled for the data path. It does no I/O.
+package plan
+
+import "time"
+
+// A Generation names one published plan. The number alone cannot: a store
+// restored from a backup hands out the same numbers again.
+type Generation struct {
+	Number int64  `json:"number"`
+	Nonce  string `json:"nonce"`
+}
+
+// A Plan is everything a proxy routes by. It is immutable once published.
+type Plan struct {
+	Generation Generation `json:"generation"`
+	Published  time.Time  `json:"published"`
+
+	// Routing is the last good document. The plan carries its text so that a
+	// proxy can start while the operator's key is broken or missing.
+	Routing Document `json:"routing"`
+	// Rejection is set while the newest document is not the one in force.
+	Rejection *Rejection `json:"rejection,omitempty"`
+}
+
+// A Document is one version of the routing document. The zero Document stands
+// for none.
+type Document struct {
+	// Revision is etcd's mod revision, or counts the versions of a file.
+	Revision int64  `json:"revision"`
+	Text     string `json:"text"`
+}
+
+// Exists reports whether there is a document, even an empty one.
+func (d Document) Exists() bool { return d.Revision != 0 }
+
+// A Rejection says why a document was not put in force.
+type Rejection struct {
+	Source Source `json:"source"`
+	Cause  string `json:"cause"`
+}

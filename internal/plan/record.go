@@ -1,0 +1,56 @@
+package plan
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+)
+
+// Format is the version of the stored records. Raise it when a proxy that
+// ignored a new field would route wrongly.
+const Format = 1
+
+// ErrNewerFormat marks a record written by a later release.
+var ErrNewerFormat = errors.New("written by a newer cacheproxy: upgrade this one")
+
+// A Record is a value that the fleet stores.
+type Record interface{ Plan | Member | Barrier }
+
+// A Barrier is the leader's word that every member has drained a plan. It lets
+// the others know without each of them watching all the rest.
+type Barrier struct {
+	Passed Generation `json:"passed"`
+}
+
+type envelope[R Record] struct {
+	Format int `json:"format"`
+	Record *R  `json:"record"`
+}
+
+// Encode returns the stored form of a record.
+func Encode[R Record](record *R) string {
+	var out bytes.Buffer
+	encoder := json.NewEncoder(&out)
+	encoder.SetEscapeHTML(false)
+	if err := encoder.Encode(envelope[R]{Format, record}); err != nil {
+		panic(err) // records hold nothing that JSON cannot express
+	}
+	return out.String()
+}
+
+// Decode reads what Encode wrote.
+func Decode[R Record](stored []byte) (*R, error) {
+	var e envelope[R]
+	// A newer format may not fit R, but Unmarshal still fills in its number.
+	err := json.Unmarshal(stored, &e)
+	switch {
+	case e.Format > Format:
+		return nil, fmt.Errorf("record has format %d, not %d: %w", e.Format, Format, ErrNewerFormat)
+	case err != nil:
+		return nil, fmt.Errorf("not a cacheproxy record: %w", err)
+	case e.Format < 1 || e.Record == nil:
+		return nil, errors.New(`not a cacheproxy record: it lacks "format" or "record"`)
+	}
+	return e.Record, nil
+}
