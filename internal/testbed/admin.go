@@ -1,0 +1,93 @@
+package testbed
+
+import (
+	"encoding/json"
+	"fmt"
+	"io"
+	"net/http"
+	"slices"
+	"strings"
+
+	dto "github.com/prometheus/client_model/go"
+	"github.com/prometheus/common/expfmt"
+	"github.com/prometheus/common/model"
+)
+
+var adminClient = &http.Client{Timeout: Patience, Transport: &http.Transport{DisableKeepAlives: true}}
+
+// Get fetches a path from the admin address.
+func (p *Proxy) Get(path string) (code int, body string) {
+	p.t.Helper()
+	resp, err := adminClient.Get("http://" + p.Admin + path)
+	must(p.t, err)
+	defer resp.Body.Close()
+	data, err := io.ReadAll(resp.Body)
+	must(p.t, err)
+	return resp.StatusCode, string(data)
+}
+
+// Status is the part of /v1/status that every proxy gives.
+type Status struct {
+	RoutingRevision int64  `json:"routing_revision"`
+	Settled         bool   `json:"settled"`
+	RoutingError    string `json:"routing_error"`
+}
+
+// Status fetches /v1/status.
+func (p *Proxy) Status() Status {
+	p.t.Helper()
+	_, body := p.Get("/v1/status")
+	var status Status
+	must(p.t, json.Unmarshal([]byte(body), &status))
+	return status
+}
+
+// AwaitRevision waits until the proxy has settled on a routing revision.
+func (p *Proxy) AwaitRevision(revision int64) {
+	p.t.Helper()
+	Eventually(p.t, fmt.Sprint("the proxy to settle on revision ", revision), func() bool {
+		status := p.Status()
+		return status.RoutingRevision == revision && status.Settled
+	})
+}
+
+// Metric sums the series of a metric that have all the labels, each given as
+// "name=value". A histogram gives its count, and no series gives 0.
+func (p *Proxy) Metric(name string, labels ...string) float64 {
+	p.t.Helper()
+	_, body := p.Get("/metrics")
+	parser := expfmt.NewTextParser(model.UTF8Validation)
+	families, err := parser.TextToMetricFamilies(strings.NewReader(body))
+	must(p.t, err)
+	var sum float64
+	for _, series := range families[name].GetMetric() {
+		if hasLabels(series, labels) {
+			sum += series.GetCounter().GetValue() + series.GetGauge().GetValue() + float64(series.GetHistogram().GetSampleCount())
+		}
+	}
+	return sum
+}
+
+// AwaitMetric waits until Metric gives the wanted value.
+func (p *Proxy) AwaitMetric(want float64, name string, labels ...string) {
+	p.t.Helper()
+	var got float64
+	defer func() {
+		if got != want {
+			p.t.Logf("%s%v was last %v", name, labels, got)
+		}
+	}()
+	Eventually(p.t, fmt.Sprintf("%s%v to be %v", name, labels, want), func() bool {
+		got = p.Metric(name, labels...)
+		return got == want
+	})
+}
+
+func hasLabels(series *dto.Metric, labels []string) bool {
+	for _, label := range labels {
+		if !slices.ContainsFunc(series.GetLabel(), func(l *dto.LabelPair) bool { return l.GetName()+"="+l.GetValue() == label }) {
+			return false
+		}
+	}
+	return true
+}

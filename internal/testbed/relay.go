@@ -1,0 +1,127 @@
+package testbed
+
+import (
+	"net"
+	"sync"
+	"testing"
+
+	"github.com/cacheproxy/cacheproxy/internal/localserver"
+)
+
+// A Relay is a TCP hop in front of a server, for breaking the network to it.
+type Relay struct {
+	Addr string
+
+	target  string
+	mu      sync.Mutex
+	changed *sync.Cond
+	state   linkState
+	flows   map[*flow]struct{}
+}
+
+type linkState int
+
+const (
+	passing linkState = iota
+	cut
+	stalled
+	blackHoled
+)
+
+// A flow is one relayed connection.
+type flow struct {
+	client, server net.Conn
+	lost           bool // it has been black-holed, and stays silent for good
+}
+
+// StartRelay forwards connections to the target until told otherwise.
+func StartRelay(t testing.TB, target string) *Relay {
+	t.Helper()
+	listener := listen(t)
+	r := &Relay{Addr: listener.Addr().String(), target: target, flows: map[*flow]struct{}{}}
+	r.changed = sync.NewCond(&r.mu)
+	t.Cleanup(r.Cut)
+	go func() {
+		for {
+			client, err := listener.Accept()
+			if err != nil {
+				return
+			}
+			go r.serve(client)
+		}
+	}()
+	return r
+}
+
+// Cut closes every connection, and new ones as they arrive.
+func (r *Relay) Cut() { r.set(cut) }
+
+// Stall holds all bytes back; Heal delivers them late.
+func (r *Relay) Stall() { r.set(stalled) }
+
+// BlackHole discards all bytes and tells neither side. The connections it
+// touches stay silent even after Heal, like flows a firewall has forgotten.
+func (r *Relay) BlackHole() { r.set(blackHoled) }
+
+// Heal forwards again.
+func (r *Relay) Heal() { r.set(passing) }
+
+func (r *Relay) set(state linkState) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.state = state
+	for f := range r.flows {
+		r.apply(f)
+	}
+	r.changed.Broadcast()
+}
+
+func (r *Relay) apply(f *flow) {
+	f.lost = f.lost || r.state == blackHoled
+	if r.state == cut {
+		r.drop(f)
+	}
+}
+
+func (r *Relay) drop(f *flow) {
+	_ = f.client.Close()
+	_ = f.server.Close()
+	delete(r.flows, f)
+}
+
+func (r *Relay) serve(client net.Conn) {
+	server, err := net.Dial(localserver.Network(r.target))
+	if err != nil {
+		_ = client.Close()
+		return
+	}
+	f := &flow{client: client, server: server}
+	r.mu.Lock()
+	r.flows[f] = struct{}{}
+	r.apply(f)
+	r.mu.Unlock()
+	go r.pump(f, server, client)
+	r.pump(f, client, server)
+}
+
+func (r *Relay) pump(f *flow, from, to net.Conn) {
+	buf := make([]byte, 32<<10)
+	for {
+		n, err := from.Read(buf)
+		r.mu.Lock()
+		for r.state == stalled {
+			r.changed.Wait()
+		}
+		lost := f.lost
+		if err != nil && !lost {
+			r.drop(f)
+		}
+		r.mu.Unlock()
+		if err != nil {
+			return
+		}
+		if !lost {
+			_, _ = to.Write(buf[:n]) // the opposite pump sees a broken peer
+		}
+	}
+}
