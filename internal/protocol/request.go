@@ -56,6 +56,10 @@ type ParseState struct {
 
 	// Refusing is set inside a refused transaction, whose body must not run.
 	Refusing bool
+
+	// Begun is set once the first byte, which tells memcached's text protocol
+	// from its binary one, has been seen.
+	Begun bool
 }
 
 // Command is what the proxy knows about a command, whatever the protocol.
@@ -64,6 +68,10 @@ type Command struct {
 	Traits Traits
 	Split  Split
 	Shape  Shape
+
+	// MaxKeys, unless zero, is the most keys that one request to a backend may
+	// hold. A SplitItems request with more is cut into parts, even for one server.
+	MaxKeys int
 }
 
 // Traits describe a command's effect on its keys.

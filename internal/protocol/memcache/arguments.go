@@ -1,0 +1,177 @@
+package memcache
+
+import (
+	"math"
+
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+)
+
+// The functions here check one family's arguments, in memcached's order so that
+// a line with two faults gets the same error. The number of words is already
+// known to be right.
+
+func (c *Codec) parseRetrieval(line []byte, keys [][]byte, req *protocol.Request) {
+	if len(keys) > c.limits.MaxArguments {
+		reject(req, replyTooManyKeys)
+		return
+	}
+	for _, key := range keys {
+		if len(key) > maxKeyLength {
+			reject(req, replyBadFormat)
+			return
+		}
+	}
+	req.Action, req.Keys, req.Wire = protocol.Forward, keys, line
+	if !c.canonical {
+		wire := appendRetrievalHead(c.scratch[:0], req)
+		for _, key := range keys {
+			wire = appendWord(wire, key)
+		}
+		c.finishWire(req, wire)
+	}
+}
+
+func (c *Codec) parseTouchRetrieval(line []byte, req *protocol.Request) {
+	_, ok := c.signed(req.Args[1])
+	switch keys := req.Args[2:]; {
+	case !ok:
+		reject(req, replyBadExptime)
+	case len(keys) == 0:
+		answer(req, replyEnd)
+	default:
+		c.parseRetrieval(line, keys, req)
+	}
+}
+
+// parseStorage reads a storage line and its data block, and returns the bytes to
+// consume. After a bad line there is no telling where the data ends, so what
+// follows is read as commands, as memcached reads it.
+func (c *Codec) parseStorage(state *protocol.ParseState, cmd *command, in []byte, length int, req *protocol.Request) int {
+	words := req.Args
+	flags, flagsOK := c.unsigned(words[2], math.MaxUint32)
+	exptime, exptimeOK := c.signed(words[3])
+	size, sizeOK := c.dataSize(words[4])
+	unique, uniqueOK := uint64(0), true
+	if cmd.syntax == checkedStorage {
+		unique, uniqueOK = c.unsigned(words[5], math.MaxUint64)
+	}
+	if len(words[1]) > maxKeyLength || !flagsOK || !exptimeOK || !sizeOK || !uniqueOK {
+		reject(req, replyBadFormat)
+		return length
+	}
+
+	block := int(size) + len(crlf)
+	if int(size) > c.limits.MaxValueSize || block > c.limits.MaxRequestSize-length {
+		state.Discard = block
+		c.refuseOversized(cmd, req)
+		return length
+	}
+	end := length + block
+	if len(in) < end {
+		*req = protocol.Request{}
+		state.Scanned, state.Pending = length-1, end
+		return 0
+	}
+	if string(in[end-len(crlf):end]) != crlf {
+		reject(req, replyBadChunk)
+		return end
+	}
+
+	if !c.forwardAsWritten(req, in[:end], cmd.minWords) {
+		wire := appendSigned(appendSigned(appendUnsigned(c.startWire(req), flags), exptime), size)
+		if cmd.syntax == checkedStorage {
+			wire = appendUnsigned(wire, unique)
+		}
+		c.finishWire(req, append(append(wire, crlf...), in[length:end-len(crlf)]...))
+	}
+	return end
+}
+
+func (c *Codec) dataSize(word []byte) (int32, bool) {
+	size, ok := c.signed(word)
+	return size, ok && size >= 0 && int(size) <= math.MaxInt32-len(crlf)
+}
+
+// metaDataLength is the length of the data block that follows an ms line, or
+// zero if the line does not say.
+func (c *Codec) metaDataLength(words [][]byte) int {
+	if len(words) > 2 {
+		if size, ok := c.dataSize(words[2]); ok {
+			return int(size) + len(crlf)
+		}
+	}
+	return 0
+}
+
+// refuseOversized answers a value that is too large. A set also removes the old
+// value, as in memcached, or readers would go on seeing what it meant to replace.
+func (c *Codec) refuseOversized(cmd *command, req *protocol.Request) {
+	reject(req, replyTooLarge)
+	if cmd == setCommand {
+		req.Action, req.Command, req.Keys = protocol.Forward, &deleteCommand.Command, req.Args[1:2]
+		c.finishWire(req, c.startWire(req))
+	}
+}
+
+func (c *Codec) parseDelete(line []byte, req *protocol.Request) {
+	options := req.Args[2:]
+	if req.Quiet {
+		options = options[:len(options)-1]
+	}
+	switch {
+	case len(options) > 1 || len(options) == 1 && string(options[0]) != "0":
+		reject(req, replyDeleteUsage)
+	case len(req.Args[1]) > maxKeyLength:
+		reject(req, replyBadFormat)
+	case !c.forwardAsWritten(req, line, 2):
+		c.finishWire(req, c.startWire(req))
+	}
+}
+
+func (c *Codec) parseArithmetic(line []byte, req *protocol.Request) {
+	switch delta, ok := c.unsigned(req.Args[2], math.MaxUint64); {
+	case len(req.Args[1]) > maxKeyLength:
+		reject(req, replyBadFormat)
+	case !ok:
+		reject(req, replyBadDelta)
+	case !c.forwardAsWritten(req, line, 3):
+		c.finishWire(req, appendUnsigned(c.startWire(req), delta))
+	}
+}
+
+func (c *Codec) parseTouch(line []byte, req *protocol.Request) {
+	switch exptime, ok := c.signed(req.Args[2]); {
+	case len(req.Args[1]) > maxKeyLength:
+		reject(req, replyBadFormat)
+	case !ok:
+		reject(req, replyBadExptime)
+	case !c.forwardAsWritten(req, line, 3):
+		c.finishWire(req, appendSigned(c.startWire(req), exptime))
+	}
+}
+
+func parseVerbosity(req *protocol.Request) {
+	if _, ok := parseUnsigned(req.Args[1]); ok {
+		answer(req, replyOK)
+	} else {
+		reject(req, replyBadFormat)
+	}
+}
+
+// forwardAsWritten forwards a single-key request, and reports whether the
+// client's own bytes will do. They will not if there is a word beyond those the
+// backend needs, such as noreply.
+func (c *Codec) forwardAsWritten(req *protocol.Request, written []byte, needed int) bool {
+	req.Action, req.Keys, req.Wire = protocol.Forward, req.Args[1:2], written
+	return c.canonical && len(req.Args) == needed
+}
+
+// startWire begins re-encoding a single-key request, up to its key.
+func (c *Codec) startWire(req *protocol.Request) []byte {
+	return appendWord(append(c.scratch[:0], req.Command.Name...), req.Keys[0])
+}
+
+func (c *Codec) finishWire(req *protocol.Request, wire []byte) {
+	c.scratch = append(wire, crlf...)
+	req.Wire = c.scratch
+}

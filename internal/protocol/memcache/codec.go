@@ -1,0 +1,101 @@
+// Package memcache is the codec for memcached's text protocol.
+//
+// memcached answers some malformed requests twice and others not at all, which
+// on a shared connection would hand one client's reply to another. So the codec
+// reads each line as memcached would, answers a bad one itself in memcached's
+// words, and forwards only a canonical form that draws exactly one reply.
+package memcache
+
+import (
+	"strconv"
+
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+)
+
+const (
+	crlf = "\r\n"
+
+	maxKeyLength = 250
+
+	// Scratch space that one giant request grew past these sizes is let go.
+	maxIdleWords = 8 << 10
+	maxIdleBytes = 2 << 20
+)
+
+// Codec implements protocol.Codec. It is not safe for concurrent use.
+type Codec struct {
+	limits protocol.Limits
+
+	words   [][]byte // the words of the current line
+	scratch []byte   // a re-encoded request, or a reply that had to be composed
+
+	// canonical holds while the current line may be forwarded as it was written.
+	canonical bool
+}
+
+var _ protocol.Codec = (*Codec)(nil)
+
+// NewCodec returns a codec that enforces the given limits.
+func NewCodec(limits protocol.Limits) *Codec {
+	return &Codec{limits: limits}
+}
+
+// AppendSubset appends a retrieval of the keys at the given positions.
+func (c *Codec) AppendSubset(dst []byte, req *protocol.Request, positions []int) []byte {
+	dst = appendRetrievalHead(dst, req)
+	for _, position := range positions {
+		dst = appendWord(dst, req.Keys[position])
+	}
+	return append(dst, crlf...)
+}
+
+// appendRetrievalHead appends what comes before the keys of a valid retrieval.
+func appendRetrievalHead(dst []byte, req *protocol.Request) []byte {
+	dst = append(dst, req.Command.Name...)
+	for _, word := range req.Args[1 : len(req.Args)-len(req.Keys)] {
+		exptime, _ := parseSigned(word)
+		dst = appendSigned(dst, int32(exptime))
+	}
+	return dst
+}
+
+// AppendError appends a SERVER_ERROR or CLIENT_ERROR line.
+func (c *Codec) AppendError(dst []byte, kind protocol.ErrorKind, message string) []byte {
+	if kind == protocol.ServerError {
+		dst = append(dst, "SERVER_ERROR "...)
+	} else {
+		dst = append(dst, "CLIENT_ERROR "...)
+	}
+	for _, b := range []byte(message) {
+		dst = append(dst, max(b, ' ')) // a line break would make two replies
+	}
+	return append(dst, crlf...)
+}
+
+// AppendItemsHead appends nothing: a retrieval's reply starts with its first item.
+func (c *Codec) AppendItemsHead(dst []byte, _ int) []byte { return dst }
+
+// AppendItemsTail appends END.
+func (c *Codec) AppendItemsTail(dst []byte) []byte { return append(dst, replyEnd...) }
+
+// AppendCount appends a number on a line of its own, as incr answers.
+func (c *Codec) AppendCount(dst []byte, count int64) []byte {
+	return append(strconv.AppendInt(dst, count, 10), crlf...)
+}
+
+var heartbeat = []byte("version\r\n")
+
+// Heartbeat asks for the server's version.
+func (c *Codec) Heartbeat() []byte { return heartbeat }
+
+func appendWord(dst, word []byte) []byte {
+	return append(append(dst, ' '), word...)
+}
+
+func appendSigned(dst []byte, n int32) []byte {
+	return strconv.AppendInt(append(dst, ' '), int64(n), 10)
+}
+
+func appendUnsigned(dst []byte, n uint64) []byte {
+	return strconv.AppendUint(append(dst, ' '), n, 10)
+}

@@ -1,0 +1,147 @@
+package memcache
+
+import (
+	"bytes"
+	"errors"
+	"math"
+
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+)
+
+// maxReplyLine is the size of the buffer in which memcached composes a line.
+const maxReplyLine = 1024
+
+// These errors quote nothing of the reply, which may hold keys or values.
+var (
+	errLongLine     = errors.New("memcached reply line is too long")
+	errNoCRLF       = errors.New("memcached reply does not end in CRLF where it should")
+	errBadValueLine = errors.New("memcached sent a malformed VALUE line")
+	errWrongKey     = errors.New("memcached sent a value for a key that was not asked for next")
+	errOutOfStep    = errors.New("memcached reply does not answer the request that is due")
+)
+
+// Scan reads on in a status line, or in VALUE blocks up to their END.
+func (c *Codec) Scan(x *protocol.Exchange, in []byte) (consumed int, done bool, err error) {
+	for {
+		if x.Progress.Payload > 0 {
+			n, err := skipPayload(&x.Progress, in[consumed:])
+			consumed += n
+			if err != nil || x.Progress.Payload > 0 {
+				return consumed, false, err
+			}
+		}
+		line, err := nextLine(in[consumed:])
+		if line == nil {
+			return consumed, false, err
+		}
+		consumed += len(line)
+		x.Progress.Started = true
+
+		switch {
+		case x.Shape == protocol.Single:
+			err = scanStatus(x, line[:len(line)-len(crlf)])
+		case hasPrefix(line, "VALUE "):
+			if err = scanValueLine(x, line); err == nil {
+				continue
+			}
+		case string(line) == "END\r\n":
+			for len(x.Sizes) < x.Keys {
+				x.Sizes = append(x.Sizes, 0)
+			}
+			x.Misses = x.Keys - x.Hits
+		case x.Hits == 0 && hasPrefix(line, "SERVER_ERROR"):
+			x.Failed = true
+		default:
+			err = errOutOfStep
+		}
+		return consumed, err == nil, err
+	}
+}
+
+// skipPayload passes over a value, checking its terminator as that goes by.
+func skipPayload(progress *protocol.ScanState, in []byte) (int, error) {
+	left := progress.Payload
+	n := min(left, len(in))
+	if left >= 2 && n >= left-1 && in[left-2] != '\r' || n == left && in[left-1] != '\n' {
+		return 0, errNoCRLF
+	}
+	progress.Payload -= n
+	return n, nil
+}
+
+// nextLine returns the first line of in with its CRLF, or nil if there is none.
+func nextLine(in []byte) ([]byte, error) {
+	end := bytes.IndexByte(in[:min(len(in), maxReplyLine)], '\n')
+	switch {
+	case end > 0 && in[end-1] == '\r':
+		return in[:end+1], nil
+	case end >= 0:
+		return nil, errNoCRLF
+	case len(in) >= maxReplyLine:
+		return nil, errLongLine
+	}
+	return nil, nil
+}
+
+// scanStatus accepts only what a valid request can draw. After ERROR or a
+// complaint about syntax, memcached goes on to answer a data block as well.
+func scanStatus(x *protocol.Exchange, text []byte) error {
+	switch string(text) {
+	case "STORED", "NOT_STORED", "EXISTS", "NOT_FOUND", "DELETED", "TOUCHED":
+		return nil
+	}
+	switch _, isNumber := parsePlain(bytes.TrimRight(text, " "), math.MaxUint64); {
+	case isNumber, hasPrefix(text, "VERSION "):
+		return nil
+	case hasPrefix(text, "CLIENT_ERROR bad "):
+		return errOutOfStep
+	case hasPrefix(text, "SERVER_ERROR"), hasPrefix(text, "CLIENT_ERROR"):
+		x.Failed = true
+		return nil
+	}
+	return errOutOfStep
+}
+
+// scanValueLine reads "VALUE <key> <flags> <bytes> [<unique>]". The keys that it
+// passes over on the way to this one are misses.
+func scanValueLine(x *protocol.Exchange, line []byte) error {
+	fields := line[len("VALUE ") : len(line)-len(crlf)]
+	name := fields[:bytes.IndexByte(fields, ' ')+1] // with its space, as in x.Names
+	size, ok := valueSize(fields[len(name):])
+	if len(name) == 0 || !ok {
+		return errBadValueLine
+	}
+	names := x.Names[x.Progress.Name:]
+	for !bytes.HasPrefix(names, name) {
+		next := bytes.IndexByte(names, ' ') + 1
+		if next == 0 {
+			return errWrongKey
+		}
+		names = names[next:]
+		x.Sizes = append(x.Sizes, 0)
+	}
+	x.Progress.Name = len(x.Names) - len(names) + len(name)
+	x.Progress.Payload = size + len(crlf)
+	x.Sizes = append(x.Sizes, len(line)+x.Progress.Payload)
+	x.Hits++
+	return nil
+}
+
+// valueSize reads "<flags> <bytes> [<unique>]" and returns the bytes.
+func valueSize(fields []byte) (int, bool) {
+	_, length, ok := parseDigits(fields)
+	if !ok || !hasPrefix(fields[length:], " ") {
+		return 0, false
+	}
+	fields = fields[length+1:]
+	size, length, ok := parseDigits(fields)
+	if ok && length < len(fields) {
+		_, ok = parsePlain(fields[length+1:], math.MaxUint64)
+		ok = ok && fields[length] == ' '
+	}
+	return int(size), ok && size <= math.MaxInt32
+}
+
+func hasPrefix(text []byte, prefix string) bool {
+	return len(text) >= len(prefix) && string(text[:len(prefix)]) == prefix
+}
