@@ -1,0 +1,109 @@
+package buffer
+
+const (
+	// maxQueueChunk keeps the slack at the end of a long queue small.
+	maxQueueChunk = 32 << 10
+	// minSplice is the size from which relinking a chunk beats copying it.
+	minSplice = 2 << 10
+)
+
+// Queue is a FIFO of bytes that grows without copying what it already holds.
+type Queue struct {
+	arena      *Arena
+	head, tail *chunk
+	length     int
+}
+
+// NewQueue returns an empty queue that draws on the arena.
+func (a *Arena) NewQueue() Queue { return Queue{arena: a} }
+
+// Len is the number of bytes queued.
+func (q *Queue) Len() int { return q.length }
+
+// Append copies p to the end of the queue.
+func (q *Queue) Append(p []byte) {
+	q.length += len(p)
+	for len(p) > 0 {
+		c := q.tail
+		if c == nil || len(c.data) == cap(c.data) {
+			c = q.arena.take(min(q.length, maxQueueChunk))
+			q.link(c)
+		}
+		used := len(c.data)
+		n := copy(c.data[used:cap(c.data)], p)
+		c.data, p = c.data[:used+n], p[n:]
+	}
+}
+
+// Move takes the first n bytes of from and puts them at the end of q.
+func (q *Queue) Move(from *Queue, n int) {
+	for n > 0 {
+		c := from.head
+		piece := c.unread()
+		if len(piece) <= n && len(piece) >= minSplice && len(piece) >= cap(c.data)/2 {
+			from.unlinkHead()
+			from.length -= len(piece)
+			q.link(c)
+			q.length += len(piece)
+		} else {
+			piece = piece[:min(len(piece), n)]
+			q.Append(piece)
+			from.Discard(len(piece))
+		}
+		n -= len(piece)
+	}
+}
+
+// Discard drops the first n bytes.
+func (q *Queue) Discard(n int) {
+	q.length -= n
+	for n > 0 {
+		c := q.head
+		if n < len(c.data)-c.start {
+			c.start += n
+			return
+		}
+		n -= len(c.data) - c.start
+		q.unlinkHead()
+		q.arena.give(c)
+	}
+}
+
+// Reset empties the queue.
+func (q *Queue) Reset() { q.Discard(q.length) }
+
+// Peek fills pieces with the front of the queue, and returns those it used.
+// They are valid until the queue next changes.
+func (q *Queue) Peek(pieces [][]byte) [][]byte {
+	n := 0
+	for c := q.head; c != nil && n < len(pieces); c = c.next {
+		pieces[n] = c.unread()
+		n++
+	}
+	return pieces[:n]
+}
+
+// AppendTo appends the whole queue to dst, consuming nothing.
+func (q *Queue) AppendTo(dst []byte) []byte {
+	for c := q.head; c != nil; c = c.next {
+		dst = append(dst, c.unread()...)
+	}
+	return dst
+}
+
+func (q *Queue) link(c *chunk) {
+	if q.tail == nil {
+		q.head = c
+	} else {
+		q.tail.next = c
+	}
+	q.tail = c
+}
+
+func (q *Queue) unlinkHead() {
+	c := q.head
+	q.head, c.next = c.next, nil
+	if q.head == nil {
+		q.tail = nil
+	}
+}

@@ -1,0 +1,60 @@
+//go:build !linux || portable
+
+package netloop
+
+import "time"
+
+// event is a change in a socket's readiness.
+type event struct {
+	socket             *Socket
+	readable, writable bool
+}
+
+type poller struct {
+	events chan event // senders wait when it is full
+	woken  chan struct{}
+	timer  *time.Timer
+}
+
+func newPoller() (*poller, error) {
+	return &poller{events: make(chan event, 1024), woken: make(chan struct{}, 1), timer: time.NewTimer(time.Hour)}, nil
+}
+
+func (p *poller) watch(socket *Socket, conn *Conn) error {
+	socket.conn = conn
+	go socket.pumpInput(p.events)
+	go socket.pumpOutput(p.events)
+	return nil
+}
+
+// wait notifies connections of their events, and reports whether wake was called.
+func (p *poller) wait(patience time.Duration) (woken bool) {
+	p.timer.Stop()
+	if patience != forever {
+		p.timer.Reset(patience)
+	}
+	select {
+	case <-p.timer.C:
+	case <-p.woken:
+		woken = true
+	case e := <-p.events:
+		e.socket.conn.notify(e.readable, e.writable)
+	}
+	for range len(p.events) {
+		e := <-p.events
+		e.socket.conn.notify(e.readable, e.writable)
+	}
+	return woken
+}
+
+// nap does nothing: the goroutines behind each socket already batch.
+func (p *poller) nap(time.Duration) {}
+
+func (p *poller) wake() {
+	select {
+	case p.woken <- struct{}{}:
+	default:
+	}
+}
+
+func (p *poller) close() { p.timer.Stop() }
