@@ -1,0 +1,153 @@
+// Package pool keeps the connections to backend servers. Each event loop has
+// one pipelined connection to each server, which all its clients share; that
+// is also what keeps one client's commands in order. A Backend dials, matches
+// replies to calls in order, and times calls out. It never sends a request twice.
+package pool
+
+import (
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/cacheproxy/cacheproxy/internal/buffer"
+	"github.com/cacheproxy/cacheproxy/internal/netloop"
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+)
+
+// maxQueuedCalls bounds the calls waiting on one connection.
+const maxQueuedCalls = 1 << 18
+
+// Options are what the backends of one loop have in common.
+type Options struct {
+	Loop         *netloop.Loop
+	Log          *zap.Logger
+	Resolver     Resolver
+	MaxUnsent    int // bytes of requests waiting to be written to one server
+	MaxReplySize int // bytes in a reply that no client's account pays for
+}
+
+// Target identifies a server. A change to any field needs a new connection.
+type Target struct {
+	Pool, Server     string
+	Network, Address string
+	Protocol         protocol.Name
+}
+
+// Backend is one loop's connection to one server.
+type Backend struct {
+	// Timeout is how long a call may wait. It may change at any time.
+	Timeout time.Duration
+
+	options *Options
+	loop    *netloop.Loop
+	target  Target
+	codec   protocol.Codec
+	log     *zap.Logger
+	stats   counters
+
+	link      *link        // nil while there is no connection
+	waiting   callQueue    // calls that wait for a link
+	unsent    buffer.Queue // their requests
+	refused   []refusal    // calls to fail as soon as Send has returned
+	handover  buffer.Queue // lends a receiver the earlier pieces of its reply
+	down      *Error       // set while calls fail at once, after a failed attempt
+	attempts  int          // failed since a connection last proved good
+	closed    bool
+	deadlines netloop.Timer
+	redial    netloop.Timer
+	upkeep    netloop.Timer
+}
+
+type refusal struct {
+	call *Call
+	err  *Error
+}
+
+// NewBackend returns a backend that has started to connect.
+func NewBackend(options *Options, target Target, codec protocol.Codec, timeout time.Duration) *Backend {
+	b := &Backend{
+		Timeout: timeout,
+		options: options,
+		loop:    options.Loop,
+		target:  target,
+		codec:   codec,
+		log:     options.Log.With(zap.String("pool", target.Pool), zap.String("server", target.Server), zap.String("address", target.Address)),
+		unsent:  options.Loop.Arena.NewQueue(),
+	}
+	b.deadlines.Fire = b.checkDeadlines
+	b.redial.Fire = b.dial
+	b.upkeep.Fire = b.keepUp
+	b.dial()
+	return b
+}
+
+// Send queues a request, to be written when the loop's iteration ends.
+func (b *Backend) Send(call *Call, wire []byte) {
+	b.stats.requests++
+	b.send(call, wire)
+}
+
+func (b *Backend) send(call *Call, wire []byte) {
+	call.queuedAt = b.loop.Now()
+	calls, out := &b.waiting, &b.unsent
+	if link := b.link; link != nil && !link.retiring {
+		calls, out = &link.calls, &link.conn.Out
+		link.conn.Flush()
+	}
+	switch {
+	case b.down != nil:
+		b.refuse(call, b.down)
+	case calls.length >= maxQueuedCalls || out.Len() >= b.options.MaxUnsent:
+		b.refuse(call, b.failure(Overloaded, "has too many requests waiting"))
+	default:
+		calls.push(call)
+		out.Append(wire)
+		b.loop.ScheduleBy(&b.deadlines, call.queuedAt+b.Timeout)
+	}
+}
+
+// Close drops the connection for good, failing any calls that remain.
+func (b *Backend) Close() {
+	b.closed = true
+	b.down = b.failure(Unavailable, "is no longer in use")
+	if b.link != nil {
+		b.link.end(b.failure(Disconnected, "is no longer in use"))
+	}
+	b.failWaiting(b.down)
+	b.loop.Cancel(&b.redial)
+	b.loop.Cancel(&b.upkeep)
+}
+
+func (b *Backend) refuse(call *Call, err *Error) {
+	b.refused = append(b.refused, refusal{call, err})
+	b.loop.ScheduleBy(&b.deadlines, b.loop.Now())
+}
+
+func (b *Backend) failRefused() {
+	refused := b.refused
+	b.refused = nil
+	for _, r := range refused {
+		b.fail(r.call, r.err)
+	}
+}
+
+func (b *Backend) failWaiting(err *Error) {
+	b.unsent.Reset()
+	b.failAll(&b.waiting, err)
+}
+
+// failAll empties the queue first, since a receiver may send again.
+func (b *Backend) failAll(queue *callQueue, err *Error) {
+	calls := *queue
+	*queue = callQueue{}
+	for calls.head != nil {
+		b.fail(calls.pop(), err)
+	}
+}
+
+func (b *Backend) fail(call *Call, err *Error) {
+	if call.To != nil {
+		b.stats.failures[err.Failure]++
+		call.To.Receive(Reply{Err: err})
+	}
+}

@@ -1,0 +1,91 @@
+package pool
+
+import (
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/buffer"
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+)
+
+// Call is one request to a backend. Its sender embeds it, so sending allocates
+// nothing, and may reuse it once To has been told the outcome.
+type Call struct {
+	// Exchange says what reply to expect, and afterwards what it held.
+	Exchange protocol.Exchange
+	// To hears the outcome exactly once, and never from within Send.
+	To Receiver
+	// Account pays for a reply that arrives in pieces. Without one, a reply may
+	// be as large as Options.MaxReplySize.
+	Account Account
+	// Lookup has the reply counted as hits and misses.
+	Lookup bool
+
+	queuedAt time.Duration
+	next     *Call
+}
+
+// Receiver hears how a call ended.
+type Receiver interface {
+	Receive(reply Reply)
+}
+
+// Account limits the memory held for one client.
+type Account interface {
+	// Charge asks to hold more bytes. After a refusal the reply is read and
+	// dropped, so that the shared connection never waits on one client.
+	Charge(bytes int) bool
+	// Refund returns what was charged.
+	Refund(bytes int)
+}
+
+// Reply is the outcome of a call. It is valid only during Receive.
+type Reply struct {
+	// Err is set when there is no reply. An error reply from the backend is a
+	// reply, which the call's Exchange marks as Failed.
+	Err *Error
+
+	earlier *buffer.Queue // pieces that came in earlier reads, if any
+	last    []byte
+}
+
+// Len is the size of the reply.
+func (r Reply) Len() int {
+	if r.earlier == nil {
+		return len(r.last)
+	}
+	return r.earlier.Len() + len(r.last)
+}
+
+// MoveTo puts the reply at the end of a queue, using it up.
+func (r Reply) MoveTo(queue *buffer.Queue) {
+	if r.earlier != nil {
+		queue.Move(r.earlier, r.earlier.Len())
+	}
+	queue.Append(r.last)
+}
+
+// callQueue is a FIFO of calls, linked through the calls themselves.
+type callQueue struct {
+	head, tail *Call
+	length     int
+}
+
+func (q *callQueue) push(call *Call) {
+	if q.tail == nil {
+		q.head = call
+	} else {
+		q.tail.next = call
+	}
+	q.tail = call
+	q.length++
+}
+
+func (q *callQueue) pop() *Call {
+	call := q.head
+	q.head, call.next = call.next, nil
+	if q.head == nil {
+		q.tail = nil
+	}
+	q.length--
+	return call
+}

@@ -1,0 +1,88 @@
+package pool
+
+import (
+	"slices"
+	"time"
+
+	"go.uber.org/zap"
+)
+
+const (
+	// reprieve is how much longer calls wait when the delay is not the server's.
+	reprieve = 100 * time.Millisecond
+	// bulkTransfer is the traffic in one reprieve that shows a connection to be
+	// busy with large values rather than stuck.
+	bulkTransfer = 1 << 20
+	// largeWrite is the least that counts towards it: small writes succeed even
+	// when the server has hung.
+	largeWrite = 32 << 10
+)
+
+// checkDeadlines fails overdue calls. Queues are FIFO, so only heads need a look.
+func (b *Backend) checkDeadlines() {
+	b.failRefused()
+	now := b.loop.Now()
+	if head := b.waiting.head; head != nil && now >= head.queuedAt+b.Timeout {
+		b.failWaiting(b.failure(Unavailable, "did not accept a connection in time"))
+	}
+	if b.link != nil {
+		b.link.checkDeadlines(now)
+	}
+	if head := b.waiting.head; head != nil {
+		b.loop.ScheduleBy(&b.deadlines, head.queuedAt+b.Timeout)
+	}
+}
+
+// checkDeadlines gives up on overdue calls one by one, so that a single slow
+// command does not fail those behind it that still have time. The connection
+// goes once nobody is waiting on it, or it is a second timeout behind.
+func (l *link) checkDeadlines(now time.Duration) {
+	b := l.backend
+	moved := l.moved
+	l.moved = 0
+	if l.calls.head == nil {
+		return
+	}
+	overdue := now - l.calls.head.queuedAt - b.Timeout
+	if overdue < 0 {
+		b.loop.ScheduleBy(&b.deadlines, now-overdue)
+		return
+	}
+	if l.deservesReprieve(now, overdue, moved) {
+		l.reprievedAt = now
+		b.loop.ScheduleBy(&b.deadlines, now+reprieve)
+		return
+	}
+	err := b.failure(Timeout, "timed out; the request may still take effect")
+	var expired callQueue
+	for l.calls.head != nil && now >= l.calls.head.queuedAt+b.Timeout {
+		expired.push(l.abandon())
+	}
+	if l.calls.head == nil || now >= l.abandoned.head.queuedAt+2*b.Timeout {
+		b.log.Warn("backend timed out; reconnecting", zap.Duration("timeout", b.Timeout))
+		b.dial()
+		l.end(err)
+	} else {
+		b.loop.ScheduleBy(&b.deadlines, l.calls.head.queuedAt+b.Timeout)
+	}
+	b.failAll(&expired, err)
+}
+
+// deservesReprieve holds while large values keep the connection busy, and once
+// after the proxy itself was paused, as the request may only just have left.
+func (l *link) deservesReprieve(now, overdue time.Duration, moved int) bool {
+	busy := moved >= bulkTransfer && now-l.activeAt < reprieve
+	paused := overdue > reprieve && l.reprievedAt < l.calls.head.queuedAt
+	return busy || paused
+}
+
+// abandon removes the oldest call, leaving a stand-in to swallow its reply.
+func (l *link) abandon() *Call {
+	l.dropPartial()
+	call := l.calls.pop()
+	standIn := &Call{Exchange: call.Exchange, queuedAt: call.queuedAt}
+	standIn.Exchange.Names = slices.Clone(call.Exchange.Names)
+	standIn.Exchange.Sizes = slices.Clone(call.Exchange.Sizes)
+	l.abandoned.push(standIn)
+	return call
+}

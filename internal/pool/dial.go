@@ -1,0 +1,169 @@
+package pool
+
+import (
+	"context"
+	"errors"
+	"math/rand/v2"
+	"net"
+	"net/netip"
+	"slices"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/cacheproxy/cacheproxy/internal/netloop"
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+)
+
+const (
+	dialTimeout = 2 * time.Second
+	minBackOff  = 10 * time.Millisecond
+	maxBackOff  = 500 * time.Millisecond
+	// freeAttempts is how many connections may die young before back-off starts.
+	freeAttempts = 2
+
+	// upkeepInterval paces heartbeats on idle connections, and DNS checks.
+	upkeepInterval = 5 * time.Second
+)
+
+// Resolver looks up host names; *net.Resolver is one.
+type Resolver interface {
+	LookupNetIP(ctx context.Context, network, host string) ([]netip.Addr, error)
+}
+
+// dial connects in a goroutine, so that neither DNS nor a slow handshake holds
+// up the loop.
+func (b *Backend) dial() {
+	go func() {
+		socket, peer, err := connect(b.options.Resolver, b.target)
+		if !b.loop.Post(func() { b.dialed(socket, peer, err) }) && err == nil {
+			socket.Close()
+		}
+	}()
+}
+
+func connect(resolver Resolver, target Target) (*netloop.Socket, netip.Addr, error) {
+	host, port, named := target.hostName()
+	if !named {
+		socket, err := open(target.Network, target.Address)
+		return socket, netip.Addr{}, err
+	}
+	peers, err := resolve(resolver, host)
+	for _, peer := range peers {
+		var socket *netloop.Socket
+		if socket, err = open(target.Network, net.JoinHostPort(peer.String(), port)); err == nil {
+			return socket, peer, nil
+		}
+	}
+	return nil, netip.Addr{}, err
+}
+
+func open(network, address string) (*netloop.Socket, error) {
+	dialer := net.Dialer{Timeout: dialTimeout}
+	conn, err := dialer.DialContext(context.Background(), network, address)
+	if err != nil {
+		return nil, err
+	}
+	return netloop.Detach(conn)
+}
+
+func resolve(resolver Resolver, host string) ([]netip.Addr, error) {
+	ctx, cancel := context.WithTimeout(context.Background(), dialTimeout)
+	defer cancel()
+	peers, err := resolver.LookupNetIP(ctx, "ip", host)
+	if err == nil && len(peers) == 0 {
+		err = errors.New("the name has no address")
+	}
+	for i, peer := range peers {
+		peers[i] = peer.Unmap()
+	}
+	return peers, err
+}
+
+// hostName splits the address if its host needs resolving.
+func (t Target) hostName() (host, port string, named bool) {
+	host, port, err := net.SplitHostPort(t.Address)
+	if t.Network != "tcp" || err != nil {
+		return "", "", false
+	}
+	_, err = netip.ParseAddr(host)
+	return host, port, err != nil
+}
+
+func (b *Backend) dialed(socket *netloop.Socket, peer netip.Addr, err error) {
+	if b.closed {
+		if err == nil {
+			socket.Close()
+		}
+		return
+	}
+	now := b.loop.Now()
+	l := &link{backend: b, peer: peer, openedAt: now, activeAt: now, partial: b.loop.Arena.NewQueue()}
+	if err == nil {
+		l.conn, err = b.loop.Attach(socket, l)
+	}
+	if err != nil {
+		b.backOff(err)
+		return
+	}
+	if b.down != nil {
+		b.log.Info("backend connected again")
+	}
+	b.link, b.down = l, nil
+	b.stats.connects++
+	l.calls, b.waiting = b.waiting, callQueue{}
+	l.conn.Out.Move(&b.unsent, b.unsent.Len())
+	l.conn.Flush()
+	b.loop.Schedule(&b.upkeep, now+upkeepInterval)
+}
+
+// linkLost redials at once, so that clients never notice an idle close, unless
+// the server keeps dropping connections on arrival.
+func (b *Backend) linkLost(l *link, cause error) {
+	stillborn := !l.answered && b.loop.Now()-l.openedAt < maxBackOff
+	if stillborn && b.attempts >= freeAttempts {
+		b.backOff(cause)
+		return
+	}
+	if !l.idle() || errors.Is(cause, errSurplusReply) {
+		b.log.Warn("backend connection lost", zap.Error(cause))
+	}
+	if b.attempts++; !stillborn {
+		b.attempts = 0
+	}
+	b.dial()
+}
+
+// backOff fails calls at once until a later attempt connects.
+func (b *Backend) backOff(cause error) {
+	if b.down == nil {
+		b.log.Warn("backend unavailable; retrying", zap.Error(cause))
+	}
+	delay := min(minBackOff<<min(b.attempts, 10), maxBackOff)
+	b.attempts++
+	b.loop.Schedule(&b.redial, b.loop.Now()+delay/2+rand.N(delay/2))
+	b.down = b.failure(Unavailable, "is unavailable")
+	b.failWaiting(b.down)
+}
+
+// keepUp finds a silently dropped connection before a client does, and follows
+// a host name that has moved.
+func (b *Backend) keepUp() {
+	l := b.link
+	if l == nil {
+		return
+	}
+	b.loop.Schedule(&b.upkeep, b.loop.Now()+upkeepInterval)
+	if l.idle() && b.loop.Now()-l.activeAt >= upkeepInterval/2 {
+		heartbeat := &Call{}
+		heartbeat.Exchange.Expect(protocol.Single)
+		b.send(heartbeat, b.codec.Heartbeat())
+	}
+	if host, _, named := b.target.hostName(); named {
+		go func() {
+			if peers, err := resolve(b.options.Resolver, host); err == nil && !slices.Contains(peers, l.peer) {
+				b.loop.Post(l.retire)
+			}
+		}()
+	}
+}

@@ -1,0 +1,38 @@
+package pool
+
+import "fmt"
+
+// Failure classifies why a call got no reply.
+type Failure uint8
+
+const (
+	// Unavailable means there was no connection, so the request was never sent.
+	Unavailable Failure = iota
+	// Overloaded means the backend's queue was full, so it was never sent.
+	Overloaded
+	// Timeout means the deadline passed. The request may still take effect.
+	Timeout
+	// Disconnected means the connection broke. It may have taken effect.
+	Disconnected
+	// TooLarge means the reply came but there was no room for it.
+	TooLarge
+	// Failures is the number of kinds.
+	Failures
+)
+
+// String is the failure's metric label.
+func (f Failure) String() string {
+	return [Failures]string{"unavailable", "overloaded", "timeout", "disconnected", "too_large"}[f]
+}
+
+// Error says why a call got no reply, in words fit for the client.
+type Error struct {
+	Failure Failure
+	Message string
+}
+
+func (e *Error) Error() string { return e.Message }
+
+func (b *Backend) failure(kind Failure, what string) *Error {
+	return &Error{Failure: kind, Message: fmt.Sprintf("server %q %s", b.target.Server, what)}
+}

@@ -1,0 +1,167 @@
+package pool
+
+import (
+	"errors"
+	"io"
+	"net/netip"
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/buffer"
+	"github.com/cacheproxy/cacheproxy/internal/netloop"
+)
+
+var errSurplusReply = errors.New("it sent a reply that nothing asked for")
+
+// link is one connection to a backend, and the calls sent on it. Replies come
+// in the order of the calls, so the oldest call owns the next byte.
+type link struct {
+	backend  *Backend
+	conn     *netloop.Conn
+	peer     netip.Addr // what a host name resolved to
+	openedAt time.Duration
+	activeAt time.Duration
+
+	calls     callQueue
+	abandoned callQueue    // stand-ins for timed-out calls, all older than calls
+	partial   buffer.Queue // the reply so far, when it spans reads
+	tooLarge  bool         // that reply is being dropped
+
+	moved        int // bytes read and written since the last deadline check
+	reprievedAt  time.Duration
+	answered     bool // the server has replied, so it did not just accept and close
+	retiring     bool // takes no new calls, and ends with its last reply
+	disconnected bool
+}
+
+// Receive matches input to calls.
+func (l *link) Receive(in []byte) (consumed int) {
+	l.activeAt = l.backend.loop.Now()
+	l.moved += len(in)
+	for consumed < len(in) && !l.disconnected {
+		queue := &l.calls
+		if l.abandoned.head != nil {
+			queue = &l.abandoned
+		}
+		call := queue.head
+		if call == nil {
+			l.broke(errSurplusReply)
+			break
+		}
+		n, done, err := l.backend.codec.Scan(&call.Exchange, in[consumed:])
+		if err != nil {
+			l.broke(err)
+			break
+		}
+		piece := in[consumed : consumed+n]
+		consumed += n
+		if !done {
+			l.keep(call, piece)
+			break
+		}
+		l.complete(queue.pop(), piece)
+	}
+	if l.retiring {
+		l.retire()
+	}
+	return consumed
+}
+
+// keep holds a piece of an unfinished reply, if its caller can afford it.
+func (l *link) keep(call *Call, piece []byte) {
+	if call.To == nil || l.tooLarge {
+		return
+	}
+	if call.Account != nil {
+		l.tooLarge = !call.Account.Charge(len(piece))
+	} else {
+		l.tooLarge = l.partial.Len()+len(piece) > l.backend.options.MaxReplySize
+	}
+	if l.tooLarge {
+		l.refund(call)
+		l.partial.Reset()
+		return
+	}
+	l.partial.Append(piece)
+}
+
+func (l *link) refund(call *Call) {
+	if call.Account != nil {
+		call.Account.Refund(l.partial.Len())
+	}
+}
+
+// dropPartial forgets the unfinished reply to the oldest call.
+func (l *link) dropPartial() {
+	if l.partial.Len() > 0 {
+		l.refund(l.calls.head)
+		l.partial.Reset()
+	}
+	l.tooLarge = false
+}
+
+func (l *link) complete(call *Call, last []byte) {
+	b := l.backend
+	l.answered = true
+	if call.To == nil {
+		return
+	}
+	if l.tooLarge {
+		l.tooLarge = false
+		b.fail(call, b.failure(TooLarge, "sent a reply too large for this client's buffer (limits.client_buffer)"))
+		return
+	}
+	b.stats.countReply(call, b.loop.Now()-max(call.queuedAt, l.openedAt))
+	if l.partial.Len() == 0 {
+		call.To.Receive(Reply{last: last})
+		return
+	}
+	l.refund(call)
+	earlier := &l.backend.handover
+	*earlier, l.partial = l.partial, b.loop.Arena.NewQueue()
+	call.To.Receive(Reply{earlier: earlier, last: last})
+	earlier.Reset()
+}
+
+// Sent notes progress on a large request.
+func (l *link) Sent(bytes int) {
+	if bytes >= largeWrite {
+		l.moved += bytes
+		l.activeAt = l.backend.loop.Now()
+	}
+}
+
+// InputEnded means the server closed the connection.
+func (l *link) InputEnded() { l.broke(io.EOF) }
+
+// Closed means the socket is gone.
+func (l *link) Closed(err error) { l.broke(err) }
+
+func (l *link) idle() bool { return l.calls.head == nil && l.abandoned.head == nil }
+
+// retire ends the link as soon as its calls are answered.
+func (l *link) retire() {
+	l.retiring = true
+	if l.idle() && !l.disconnected {
+		l.end(nil)
+		l.backend.dial()
+	}
+}
+
+// broke handles a connection that the server closed or put out of step.
+func (l *link) broke(cause error) {
+	if l.disconnected {
+		return
+	}
+	b := l.backend
+	b.linkLost(l, cause)
+	l.end(b.failure(Disconnected, "dropped the connection; the request may have taken effect"))
+}
+
+// end resets the connection, so that fewer of its writes land late.
+func (l *link) end(err *Error) {
+	l.disconnected = true
+	l.backend.link = nil
+	l.conn.Reset()
+	l.dropPartial()
+	l.backend.failAll(&l.calls, err)
+}

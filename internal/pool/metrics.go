@@ -1,0 +1,54 @@
+package pool
+
+import (
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/stats"
+)
+
+var (
+	requestsMetric    = stats.Counter("server_requests_total", "Requests for a server; a split command counts once for each part.", "pool", "server")
+	hitsMetric        = stats.Counter("server_hits_total", "Values that a server found.", "pool", "server")
+	missesMetric      = stats.Counter("server_misses_total", "Values that a server did not find.", "pool", "server")
+	errorsMetric      = stats.Counter("server_errors_total", "Requests for a server that failed; the reason \"reply\" is the server's own error reply.", "pool", "server", "reason")
+	latencyMetric     = stats.Durations("server_latency_seconds", "Time from sending a request to a server until its reply.", "pool", "server")
+	connectionsMetric = stats.Gauge("server_connections", "Open connections to a server.", "pool", "server")
+	connectsMetric    = stats.Counter("server_connects_total", "Connections made to a server.", "pool", "server")
+)
+
+type counters struct {
+	requests, hits, misses uint64
+	errorReplies, connects uint64
+	failures               [Failures]uint64
+	latency                stats.Histogram
+}
+
+func (c *counters) countReply(call *Call, latency time.Duration) {
+	c.latency.Observe(latency)
+	switch exchange := &call.Exchange; {
+	case exchange.Failed:
+		c.errorReplies++
+	case call.Lookup:
+		c.hits += uint64(exchange.Hits)
+		c.misses += uint64(exchange.Misses)
+	}
+}
+
+// Report adds the backend's counters to a scrape.
+func (b *Backend) Report(sheet *stats.Sheet) {
+	pool, server, c := b.target.Pool, b.target.Server, &b.stats
+	sheet.Add(requestsMetric, float64(c.requests), pool, server)
+	sheet.Add(hitsMetric, float64(c.hits), pool, server)
+	sheet.Add(missesMetric, float64(c.misses), pool, server)
+	sheet.Add(errorsMetric, float64(c.errorReplies), pool, server, "reply")
+	for failure, count := range c.failures {
+		sheet.Add(errorsMetric, float64(count), pool, server, Failure(failure).String())
+	}
+	sheet.AddHistogram(latencyMetric, &c.latency, pool, server)
+	sheet.Add(connectsMetric, float64(c.connects), pool, server)
+	connections := 0.0
+	if b.link != nil {
+		connections = 1
+	}
+	sheet.Add(connectionsMetric, connections, pool, server)
+}

@@ -1,0 +1,84 @@
+package stats
+
+import "github.com/prometheus/client_golang/prometheus"
+
+const maxLabels = 3
+
+// Metric describes a family of series.
+type Metric struct {
+	desc      *prometheus.Desc
+	valueType prometheus.ValueType
+	labels    int
+}
+
+// Counter describes a counter; name goes after the prefix "cacheproxy_".
+func Counter(name, help string, labels ...string) *Metric {
+	return describe(prometheus.CounterValue, name, help, labels)
+}
+
+// Gauge describes a gauge.
+func Gauge(name, help string, labels ...string) *Metric {
+	return describe(prometheus.GaugeValue, name, help, labels)
+}
+
+// Durations describes a histogram of seconds.
+func Durations(name, help string, labels ...string) *Metric {
+	return describe(prometheus.UntypedValue, name, help, labels)
+}
+
+func describe(valueType prometheus.ValueType, name, help string, labels []string) *Metric {
+	return &Metric{prometheus.NewDesc("cacheproxy_"+name, help, labels, nil), valueType, len(labels)}
+}
+
+type series struct {
+	metric *Metric
+	labels [maxLabels]string
+}
+
+func (m *Metric) series(labels []string) series {
+	s := series{metric: m}
+	copy(s.labels[:], labels)
+	return s
+}
+
+// Sheet is one scrape's totals. A series exists only while something reports
+// it, so those of a removed server go away.
+type Sheet struct {
+	values     map[series]float64
+	histograms map[series]*Histogram
+}
+
+// NewSheet returns an empty sheet.
+func NewSheet() *Sheet {
+	return &Sheet{values: map[series]float64{}, histograms: map[series]*Histogram{}}
+}
+
+// Add adds to a counter or gauge.
+func (s *Sheet) Add(metric *Metric, value float64, labels ...string) {
+	s.values[metric.series(labels)] += value
+}
+
+// AddHistogram adds a histogram's observations to a series.
+func (s *Sheet) AddHistogram(metric *Metric, h *Histogram, labels ...string) {
+	key := metric.series(labels)
+	total := s.histograms[key]
+	if total == nil {
+		total = &Histogram{}
+		s.histograms[key] = total
+	}
+	for i, n := range h.counts {
+		total.counts[i] += n
+	}
+	total.sum += h.sum
+}
+
+// Collect hands every series to Prometheus.
+func (s *Sheet) Collect(out chan<- prometheus.Metric) {
+	for key, value := range s.values {
+		out <- prometheus.MustNewConstMetric(key.metric.desc, key.metric.valueType, value, key.labels[:key.metric.labels]...)
+	}
+	for key, h := range s.histograms {
+		count, buckets := h.cumulative()
+		out <- prometheus.MustNewConstHistogram(key.metric.desc, count, h.sum.Seconds(), buckets, key.labels[:key.metric.labels]...)
+	}
+}
