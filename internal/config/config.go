@@ -1,0 +1,103 @@
+// Package config reads the process file: the settings that differ from host to
+// host. What the fleet shares is in package routing.
+package config
+
+import (
+	"fmt"
+	"path/filepath"
+	"runtime"
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/yamlfile"
+)
+
+// Config is a validated process file, with defaults applied and paths resolved.
+// Exactly one of Etcd and RoutingFile is set.
+type Config struct {
+	Admin        string        `yaml:"admin" default:"127.0.0.1:9150"`
+	Threads      int           `yaml:"threads" min:"1" max:"1024"` // event loops
+	Etcd         *Etcd         `yaml:"etcd"`
+	RoutingFile  string        `yaml:"routing_file"`
+	Listeners    []Listener    `yaml:"listeners" required:"true"`
+	Limits       Limits        `yaml:"limits"`
+	LogLevel     string        `yaml:"log_level" default:"info" oneof:"debug info warn error"`
+	DrainTimeout time.Duration `yaml:"drain_timeout" default:"10s" min:"0s"`
+}
+
+// Etcd says where the fleet keeps its routing document.
+type Etcd struct {
+	Endpoints    []string      `yaml:"endpoints" required:"true"`
+	Prefix       string        `yaml:"prefix" default:"/cacheproxy"` // has no trailing slash
+	Username     string        `yaml:"username"`
+	PasswordFile string        `yaml:"password_file"`
+	OnDetach     OnDetach      `yaml:"on_detach" default:"serve" oneof:"serve refuse"`
+	LeaseTTL     time.Duration `yaml:"lease_ttl" default:"5s" min:"2s" max:"1h"`
+}
+
+// OnDetach is what a proxy does with requests while it is cut off from etcd.
+type OnDetach string
+
+// The values of OnDetach.
+const (
+	DetachServe  OnDetach = "serve"
+	DetachRefuse OnDetach = "refuse"
+)
+
+// Listener is a socket that clients connect to.
+type Listener struct {
+	Protocol protocol.Name `yaml:"protocol" required:"true" oneof:"redis memcached"`
+	Address  string        `yaml:"address" required:"true"` // host:port or unix:/path
+	Pool     string        `yaml:"pool" required:"true"`
+}
+
+// Limits bound what clients can make the process hold. Sizes are in bytes.
+type Limits struct {
+	MaxClients     int           `yaml:"max_clients" default:"50000" min:"1"`
+	MaxValueSize   int           `yaml:"max_value_size" unit:"bytes" default:"64MiB" min:"1" max:"1GiB"`
+	MaxItemSize    int           `yaml:"max_item_size" unit:"bytes" default:"1MiB" min:"1" max:"1GiB"` // memcached values
+	MaxRequestSize int           `yaml:"max_request_size" unit:"bytes" default:"128MiB" min:"1KiB" max:"1TiB"`
+	MaxArguments   int           `yaml:"max_arguments" default:"1048576" min:"1" max:"2147483647"`
+	ClientBuffer   int           `yaml:"client_buffer" unit:"bytes" default:"64MiB" min:"1KiB" max:"1TiB"`
+	ProcessBuffer  int           `yaml:"process_buffer" unit:"bytes" default:"1GiB" min:"1KiB" max:"1TiB"`
+	StallTimeout   time.Duration `yaml:"stall_timeout" default:"10s" min:"1ms"`
+}
+
+// DefaultLimits returns the limits of a file that sets none.
+func DefaultLimits() Limits {
+	var limits Limits
+	if _, err := yamlfile.Decode([]byte("{}"), &limits); err != nil {
+		panic(err) // a mistake in the tags above
+	}
+	return limits
+}
+
+// Load reads the process file at path.
+func Load(path string) (*Config, error) {
+	data, err := yamlfile.ReadFile(path)
+	if err != nil {
+		return nil, err
+	}
+	dir, err := filepath.Abs(filepath.Dir(path))
+	if err != nil {
+		return nil, err
+	}
+	config, err := Parse(data, dir)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", path, err)
+	}
+	return config, nil
+}
+
+// Parse reads a process file whose relative paths start from dir.
+func Parse(data []byte, dir string) (*Config, error) {
+	config := &Config{Threads: runtime.GOMAXPROCS(0)}
+	root, err := yamlfile.Decode(data, config)
+	if err != nil {
+		return nil, err
+	}
+	if err := config.resolve(root, dir); err != nil {
+		return nil, err
+	}
+	return config, nil
+}

@@ -1,0 +1,102 @@
+package config
+
+import (
+	"errors"
+	"path/filepath"
+	"strings"
+
+	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/yamlfile"
+)
+
+// resolve makes the checks that span keys, and anchors paths at dir.
+func (c *Config) resolve(root yamlfile.Position, dir string) error {
+	if err := c.resolveAddresses(root, dir); err != nil {
+		return err
+	}
+	c.RoutingFile = anchor(dir, c.RoutingFile)
+	switch {
+	case c.Etcd == nil && c.RoutingFile == "":
+		return root.Errorf("set either etcd or routing_file, to say where the routing document is")
+	case c.Etcd == nil:
+		return nil
+	case c.RoutingFile != "":
+		return root.Key("routing_file").Errorf("set either etcd or routing_file, not both")
+	}
+	return c.Etcd.resolve(root.Key("etcd"), dir)
+}
+
+func (c *Config) resolveAddresses(root yamlfile.Position, dir string) error {
+	if len(c.Listeners) == 0 {
+		return root.Key("listeners").Errorf("there must be at least one listener")
+	}
+	taken := make(map[string]bool)
+	claim := func(address *string, at yamlfile.Position) error {
+		fixed, err := resolveAddress(address, dir)
+		if err != nil {
+			return at.Errorf("%v", err)
+		}
+		if fixed && taken[*address] {
+			return at.Errorf("%q is already the address of admin or another listener", *address)
+		}
+		taken[*address] = true
+		return nil
+	}
+	if network, _ := routing.SplitAddress(c.Admin); network != "tcp" {
+		return root.Key("admin").Errorf("must be host:port")
+	}
+	if err := claim(&c.Admin, root.Key("admin")); err != nil {
+		return err
+	}
+	for i := range c.Listeners {
+		listener, at := &c.Listeners[i], root.Key("listeners").Index(i)
+		if err := claim(&listener.Address, at.Key("address")); err != nil {
+			return err
+		}
+		if listener.Pool == "" {
+			return at.Key("pool").Errorf("must name a pool of the routing document")
+		}
+	}
+	return nil
+}
+
+// resolveAddress reports whether the address is fixed, as all are but port 0.
+func resolveAddress(address *string, dir string) (fixed bool, err error) {
+	network, addr := routing.SplitAddress(*address)
+	if network == "tcp" {
+		_, port, err := routing.ParseHostPort(addr)
+		return port != 0, err
+	}
+	if addr == "" {
+		return false, errors.New("unix: must be followed by a path")
+	}
+	*address = "unix:" + anchor(dir, addr)
+	return true, nil
+}
+
+func (e *Etcd) resolve(at yamlfile.Position, dir string) error {
+	if len(e.Endpoints) == 0 {
+		return at.Key("endpoints").Errorf("there must be at least one endpoint")
+	}
+	for i, endpoint := range e.Endpoints {
+		address := strings.TrimPrefix(strings.TrimPrefix(endpoint, "http://"), "https://")
+		if err := routing.CheckDialAddress(address); err != nil {
+			return at.Key("endpoints").Index(i).Errorf("%v", err)
+		}
+	}
+	if e.Prefix = strings.TrimRight(e.Prefix, "/"); e.Prefix == "" {
+		return at.Key("prefix").Errorf("must name a part of the key space, such as /cacheproxy")
+	}
+	if (e.Username == "") != (e.PasswordFile == "") {
+		return at.Errorf("set both username and password_file, or neither")
+	}
+	e.PasswordFile = anchor(dir, e.PasswordFile)
+	return nil
+}
+
+func anchor(dir, path string) string {
+	if path == "" || filepath.IsAbs(path) {
+		return path
+	}
+	return filepath.Join(dir, path)
+}

@@ -1,0 +1,139 @@
+package routing
+
+import (
+	"maps"
+	"slices"
+	"strings"
+	"time"
+	"unicode"
+	"unicode/utf8"
+
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/yamlfile"
+)
+
+const (
+	maxPools      = 1024
+	maxServers    = 4096 // in a pool; with the cap on weight, their sum fits 32 bits
+	maxNameLength = 255
+)
+
+type documentSpec struct {
+	Pools map[string]poolSpec `yaml:"pools" required:"true"`
+}
+
+type poolSpec struct {
+	Protocol  protocol.Name     `yaml:"protocol" required:"true" oneof:"redis memcached"`
+	Placement Placement         `yaml:"placement" default:"ring" oneof:"ring slots rendezvous jump ketama modula"`
+	Hash      string            `yaml:"hash" default:"fnv1a_64" oneof:"one_at_a_time md5 crc16 crc32 crc32a fnv1_64 fnv1a_64 fnv1_32 fnv1a_32 hsieh murmur jenkins"`
+	HashTag   *string           `yaml:"hash_tag"`
+	Timeout   time.Duration     `yaml:"timeout" default:"1s" min:"1ms" max:"24h"`
+	Servers   []serverSpec      `yaml:"servers" required:"true"`
+	Prefixes  map[string]string `yaml:"prefixes"`
+}
+
+type serverSpec struct {
+	Name    string  `yaml:"name"`
+	Address string  `yaml:"address" required:"true"`
+	Weight  int     `yaml:"weight" default:"1" min:"1" max:"1000000"`
+	Slots   *string `yaml:"slots"`
+}
+
+// Parse validates a routing document, in YAML or JSON, and builds its table.
+// The same document always gives the same table, or the same error.
+func Parse(document []byte) (*Table, error) {
+	var spec documentSpec
+	root, err := yamlfile.Decode(document, &spec)
+	if err != nil {
+		return nil, err
+	}
+	at := root.Key("pools")
+	if n := len(spec.Pools); n == 0 || n > maxPools {
+		return nil, at.Errorf("there must be 1 to %d pools, not %d", maxPools, n)
+	}
+	table := new(Table)
+	for i, name := range slices.Sorted(maps.Keys(spec.Pools)) {
+		pool, err := newPool(name, spec.Pools[name], at.Key(name))
+		if err != nil {
+			return nil, err
+		}
+		pool.Index = i
+		table.Pools = append(table.Pools, pool)
+	}
+	for _, pool := range table.Pools {
+		if err := table.linkPrefixes(pool, spec.Pools[pool.Name].Prefixes, at.Key(pool.Name).Key("prefixes")); err != nil {
+			return nil, err
+		}
+	}
+	return table, nil
+}
+
+func newPool(name string, spec poolSpec, at yamlfile.Position) (*Pool, error) {
+	if err := checkName(name, at); err != nil {
+		return nil, err
+	}
+	if hash := at.Key("hash"); hash.Present() && !spec.Placement.fromTwemproxy() {
+		return nil, hash.Errorf("only ketama and modula take a hash, and the placement is %s", spec.Placement)
+	}
+	pool := &Pool{Name: name, Protocol: spec.Protocol, Placement: spec.Placement, Timeout: spec.Timeout}
+	switch {
+	case spec.HashTag != nil:
+		pool.hashTag = *spec.HashTag
+	case spec.Protocol == protocol.Redis && !spec.Placement.fromTwemproxy():
+		pool.hashTag = "{}"
+	}
+	if tag := pool.hashTag; tag != "" && (len(tag) != 2 || tag[0] >= utf8.RuneSelf) {
+		return nil, at.Key("hash_tag").Errorf(`must be two ASCII characters, such as "{}", or "" for none`)
+	}
+	var err error
+	if pool.Servers, err = newServers(spec, at.Key("servers")); err != nil {
+		return nil, err
+	}
+	if pool.placer, err = newPlacer(spec, pool.Servers, at.Key("servers")); err != nil {
+		return nil, err
+	}
+	return pool, nil
+}
+
+func newServers(pool poolSpec, list yamlfile.Position) ([]Server, error) {
+	if n := len(pool.Servers); n == 0 || n > maxServers {
+		return nil, list.Errorf("there must be 1 to %d servers, not %d", maxServers, n)
+	}
+	servers := make([]Server, len(pool.Servers))
+	names, addresses := make(map[string]bool), make(map[string]bool)
+	for i, spec := range pool.Servers {
+		at := list.Index(i)
+		if err := CheckDialAddress(spec.Address); err != nil {
+			return nil, at.Key("address").Errorf("%v", err)
+		}
+		if spec.Name == "" {
+			spec.Name = spec.Address
+		}
+		if err := checkName(spec.Name, at.Key("name")); err != nil {
+			return nil, err
+		}
+		switch {
+		case addresses[spec.Address]:
+			return nil, at.Key("address").Errorf("duplicate address %q; to give a server more keys, raise its weight", spec.Address)
+		case names[spec.Name]:
+			return nil, at.Key("name").Errorf("duplicate server name %q", spec.Name)
+		case spec.Slots != nil && pool.Placement != Slots:
+			return nil, at.Key("slots").Errorf("needs placement: slots, and the placement is %s", pool.Placement)
+		}
+		names[spec.Name], addresses[spec.Address] = true, true
+		servers[i] = Server{Name: spec.Name, Address: spec.Address, Weight: spec.Weight}
+	}
+	return servers, nil
+}
+
+// checkName keeps names fit for logs, metric labels and terminals.
+func checkName(name string, at yamlfile.Position) error {
+	if name == "" || len(name) > maxNameLength || !printable(name) || name != strings.TrimSpace(name) {
+		return at.Errorf("a name must be 1 to %d bytes of printable text, with no space at either end", maxNameLength)
+	}
+	return nil
+}
+
+func printable(text string) bool {
+	return !strings.ContainsFunc(text, func(r rune) bool { return !unicode.IsPrint(r) })
+}

@@ -1,0 +1,87 @@
+package routing
+
+import (
+	"maps"
+	"slices"
+
+	"github.com/cacheproxy/cacheproxy/internal/yamlfile"
+)
+
+// prefixes finds the longest prefix of a key with one map look-up for each
+// length in use.
+type prefixes struct {
+	starts  [256]bool // first bytes, to turn most other keys away at once
+	lengths []int     // longest first
+	pools   map[string]*Pool
+	targets []*Pool // the distinct values of pools
+}
+
+func (p *Pool) followPrefixes(key []byte) *Pool {
+	for p.prefixes != nil {
+		next := p.prefixes.match(key)
+		if next == nil {
+			break
+		}
+		p = next
+	}
+	return p
+}
+
+func (x *prefixes) match(key []byte) *Pool {
+	if len(key) == 0 || !x.starts[key[0]] {
+		return nil
+	}
+	for _, n := range x.lengths {
+		if n <= len(key) {
+			if pool := x.pools[string(key[:n])]; pool != nil {
+				return pool
+			}
+		}
+	}
+	return nil
+}
+
+func (t *Table) linkPrefixes(pool *Pool, targets map[string]string, at yamlfile.Position) error {
+	if len(targets) == 0 {
+		return nil
+	}
+	x := &prefixes{pools: make(map[string]*Pool, len(targets))}
+	visited := make([]bool, len(t.Pools))
+	for _, prefix := range slices.Sorted(maps.Keys(targets)) {
+		target := t.Pool(targets[prefix])
+		switch {
+		case prefix == "":
+			return at.Key(prefix).Errorf("a prefix cannot be empty")
+		case target == nil:
+			return at.Key(prefix).Errorf("there is no pool %.64q; the nearest is %q", targets[prefix], yamlfile.Nearest(targets[prefix], t.Names()))
+		case target.Protocol != pool.Protocol:
+			return at.Key(prefix).Errorf("pool %q speaks %s, not %s", target.Name, target.Protocol, pool.Protocol)
+		case target.leadsTo(pool, visited):
+			return at.Key(prefix).Errorf("prefixes form a cycle: pool %q leads back to %q", target.Name, pool.Name)
+		}
+		x.pools[prefix] = target
+		x.starts[prefix[0]] = true
+		x.lengths = append(x.lengths, len(prefix))
+		if !slices.Contains(x.targets, target) {
+			x.targets = append(x.targets, target)
+		}
+	}
+	slices.Sort(x.lengths)
+	slices.Reverse(x.lengths)
+	x.lengths = slices.Compact(x.lengths)
+	pool.prefixes = x
+	return nil
+}
+
+// leadsTo follows the prefixes linked so far, so a cycle is found at the link
+// that closes it.
+func (p *Pool) leadsTo(goal *Pool, visited []bool) bool {
+	if p == goal {
+		return true
+	}
+	if p.prefixes == nil || visited[p.Index] {
+		return false
+	}
+	visited[p.Index] = true
+	return slices.ContainsFunc(p.prefixes.targets, func(next *Pool) bool { return next.leadsTo(goal, visited) })
+}

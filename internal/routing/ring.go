@@ -1,0 +1,55 @@
+package routing
+
+import "github.com/cespare/xxhash/v2"
+
+const ringArcs = 1 << 17
+
+// ring is a hash ring cut into equal arcs, each with the index of its server,
+// so a look-up is one load however many servers there are.
+type ring [ringArcs]uint16
+
+func (r *ring) place(key []byte) int { return int(r[xxhash.Sum64(key)%ringArcs]) }
+
+// deal shares out n positions, a power of two, among servers by weight.
+//
+// Each server has an endless series of virtual nodes at positions that follow
+// from its name. Its k-th node arrives at time (k + 1/2) / weight, and a
+// position belongs to the first node to arrive there, the lesser name winning a
+// tie. No server's series depends on another's, so a new or heavier server only
+// takes positions, and one that leaves frees only its own. About n ln n nodes
+// fill all positions, whatever the servers and weights.
+func deal(servers []Server, n uint64) []uint16 {
+	const step = 0x9e3779b97f4a7c15 // SplitMix64's increment
+
+	// A claim's time is ticks / (2 * weight); no ticks means no claim yet.
+	type claim struct{ ticks, weight uint32 }
+	claims := make([]claim, n)
+	owners := make([]uint16, n)
+	arrived := make([]uint64, len(servers))
+	var totalWeight uint64
+	for _, server := range servers {
+		totalWeight += uint64(server.Weight)
+	}
+	order := byName(servers)
+	// Each round plays every arrival up to a common time, about n of them, so
+	// no later round can take a position that is already claimed.
+	for round, free := uint64(1), n; free > 0; round++ {
+		for _, i := range order {
+			seed, weight := xxhash.Sum64String(servers[i].Name), uint64(servers[i].Weight)
+			due := (2*weight*round*n/totalWeight + 1) / 2
+			for k := arrived[i]; k < due; k++ {
+				position, ticks := mix(seed+k*step)&(n-1), 2*k+1
+				held := &claims[position]
+				if held.ticks == 0 {
+					free--
+				} else if ticks*uint64(held.weight) >= uint64(held.ticks)*weight {
+					continue
+				}
+				*held = claim{uint32(ticks), uint32(weight)}
+				owners[position] = uint16(i)
+			}
+			arrived[i] = due
+		}
+	}
+	return owners
+}

@@ -1,0 +1,78 @@
+// Package routing turns the routing document into an immutable Table that says
+// which server holds a key. It does no I/O.
+//
+// Placement is a stored format: data lives where it says. It must give the same
+// answer in every release and on every platform.
+package routing
+
+import (
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+)
+
+// Table is a validated routing document. Nothing in it may be changed, so any
+// number of goroutines may share it.
+type Table struct {
+	Pools []*Pool // sorted by name
+}
+
+// Pool returns the pool with the given name, or nil.
+func (t *Table) Pool(name string) *Pool {
+	i, found := slices.BinarySearchFunc(t.Pools, name, func(p *Pool, name string) int {
+		return strings.Compare(p.Name, name)
+	})
+	if !found {
+		return nil
+	}
+	return t.Pools[i]
+}
+
+// Pool is a set of servers that share out keys.
+type Pool struct {
+	Name      string
+	Index     int // in Table.Pools
+	Protocol  protocol.Name
+	Placement Placement
+	Timeout   time.Duration // for each request
+	Servers   []Server      // in the document's order
+
+	prefixes *prefixes // nil if there are none
+	hashTag  string    // an opening and a closing byte, or empty
+	placer   placer
+}
+
+// Server is one backend.
+type Server struct {
+	Name    string // its identity in placement, so the address can change
+	Address string // host:port or unix:/path
+	Weight  int
+}
+
+// Route returns the pool that holds key: the one its longest matching prefix
+// names, whose own prefixes apply in turn, or else p.
+func (p *Pool) Route(key []byte) *Pool {
+	if p.prefixes == nil {
+		return p
+	}
+	return p.followPrefixes(key)
+}
+
+// Place returns the index in Servers of the server that holds key.
+func (p *Pool) Place(key []byte) int {
+	if p.hashTag != "" {
+		key = tagged(key, p.hashTag[0], p.hashTag[1])
+	}
+	return p.placer.place(key)
+}
+
+// Names returns the pools' names, sorted.
+func (t *Table) Names() []string {
+	names := make([]string, len(t.Pools))
+	for i, pool := range t.Pools {
+		names[i] = pool.Name
+	}
+	return names
+}
