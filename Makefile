@@ -1,0 +1,44 @@
+GOLANGCI_LINT_VERSION := v2.15.0
+GOLANGCI_LINT ?= .tools/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-lint
+FUZZTIME ?= 30s
+
+# scripts/install.sh puts Go in .tools when the system's is too old, and Debian
+# keeps nutcracker in /usr/sbin.
+export PATH := $(CURDIR)/.tools/go/bin:$(PATH):/usr/sbin
+
+.PHONY: build demo test lint bench fuzz cross clean
+
+build:
+	@scripts/install.sh go
+	CGO_ENABLED=0 go build -o bin/cacheproxy ./cmd/cacheproxy
+
+demo: build
+	@scripts/install.sh redis-server redis-cli redis-benchmark memcached etcdctl
+	@exec bin/cacheproxy demo $(ARGS)
+
+# -count=1 because Go's test cache cannot see that test/ runs the binary.
+test:
+	@scripts/install.sh go cc redis-server redis-cli redis-benchmark memcached etcd etcdctl
+	go test -race -count=1 ./...
+
+lint: $(GOLANGCI_LINT)
+	go vet ./...
+	$(GOLANGCI_LINT) run ./...
+
+$(GOLANGCI_LINT):
+	GOBIN=$(abspath $(@D)) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(GOLANGCI_LINT_VERSION)
+
+bench:
+	@scripts/install.sh go redis-server memcached nutcracker
+	go run ./test/bench $(ARGS)
+
+fuzz:
+	scripts/fuzz.sh $(FUZZTIME)
+
+# Only checks that the code compiles and links, so optimising would waste time.
+cross:
+	GOOS=darwin GOARCH=arm64 CGO_ENABLED=0 go build -gcflags='all=-N -l' -o /dev/null ./cmd/cacheproxy
+	GOOS=linux GOARCH=arm64 CGO_ENABLED=0 go build -gcflags='all=-N -l' -o /dev/null ./cmd/cacheproxy
+
+clean:
+	rm -rf bin .tools
