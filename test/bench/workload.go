@@ -1,0 +1,142 @@
+//go:build linux
+
+package main
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"strings"
+
+	"github.com/cacheproxy/cacheproxy/internal/localserver"
+)
+
+const readPercent = 90
+
+// A workload is a mix of reads and single-key writes over keys that all exist.
+type workload struct {
+	name        string
+	pipeline    int // requests that a connection sends before it reads
+	keysPerRead int
+	valueSize   int
+	keys        int
+}
+
+var workloads = []workload{
+	{name: "plain", pipeline: 1, keysPerRead: 1, valueSize: 100, keys: 10_000},
+	{name: "pipeline16", pipeline: 16, keysPerRead: 1, valueSize: 100, keys: 10_000},
+	{name: "get20", pipeline: 1, keysPerRead: 20, valueSize: 100, keys: 10_000},
+	{name: "16KiB", pipeline: 1, keysPerRead: 1, valueSize: 16 << 10, keys: 1000},
+}
+
+func (w workload) String() string { return w.name }
+
+// text is part of a request, with the part of the reply that it draws.
+type text struct{ request, reply string }
+
+// A dialect spells requests and their replies in one protocol. It shares no code
+// with the proxy, so that a fault there cannot hide itself.
+type dialect struct {
+	name    string
+	backend func(addr string, args ...string) localserver.Spec
+
+	write func(key, value string) text
+	// A read is its head, an item for each key, and its tail.
+	readHead func(keys int) text
+	readItem func(key, value string) text
+	readTail text
+}
+
+func (d dialect) String() string { return d.name }
+
+var dialects = []dialect{
+	{
+		name:    "redis",
+		backend: localserver.Redis,
+		write: func(key, value string) text {
+			return text{"*3\r\n" + bulk("SET") + bulk(key) + bulk(value), "+OK\r\n"}
+		},
+		readHead: func(keys int) text {
+			if keys == 1 {
+				return text{request: "*2\r\n" + bulk("GET")}
+			}
+			return text{fmt.Sprintf("*%d\r\n", keys+1) + bulk("MGET"), fmt.Sprintf("*%d\r\n", keys)}
+		},
+		readItem: func(key, value string) text { return text{bulk(key), bulk(value)} },
+	},
+	{
+		name:    "memcached",
+		backend: localserver.Memcached,
+		write: func(key, value string) text {
+			return text{fmt.Sprintf("set %s 0 0 %d\r\n%s\r\n", key, len(value), value), "STORED\r\n"}
+		},
+		readHead: func(int) text { return text{request: "get"} },
+		readItem: func(key, value string) text {
+			return text{" " + key, fmt.Sprintf("VALUE %s 0 %d\r\n%s\r\n", key, len(value), value)}
+		},
+		readTail: text{"\r\n", "END\r\n"},
+	},
+}
+
+func bulk(s string) string { return fmt.Sprintf("$%d\r\n%s\r\n", len(s), s) }
+
+// A script holds a workload ready-spelled. Every key has its own value, which
+// writes store again, so each reply is known to the byte beforehand.
+type script struct {
+	workload
+	readHead, readTail text
+	readItems, writes  []text // by key
+}
+
+func newScript(d dialect, w workload) *script {
+	s := &script{workload: w, readHead: d.readHead(w.keysPerRead), readTail: d.readTail}
+	for i := range w.keys {
+		key := fmt.Sprintf("key:%08d", i)
+		value := strings.Repeat(key, w.valueSize/len(key)+1)[:w.valueSize]
+		s.readItems = append(s.readItems, d.readItem(key, value))
+		s.writes = append(s.writes, d.write(key, value))
+	}
+	return s
+}
+
+// A batch is what one connection sends at once, and must get back.
+type batch struct{ requests, replies []byte }
+
+func (b *batch) add(t text) {
+	b.requests = append(b.requests, t.request...)
+	b.replies = append(b.replies, t.reply...)
+}
+
+// A source fills an empty batch, or leaves it empty when the load is over.
+type source func(*batch)
+
+// populate writes every key once.
+func (s *script) populate() source {
+	left := s.writes
+	return func(b *batch) {
+		if len(left) > 0 {
+			b.add(left[0])
+			left = left[1:]
+		}
+	}
+}
+
+// mix draws the workload's requests without end, the same ones for the same seed.
+func (s *script) mix(seed uint64) source {
+	random := rand.New(rand.NewPCG(seed, 0))
+	return func(b *batch) {
+		for range s.pipeline {
+			key := random.IntN(s.keys)
+			if random.IntN(100) >= readPercent {
+				b.add(s.writes[key])
+				continue
+			}
+			b.add(s.readHead)
+			for range s.keysPerRead {
+				b.add(s.readItems[key])
+				// Steps too short to come full circle keep one read's keys distinct.
+				key = (key + 1 + random.IntN(s.keys/s.keysPerRead)) % s.keys
+			}
+			b.add(s.readTail)
+		}
+	}
+}
