@@ -33,9 +33,10 @@ type Exchange struct {
 // ScanState is a scanner's place in an unfinished reply.
 type ScanState struct {
 	Started bool
-	Payload int // bytes of the current value, with its terminator, still to come
-	Values  int // RESP values still to come
-	Name    int // offset in Names of the first key not yet answered
+	InLine  bool // inside a RESP status or error line, which may be of any length
+	Payload int  // bytes of the current value, with its terminator, still to come
+	Values  int  // RESP values still to come
+	Name    int  // offset in Names of the first key not yet answered
 }
 
 // Expect readies the exchange for a reply of the given shape.

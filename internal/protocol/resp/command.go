@@ -1,0 +1,138 @@
+package resp
+
+import (
+	"bytes"
+	"strings"
+
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+)
+
+// command is a row of the table. It has subcommands, or a handler that answers
+// in the proxy, or else it is forwarded to the server that owns its keys.
+type command struct {
+	protocol.Command
+
+	// arity counts the name too. As in Redis, a negative one is a minimum.
+	arity int
+
+	keys        keySpec
+	handler     handler
+	subcommands []command
+
+	// escapes is set for the few commands heeded inside a refused transaction.
+	escapes bool
+}
+
+type handler func(c *Codec, state *protocol.ParseState, req *protocol.Request)
+
+func routed(name string, arity int, keys keySpec, traits protocol.Traits) command {
+	return command{Command: protocol.Command{Name: name, Traits: traits}, arity: arity, keys: keys}
+}
+
+func local(name string, arity int, handler handler) command {
+	return command{Command: protocol.Command{Name: name}, arity: arity, handler: handler}
+}
+
+// container groups subcommands, which are named as Redis does: "object|freq".
+func container(name string, subcommands ...command) command {
+	return command{Command: protocol.Command{Name: name}, arity: -2, subcommands: subcommands}
+}
+
+// refused returns a row for each of the space-separated names.
+func refused(reason, names string) []command {
+	var rows []command
+	for name := range strings.FieldsSeq(names) {
+		rows = append(rows, local(name, -1, rejectWith(unsupported(name, reason))))
+	}
+	return rows
+}
+
+func (cmd command) splitBy(split protocol.Split) command {
+	cmd.Split = split
+	if split == protocol.SplitItems {
+		cmd.Shape = protocol.Items
+	}
+	return cmd
+}
+
+func (cmd command) escaping() command {
+	cmd.escapes = true
+	return cmd
+}
+
+func (cmd *command) accepts(args int) bool {
+	return args == cmd.arity || cmd.arity < 0 && args >= -cmd.arity
+}
+
+func (cmd *command) subcommand(word []byte) *command {
+	for i := range cmd.subcommands {
+		if sub := &cmd.subcommands[i]; isWord(word, sub.Name[len(cmd.Name)+len("|"):]) {
+			return sub
+		}
+	}
+	return nil
+}
+
+// classify decides what becomes of a request whose Args and Wire are set.
+func (c *Codec) classify(state *protocol.ParseState, req *protocol.Request) {
+	args := req.Args
+	cmd := lookUp(args[0])
+	if cmd == nil {
+		rejectUnknown(c, state, req)
+		return
+	}
+	if cmd.subcommands != nil && len(args) > 1 {
+		sub := cmd.subcommand(args[1])
+		if sub == nil {
+			c.reject(req, "ERR unknown subcommand '"+excerpt(args[1], maxExcerpt)+
+				"'. Try "+strings.ToUpper(cmd.Name)+" HELP.")
+			return
+		}
+		cmd = sub
+	}
+	req.Command = &cmd.Command
+
+	switch {
+	case !cmd.accepts(len(args)):
+		c.rejectArity(req)
+	case state.Refusing && !cmd.escapes:
+		c.reject(req, "ERR command not run: it follows a refused MULTI, which EXEC or DISCARD ends")
+	case cmd.handler != nil:
+		cmd.handler(c, state, req)
+	default:
+		req.Action = protocol.Forward
+		if cmd.keys.find != nil {
+			cmd.keys.find(c, req)
+		} else {
+			req.Keys = cmd.keys.within(args)
+		}
+	}
+}
+
+func (c *Codec) rejectArity(req *protocol.Request) {
+	c.reject(req, "ERR wrong number of arguments for '"+req.Command.Name+"' command")
+}
+
+// maxExcerpt is how much of a request Redis quotes in an error.
+const maxExcerpt = 128
+
+func rejectUnknown(c *Codec, _ *protocol.ParseState, req *protocol.Request) {
+	quoted := ""
+	for _, arg := range req.Args[1:] {
+		if len(quoted) >= maxExcerpt {
+			break
+		}
+		quoted += "'" + excerpt(arg, maxExcerpt-len(quoted)) + "' "
+	}
+	c.reject(req, "ERR unknown command '"+excerpt(req.Args[0], maxExcerpt)+"', with args beginning with: "+quoted)
+}
+
+// excerpt cuts arg at limit bytes or, as Redis's printf does, at a NUL.
+func excerpt(arg []byte, limit int) string {
+	text, _, _ := bytes.Cut(arg[:min(len(arg), limit)], []byte{0})
+	return string(text)
+}
+
+func unsupported(what, reason string) string {
+	return "ERR '" + what + "' is not supported by this proxy: " + reason
+}

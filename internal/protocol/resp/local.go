@@ -1,0 +1,86 @@
+package resp
+
+import (
+	"github.com/tidwall/redcon"
+
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+)
+
+func rejectWith(message string) handler {
+	return func(c *Codec, _ *protocol.ParseState, req *protocol.Request) { c.reject(req, message) }
+}
+
+func ping(c *Codec, state *protocol.ParseState, req *protocol.Request) {
+	switch len(req.Args) {
+	case 1:
+		c.answer(req, redcon.AppendString(c.reply[:0], "PONG"))
+	case 2:
+		echo(c, state, req)
+	default:
+		c.rejectArity(req)
+	}
+}
+
+func echo(c *Codec, _ *protocol.ParseState, req *protocol.Request) {
+	c.answer(req, redcon.AppendBulk(c.reply[:0], req.Args[1]))
+}
+
+func quit(c *Codec, _ *protocol.ParseState, req *protocol.Request) {
+	c.answer(req, redcon.AppendOK(c.reply[:0]))
+	req.Action = protocol.Close
+}
+
+func reset(c *Codec, state *protocol.ParseState, req *protocol.Request) {
+	state.Refusing = false
+	c.answer(req, redcon.AppendString(c.reply[:0], "RESET"))
+}
+
+func selectDatabase(c *Codec, _ *protocol.ParseState, req *protocol.Request) {
+	if !c.rejectDatabase(req, req.Args[1]) {
+		c.answer(req, redcon.AppendOK(c.reply[:0]))
+	}
+}
+
+// rejectDatabase rejects req as a server with one database would, unless
+// number is 0, and says whether it did.
+func (c *Codec) rejectDatabase(req *protocol.Request, number []byte) bool {
+	switch database, ok := parseInt(number); {
+	case !ok:
+		c.reject(req, "ERR value is not an integer or out of range")
+	case database != 0:
+		c.reject(req, "ERR DB index is out of range")
+	}
+	return req.Rejected
+}
+
+// refuseTransaction also refuses the body, which a pipelining client has sent
+// already and which would otherwise run with no isolation.
+func refuseTransaction(c *Codec, state *protocol.ParseState, req *protocol.Request) {
+	state.Refusing = true
+	c.reject(req, unsupported("multi", ownsConnection+"; commands are refused until EXEC or DISCARD"))
+}
+
+func execTransaction(c *Codec, state *protocol.ParseState, req *protocol.Request) {
+	if state.Refusing {
+		c.reject(req, "EXECABORT Transaction discarded because of previous errors.")
+	} else {
+		c.reject(req, "ERR EXEC without MULTI")
+	}
+	state.Refusing = false
+}
+
+func discardTransaction(c *Codec, state *protocol.ParseState, req *protocol.Request) {
+	if state.Refusing {
+		c.answer(req, redcon.AppendOK(c.reply[:0]))
+	} else {
+		c.reject(req, "ERR DISCARD without MULTI")
+	}
+	state.Refusing = false
+}
+
+// dropHTTP hangs up before the body of a request that a web page made a browser
+// send can run as inline commands.
+func dropHTTP(_ *Codec, _ *protocol.ParseState, req *protocol.Request) {
+	req.Action, req.Wire, req.Rejected = protocol.Close, nil, true
+	req.Cause = "an HTTP request reached a Redis listener"
+}
