@@ -3,6 +3,7 @@ package plan
 import (
 	"fmt"
 
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
@@ -21,22 +22,37 @@ type Member struct {
 	// Drained is the newest plan that the proxy routes by with nothing admitted
 	// under an older one still in flight.
 	Drained Generation `json:"drained"`
+	// Fault says why the proxy cannot follow the plan. While it is set the proxy
+	// is detached, and barriers do not wait for it.
+	Fault string `json:"fault,omitempty"`
 }
 
 // A Need is a pool that a listener cannot work without.
 type Need struct {
-	Pool     string `json:"pool"`
-	Protocol string `json:"protocol"`
+	Pool     string        `json:"pool"`
+	Protocol protocol.Name `json:"protocol"`
 }
 
-// Check returns an error unless table has the pool, with the right protocol.
-func (n Need) Check(table *routing.Table) error {
-	pool := table.Pool(n.Pool)
-	if pool == nil {
-		return fmt.Errorf("a %s listener needs pool %q, which the document does not define", n.Protocol, n.Pool)
-	}
-	if got := fmt.Sprint(pool.Protocol); got != n.Protocol {
-		return fmt.Errorf("a %s listener needs pool %q, which the document makes a %s pool", n.Protocol, n.Pool, got)
+// CheckNeeds returns an error unless table has every pool in needs, each with
+// the right protocol.
+func CheckNeeds(needs []Need, table *routing.Table) error {
+	for _, need := range needs {
+		switch pool := table.Pool(need.Pool); {
+		case pool == nil:
+			return fmt.Errorf("a %s listener needs pool %q, which the document does not define", need.Protocol, need.Pool)
+		case pool.Protocol != need.Protocol:
+			return fmt.Errorf("a %s listener needs pool %q, which the document makes a %s pool", need.Protocol, need.Pool, pool.Protocol)
+		}
 	}
 	return nil
+}
+
+// DrainedBy reports whether every member that follows plans has drained p.
+func (p *Plan) DrainedBy(members []Member) bool {
+	for i := range members {
+		if m := &members[i]; m.Fault == "" && m.Drained != p.Generation {
+			return false
+		}
+	}
+	return true
 }

@@ -15,13 +15,7 @@ const Format = 1
 var ErrNewerFormat = errors.New("written by a newer cacheproxy: upgrade this one")
 
 // A Record is a value that the fleet stores.
-type Record interface{ Plan | Member | Barrier }
-
-// A Barrier is the leader's word that every member has drained a plan. It lets
-// the others know without each of them watching all the rest.
-type Barrier struct {
-	Passed Generation `json:"passed"`
-}
+type Record interface{ Plan | Member }
 
 type envelope[R Record] struct {
 	Format int `json:"format"`

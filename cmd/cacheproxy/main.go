@@ -1,0 +1,46 @@
+// Command cacheproxy is a routing proxy for Redis and memcached.
+package main
+
+import (
+	"fmt"
+	"os"
+	"runtime/debug"
+
+	"github.com/spf13/cobra"
+)
+
+// version is set by the linker for a release.
+var version string
+
+func main() {
+	root := &cobra.Command{
+		Use:           "cacheproxy",
+		Short:         "A routing proxy for Redis and memcached",
+		Version:       buildVersion(),
+		SilenceUsage:  true,
+		SilenceErrors: true,
+	}
+	root.AddCommand(newServeCommand(), newCheckCommand(), newLocateCommand(), newVersionCommand())
+	if err := root.Execute(); err != nil {
+		fmt.Fprintln(os.Stderr, "cacheproxy:", err)
+		os.Exit(1)
+	}
+}
+
+func newVersionCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "version",
+		Short: "Print the version",
+		Args:  cobra.NoArgs,
+		Run: func(cmd *cobra.Command, _ []string) {
+			fmt.Fprintln(cmd.OutOrStdout(), "cacheproxy version", cmd.Root().Version)
+		},
+	}
+}
+
+func buildVersion() string {
+	if info, ok := debug.ReadBuildInfo(); ok && version == "" {
+		return info.Main.Version
+	}
+	return version
+}

@@ -1,0 +1,62 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"os"
+	"os/signal"
+	"syscall"
+
+	"github.com/spf13/cobra"
+	"go.uber.org/zap"
+	"go.uber.org/zap/zapcore"
+
+	"github.com/cacheproxy/cacheproxy/internal/config"
+	"github.com/cacheproxy/cacheproxy/internal/daemon"
+)
+
+func newServeCommand() *cobra.Command {
+	var path string
+	cmd := &cobra.Command{
+		Use:   "serve --config FILE",
+		Short: "Run the proxy",
+		Long: "Run the proxy. SIGTERM or SIGINT drains and stops it, and a second one stops it at once.\n" +
+			"SIGHUP reads the routing_file again.",
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if path == "" {
+				return errors.New("serve needs --config FILE")
+			}
+			return serve(cmd.Context(), path)
+		},
+	}
+	cmd.Flags().StringVarP(&path, "config", "c", "", "the process `FILE`")
+	return cmd
+}
+
+func serve(ctx context.Context, path string) error {
+	cfg, err := config.Load(path)
+	if err != nil {
+		return err
+	}
+	log, err := newServeLogger(cfg.LogLevel)
+	if err != nil {
+		return err
+	}
+	ctx, stop := signal.NotifyContext(ctx, os.Interrupt, syscall.SIGTERM)
+	defer stop()
+	context.AfterFunc(ctx, stop) // a second signal has its default effect
+	return daemon.Run(ctx, cfg, log)
+}
+
+// newServeLogger writes JSON lines to standard error, unbuffered.
+func newServeLogger(level string) (*zap.Logger, error) {
+	settings := zap.NewProductionConfig()
+	settings.DisableCaller, settings.DisableStacktrace = true, true
+	settings.EncoderConfig.EncodeTime = zapcore.ISO8601TimeEncoder
+	settings.EncoderConfig.EncodeDuration = zapcore.StringDurationEncoder
+	if err := settings.Level.UnmarshalText([]byte(level)); err != nil {
+		return nil, err
+	}
+	return settings.Build()
+}

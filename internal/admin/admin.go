@@ -1,0 +1,60 @@
+// Package admin serves a proxy's read-only HTTP endpoints: health, readiness,
+// status and metrics.
+package admin
+
+import (
+	"context"
+	"fmt"
+	"net/http"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/collectors"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+	"go.uber.org/zap"
+
+	"github.com/cacheproxy/cacheproxy/internal/fleet"
+)
+
+// Fleet is the part of a fleet.Node that is reported on.
+type Fleet interface {
+	State() fleet.State
+	Survey(ctx context.Context) (fleet.Survey, error)
+}
+
+// Options say what a server reports on.
+type Options struct {
+	Fleet Fleet
+	// Ready returns why the proxy should get no traffic, or nil.
+	Ready    func() error
+	DataPath prometheus.Collector
+	Log      *zap.Logger
+}
+
+// NewServer returns a server for the caller to run on a listener.
+func NewServer(o Options) *http.Server {
+	errorLog := zap.NewStdLog(o.Log)
+	registry := prometheus.NewRegistry()
+	registry.MustRegister(o.DataPath, fleetCollector{o.Fleet}, collectors.NewGoCollector(),
+		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+
+	mux := http.NewServeMux()
+	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{ErrorLog: errorLog, MaxRequestsInFlight: 16}))
+	mux.HandleFunc("GET /v1/status", o.serveStatus)
+	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "ok") })
+	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, _ *http.Request) {
+		if err := o.Ready(); err != nil {
+			http.Error(w, err.Error(), http.StatusServiceUnavailable)
+			return
+		}
+		fmt.Fprintln(w, "ok")
+	})
+	return &http.Server{
+		Handler:        mux,
+		ErrorLog:       errorLog,
+		ReadTimeout:    10 * time.Second,
+		WriteTimeout:   30 * time.Second,
+		IdleTimeout:    2 * time.Minute,
+		MaxHeaderBytes: 64 << 10,
+	}
+}

@@ -1,0 +1,107 @@
+package admin
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"net/http"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/cacheproxy/cacheproxy/internal/fleet"
+	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+)
+
+// surveyTimeout keeps /v1/status answering while etcd does not.
+const surveyTimeout = 750 * time.Millisecond
+
+// Status is the body of /v1/status.
+type Status struct {
+	RoutingRevision int64  `json:"routing_revision"`
+	Settled         bool   `json:"settled"`
+	RoutingError    string `json:"routing_error"`
+
+	ID       string          `json:"id"`
+	Ready    bool            `json:"ready"`
+	NotReady string          `json:"not_ready,omitempty"`
+	Detached bool            `json:"detached"`
+	Plan     plan.Generation `json:"plan"`
+	Pools    []Pool          `json:"pools"`
+
+	Leader  string        `json:"leader"`
+	Members []plan.Member `json:"members"`
+	// FleetError says why Leader and Members are unknown.
+	FleetError string `json:"fleet_error,omitempty"`
+}
+
+// Pool is a pool of the table in force.
+type Pool struct {
+	Name     string        `json:"name"`
+	Protocol protocol.Name `json:"protocol"`
+	Servers  []Server      `json:"servers"`
+}
+
+// Server is one backend of a Pool.
+type Server struct {
+	Name    string `json:"name"`
+	Address string `json:"address"`
+	Weight  int    `json:"weight"`
+}
+
+func (o Options) serveStatus(w http.ResponseWriter, r *http.Request) {
+	ctx, cancel := context.WithTimeout(r.Context(), surveyTimeout)
+	defer cancel()
+	survey, err := o.Fleet.Survey(ctx)
+	state := o.Fleet.State()
+
+	status := localStatus(state)
+	status.Pools = pools(state.View)
+	status.Leader, status.Members = survey.Leader, append([]plan.Member{}, survey.Members...)
+	status.Settled = survey.Settled() && survey.Plan.Generation == status.Plan
+	if err != nil {
+		status.FleetError = err.Error()
+	}
+	if err := o.Ready(); err != nil {
+		status.NotReady = err.Error()
+	} else {
+		status.Ready = true
+	}
+
+	w.Header().Set("Content-Type", "application/json")
+	encoder := json.NewEncoder(w)
+	encoder.SetIndent("", "  ")
+	if err := encoder.Encode(status); err != nil {
+		o.Log.Debug("status not delivered", zap.Error(err))
+	}
+}
+
+func localStatus(state fleet.State) Status {
+	status := Status{ID: state.ID, Detached: state.Detached, RoutingError: state.Fault}
+	if state.View != nil {
+		status.RoutingRevision = state.View.Plan.Routing.Revision
+	}
+	if p := state.Plan; p != nil {
+		status.Plan = p.Generation
+		if p.Rejection != nil {
+			status.RoutingError = cmp.Or(state.Fault, p.Rejection.Cause)
+		}
+	}
+	return status
+}
+
+func pools(view *plan.View) []Pool {
+	pools := []Pool{}
+	if view == nil {
+		return pools
+	}
+	for _, p := range view.Table.Pools {
+		pool := Pool{Name: p.Name, Protocol: p.Protocol}
+		for _, s := range p.Servers {
+			pool.Servers = append(pool.Servers, Server{Name: s.Name, Address: s.Address, Weight: s.Weight})
+		}
+		pools = append(pools, pool)
+	}
+	return pools
+}

@@ -1,0 +1,101 @@
+// Package daemon wires one proxy process together: the data path, its node in
+// the fleet and the admin server.
+package daemon
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"os"
+	"os/signal"
+	"runtime"
+	"sync"
+	"syscall"
+
+	"go.uber.org/zap"
+
+	"github.com/cacheproxy/cacheproxy/internal/admin"
+	"github.com/cacheproxy/cacheproxy/internal/config"
+	"github.com/cacheproxy/cacheproxy/internal/fleet"
+	"github.com/cacheproxy/cacheproxy/internal/proxy"
+)
+
+// Run serves until ctx ends, then drains and leaves the fleet. It returns an
+// error if the proxy could not start or could not go on.
+func Run(ctx context.Context, cfg *config.Config, log *zap.Logger) error {
+	// A busy event loop seldom yields, so everything else needs a processor too.
+	if runtime.GOMAXPROCS(0) <= cfg.Threads {
+		runtime.GOMAXPROCS(cfg.Threads + 1)
+	}
+	reload := make(chan os.Signal, 1)
+	signal.Notify(reload, syscall.SIGHUP)
+	defer signal.Stop(reload)
+
+	// The admin socket is the first thing taken and the last given up: the
+	// fleet takes holding it as proof that its previous holder is gone.
+	adminSocket, err := net.Listen("tcp", cfg.Admin)
+	if err != nil {
+		return fmt.Errorf("admin address: %w", err)
+	}
+	defer adminSocket.Close()
+
+	dataPath, err := proxy.New(proxy.Options{Threads: cfg.Threads, Limits: cfg.Limits, Log: log})
+	if err != nil {
+		return err
+	}
+	failed := make(chan error, 2) // one from the gate, one from the admin server
+	gate := newGate(dataPath, cfg.Listeners, failed, log)
+	drain := func() {
+		gate.close()
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), cfg.DrainTimeout)
+		defer cancel()
+		if err := dataPath.Shutdown(ctx); err != nil {
+			log.Warn("stopped before every request was answered", zap.Error(err))
+		}
+	}
+
+	var node fleet.Node
+	self := fleet.NewMember(adminSocket.Addr().String(), gate.needs)
+	if cfg.Etcd != nil {
+		node, err = fleet.NewEtcd(*cfg.Etcd, self, gate, log)
+	} else {
+		node, err = fleet.NewFile(cfg.RoutingFile, reload, self, gate, log)
+	}
+	if err != nil {
+		drain()
+		return err
+	}
+
+	ready := func() error {
+		if node.State().Refusing {
+			return errors.New("detached from the fleet, and on_detach is refuse")
+		}
+		return gate.ready()
+	}
+	server := admin.NewServer(admin.Options{Fleet: node, Ready: ready, DataPath: dataPath.Collector(), Log: log})
+	defer server.Close()
+	go func() {
+		if err := server.Serve(adminSocket); !errors.Is(err, http.ErrServerClosed) {
+			failed <- fmt.Errorf("admin server: %w", err)
+		}
+	}()
+	log.Info("started", zap.Stringer("admin", adminSocket.Addr()), zap.Int("threads", cfg.Threads))
+
+	// The node outlives ctx: the fleet must wait for this proxy while it drains.
+	membership, leave := context.WithCancel(context.WithoutCancel(ctx))
+	var running sync.WaitGroup
+	running.Go(func() { node.Run(membership) })
+
+	select {
+	case <-ctx.Done():
+	case err = <-failed:
+	}
+	log.Info("draining", zap.Duration("timeout", cfg.DrainTimeout))
+	drain()
+	leave()
+	running.Wait()
+	log.Info("stopped")
+	return err
+}

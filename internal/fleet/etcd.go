@@ -1,0 +1,151 @@
+package fleet
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"github.com/cenkalti/backoff/v5"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.uber.org/zap"
+
+	"github.com/cacheproxy/cacheproxy/internal/config"
+	"github.com/cacheproxy/cacheproxy/internal/plan"
+)
+
+// Etcd is a member of a fleet that coordinates through etcd. It runs one
+// session after another; the lease and the plan in force outlive each of them.
+type Etcd struct {
+	*follower
+	config config.Etcd
+	keys   keys
+	lease  lease
+
+	// current is the session that is registered, if any.
+	current atomic.Pointer[session]
+	// interrupted is set once a session has failed, which to a leader is an outage.
+	interrupted bool
+	// roster is the last member list trusted as leader.
+	roster      []string
+	seatCleared bool
+}
+
+// NewEtcd returns a node that has not yet contacted etcd.
+func NewEtcd(cfg config.Etcd, self plan.Member, path DataPath, log *zap.Logger) (*Etcd, error) {
+	e := &Etcd{follower: newFollower(self, path, log), config: cfg, keys: newKeys(cfg.Prefix)}
+	e.state.LastContact = time.Now()
+	e.lease.onChange = e.setDetached
+	_, err := e.password()
+	return e, err
+}
+
+// Run implements Node.
+func (e *Etcd) Run(ctx context.Context) {
+	retry := backoff.NewExponentialBackOff()
+	retry.InitialInterval, retry.MaxInterval = 50*time.Millisecond, time.Second
+	var lastLogged time.Time
+	for ctx.Err() == nil {
+		started := time.Now()
+		err := e.runSession(ctx)
+		if ctx.Err() != nil {
+			break
+		}
+		e.interrupted = true
+		registered := e.current.Swap(nil) != nil
+		if registered || time.Since(lastLogged) > 30*time.Second {
+			lastLogged = time.Now()
+			e.log.Warn("out of touch with etcd; the plan in force stays", zap.Strings("endpoints", e.config.Endpoints), zap.Error(err))
+		}
+		if registered && time.Since(started) > retry.MaxInterval {
+			retry.Reset()
+		}
+		select {
+		case <-ctx.Done():
+		case <-time.After(retry.NextBackOff()):
+		}
+	}
+	e.leave()
+}
+
+// leave revokes the lease, so that neither a barrier nor the next leader waits
+// for it to expire.
+func (e *Etcd) leave() {
+	id := e.lease.release()
+	if id == clientv3.NoLease {
+		return
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), e.timeout())
+	defer cancel()
+	client, err := e.dial(ctx)
+	if err == nil {
+		defer client.Close()
+		_, err = client.Revoke(ctx, id)
+	}
+	if err != nil {
+		e.log.Warn("could not leave the fleet; the lease will expire", zap.Error(err))
+	}
+}
+
+// Survey implements Node. It reads etcd, since only the leader watches members.
+func (e *Etcd) Survey(ctx context.Context) (Survey, error) {
+	s := e.current.Load()
+	if s == nil {
+		return Survey{}, errors.New("out of touch with etcd")
+	}
+	stored, _, err := s.read(ctx, e.keys.election, clientv3.WithRange(through(e.keys.routing)))
+	if err != nil {
+		return Survey{}, err
+	}
+	c := census{keys: e.keys}
+	c.refresh(stored)
+	return c.Survey, nil
+}
+
+func (e *Etcd) setDetached(detached bool) {
+	refusing := detached && e.config.OnDetach == config.DetachRefuse
+	if refusing != e.State().Refusing {
+		e.path.Refuse(refusing)
+	}
+	e.update(func(s *State) { s.Detached, s.Refusing = detached, refusing })
+	if detached {
+		e.log.Warn("detached from the fleet", zap.Bool("refusing_requests", refusing))
+	} else {
+		e.log.Info("attached to the fleet again")
+	}
+}
+
+// timeout bounds one call to etcd, leaving time to try again within the lease.
+func (e *Etcd) timeout() time.Duration {
+	return min(max(e.config.LeaseTTL/3, time.Second), 3*time.Second)
+}
+
+func (e *Etcd) dial(ctx context.Context) (*clientv3.Client, error) {
+	password, err := e.password()
+	if err != nil {
+		return nil, err
+	}
+	return clientv3.New(clientv3.Config{
+		Context:     ctx,
+		Endpoints:   e.config.Endpoints,
+		Username:    e.config.Username,
+		Password:    password,
+		DialTimeout: e.timeout(),
+		Logger:      zap.NewNop(), // every failure comes back as an error
+	})
+}
+
+// password is read for each session, so it can be rotated.
+func (e *Etcd) password() (string, error) {
+	if e.config.PasswordFile == "" {
+		return "", nil
+	}
+	text, err := os.ReadFile(e.config.PasswordFile)
+	if err != nil {
+		return "", fmt.Errorf("etcd password_file: %w", err)
+	}
+	return strings.TrimRight(string(text), "\r\n"), nil
+}

@@ -1,0 +1,113 @@
+package fleet
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"sync/atomic"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/cacheproxy/cacheproxy/internal/fleet/leader"
+	"github.com/cacheproxy/cacheproxy/internal/plan"
+)
+
+// The file is polled by name, which unlike a watch on it also sees a rename
+// over it, a swapped symlink and a network file system.
+const filePollInterval = 200 * time.Millisecond
+
+// File is a fleet of one that takes its document from a file.
+type File struct {
+	*follower
+	name   string
+	reload <-chan os.Signal
+
+	accepted reading
+	versions int64
+	input    leader.Input
+	survey   atomic.Pointer[Survey]
+}
+
+// A reading is the file's text, or why it could not be read.
+type reading struct{ text, failure string }
+
+// NewFile reads the routing file, and fails unless it can be put in force. A
+// signal on reload has it read again at once.
+func NewFile(name string, reload <-chan os.Signal, self plan.Member, path DataPath, log *zap.Logger) (*File, error) {
+	f := &File{follower: newFollower(self, path, log), name: name, reload: reload}
+	f.state.Leading = true
+	f.survey.Store(&Survey{})
+	f.accept(f.read())
+	err := f.input.Newest.Err
+	if err == nil {
+		err = plan.CheckNeeds(self.Needs, f.input.Newest.Table)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", name, err)
+	}
+	return f, nil
+}
+
+// Run implements Node.
+func (f *File) Run(ctx context.Context) {
+	poll := time.NewTicker(filePollInterval)
+	defer poll.Stop()
+	previous := f.accepted
+	for {
+		f.lead()
+		select {
+		case <-ctx.Done():
+			return
+		case <-f.draining:
+			f.drained()
+		case <-f.reload:
+			previous = f.read()
+			f.accept(previous)
+		case <-poll.C:
+			// Half of a file being written in place can be a valid document
+			// with fewer servers, so a change must hold for two polls.
+			current := f.read()
+			if current == previous {
+				f.accept(current)
+			}
+			previous = current
+		}
+	}
+}
+
+// Survey implements Node.
+func (f *File) Survey(context.Context) (Survey, error) { return *f.survey.Load(), nil }
+
+func (f *File) read() reading {
+	text, err := os.ReadFile(f.name)
+	if err != nil {
+		return reading{failure: err.Error()}
+	}
+	return reading{text: string(text)}
+}
+
+func (f *File) accept(r reading) {
+	if r == f.accepted && f.versions > 0 {
+		return
+	}
+	f.accepted = r
+	f.versions++
+	if r.failure != "" {
+		f.input.Newest = leader.Parsed{Err: fmt.Errorf("cannot read the routing file: %s", r.failure)}
+		return
+	}
+	f.input.Newest = leader.Parse(plan.Document{Revision: f.versions, Text: r.text}, f.input.InForce)
+}
+
+func (f *File) lead() {
+	in := &f.input
+	in.Members = []plan.Member{f.member}
+	if next := decide(in); next != nil {
+		in.Plan = next
+		if err := f.take(next); err != nil {
+			f.log.Error("cannot follow the plan", zap.Error(err))
+		}
+	}
+	f.survey.Store(&Survey{Plan: in.Plan, Document: in.Newest.Document, Leader: f.member.ID, Members: in.Members})
+}

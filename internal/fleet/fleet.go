@@ -1,0 +1,65 @@
+// Package fleet keeps a proxy on the plan that its fleet has agreed. Etcd joins
+// a fleet through etcd, and File runs a fleet of one from a routing file. Both
+// leave every decision to package leader.
+package fleet
+
+import (
+	"context"
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/plan"
+)
+
+// DataPath is what a node steers.
+type DataPath interface {
+	// Apply switches to view. The channel closes once nothing admitted under an
+	// older view is in flight. Calls never overlap.
+	Apply(view *plan.View) <-chan struct{}
+	// Refuse makes every request fail, or lifts that.
+	Refuse(on bool)
+}
+
+// A Node is one proxy's part in a fleet.
+type Node interface {
+	// Run follows the plan until ctx ends, then leaves the fleet. End ctx only
+	// after the data path has drained: barriers stop waiting for a node that left.
+	Run(ctx context.Context)
+	// State is immediate.
+	State() State
+	// Survey asks the store about the whole fleet.
+	Survey(ctx context.Context) (Survey, error)
+}
+
+// State is what a node knows of itself.
+type State struct {
+	ID string
+	// Plan is the newest plan taken up, and View the newest that had a table.
+	// Each is nil until there is one.
+	Plan *plan.Plan
+	View *plan.View
+	// Fault says why the published plan cannot be followed.
+	Fault string
+
+	Leading bool
+	// Detached means that the fleet may be changing plans without this proxy.
+	Detached bool
+	// Refusing means that requests fail because the proxy is detached.
+	Refusing bool
+	// LastContact is when etcd last answered, or when the node started. It is
+	// zero with a routing file.
+	LastContact time.Time
+}
+
+// A Survey is the whole fleet at one moment.
+type Survey struct {
+	Plan     *plan.Plan // nil before the first
+	Document plan.Document
+	Leader   string // a member's ID; empty between leaders
+	Members  []plan.Member
+}
+
+// Settled reports whether the newest document has been handled and every member
+// has applied and drained the resulting plan.
+func (s Survey) Settled() bool {
+	return s.Plan != nil && s.Plan.Routing.Exists() && s.Plan.Handled(s.Document) && s.Plan.DrainedBy(s.Members)
+}

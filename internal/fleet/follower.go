@@ -1,0 +1,84 @@
+package fleet
+
+import (
+	"sync"
+
+	"go.uber.org/zap"
+
+	"github.com/cacheproxy/cacheproxy/internal/plan"
+)
+
+// A follower hands plans to the data path and notes when each has drained. One
+// goroutine drives it; any may read or update its State.
+type follower struct {
+	path DataPath
+	log  *zap.Logger
+
+	member plan.Member
+	// draining closes when the newest plan has drained, and is nil afterwards.
+	draining <-chan struct{}
+
+	mu    sync.Mutex
+	state State
+}
+
+func newFollower(self plan.Member, path DataPath, log *zap.Logger) *follower {
+	return &follower{path: path, log: log, member: self, state: State{ID: self.ID}}
+}
+
+// State implements Node.
+func (f *follower) State() State {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return f.state
+}
+
+func (f *follower) update(change func(*State)) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	change(&f.state)
+}
+
+// take starts routing by p. After an error the previous plan stays in force.
+func (f *follower) take(p *plan.Plan) error {
+	before := f.State()
+	if before.Plan != nil && before.Plan.Generation == p.Generation {
+		return nil
+	}
+	view := before.View
+	if p.Routing.Exists() {
+		var err error
+		if view, err = plan.Compile(p, before.View); err != nil {
+			return err
+		}
+		f.draining = f.path.Apply(view)
+	} else {
+		f.member.Drained = p.Generation
+	}
+	f.update(func(s *State) { s.Plan, s.View = p, view })
+	f.logChange(before.Plan, p)
+	return nil
+}
+
+// drained must be called when draining closes.
+func (f *follower) drained() {
+	f.draining = nil
+	f.member.Drained = f.State().Plan.Generation
+}
+
+func (f *follower) logChange(before, after *plan.Plan) {
+	if before == nil {
+		before = &plan.Plan{}
+	}
+	if after.Routing != before.Routing {
+		f.log.Info("routing document in force", zap.Int64("revision", after.Routing.Revision), zap.Int64("plan", after.Generation.Number))
+	}
+	switch r := after.Rejection; {
+	case r == nil || before.Rejection != nil && *r == *before.Rejection:
+	case r.Source.Revision == 0:
+		f.log.Warn("waiting for a routing document", zap.String("cause", r.Cause), zap.Int64("revision_in_force", after.Routing.Revision))
+	default:
+		f.log.Error("routing document rejected", zap.Int64("revision", r.Source.Revision), zap.String("cause", r.Cause),
+			zap.Int64("revision_in_force", after.Routing.Revision))
+	}
+}

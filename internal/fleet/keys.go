@@ -1,0 +1,85 @@
+package fleet
+
+import (
+	"slices"
+	"strings"
+
+	"go.etcd.io/etcd/api/v3/mvccpb"
+
+	"github.com/cacheproxy/cacheproxy/internal/plan"
+)
+
+// keys is a fleet's layout in etcd. They sort in this order, so one range holds
+// them all, and one watch delivers their changes in the order they happened.
+type keys struct {
+	election string // a prefix
+	members  string // a prefix
+	plan     string
+	routing  string
+}
+
+func newKeys(prefix string) keys {
+	prefix = strings.TrimRight(prefix, "/")
+	return keys{election: prefix + "/election/", members: prefix + "/members/", plan: prefix + "/plan", routing: prefix + "/routing"}
+}
+
+// through returns the end of a range whose last key is key.
+func through(key string) string { return key + "\x00" }
+
+// A census is the decoded content of a fleet's keys. It decodes only what has
+// changed, since a barrier among 500 proxies brings 500 changes.
+type census struct {
+	Survey
+	planErr error
+
+	keys     keys
+	planFrom *mvccpb.KeyValue
+	decoded  map[*mvccpb.KeyValue]plan.Member
+}
+
+func (c *census) refresh(stored map[string]*mvccpb.KeyValue) {
+	if kv := stored[c.keys.plan]; kv != c.planFrom {
+		c.planFrom = kv
+		c.Plan, c.planErr = decodePlan(kv)
+	}
+	c.Document = plan.Document{}
+	if kv := stored[c.keys.routing]; kv != nil {
+		c.Document = plan.Document{Revision: kv.ModRevision, Text: string(kv.Value)}
+	}
+
+	var oldest *mvccpb.KeyValue
+	decoded := make(map[*mvccpb.KeyValue]plan.Member, len(stored))
+	c.Leader, c.Members = "", make([]plan.Member, 0, len(stored))
+	for key, kv := range stored {
+		switch id, isMember := strings.CutPrefix(key, c.keys.members); {
+		case kv.Lease == 0: // no proxy stands behind it
+		case isMember:
+			member, ok := c.decoded[kv]
+			if !ok {
+				member = decodeMember(id, kv)
+			}
+			decoded[kv] = member
+			c.Members = append(c.Members, member)
+		case strings.HasPrefix(key, c.keys.election) && (oldest == nil || kv.CreateRevision < oldest.CreateRevision):
+			oldest, c.Leader = kv, string(kv.Value)
+		}
+	}
+	c.decoded = decoded
+	slices.SortFunc(c.Members, func(a, b plan.Member) int { return strings.Compare(a.ID, b.ID) })
+}
+
+func decodePlan(kv *mvccpb.KeyValue) (*plan.Plan, error) {
+	if kv == nil {
+		return nil, nil
+	}
+	return plan.Decode[plan.Plan](kv.Value)
+}
+
+// decodeMember takes a record it cannot read for a proxy that has drained nothing.
+func decodeMember(id string, kv *mvccpb.KeyValue) plan.Member {
+	member, err := plan.Decode[plan.Member](kv.Value)
+	if err != nil {
+		return plan.Member{ID: id}
+	}
+	return *member
+}

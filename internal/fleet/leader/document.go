@@ -1,0 +1,99 @@
+package leader
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+	"unicode/utf8"
+
+	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
+)
+
+const (
+	// maxPlanSize keeps a plan, with a rejection, under etcd's 1.5 MiB request limit.
+	maxPlanSize  = 1280 << 10
+	maxCauseSize = 4 << 10
+)
+
+// Parsed is a routing document with either its table or the reason it has none.
+type Parsed struct {
+	plan.Document
+	Table *routing.Table
+	Err   error
+}
+
+// Parse compiles a document, unless one of known has the same text.
+func Parse(document plan.Document, known ...Parsed) Parsed {
+	parsed := Parsed{Document: document}
+	if !document.Exists() {
+		parsed.Err = errors.New("there is no routing document")
+		return parsed
+	}
+	for _, k := range known {
+		if k.Exists() && k.Text == document.Text {
+			return Parsed{document, k.Table, k.Err}
+		}
+	}
+	switch size := len(plan.Encode(&plan.Plan{Routing: document})); {
+	case !utf8.ValidString(document.Text):
+		parsed.Err = errors.New("the document is not UTF-8 text")
+	case size > maxPlanSize:
+		parsed.Err = fmt.Errorf("the document takes %d bytes in a plan; the limit is %d", size, maxPlanSize)
+	default:
+		parsed.Table, parsed.Err = routing.Parse([]byte(document.Text))
+	}
+	return parsed
+}
+
+// adoptDocument puts the newest document in force, or rejects it.
+func adoptDocument(in *Input, next *plan.Plan) bool {
+	handled := in.Plan != nil && in.Plan.Handled(in.Newest.Document)
+	// A rejection is final. Otherwise a document that drops a proxy's pool
+	// would slip in while that proxy restarts. With no table in force there is
+	// nothing to protect, and a proxy that fits the document may yet arrive.
+	if handled && next.Routing.Exists() {
+		return false
+	}
+	if err := objection(in); err != nil {
+		if handled {
+			return false
+		}
+		// This changes no routing, so it need not wait for the barrier.
+		cause := err.Error()
+		cause = strings.ToValidUTF8(cause[:min(len(cause), maxCauseSize)], "?")
+		next.Rejection = &plan.Rejection{Source: in.Newest.Source(), Cause: cause}
+		return true
+	}
+	if next.Routing.Exists() && !in.barrierPassed() {
+		return false
+	}
+	next.Routing, next.Rejection = in.Newest.Document, nil
+	return true
+}
+
+// objection says why the newest document must not be put in force. Only a
+// member that the table in force serves has a veto, so a misconfigured newcomer
+// blocks nothing. The first table need only suit one member.
+func objection(in *Input) error {
+	if in.Newest.Err != nil {
+		return in.Newest.Err
+	}
+	var unsuited error
+	for i := range in.Members {
+		member := &in.Members[i]
+		err := plan.CheckNeeds(member.Needs, in.Newest.Table)
+		if err != nil {
+			err = fmt.Errorf("proxy %s: %w", member.ID, err)
+		}
+		switch {
+		case in.InForce.Table == nil && err == nil:
+			return nil
+		case in.InForce.Table == nil:
+			unsuited = err
+		case err != nil && plan.CheckNeeds(member.Needs, in.InForce.Table) == nil:
+			return err
+		}
+	}
+	return unsuited
+}

@@ -1,0 +1,79 @@
+// Package leader decides what the fleet does next. Next is a pure function: it
+// does no I/O, reads no clock and draws no random number, so etcd, a routing
+// file and a simulation can all drive it.
+package leader
+
+import (
+	"slices"
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/plan"
+)
+
+// Input is all that the leader knows at one moment.
+type Input struct {
+	// Plan is the published plan, or nil before the first.
+	Plan *plan.Plan
+	// InForce is Plan's document and Newest is the operator's.
+	InForce, Newest Parsed
+	// Members must include everyone who registered before Plan was published.
+	Members []plan.Member
+	Outage  Outage
+
+	Now time.Time
+	// Nonce is random; it becomes part of the next plan's generation.
+	Nonce string
+}
+
+// A step looks after one section of the plan. It edits next, a shallow copy of
+// in.Plan, so it must replace rather than modify what next points to. It
+// reports whether it changed anything. A step that changes how requests are
+// handled waits for in.barrierPassed.
+type step func(in *Input, next *plan.Plan) (changed bool)
+
+var steps = []step{adoptDocument}
+
+// Next returns the plan to publish, or nil if the published one stands.
+func Next(in *Input) *plan.Plan {
+	var next plan.Plan
+	if in.Plan != nil {
+		next = *in.Plan
+	}
+	changed := false
+	for _, step := range steps {
+		changed = step(in, &next) || changed
+	}
+	if !changed {
+		return nil
+	}
+	next.Generation = plan.Generation{Number: next.Generation.Number + 1, Nonce: in.Nonce}
+	next.Published = in.Now.UTC()
+	return &next
+}
+
+// barrierPassed reports whether no proxy still acts on an earlier plan.
+func (in *Input) barrierPassed() bool {
+	return in.MembersTrusted() && in.Plan.DrainedBy(in.Members)
+}
+
+// An Outage is the leader's last loss of contact with the store. Others may
+// have lost their leases too, and be serving without a member record.
+type Outage struct {
+	// GraceEnds is when every live proxy has had time to register again.
+	GraceEnds time.Time
+	// Roster lists the members' IDs from just before, or is empty if unknown.
+	Roster []string
+}
+
+// MembersTrusted reports whether Members can be taken for the whole fleet.
+func (in *Input) MembersTrusted() bool {
+	if !in.Now.Before(in.Outage.GraceEnds) {
+		return true
+	}
+	present := make(map[string]bool, len(in.Members))
+	for i := range in.Members {
+		present[in.Members[i].ID] = true
+	}
+	absent := func(id string) bool { return !present[id] }
+	return len(in.Outage.Roster) > 0 && !slices.ContainsFunc(in.Outage.Roster, absent)
+}

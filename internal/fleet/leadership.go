@@ -1,0 +1,136 @@
+package fleet
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.etcd.io/etcd/client/v3/concurrency"
+
+	"github.com/cacheproxy/cacheproxy/internal/fleet/leader"
+	"github.com/cacheproxy/cacheproxy/internal/plan"
+)
+
+// campaign waits to be elected, then leads for the rest of the session.
+func (s *session) campaign() error {
+	holder, err := concurrency.NewSession(s.client, concurrency.WithLease(s.leaseID), concurrency.WithContext(s.ctx))
+	if err != nil {
+		return fmt.Errorf("joining the election: %w", err)
+	}
+	holder.Orphan() // keepLeaseAlive renews the lease
+	election := concurrency.NewElection(holder, strings.TrimSuffix(s.keys.election, "/"))
+	err = election.Campaign(s.ctx, s.State().ID)
+	if time.Now().After(s.outage.GraceEnds) {
+		s.roster = nil // another has led since it was taken
+	}
+	if err != nil {
+		return fmt.Errorf("waiting in the election: %w", err)
+	}
+
+	s.log.Info("leading the fleet")
+	s.update(func(state *State) { state.Leading = true })
+	defer s.update(func(state *State) { state.Leading = false })
+	return s.lead(election)
+}
+
+// lead publishes plans. Its one mirror holds both the plan and the members, so
+// once it shows a plan it shows everyone who registered before it.
+func (s *session) lead(election *concurrency.Election) error {
+	fleet, err := s.newMirror(s.keys.election, s.keys.routing)
+	if err != nil {
+		return err
+	}
+	t := term{session: s, election: election, fleet: fleet, census: census{keys: s.keys}, input: leader.Input{Outage: s.outage}}
+	verify := time.NewTicker(verifyInterval)
+	defer verify.Stop()
+	for {
+		if err := t.act(); err != nil {
+			return err
+		}
+		select {
+		case <-s.ctx.Done():
+			return s.ctx.Err()
+		case response, open := <-fleet.changes:
+			fleet.absorb(response, open)
+		case <-verify.C:
+			if err := fleet.verify(); err != nil {
+				return err
+			}
+		}
+	}
+}
+
+// A term is the state of one spell as leader.
+type term struct {
+	*session
+	election *concurrency.Election
+	fleet    *mirror
+	census   census
+	input    leader.Input
+	// wroteAt is the revision of the last write. Nothing is decided until the
+	// mirror has caught up with it.
+	wroteAt int64
+}
+
+func (t *term) act() error {
+	if t.fleet.revision < t.wroteAt {
+		return nil
+	}
+	if t.fleet.stored[t.election.Key()].GetCreateRevision() != t.election.Rev() {
+		return errors.New("lost the leadership")
+	}
+	t.census.refresh(t.fleet.stored)
+	if errors.Is(t.census.planErr, plan.ErrNewerFormat) {
+		_, err := t.write(clientv3.OpDelete(t.election.Key()))
+		return errors.Join(t.census.planErr, err)
+	}
+	if own := t.State().Plan; own != nil && isBehind(t.census.Plan, own) {
+		return nil // the mirror lags, or putBack is about to mend the plan
+	}
+
+	in := &t.input
+	in.Plan, in.Members = t.census.Plan, t.census.Members
+	in.Newest = leader.Parse(t.census.Document, in.Newest, in.InForce)
+	if !in.Newest.Exists() {
+		in.Newest.Err = fmt.Errorf("%w at %s in etcd", in.Newest.Err, t.keys.routing)
+	}
+	next := decide(in)
+	if in.MembersTrusted() {
+		t.roster = make([]string, len(in.Members))
+		for i := range in.Members {
+			t.roster[i] = in.Members[i].ID
+		}
+	}
+	if next == nil {
+		return nil
+	}
+	return t.publish(next)
+}
+
+// publish is fenced on the election key, so a deposed leader cannot write. If a
+// condition fails, the change behind that is on its way to the mirror.
+func (t *term) publish(next *plan.Plan) error {
+	response, err := t.write(clientv3.OpPut(t.keys.plan, plan.Encode(next)),
+		clientv3.Compare(clientv3.CreateRevision(t.election.Key()), "=", t.election.Rev()),
+		t.fleet.unchanged(t.keys.plan))
+	if err == nil && response.Succeeded {
+		t.wroteAt = response.Header.Revision
+	}
+	return err
+}
+
+// decide gives the leader's logic what it cannot fetch for itself, and runs it.
+func decide(in *leader.Input) *plan.Plan {
+	in.Now, in.Nonce = time.Now(), nonce()
+	if in.Plan != nil {
+		in.InForce = leader.Parse(in.Plan.Routing, in.InForce, in.Newest)
+	}
+	return leader.Next(in)
+}
+
+// isBehind reports whether stored, which may be nil, comes before own.
+func isBehind(stored, own *plan.Plan) bool {
+	return stored == nil || stored.Generation.Number < own.Generation.Number
+}

@@ -1,0 +1,128 @@
+package fleet
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"sync"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+)
+
+// A lease tracks whether the fleet still waits for this proxy. It counts from
+// when a renewal was sent, so it runs out here no later than it does in etcd.
+// The client library counts from the reply, which is too late.
+type lease struct {
+	// onChange is called under mu, so calls arrive in order.
+	onChange func(detached bool)
+
+	mu       sync.Mutex
+	id       clientv3.LeaseID
+	expires  time.Time
+	expiry   *time.Timer
+	detached bool
+}
+
+func (l *lease) current() clientv3.LeaseID {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.id
+}
+
+func (l *lease) extend(id clientv3.LeaseID, sent time.Time, seconds int64) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.id, l.expires = id, sent.Add(time.Duration(seconds)*time.Second)
+	if l.expiry != nil {
+		l.expiry.Stop()
+	}
+	l.expiry = time.AfterFunc(time.Until(l.expires), func() {
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		if l.id != clientv3.NoLease && !time.Now().Before(l.expires) {
+			l.set(true)
+		}
+	})
+}
+
+// release forgets the lease and returns its ID.
+func (l *lease) release() clientv3.LeaseID {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	id := l.id
+	l.id, l.expires = clientv3.NoLease, time.Time{}
+	return id
+}
+
+func (l *lease) detach() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.set(true)
+}
+
+// attach is for a proxy that has registered and then caught up with the plan.
+func (l *lease) attach() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.set(!time.Now().Before(l.expires))
+}
+
+func (l *lease) set(detached bool) {
+	if detached != l.detached {
+		l.detached = detached
+		l.onChange(detached)
+	}
+}
+
+// acquireLease keeps the previous session's lease if etcd still has it, as it
+// does after a restart. The proxy then keeps its place in the election too.
+func (s *session) acquireLease() error {
+	if s.lease.current() != clientv3.NoLease {
+		if err := s.renewLease(); !errors.Is(err, rpctypes.ErrLeaseNotFound) {
+			return err
+		}
+	}
+	ctx, cancel := context.WithTimeout(s.ctx, s.timeout())
+	defer cancel()
+	sent := time.Now()
+	granted, err := s.client.Grant(ctx, int64(math.Ceil(s.config.LeaseTTL.Seconds())))
+	if err != nil {
+		return fmt.Errorf("asking for a lease: %w", err)
+	}
+	s.lease.extend(granted.ID, sent, granted.TTL)
+	return nil
+}
+
+func (s *session) renewLease() error {
+	ctx, cancel := context.WithTimeout(s.ctx, s.timeout())
+	defer cancel()
+	sent := time.Now()
+	renewed, err := s.client.KeepAliveOnce(ctx, s.lease.current())
+	if errors.Is(err, rpctypes.ErrLeaseNotFound) {
+		s.lease.release()
+		s.lease.detach()
+	}
+	if err != nil {
+		return fmt.Errorf("renewing the lease: %w", err)
+	}
+	s.lease.extend(renewed.ID, sent, renewed.TTL)
+	return nil
+}
+
+func (s *session) keepLeaseAlive() error {
+	renew := time.NewTicker(s.config.LeaseTTL / 3)
+	defer renew.Stop()
+	for {
+		select {
+		case <-s.ctx.Done():
+			return s.ctx.Err()
+		case <-renew.C:
+			if err := s.renewLease(); err != nil {
+				return err
+			}
+		}
+	}
+}

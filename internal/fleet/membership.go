@@ -1,0 +1,177 @@
+package fleet
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.uber.org/zap"
+
+	"github.com/cacheproxy/cacheproxy/internal/plan"
+)
+
+// follow registers, then reads the plan, then applies it and each later one.
+// In that order no barrier can miss the proxy: a plan published after the
+// registration waits for it, and one published before is what it reads.
+func (s *session) follow() error {
+	if err := s.clearSeat(); err != nil {
+		return err
+	}
+	if err := s.report(); err != nil {
+		return err
+	}
+	published, err := s.newMirror(s.keys.plan, s.keys.plan)
+	if err != nil {
+		return err
+	}
+	s.current.Store(s)
+	s.log.Info("registered with the fleet", zap.String("id", s.member.ID), zap.String("prefix", s.config.Prefix))
+
+	campaign := sync.OnceFunc(func() { s.start(s.campaign) })
+	verify := time.NewTicker(verifyInterval)
+	defer verify.Stop()
+	considered := &mvccpb.KeyValue{}
+	for {
+		if stored := published.stored[s.keys.plan]; stored != considered {
+			considered = stored
+			mayLead, err := s.consider(published)
+			if err != nil {
+				return err
+			}
+			if mayLead {
+				campaign()
+			}
+			continue // consider may have read the plan again
+		}
+		if s.draining == nil && s.member.Fault == "" {
+			s.lease.attach()
+		}
+		if err := s.report(); err != nil {
+			return err
+		}
+		select {
+		case <-s.ctx.Done():
+			return s.ctx.Err()
+		case <-s.draining:
+			s.drained()
+		case response, open := <-published.changes:
+			published.absorb(response, open)
+		case <-verify.C:
+			if err := s.verifyRecord(); err != nil {
+				return err
+			}
+			if err := published.verify(); err != nil {
+				return err
+			}
+		}
+	}
+}
+
+// consider acts on a new value of the plan key. A proxy may lead unless the
+// plan is from a later release.
+func (s *session) consider(published *mirror) (mayLead bool, err error) {
+	stored, err := decodePlan(published.stored[s.keys.plan])
+	if errors.Is(err, plan.ErrNewerFormat) {
+		s.setFault(err)
+		return false, nil
+	}
+	if own := s.State().Plan; own != nil && isBehind(stored, own) {
+		return false, s.putBack(own, published)
+	}
+	if stored == nil {
+		return true, nil
+	}
+	if err := s.take(stored); err != nil {
+		s.setFault(err)
+		return true, nil
+	}
+	if s.member.Fault != "" {
+		// Barriers have been passing this proxy by, so it registers and reads again.
+		s.setFault(nil)
+		if err := s.report(); err != nil {
+			return false, err
+		}
+		return true, published.load()
+	}
+	return true, nil
+}
+
+// putBack restores the plan after etcd has lost it or gone back to an older one.
+// Plans thus only move forward, and a restored routing document is handled like
+// any edit. It is the one write of the plan that is not the leader's, who may be
+// a newcomer that never saw the lost plan.
+func (s *session) putBack(own *plan.Plan, published *mirror) error {
+	response, err := s.write(clientv3.OpPut(s.keys.plan, plan.Encode(own)), published.unchanged(s.keys.plan))
+	if err != nil {
+		return err
+	}
+	if response.Succeeded {
+		s.log.Warn("etcd had lost the plan in force; put it back", zap.Int64("plan", own.Generation.Number))
+	}
+	return published.load()
+}
+
+func (s *session) setFault(err error) {
+	s.member.Fault = ""
+	if err != nil {
+		s.member.Fault = "cannot follow the plan: " + err.Error()
+		s.log.Error("cannot follow the plan", zap.Error(err))
+		s.lease.detach()
+	}
+	s.update(func(state *State) { state.Fault = s.member.Fault })
+}
+
+// report writes the member record if it has changed.
+func (s *session) report() error {
+	record := plan.Encode(&s.member)
+	if record == s.reported {
+		return nil
+	}
+	response, err := s.write(clientv3.OpPut(s.keys.members+s.member.ID, record, clientv3.WithLease(s.leaseID)))
+	if err != nil {
+		return err
+	}
+	s.reported, s.reportedAt = record, response.Header.Revision
+	return nil
+}
+
+// verifyRecord detects a restore even when etcd's revision has caught up again,
+// since only this session writes the record, and does so for every plan.
+func (s *session) verifyRecord() error {
+	key := s.keys.members + s.member.ID
+	stored, _, err := s.read(s.ctx, key, clientv3.WithKeysOnly())
+	if err == nil && stored[key].GetModRevision() != s.reportedAt {
+		s.lease.detach()
+		return errors.New("etcd has lost this proxy's member record")
+	}
+	return err
+}
+
+// clearSeat revokes the lease of a killed predecessor, which would otherwise
+// hold up barriers, and perhaps the leadership, until it expired.
+func (s *session) clearSeat() error {
+	if s.seatCleared || s.member.Seat == "" {
+		return nil
+	}
+	stored, _, err := s.read(s.ctx, s.keys.members, clientv3.WithPrefix())
+	if err != nil {
+		return err
+	}
+	ctx, cancel := context.WithTimeout(s.ctx, s.timeout())
+	defer cancel()
+	for key, kv := range stored {
+		if old := decodeMember(key, kv); old.Seat == s.member.Seat {
+			if _, err := s.client.Revoke(ctx, clientv3.LeaseID(kv.Lease)); err != nil && !errors.Is(err, rpctypes.ErrLeaseNotFound) {
+				return fmt.Errorf("revoking the lease of %s: %w", old.ID, err)
+			}
+			s.log.Info("took over from a dead predecessor", zap.String("id", old.ID))
+		}
+	}
+	s.seatCleared = true
+	return nil
+}

@@ -1,0 +1,87 @@
+package fleet
+
+import (
+	"context"
+	"fmt"
+	"sync"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/cacheproxy/cacheproxy/internal/fleet/leader"
+)
+
+// verifyInterval bounds how long a dead watch goes unnoticed.
+const verifyInterval = time.Second
+
+// A session is one unbroken stretch of contact with etcd. Any failure ends it,
+// and the next dials, registers and reads everything afresh: one remedy for a
+// dead link, an expired token, a lost lease and a restore.
+type session struct {
+	*Etcd
+	ctx     context.Context
+	end     context.CancelCauseFunc
+	tasks   sync.WaitGroup
+	client  *clientv3.Client
+	leaseID clientv3.LeaseID
+	outage  leader.Outage
+
+	// reported is the member record as last written, at reportedAt.
+	reported   string
+	reportedAt int64
+}
+
+// runSession returns the reason that the session ended.
+func (e *Etcd) runSession(ctx context.Context) (err error) {
+	s := &session{Etcd: e}
+	s.ctx, s.end = context.WithCancelCause(ctx)
+	defer s.end(nil)
+	if s.client, err = e.dial(s.ctx); err != nil {
+		return err
+	}
+	defer s.client.Close()
+	if err := s.acquireLease(); err != nil {
+		return err
+	}
+	s.leaseID = e.lease.current()
+	if e.interrupted {
+		s.outage = leader.Outage{GraceEnds: time.Now().Add(e.config.LeaseTTL), Roster: e.roster}
+	}
+	s.start(s.keepLeaseAlive)
+	s.start(s.follow)
+	s.tasks.Wait()
+	return context.Cause(s.ctx)
+}
+
+// start runs a task whose return ends the session.
+func (s *session) start(task func() error) {
+	s.tasks.Go(func() { s.end(task()) })
+}
+
+// read returns keys and the revision they were read at.
+func (s *session) read(ctx context.Context, key string, options ...clientv3.OpOption) (map[string]*mvccpb.KeyValue, int64, error) {
+	ctx, cancel := context.WithTimeout(ctx, s.timeout())
+	defer cancel()
+	response, err := s.client.Get(ctx, key, options...)
+	if err != nil {
+		return nil, 0, fmt.Errorf("reading %s from etcd: %w", key, err)
+	}
+	s.update(func(state *State) { state.LastContact = time.Now() })
+	stored := make(map[string]*mvccpb.KeyValue, len(response.Kvs))
+	for _, kv := range response.Kvs {
+		stored[string(kv.Key)] = kv
+	}
+	return stored, response.Header.Revision, nil
+}
+
+// write runs op if the conditions hold.
+func (s *session) write(op clientv3.Op, conditions ...clientv3.Cmp) (*clientv3.TxnResponse, error) {
+	ctx, cancel := context.WithTimeout(s.ctx, s.timeout())
+	defer cancel()
+	response, err := s.client.Txn(ctx).If(conditions...).Then(op).Commit()
+	if err != nil {
+		return nil, fmt.Errorf("writing %s to etcd: %w", op.KeyBytes(), err)
+	}
+	return response, nil
+}
