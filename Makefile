@@ -13,12 +13,12 @@ build:
 	CGO_ENABLED=0 go build -o bin/cacheproxy ./cmd/cacheproxy
 
 demo: build
-	@scripts/install.sh redis-server redis-cli redis-benchmark memcached etcdctl
+	@scripts/install.sh redis-server redis-cli redis-benchmark memcached etcdctl curl
 	@exec bin/cacheproxy demo $(ARGS)
 
 # -count=1 because Go's test cache cannot see that test/ runs the binary.
 test:
-	@scripts/install.sh go cc redis-server redis-cli redis-benchmark memcached etcd etcdctl
+	@scripts/install.sh go cc redis-server redis-cli redis-benchmark memcached etcd etcdctl curl
 	go test -race -count=1 ./...
 
 lint: $(GOLANGCI_LINT)

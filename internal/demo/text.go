@@ -1,0 +1,94 @@
+package demo
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"strings"
+)
+
+const (
+	processFile = "cacheproxy.yaml"
+	firstFile   = "routing.yaml"
+	grownFile   = "routing-grown.yaml"
+)
+
+func (d *demo) writeFiles() error {
+	process := fmt.Sprintf(`admin: %q
+threads: 2
+etcd: {endpoints: [%q]}
+listeners:
+  - {protocol: redis, address: %q, pool: main}
+  - {protocol: memcached, address: %q, pool: pages}
+`, d.Admin, d.Etcd, d.Redis, d.Memcached)
+
+	return errors.Join(
+		os.WriteFile(d.path(processFile), []byte(process), 0o600),
+		os.WriteFile(d.path(firstFile), []byte(d.firstRouting()), 0o600),
+		os.WriteFile(d.path(grownFile), []byte(d.routing(d.redis)), 0o600),
+	)
+}
+
+func (d *demo) firstRouting() string { return d.routing(d.redis[:redisServers-1]) }
+
+func (d *demo) routing(redis []string) string {
+	return "pools:\n" + pool("main", "redis", redis) + pool("pages", "memcached", d.memcached)
+}
+
+func pool(name, protocol string, addrs []string) string {
+	var text strings.Builder
+	fmt.Fprintf(&text, "  %s:\n    protocol: %s\n    servers:\n", name, protocol)
+	for i, addr := range addrs {
+		fmt.Fprintf(&text, "      - {name: %s-%d, address: %s}\n", protocol, i+1, addr)
+	}
+	return text.String()
+}
+
+// The lines to paste are those indented by four spaces.
+const instructions = `
+cacheproxy is running, and a request in each protocol went through.
+
+  Redis      {redis} -> {redis backends}
+  memcached  {memcached} -> {memcached backends}
+  admin      http://{admin}
+  etcd       {etcd}
+  files      {dir}
+
+In another terminal, store a key and read it back:
+
+    redis-cli {redis flags} set greeting hello
+    redis-cli {redis flags} get greeting
+    printf 'set greeting 0 0 5\r\nhello\r\nget greeting\r\nquit\r\n' | curl -s telnet://{memcached}
+
+Put it under load:
+
+    redis-benchmark {redis flags} -t set,get -n 100000 -r 10000 -q
+
+Add one more Redis server ({spare}), even while that runs:
+
+    etcdctl --endpoints {etcd} put {routing key} < '{dir}/{grown file}'
+
+See the routing revision, and each server's share of the requests:
+
+    curl -s http://{admin}/v1/status
+    curl -s http://{admin}/metrics | grep ^cacheproxy_server_requests_total
+
+Ctrl-C stops everything and removes the files.
+
+`
+
+func (d *demo) printInstructions() {
+	host, port, _ := net.SplitHostPort(d.Redis)
+	redisFlags := "-p " + port
+	if host != "127.0.0.1" && host != "" {
+		redisFlags = "-h " + host + " " + redisFlags
+	}
+	fmt.Fprint(d.out, strings.NewReplacer(
+		"{redis}", d.Redis, "{memcached}", d.Memcached, "{admin}", d.Admin, "{etcd}", d.Etcd,
+		"{redis backends}", strings.Join(d.redis[:redisServers-1], ", "),
+		"{memcached backends}", strings.Join(d.memcached, ", "),
+		"{spare}", d.redis[redisServers-1], "{redis flags}", redisFlags,
+		"{dir}", d.dir, "{grown file}", grownFile, "{routing key}", routingKey,
+	).Replace(instructions))
+}
