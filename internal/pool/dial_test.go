@@ -1,0 +1,112 @@
+package pool
+
+import (
+	"context"
+	"errors"
+	"net"
+	"net/netip"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/tidwall/redcon"
+	"go.uber.org/zap"
+
+	"github.com/cacheproxy/cacheproxy/internal/netloop"
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
+)
+
+type noOwner struct{}
+
+func (noOwner) EndIteration(int) time.Duration { return 0 }
+
+// movableName resolves every host to one address, or to none.
+type movableName struct{ address atomic.Pointer[netip.Addr] }
+
+func (m *movableName) moveTo(ip string) { m.address.Store(new(netip.MustParseAddr(ip))) }
+
+func (m *movableName) LookupNetIP(context.Context, string, string) ([]netip.Addr, error) {
+	if address := m.address.Load(); address != nil {
+		return []netip.Addr{*address}, nil
+	}
+	return nil, errors.New("no such host")
+}
+
+// serveOwnAddress answers every command with the IP that it listens on.
+func serveOwnAddress(t *testing.T, ip, port string) (boundPort string, stop func()) {
+	t.Helper()
+	listener, err := new(net.ListenConfig).Listen(t.Context(), "tcp", net.JoinHostPort(ip, port))
+	if err != nil {
+		t.Fatal(err)
+	}
+	go func() {
+		_ = redcon.Serve(listener, func(conn redcon.Conn, _ redcon.Command) { conn.WriteString(ip) }, nil, nil)
+	}()
+	stop = func() { _ = listener.Close() }
+	t.Cleanup(stop)
+	_, boundPort, _ = net.SplitHostPort(listener.Addr().String())
+	return boundPort, stop
+}
+
+type replies chan string
+
+func (r replies) Receive(reply Reply) {
+	if reply.Err != nil {
+		r <- reply.Err.Failure.String()
+	} else {
+		r <- string(reply.last)
+	}
+}
+
+func TestAHostNameIsFollowed(t *testing.T) {
+	port, _ := serveOwnAddress(t, "127.0.0.1", "0")
+	_, stopSecond := serveOwnAddress(t, "127.0.0.2", port)
+	loop, err := netloop.New()
+	if err != nil {
+		t.Fatal(err)
+	}
+	go loop.Run(noOwner{})
+	defer loop.Stop()
+
+	name := &movableName{}
+	options := &Options{Loop: loop, Log: zap.NewNop(), Resolver: name, MaxUnsent: 1 << 20, MaxReplySize: 1 << 20}
+	target := Target{Network: "tcp", Address: net.JoinHostPort("cache.test", port)}
+	codec := resp.NewCodec(protocol.Limits{})
+	var backend *Backend
+	loop.Call(func() { backend = NewBackend(options, target, codec, time.Minute) })
+	defer loop.Call(backend.Close)
+
+	// askUntil returns the other outcomes that it met on the way.
+	askUntil := func(want string) map[string]bool {
+		t.Helper()
+		others, answers := map[string]bool{}, make(replies, 1)
+		for deadline := time.Now().Add(30 * time.Second); time.Now().Before(deadline); {
+			loop.Call(func() {
+				backend.Send(&Call{To: answers}, codec.Heartbeat())
+				backend.keepUp()
+			})
+			got := <-answers
+			if got == want {
+				return others
+			}
+			others[got] = true
+		}
+		t.Fatalf("never got %q, only %v", want, others)
+		return nil
+	}
+
+	askUntil("unavailable")
+	name.moveTo("127.0.0.1")
+	askUntil("+127.0.0.1\r\n")
+
+	name.moveTo("127.0.0.2")
+	others := askUntil("+127.0.0.2\r\n")
+	if delete(others, "+127.0.0.1\r\n"); len(others) > 0 {
+		t.Errorf("moving between live servers failed requests: %v", others)
+	}
+
+	stopSecond()
+	name.moveTo("127.0.0.1")
+	askUntil("+127.0.0.1\r\n")
+}

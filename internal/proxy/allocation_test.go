@@ -1,0 +1,76 @@
+//go:build linux && !portable
+
+package proxy_test
+
+import (
+	"bytes"
+	"io"
+	"runtime"
+	"testing"
+
+	"go.uber.org/zap"
+
+	"github.com/cacheproxy/cacheproxy/internal/config"
+	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/proxy"
+	"github.com/cacheproxy/cacheproxy/internal/testbed"
+)
+
+// serve runs a proxy in this process, and returns a connection to its one pool.
+func serve(t *testing.T, pool testbed.Pool) *testbed.Conn {
+	t.Helper()
+	view, err := plan.Compile(&plan.Plan{Routing: plan.Document{Revision: 1, Text: testbed.Routing(pool)}}, nil)
+	if err != nil {
+		t.Fatal(err)
+	}
+	p, err := proxy.New(proxy.Options{Threads: 1, Limits: config.DefaultLimits(), Log: zap.NewNop()})
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { _ = p.Shutdown(t.Context()) })
+	<-p.Apply(view)
+	address, err := p.Listen(config.Listener{Protocol: protocol.Name(pool.Protocol), Address: "127.0.0.1:0", Pool: pool.Name})
+	if err != nil {
+		t.Fatal(err)
+	}
+	return testbed.Dial(t, address.String())
+}
+
+// allocationsPerRound counts for the whole process, since the loop has its own
+// goroutine. Dividing drops the few that the runtime makes by itself.
+func allocationsPerRound(t *testing.T, conn *testbed.Conn, request, want string) uint64 {
+	t.Helper()
+	const rounds = 1000
+	out, expected, got := []byte(request), []byte(want), make([]byte, len(want))
+	var before, after runtime.MemStats
+	for round := -10; round < rounds; round++ {
+		if round == 0 {
+			runtime.ReadMemStats(&before)
+		}
+		if _, err := conn.Write(out); err != nil {
+			t.Fatal(err)
+		}
+		if _, err := io.ReadFull(conn, got); err != nil || !bytes.Equal(got, expected) {
+			t.Fatalf("got %q, error %v", got, err)
+		}
+	}
+	runtime.ReadMemStats(&after)
+	return (after.Mallocs - before.Mallocs) / rounds
+}
+
+func TestRedisGetAndSetAllocateNothing(t *testing.T) {
+	conn := serve(t, testbed.RedisPool("main", testbed.Redis(t).Addr, testbed.Redis(t).Addr))
+	request := testbed.Command("SET", "a", "1") + testbed.Command("GET", "a") + testbed.Command("MGET", "a", "b", "c", "d")
+	if n := allocationsPerRound(t, conn, request, "+OK\r\n$1\r\n1\r\n*4\r\n$1\r\n1\r\n$-1\r\n$-1\r\n$-1\r\n"); n > 0 {
+		t.Errorf("%d allocations a round", n)
+	}
+}
+
+func TestMemcachedGetAndSetAllocateNothing(t *testing.T) {
+	conn := serve(t, testbed.MemcachedPool("pages", testbed.Memcached(t).Addr, testbed.Memcached(t).Addr))
+	const hit = "VALUE a 0 1\r\n1\r\nEND\r\n"
+	if n := allocationsPerRound(t, conn, "set a 0 0 1\r\n1\r\nget a\r\nget a b c d\r\n", "STORED\r\n"+hit+hit); n > 0 {
+		t.Errorf("%d allocations a round", n)
+	}
+}

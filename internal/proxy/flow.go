@@ -1,0 +1,102 @@
+package proxy
+
+import "time"
+
+// A backend connection is shared, so the proxy must take every reply as it
+// comes, whether or not the client reads. The only brake is on asking: a client
+// may have a window of requests in flight, which narrows as its values grow.
+const (
+	firstWindow = 32
+	maxWindow   = 128
+	windowBytes = 8 << 20
+
+	// maxQueued bounds the requests that wait their turn behind a slow one.
+	maxQueued = 4096
+
+	// overdraft is the multiple of limits.client_buffer at which replies that
+	// were already asked for are dropped too.
+	overdraft = 3
+)
+
+// flow is the state of one client's back-pressure.
+type flow struct {
+	inFlight    int
+	window      int
+	typicalSize int // of a recent request or reply; rises at once, falls slowly
+	held        int // reply bytes not yet in the socket's queue
+
+	stalled     bool
+	midRequest  bool          // part of a request has arrived
+	stalledAt   time.Duration // since when the next request has waited, or zero
+	unreadSince time.Duration // since when a full client has read nothing, or zero
+}
+
+func (f *flow) noteSize(bytes int) {
+	f.typicalSize = max(bytes, f.typicalSize-f.typicalSize/16)
+}
+
+func (s *session) replyBytes() int { return s.flow.held + s.conn.Out.Len() }
+
+// mayAdmit reports whether the client's next request can start now.
+func (s *session) mayAdmit() bool {
+	f := &s.flow
+	if s.replyBytes() >= s.worker.limits.ClientBuffer {
+		return false
+	}
+	// Requests under an older plan finish first: the next may go to another
+	// server, and would overtake them.
+	return f.inFlight == 0 || s.routes == s.worker.routes &&
+		f.inFlight < f.window && f.inFlight*f.typicalSize < windowBytes && s.queued < maxQueued
+}
+
+func (s *session) stall() {
+	s.flow.stalled = true
+	if s.flow.stalledAt == 0 {
+		s.flow.stalledAt = s.worker.loop.Now()
+	}
+	s.conn.Pause()
+	s.watchForStall()
+}
+
+func (s *session) resumeIfAble() {
+	if !s.flow.stalled {
+		return
+	}
+	if s.mayAdmit() {
+		s.flow.stalled = false
+		s.conn.Resume()
+	} else if s.flow.unreadSince == 0 {
+		s.watchForStall()
+	}
+}
+
+// watchForStall closes a client that has stopped reading while its buffer is
+// full or its connection is due to end.
+func (s *session) watchForStall() {
+	w, f := s.worker, &s.flow
+	if unsent := s.conn.Out.Len(); s.dropped || unsent == 0 || !s.ending && s.replyBytes() < w.limits.ClientBuffer {
+		f.unreadSince = 0
+		return
+	}
+	if f.unreadSince == 0 {
+		f.unreadSince = w.loop.Now()
+	}
+	if deadline := f.unreadSince + w.limits.StallTimeout; w.loop.Now() < deadline {
+		w.loop.ScheduleBy(&s.timer, deadline)
+		return
+	}
+	s.drop(closedStalled, "it read none of its replies for limits.stall_timeout")
+}
+
+// Charge implements pool.Account.
+func (s *session) Charge(bytes int) bool {
+	if s.dropped || s.replyBytes()+bytes > overdraft*s.worker.limits.ClientBuffer {
+		s.flow.noteSize(windowBytes)
+		return false
+	}
+	s.flow.held += bytes
+	return true
+}
+
+// Refund implements pool.Account.
+func (s *session) Refund(bytes int) { s.flow.held -= bytes }

@@ -1,0 +1,136 @@
+package proxy
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"math"
+	"net"
+	"os"
+	"syscall"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/cacheproxy/cacheproxy/internal/config"
+	"github.com/cacheproxy/cacheproxy/internal/netloop"
+	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
+)
+
+const (
+	acceptRetryDelay = 20 * time.Millisecond
+	// otherDescriptors covers listeners, etcd, the admin port, logs and dials.
+	otherDescriptors = 24
+)
+
+// Listen starts accepting clients. A plan must have been applied.
+func (p *Proxy) Listen(listener config.Listener) (net.Addr, error) {
+	network, address := routing.SplitAddress(listener.Address)
+	if network == "unix" {
+		removeDeadSocket(address)
+	}
+	socket, err := new(net.ListenConfig).Listen(context.Background(), network, address)
+	if err != nil {
+		return nil, fmt.Errorf("listener for pool %q: %w", listener.Pool, err)
+	}
+	p.listenersLock.Lock()
+	defer p.listenersLock.Unlock()
+	p.listeners = append(p.listeners, socket)
+	p.accepting.Go(func() { p.accept(socket, &listener) })
+	return socket.Addr(), nil
+}
+
+// removeDeadSocket clears away the socket file of a process that was killed.
+func removeDeadSocket(path string) {
+	if info, err := os.Lstat(path); err != nil || info.Mode().Type() != os.ModeSocket {
+		return
+	}
+	conn, err := new(net.Dialer).DialContext(context.Background(), "unix", path)
+	if err == nil {
+		_ = conn.Close()
+	} else if errors.Is(err, syscall.ECONNREFUSED) {
+		_ = os.Remove(path)
+	}
+}
+
+func (p *Proxy) closeListeners() {
+	p.listenersLock.Lock()
+	defer p.listenersLock.Unlock()
+	for _, socket := range p.listeners {
+		_ = socket.Close()
+	}
+	p.accepting.Wait()
+}
+
+func (p *Proxy) accept(socket net.Listener, listener *config.Listener) {
+	for {
+		conn, err := socket.Accept()
+		switch {
+		case errors.Is(err, net.ErrClosed):
+			return
+		case err != nil:
+			p.log.Warn("cannot accept a client", zap.Error(err))
+			time.Sleep(acceptRetryDelay)
+		default:
+			p.admit(conn, listener)
+		}
+	}
+}
+
+// admit hands a client to the next worker in turn.
+func (p *Proxy) admit(conn net.Conn, listener *config.Listener) {
+	p.connected.Add(1)
+	if p.clients.Add(1) > p.maxClients.Load() {
+		p.turnAway(conn, listener.Protocol)
+		p.clientLeft()
+		return
+	}
+	peer := conn.RemoteAddr()
+	socket, err := netloop.Detach(conn)
+	if err != nil {
+		p.log.Warn("cannot accept a client", zap.Error(err))
+		p.clientLeft()
+		return
+	}
+	w := p.workers[p.accepted.Add(1)%uint64(len(p.workers))]
+	w.loop.Post(func() { w.openSession(socket, listener, peer) })
+}
+
+func (p *Proxy) clientLeft() {
+	p.clients.Add(-1)
+	p.connected.Done()
+}
+
+// turnAway says what a full server says. A fresh socket has room, so the write
+// does not block.
+func (p *Proxy) turnAway(conn net.Conn, name protocol.Name) {
+	p.turnedAway.Add(1)
+	p.log.Warn("client refused: too many clients", zap.Int64("limit", p.maxClients.Load()))
+	message := "-ERR max number of clients reached\r\n"
+	if name == protocol.Memcached {
+		message = "ERROR Too many open connections\r\n"
+	}
+	_, _ = io.WriteString(conn, message)
+	_ = conn.Close()
+}
+
+// fitClientsToDescriptors lowers the client limit until clients can never take
+// the descriptors that backends need.
+func (p *Proxy) fitClientsToDescriptors(view *plan.View) {
+	limit := int64(p.limits.MaxClients)
+	var descriptors syscall.Rlimit
+	if syscall.Getrlimit(syscall.RLIMIT_NOFILE, &descriptors) == nil {
+		perWorker := 2
+		for _, pool := range view.Table.Pools {
+			perWorker += len(pool.Servers)
+		}
+		spare := int64(min(descriptors.Cur, math.MaxInt32)) - int64(otherDescriptors+perWorker*len(p.workers))
+		limit = min(limit, max(spare, 1))
+	}
+	if p.maxClients.Swap(limit) != limit && limit < int64(p.limits.MaxClients) {
+		p.log.Info("the descriptor limit allows fewer clients than limits.max_clients", zap.Int64("clients", limit))
+	}
+}

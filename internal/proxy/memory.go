@@ -1,0 +1,121 @@
+package proxy
+
+import (
+	"cmp"
+	"maps"
+	"runtime/debug"
+	"slices"
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/netloop"
+)
+
+const (
+	// A worker keeps this many requests and parts for reuse, unless one has
+	// grown past maxKeptKeys.
+	maxSpares      = 8192
+	maxKeptKeys    = 256
+	maxKeptScratch = 1 << 20
+
+	// bufferReportStep keeps the shared total off the request path.
+	bufferReportStep = 256 << 10
+
+	trimInterval = 2 * time.Second
+	// worthReturning is how much a trim must free to justify a collection.
+	worthReturning = 16 << 20
+)
+
+type spares struct {
+	requests []*request
+	parts    []*part
+}
+
+func (w *worker) newRequest() *request {
+	if last := len(w.spare.requests) - 1; last >= 0 {
+		r := w.spare.requests[last]
+		w.spare.requests = w.spare.requests[:last]
+		return r
+	}
+	r := &request{reply: w.loop.Arena.NewQueue()}
+	r.whole.call.To = &r.whole
+	return r
+}
+
+func (w *worker) recycle(r *request) {
+	r.reply.Reset()
+	r.session, r.next, r.failure, r.failed, r.finished = nil, nil, nil, false, false
+	r.whole.call.Account, r.whole.server = nil, nil
+	if len(w.spare.requests) < maxSpares && cap(r.order) <= maxKeptKeys {
+		w.spare.requests = append(w.spare.requests, r)
+	}
+}
+
+func (w *worker) newPart() *part {
+	if last := len(w.spare.parts) - 1; last >= 0 {
+		p := w.spare.parts[last]
+		w.spare.parts = w.spare.parts[:last]
+		return p
+	}
+	p := &part{reply: w.loop.Arena.NewQueue()}
+	p.call.To = p
+	return p
+}
+
+func (w *worker) recyclePart(p *part) {
+	p.reply.Reset()
+	p.request, p.server, p.call.Account = nil, nil, nil
+	p.positions, p.merged = p.positions[:0], 0
+	if len(w.spare.parts) < maxSpares && cap(p.positions) <= maxKeptKeys {
+		w.spare.parts = append(w.spare.parts, p)
+	}
+}
+
+// memoryWatch holds a worker to its part of limits.process_buffer.
+type memoryWatch struct {
+	reported int
+	trim     netloop.Timer
+}
+
+func (w *worker) watchMemory() {
+	arena := &w.loop.Arena
+	if !w.memory.trim.IsSet() && arena.Spare() > 0 {
+		w.loop.Schedule(&w.memory.trim, w.loop.Now()+trimInterval)
+	}
+	change := arena.InUse() - w.memory.reported
+	if -bufferReportStep < change && change < bufferReportStep {
+		return
+	}
+	w.memory.reported += change
+	if total := w.proxy.buffered.Add(int64(change)); change > 0 && total > int64(w.limits.ProcessBuffer) {
+		w.shed()
+	}
+}
+
+// shed closes the clients that hold the most, until this worker's clients are
+// back within three quarters of its share. The rest is for backend queues.
+func (w *worker) shed() {
+	footprint := func(s *session) int { return s.replyBytes() + s.conn.Unread() }
+	excess := -w.limits.ProcessBuffer / len(w.proxy.workers) * 3 / 4
+	for s := range w.sessions {
+		if !s.dropped {
+			excess += footprint(s)
+		}
+	}
+	if excess <= 0 {
+		return
+	}
+	largestFirst := func(a, b *session) int { return cmp.Compare(footprint(b), footprint(a)) }
+	for _, s := range slices.SortedFunc(maps.Keys(w.sessions), largestFirst) {
+		if excess > 0 && !s.dropped {
+			excess -= footprint(s)
+			s.drop(closedForMemory, "the process is over limits.process_buffer and this client holds the most")
+		}
+	}
+}
+
+// trimMemory gives back what a burst left behind.
+func (w *worker) trimMemory() {
+	if w.loop.Arena.Trim() >= worthReturning {
+		go debug.FreeOSMemory()
+	}
+}

@@ -1,0 +1,107 @@
+package proxy
+
+import (
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/cacheproxy/cacheproxy/internal/pool"
+	"github.com/cacheproxy/cacheproxy/internal/stats"
+)
+
+var (
+	requestsMetric  = stats.Counter("requests_total", "Client requests, including those the proxy answers itself.", "pool")
+	hitsMetric      = stats.Counter("hits_total", "Values that clients asked for and got.", "pool")
+	missesMetric    = stats.Counter("misses_total", "Values that clients asked for and that do not exist.", "pool")
+	errorsMetric    = stats.Counter("errors_total", "Client requests that failed; \"reply\" is a server's own error, \"rejected\" the proxy's refusal.", "pool", "reason")
+	durationMetric  = stats.Durations("request_duration_seconds", "Time from reading a routed request until its reply is ready.", "pool")
+	queueTimeMetric = stats.Durations("queue_duration_seconds", "Time spent waiting in the proxy, by the requests that had to wait.", "pool")
+
+	clientsMetric    = stats.Gauge("client_connections", "Open client connections.")
+	acceptedMetric   = stats.Counter("client_connections_total", "Client connections accepted.")
+	turnedAwayMetric = stats.Counter("client_connections_refused_total", "Client connections refused for being over the limit.")
+	closesMetric     = stats.Counter("client_connections_dropped_total", "Client connections that the proxy closed.", "reason")
+	bufferedMetric   = stats.Gauge("buffer_bytes", "Memory holding requests and replies.")
+)
+
+type closeReason uint8
+
+const (
+	closedBadInput closeReason = iota
+	closedStalled
+	closedForMemory
+	closeReasons
+)
+
+var closeReasonLabels = [closeReasons]string{"protocol", "stalled", "memory"}
+
+type poolCounters struct {
+	requests, hits, misses uint64
+	rejected, errorReplies uint64
+	failures               [pool.Failures]uint64
+	duration, queueTime    stats.Histogram
+}
+
+func (c *poolCounters) countLocal(rejected bool) {
+	c.requests++
+	if rejected {
+		c.rejected++
+	}
+}
+
+func (c *poolCounters) countRouted(r *request, took time.Duration) {
+	c.requests++
+	c.duration.Observe(took)
+	if r.failure != nil {
+		c.failures[r.failure.Failure]++
+	} else if r.failed {
+		c.errorReplies++
+	}
+}
+
+func (c *poolCounters) report(sheet *stats.Sheet, name string) {
+	sheet.Add(requestsMetric, float64(c.requests), name)
+	sheet.Add(hitsMetric, float64(c.hits), name)
+	sheet.Add(missesMetric, float64(c.misses), name)
+	sheet.Add(errorsMetric, float64(c.rejected), name, "rejected")
+	sheet.Add(errorsMetric, float64(c.errorReplies), name, "reply")
+	for failure, count := range c.failures {
+		sheet.Add(errorsMetric, float64(count), name, pool.Failure(failure).String())
+	}
+	sheet.AddHistogram(durationMetric, &c.duration, name)
+	sheet.AddHistogram(queueTimeMetric, &c.queueTime, name)
+}
+
+func (w *worker) report(sheet *stats.Sheet) {
+	sheet.Add(bufferedMetric, float64(w.loop.Arena.InUse()))
+	for reason, count := range w.closes {
+		sheet.Add(closesMetric, float64(count), closeReasonLabels[reason])
+	}
+	for _, backend := range w.backends {
+		backend.Report(sheet)
+	}
+	if w.routes != nil {
+		for name, bound := range w.routes.byName {
+			bound.stats.report(sheet, name)
+		}
+	}
+}
+
+// Collector gives Prometheus the data path's metrics.
+func (p *Proxy) Collector() prometheus.Collector { return collector{p} }
+
+type collector struct{ proxy *Proxy }
+
+// Describe lists nothing, because the series follow the routing table.
+func (collector) Describe(chan<- *prometheus.Desc) {}
+
+func (c collector) Collect(out chan<- prometheus.Metric) {
+	p, sheet := c.proxy, stats.NewSheet()
+	sheet.Add(clientsMetric, float64(p.clients.Load()))
+	sheet.Add(acceptedMetric, float64(p.accepted.Load()))
+	sheet.Add(turnedAwayMetric, float64(p.turnedAway.Load()))
+	for _, w := range p.workers {
+		w.loop.Call(func() { w.report(sheet) })
+	}
+	sheet.Collect(out)
+}

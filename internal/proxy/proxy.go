@@ -1,0 +1,116 @@
+// Package proxy serves clients: it parses their requests, routes them by the
+// plan in force, and returns the replies in order.
+//
+//	client ─▶ session.Receive ─▶ dispatch ─▶ pool.Backend.Send ─▶ server
+//	                               │ queues a request, of one part a server
+//	client ◀─ session.deliver ◀─ request.finish ◀─ part.Receive ◀─ server
+//
+// A Proxy is a set of workers that share nothing on that path. Each has its own
+// event loop, clients, backend connections and counters.
+package proxy
+
+import (
+	"context"
+	"net"
+	"sync"
+	"sync/atomic"
+
+	"go.uber.org/zap"
+
+	"github.com/cacheproxy/cacheproxy/internal/config"
+	"github.com/cacheproxy/cacheproxy/internal/plan"
+)
+
+// Options configure a Proxy.
+type Options struct {
+	Threads int
+	Limits  config.Limits
+	Log     *zap.Logger
+}
+
+// Proxy is the data path of one process.
+type Proxy struct {
+	limits  config.Limits
+	log     *zap.Logger
+	workers []*worker
+
+	listenersLock sync.Mutex
+	listeners     []net.Listener
+	accepting     sync.WaitGroup
+
+	connected  sync.WaitGroup // counts clients, for Shutdown
+	clients    atomic.Int64
+	maxClients atomic.Int64
+	accepted   atomic.Uint64
+	turnedAway atomic.Uint64
+	buffered   atomic.Int64 // by all workers, each to within bufferReportStep
+}
+
+// New starts the event loops.
+func New(options Options) (*Proxy, error) {
+	p := &Proxy{limits: options.Limits, log: options.Log}
+	for range options.Threads {
+		w, err := newWorker(p)
+		if err != nil {
+			p.stopWorkers()
+			return nil, err
+		}
+		p.workers = append(p.workers, w)
+		go w.loop.Run(w)
+	}
+	return p, nil
+}
+
+// Apply makes every worker route by view. The channel closes once nothing
+// admitted under an older view is in flight. Calls must not overlap.
+func (p *Proxy) Apply(view *plan.View) <-chan struct{} {
+	p.fitClientsToDescriptors(view)
+	drained := make(chan struct{})
+	var remaining atomic.Int64
+	remaining.Store(int64(len(p.workers)))
+	for _, w := range p.workers {
+		w.loop.Post(func() {
+			w.apply(view, func() {
+				if remaining.Add(-1) == 0 {
+					close(drained)
+				}
+			})
+		})
+	}
+	return drained
+}
+
+// Refuse makes every routed request fail, or lifts that.
+func (p *Proxy) Refuse(on bool) {
+	for _, w := range p.workers {
+		w.loop.Call(func() { w.refusing = on })
+	}
+}
+
+// Shutdown stops accepting, answers what clients have sent and closes them.
+// When ctx ends first, it drops the rest and returns ctx's error.
+func (p *Proxy) Shutdown(ctx context.Context) error {
+	p.closeListeners()
+	for _, w := range p.workers {
+		w.loop.Post(w.drain)
+	}
+	gone := make(chan struct{})
+	go func() {
+		p.connected.Wait()
+		close(gone)
+	}()
+	defer p.stopWorkers()
+	select {
+	case <-gone:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+func (p *Proxy) stopWorkers() {
+	for _, w := range p.workers {
+		w.loop.Post(w.closeAll)
+		w.loop.Stop()
+	}
+}

@@ -1,0 +1,152 @@
+package proxy
+
+import (
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/buffer"
+	"github.com/cacheproxy/cacheproxy/internal/pool"
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+)
+
+// request is a client's place in line for one reply.
+type request struct {
+	session *session
+	next    *request
+	command *protocol.Command
+	stats   *poolCounters
+	since   time.Duration
+
+	pending  int         // parts not yet answered
+	failure  *pool.Error // the first that any part met
+	failed   bool        // a part's reply is an error
+	silent   bool        // the backend's reply is not for the client
+	finished bool
+	reply    buffer.Queue // kept here until earlier requests have finished
+
+	whole part    // the only part, unless the request is split
+	parts []*part // otherwise, one for each server
+	order []int32 // and for each key, the index of its part
+}
+
+// part is what one server is asked for a request.
+type part struct {
+	call    pool.Call
+	request *request
+	server  *serverRoute
+
+	// Only for a split request:
+	index     int32
+	positions []int // of its keys among the request's
+	merged    int   // items already moved to the request's reply
+	reply     buffer.Queue
+}
+
+func (s *session) enqueue() *request {
+	r := s.worker.newRequest()
+	r.session = s
+	if s.tail == nil {
+		s.head = r
+	} else {
+		s.tail.next = r
+	}
+	s.tail = r
+	s.queued++
+	return r
+}
+
+// begin queues a request that is about to go to backends.
+func (s *session) begin(req *protocol.Request, to *poolRoutes) *request {
+	r := s.enqueue()
+	r.command, r.stats, r.since = req.Command, to.stats, s.worker.loop.Now()
+	r.silent = req.Quiet || len(req.Reply) > 0
+	if r.silent && !req.Quiet {
+		r.hold(req.Reply)
+	}
+	f := &s.flow
+	if f.stalledAt != 0 {
+		to.stats.queueTime.Observe(r.since - f.stalledAt)
+		r.since = f.stalledAt
+	}
+	if f.inFlight == 0 {
+		s.worker.awaiting++
+	}
+	f.inFlight++
+	f.noteSize(len(req.Wire))
+	s.routes.inFlight++
+	return r
+}
+
+func (p *part) prepare(r *request, command *protocol.Command, server *serverRoute) *pool.Call {
+	p.request, p.server = r, server
+	p.call.Account = r.session
+	p.call.Lookup = command.Is(protocol.Lookup)
+	p.call.Exchange.Expect(command.Shape)
+	return &p.call
+}
+
+// Receive implements pool.Receiver.
+func (p *part) Receive(reply pool.Reply) {
+	r := p.request
+	s := r.session
+	exchange := &p.call.Exchange
+	switch {
+	case reply.Err != nil:
+		if r.failure == nil {
+			r.failure = reply.Err
+		}
+	case exchange.Failed:
+		r.failed = true
+	case p.call.Lookup:
+		p.server.pool.stats.hits += uint64(exchange.Hits)
+		p.server.pool.stats.misses += uint64(exchange.Misses)
+	}
+	if reply.Err == nil && !r.silent && !s.dropped {
+		s.flow.noteSize(reply.Len() * r.pending)
+		if p != &r.whole {
+			s.flow.held += reply.Len()
+			reply.MoveTo(&p.reply)
+		} else if r == s.head {
+			reply.MoveTo(&s.conn.Out)
+		} else {
+			s.flow.held += reply.Len()
+			reply.MoveTo(&r.reply)
+		}
+	}
+	if r.pending--; r.pending == 0 {
+		r.finish()
+	}
+}
+
+func (r *request) finish() {
+	s := r.session
+	w := s.worker
+	switch {
+	case r.silent || s.dropped:
+	case r.failure != nil:
+		r.hold(s.errorReply(protocol.ServerError, r.failure.Message))
+	case len(r.parts) > 0:
+		r.merge()
+	}
+	if len(r.parts) > 0 {
+		r.releaseParts()
+	}
+	r.finished = true
+	r.stats.countRouted(r, w.loop.Now()-r.since)
+
+	f := &s.flow
+	f.window = min(f.window+1, maxWindow)
+	if f.inFlight--; f.inFlight == 0 {
+		w.awaiting--
+	}
+	if s.routes.inFlight--; s.routes != w.routes && s.routes.inFlight == 0 {
+		w.retireRoutes()
+	}
+	if r == s.head || f.stalled {
+		s.deliver()
+	}
+}
+
+func (r *request) hold(reply []byte) {
+	r.session.flow.held += len(reply)
+	r.reply.Append(reply)
+}

@@ -1,0 +1,175 @@
+package proxy
+
+import (
+	"net"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/cacheproxy/cacheproxy/internal/config"
+	"github.com/cacheproxy/cacheproxy/internal/netloop"
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+)
+
+const (
+	// Replies wait for the rest of their pipeline, to share one send, but for no
+	// longer than maxReplyDelay and only while there are few.
+	maxReplyDelay = time.Millisecond
+	eagerSendSize = 32 << 10
+)
+
+// session is one client connection.
+type session struct {
+	worker   *worker
+	conn     *netloop.Conn
+	listener *config.Listener
+	peer     net.Addr
+	codec    protocol.Codec
+	parser   protocol.ParseState
+
+	routes *routes     // those that its requests in flight were admitted under
+	home   *poolRoutes // the listener's pool in those routes
+
+	head, tail *request // not yet delivered, in the order asked
+	queued     int
+	flow       flow
+
+	timer   netloop.Timer
+	sendBy  time.Duration // when delayed replies must go; zero if there are none
+	ending  bool          // takes no more requests
+	dropped bool          // takes no more replies either
+}
+
+func (w *worker) openSession(socket *netloop.Socket, listener *config.Listener, peer net.Addr) {
+	s := &session{worker: w, listener: listener, peer: peer, codec: w.codecs[listener.Protocol], flow: flow{window: firstWindow}}
+	s.timer.Fire = s.onTimer
+	var err error
+	if s.conn, err = w.loop.Attach(socket, s); err != nil {
+		w.log.Warn("cannot accept a client", zap.Error(err))
+		w.proxy.clientLeft()
+		return
+	}
+	w.sessions[s] = struct{}{}
+}
+
+// Receive dispatches the client's complete requests. One that must wait is left
+// in the input, so a stalled client is held back by TCP and costs no queue.
+func (s *session) Receive(in []byte) (consumed int) {
+	req := &s.worker.parsed
+	for consumed < len(in) && !s.ending {
+		if !s.mayAdmit() {
+			s.stall()
+			break
+		}
+		n := s.codec.Parse(&s.parser, in[consumed:], req)
+		consumed += n
+		if req.Action == protocol.Incomplete {
+			if n == 0 {
+				break
+			}
+			continue
+		}
+		s.dispatch(req)
+	}
+	if !s.flow.stalled {
+		s.flow.stalledAt = 0
+	}
+	if s.ending {
+		consumed = len(in)
+	}
+	s.flow.midRequest = consumed < len(in) || s.parser.Discard > 0
+	s.deliver()
+	return consumed
+}
+
+// deliver passes finished replies to the socket, in order, and decides whether
+// to send them yet, to read on, or to close.
+func (s *session) deliver() {
+	for r := s.head; r != nil && r.finished; r = s.head {
+		s.head = r.next
+		s.queued--
+		s.flow.held -= r.reply.Len()
+		if !s.dropped {
+			s.conn.Out.Move(&r.reply, r.reply.Len())
+		}
+		s.worker.recycle(r)
+	}
+	if s.head == nil {
+		s.tail = nil
+	}
+	if s.dropped {
+		return
+	}
+	switch unsent := s.conn.Out.Len(); {
+	case unsent == 0:
+	case s.head == nil || unsent >= eagerSendSize:
+		s.send()
+	case s.sendBy == 0:
+		s.sendBy = s.worker.loop.Now() + maxReplyDelay
+		s.worker.loop.ScheduleBy(&s.timer, s.sendBy)
+	}
+	s.resumeIfAble()
+	if s.head == nil && (s.ending || s.worker.draining && !s.flow.midRequest) {
+		s.ending = true
+		s.conn.Finish()
+		s.watchForStall()
+	}
+}
+
+func (s *session) send() {
+	s.sendBy = 0
+	s.conn.Flush()
+}
+
+func (s *session) onTimer() {
+	loop := s.worker.loop
+	if s.sendBy > loop.Now() {
+		loop.ScheduleBy(&s.timer, s.sendBy)
+	} else if s.sendBy != 0 {
+		s.send()
+	}
+	s.watchForStall()
+}
+
+// Sent implements netloop.Handler.
+func (s *session) Sent(int) {
+	s.flow.unreadSince = 0
+	if s.flow.stalled || s.ending {
+		s.resumeIfAble()
+		s.watchForStall()
+	}
+}
+
+// InputEnded answers what was asked before a half-close.
+func (s *session) InputEnded() {
+	s.ending = true
+	s.deliver()
+}
+
+// Closed implements netloop.Handler. Requests in flight run to their end.
+func (s *session) Closed(error) {
+	s.discardReplies()
+	s.worker.loop.Cancel(&s.timer)
+	delete(s.worker.sessions, s)
+	s.worker.proxy.clientLeft()
+}
+
+// drop closes the connection at once.
+func (s *session) drop(reason closeReason, cause string) {
+	s.logClose(reason, cause)
+	s.discardReplies()
+	s.conn.Reset()
+}
+
+func (s *session) discardReplies() {
+	s.ending, s.dropped = true, true
+	for r := s.head; r != nil; r = r.next {
+		s.flow.held -= r.reply.Len()
+		r.reply.Reset()
+	}
+}
+
+func (s *session) logClose(reason closeReason, cause string) {
+	s.worker.closes[reason]++
+	s.worker.log.Warn("closing a client", zap.Stringer("client", s.peer), zap.String("listener", s.listener.Address), zap.String("cause", cause))
+}

@@ -1,0 +1,101 @@
+package proxy
+
+import (
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+)
+
+// sendSplit asks each server for its own keys. The parts are separate commands,
+// so the whole is not atomic; if any fails, the client gets one error.
+func (s *session) sendSplit(req *protocol.Request) {
+	w := s.worker
+	var r *request
+	for position, key := range req.Keys {
+		server := s.routes.locate(s.home, key)
+		if r == nil {
+			r = s.begin(req, server.pool)
+		}
+		p := server.part
+		if p == nil || len(p.positions) == req.Command.MaxKeys {
+			p = r.addPart(server)
+			server.part = p
+		}
+		p.positions = append(p.positions, position)
+		p.call.Exchange.AddKey(key)
+		r.order = append(r.order, p.index)
+	}
+	r.pending = len(r.parts)
+	for _, p := range r.parts {
+		p.server.part = nil
+		wire := req.Wire
+		if len(r.parts) > 1 {
+			w.scratch = s.codec.AppendSubset(w.scratch[:0], req, p.positions)
+			wire = w.scratch
+		}
+		p.server.backend.Send(&p.call, wire)
+	}
+	if cap(w.scratch) > maxKeptScratch {
+		w.scratch = nil
+	}
+}
+
+func (r *request) addPart(server *serverRoute) *part {
+	p := r.session.worker.newPart()
+	p.prepare(r, r.command, server)
+	p.index = int32(len(r.parts))
+	r.parts = append(r.parts, p)
+	return p
+}
+
+// merge makes one reply of the parts' replies.
+func (r *request) merge() {
+	s := r.session
+	w := s.worker
+	switch {
+	case r.failed:
+		for _, p := range r.parts {
+			if p.call.Exchange.Failed {
+				r.reply.Move(&p.reply, p.reply.Len())
+				return
+			}
+		}
+	case len(r.parts) == 1 || r.command.Split == protocol.SplitStatus:
+		r.reply.Move(&r.parts[0].reply, r.parts[0].reply.Len())
+	case r.command.Split == protocol.SplitCount:
+		var total int64
+		for _, p := range r.parts {
+			total += p.call.Exchange.Count
+		}
+		w.scratch = s.codec.AppendCount(w.scratch[:0], total)
+		r.hold(w.scratch)
+	default:
+		r.mergeItems()
+	}
+}
+
+func (r *request) mergeItems() {
+	s := r.session
+	w := s.worker
+	w.scratch = s.codec.AppendItemsHead(w.scratch[:0], len(r.order))
+	r.hold(w.scratch)
+	for _, p := range r.parts {
+		p.reply.Discard(p.call.Exchange.Head)
+		s.flow.held -= p.call.Exchange.Head
+	}
+	for _, index := range r.order {
+		p := r.parts[index]
+		r.reply.Move(&p.reply, p.call.Exchange.Sizes[p.merged])
+		p.merged++
+	}
+	w.scratch = s.codec.AppendItemsTail(w.scratch[:0])
+	r.hold(w.scratch)
+}
+
+func (r *request) releaseParts() {
+	s := r.session
+	for i, p := range r.parts {
+		s.flow.held -= p.reply.Len()
+		s.worker.recyclePart(p)
+		r.parts[i] = nil
+	}
+	r.parts, r.order = r.parts[:0], r.order[:0]
+}

@@ -1,0 +1,103 @@
+package proxy
+
+import (
+	"net"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/cacheproxy/cacheproxy/internal/config"
+	"github.com/cacheproxy/cacheproxy/internal/netloop"
+	"github.com/cacheproxy/cacheproxy/internal/pool"
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
+	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
+)
+
+const (
+	// With this many clients waiting on backends, a pause of napTime lets more
+	// requests share each send, and costs less time than the sends it saves.
+	napClients = 16
+	napTime    = 20 * time.Microsecond
+	// napEvents is the size of an iteration that is batched well enough already.
+	napEvents = 16
+)
+
+// worker is one event loop and everything on it.
+type worker struct {
+	proxy       *Proxy
+	limits      *config.Limits
+	log         *zap.Logger
+	loop        *netloop.Loop
+	codecs      map[protocol.Name]protocol.Codec
+	poolOptions pool.Options
+
+	routes   *routes   // admits new requests
+	outgoing []*routes // older ones with requests in flight, oldest first
+	backends map[pool.Target]*pool.Backend
+	sessions map[*session]struct{}
+	awaiting int // sessions with a request in flight
+	refusing bool
+	draining bool
+
+	parsed  protocol.Request // the request being dispatched
+	scratch []byte           // for a message that is copied at once
+	spare   spares
+	memory  memoryWatch
+	closes  [closeReasons]uint64
+}
+
+func newWorker(p *Proxy) (*worker, error) {
+	loop, err := netloop.New()
+	if err != nil {
+		return nil, err
+	}
+	limits := &p.limits
+	values := protocol.Limits{MaxValueSize: limits.MaxValueSize, MaxRequestSize: limits.MaxRequestSize, MaxArguments: limits.MaxArguments}
+	items := values
+	items.MaxValueSize = limits.MaxItemSize
+	w := &worker{
+		proxy:  p,
+		limits: limits,
+		log:    p.log,
+		loop:   loop,
+		codecs: map[protocol.Name]protocol.Codec{protocol.Redis: resp.NewCodec(values), protocol.Memcached: memcache.NewCodec(items)},
+		poolOptions: pool.Options{
+			Loop: loop, Log: p.log, Resolver: net.DefaultResolver,
+			MaxUnsent: limits.ProcessBuffer / 4, MaxReplySize: limits.MaxRequestSize,
+		},
+		backends: map[pool.Target]*pool.Backend{},
+		sessions: map[*session]struct{}{},
+	}
+	w.memory.trim.Fire = w.trimMemory
+	return w, nil
+}
+
+// EndIteration implements netloop.Owner.
+func (w *worker) EndIteration(events int) time.Duration {
+	w.watchMemory()
+	if w.awaiting >= napClients && events > 0 && events < napEvents {
+		return napTime
+	}
+	return 0
+}
+
+// drain closes each client as soon as it has been answered.
+func (w *worker) drain() {
+	w.draining = true
+	// Wait for this iteration's reads, so that requests already here are served.
+	w.loop.Schedule(&netloop.Timer{Fire: func() {
+		for s := range w.sessions {
+			s.deliver()
+		}
+	}}, w.loop.Now())
+}
+
+func (w *worker) closeAll() {
+	for s := range w.sessions {
+		s.conn.Close()
+	}
+	for _, backend := range w.backends {
+		backend.Close()
+	}
+}
