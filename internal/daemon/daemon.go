@@ -69,7 +69,10 @@ func Run(ctx context.Context, cfg *config.Config, log *zap.Logger) error {
 	}
 
 	ready := func() error {
-		if node.State().Refusing {
+		switch state := node.State(); {
+		case state.View == nil:
+			return errors.New("no routing table yet")
+		case state.Refusing:
 			return errors.New("detached from the fleet, and on_detach is refuse")
 		}
 		return gate.ready()

@@ -28,7 +28,7 @@ type gate struct {
 }
 
 func newGate(dataPath *proxy.Proxy, listeners []config.Listener, failed chan<- error, log *zap.Logger) *gate {
-	g := &gate{Proxy: dataPath, listeners: listeners, failed: failed, log: log, notReady: errors.New("no routing table yet")}
+	g := &gate{Proxy: dataPath, listeners: listeners, failed: failed, log: log, notReady: errors.New("not listening yet")}
 	for _, l := range listeners {
 		g.needs = append(g.needs, plan.Need{Pool: l.Pool, Protocol: l.Protocol})
 	}

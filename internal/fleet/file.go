@@ -11,6 +11,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/fleet/leader"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/yamlfile"
 )
 
 // The file is polled by name, which unlike a watch on it also sees a rename
@@ -80,7 +81,7 @@ func (f *File) Run(ctx context.Context) {
 func (f *File) Survey(context.Context) (Survey, error) { return *f.survey.Load(), nil }
 
 func (f *File) read() reading {
-	text, err := os.ReadFile(f.name)
+	text, err := yamlfile.ReadFile(f.name)
 	if err != nil {
 		return reading{failure: err.Error()}
 	}
