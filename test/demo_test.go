@@ -1,0 +1,89 @@
+package e2e
+
+import (
+	"context"
+	"errors"
+	"net"
+	"os"
+	"os/exec"
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/cacheproxy/cacheproxy/internal/localserver"
+	"github.com/cacheproxy/cacheproxy/internal/testbed"
+)
+
+// pasteIntoShell runs a command line as a user would, and returns its output.
+func pasteIntoShell(t *testing.T, line string) string {
+	t.Helper()
+	ctx, cancel := context.WithTimeout(t.Context(), testbed.Patience)
+	defer cancel()
+	out, err := exec.CommandContext(ctx, "bash", "-o", "pipefail", "-ec", line).CombinedOutput()
+	if err != nil {
+		t.Fatalf("%s: %v\n%s", line, err, out)
+	}
+	return string(out)
+}
+
+func TestDemoLinesWorkAsPrinted(t *testing.T) {
+	t.Parallel()
+	adminAddr, tmp := testbed.FreeAddr(t), t.TempDir()
+	demo := testbed.StartChecked(t, localserver.Spec{
+		Program: testbed.Binary(t),
+		Args: []string{
+			"demo", "--redis", testbed.FreeAddr(t), "--admin", adminAddr,
+			"--memcached", testbed.FreeAddr(t), "--etcd", testbed.FreeAddr(t),
+		},
+		Env:   []string{"TMPDIR=" + tmp, "GORACE=atexit_sleep_ms=0"},
+		Ready: localserver.ServesOK("http://" + adminAddr + "/readyz"),
+	})
+	testbed.Eventually(t, "the demo's instructions", func() bool { return strings.Contains(demo.Log(), "Ctrl-C") })
+
+	var output strings.Builder
+	for _, line := range regexp.MustCompile(`(?m)^    (\S.*)$`).FindAllStringSubmatch(demo.Log(), -1) {
+		// A shorter benchmark proves as much.
+		output.WriteString(pasteIntoShell(t, strings.Replace(line[1], "-n 100000", "-n 1000", 1)))
+	}
+	for _, want := range []string{"OK\nhello\n", "GET: ", "requests per second", "VALUE greeting 0 5\r\nhello", "routing_revision", "cacheproxy_server_requests_total"} {
+		if !strings.Contains(output.String(), want) {
+			t.Errorf("the pasted lines did not print %q:\n%s", want, &output)
+		}
+	}
+	testbed.Eventually(t, "the server that etcdctl added to be in use", func() bool {
+		return strings.Contains(pasteIntoShell(t, "curl -s "+adminAddr+"/metrics"), `server="redis-4"`)
+	})
+
+	demo.Signal(os.Interrupt)
+	if err := demo.Wait(testbed.Patience); err != nil {
+		t.Errorf("after Ctrl-C: %v", err)
+	}
+	if left, _ := os.ReadDir(tmp); len(left) > 0 {
+		t.Errorf("the demo left files behind: %v", left)
+	}
+}
+
+func TestDemoNamesWhatStopsIt(t *testing.T) {
+	t.Parallel()
+	taken, err := net.Listen("tcp", testbed.FreeAddr(t))
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer taken.Close()
+
+	for _, test := range []struct{ path, etcd, want string }{
+		{t.TempDir(), testbed.FreeAddr(t), "apt-get install redis-server"},
+		{os.Getenv("PATH"), taken.Addr().String(), "--etcd"},
+	} {
+		ctx, cancel := context.WithTimeout(t.Context(), testbed.Patience)
+		cmd := exec.CommandContext(ctx, testbed.Binary(t), "demo", "--etcd", test.etcd,
+			"--redis", testbed.FreeAddr(t), "--memcached", testbed.FreeAddr(t), "--admin", testbed.FreeAddr(t))
+		cmd.Env = append(cmd.Environ(), "PATH="+test.path, "GORACE=atexit_sleep_ms=0")
+		out, err := cmd.CombinedOutput()
+		cancel()
+		var exit *exec.ExitError
+		if !errors.As(err, &exit) || exit.ExitCode() != 1 || !strings.Contains(string(out), test.want) {
+			t.Errorf("got %v and %q, want status 1 and a mention of %q", err, out, test.want)
+		}
+	}
+}
