@@ -66,7 +66,8 @@ func parseUnsigned(word []byte) (uint64, bool) {
 
 // signed reads an expiry time or a length, noting if it must be re-encoded.
 func (c *Codec) signed(word []byte) (int32, bool) {
-	if n, ok := parsePlain(word, math.MaxInt32); ok {
+	// Padding with zeros could take a gat line past what touchRetrievalKeys allows for.
+	if n, ok := parsePlain(word, math.MaxInt32); ok && len(word) <= len("2147483647") {
 		return int32(n), true
 	}
 	c.canonical = false
