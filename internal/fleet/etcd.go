@@ -38,7 +38,10 @@ type Etcd struct {
 func NewEtcd(cfg config.Etcd, self plan.Member, path DataPath, log *zap.Logger) (*Etcd, error) {
 	e := &Etcd{follower: newFollower(self, path, log), config: cfg, keys: newKeys(cfg.Prefix)}
 	e.state.LastContact = time.Now()
-	e.lease.onChange = e.setDetached
+	e.lease.onChange, e.lease.onDeadline = e.setDetached, func(time.Time) {}
+	if cfg.OnDetach == config.DetachRefuse {
+		e.lease.onDeadline = path.ServeUntil
+	}
 	_, err := e.password()
 	return e, err
 }
@@ -107,9 +110,6 @@ func (e *Etcd) Survey(ctx context.Context) (Survey, error) {
 
 func (e *Etcd) setDetached(detached bool) {
 	refusing := detached && e.config.OnDetach == config.DetachRefuse
-	if refusing != e.State().Refusing {
-		e.path.Refuse(refusing)
-	}
 	e.update(func(s *State) { s.Detached, s.Refusing = detached, refusing })
 	if detached {
 		e.log.Warn("detached from the fleet", zap.Bool("refusing_requests", refusing))

@@ -15,8 +15,9 @@ type DataPath interface {
 	// Apply switches to view. The channel closes once nothing admitted under an
 	// older view is in flight. Calls never overlap.
 	Apply(view *plan.View) <-chan struct{}
-	// Refuse makes every request fail, or lifts that.
-	Refuse(on bool)
+	// ServeUntil makes requests fail from the deadline on. The data path checks
+	// it itself, since a timer can fire late in a process that was paused.
+	ServeUntil(deadline time.Time)
 }
 
 // A Node is one proxy's part in a fleet.

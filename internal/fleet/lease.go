@@ -18,6 +18,8 @@ import (
 type lease struct {
 	// onChange is called under mu, so calls arrive in order.
 	onChange func(detached bool)
+	// onDeadline, called likewise, says until when the proxy is surely attached.
+	onDeadline func(time.Time)
 
 	mu       sync.Mutex
 	id       clientv3.LeaseID
@@ -36,6 +38,9 @@ func (l *lease) extend(id clientv3.LeaseID, sent time.Time, seconds int64) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.id, l.expires = id, sent.Add(time.Duration(seconds)*time.Second)
+	if !l.detached {
+		l.onDeadline(l.expires)
+	}
 	if l.expiry != nil {
 		l.expiry.Stop()
 	}
@@ -73,6 +78,11 @@ func (l *lease) attach() {
 func (l *lease) set(detached bool) {
 	if detached != l.detached {
 		l.detached = detached
+		if detached {
+			l.onDeadline(time.Now())
+		} else {
+			l.onDeadline(l.expires)
+		}
 		l.onChange(detached)
 	}
 }

@@ -41,7 +41,7 @@ func (s *session) forward(req *protocol.Request) {
 	switch {
 	case s.home == nil:
 		s.reject(req, protocol.ServerError, fmt.Sprintf("the routing table has no %s pool %q", s.listener.Protocol, s.listener.Pool))
-	case s.worker.refusing:
+	case s.worker.loop.Now() >= s.worker.serveUntil:
 		s.reject(req, protocol.ServerError, "this proxy has lost contact with its fleet (etcd.on_detach is refuse)")
 	case len(req.Keys) == 0:
 		s.sendWhole(req, &s.home.servers[0])

@@ -14,10 +14,12 @@ import (
 	"net"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"go.uber.org/zap"
 
 	"github.com/cacheproxy/cacheproxy/internal/config"
+	"github.com/cacheproxy/cacheproxy/internal/netloop"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 )
 
@@ -80,10 +82,11 @@ func (p *Proxy) Apply(view *plan.View) <-chan struct{} {
 	return drained
 }
 
-// Refuse makes every routed request fail, or lifts that.
-func (p *Proxy) Refuse(on bool) {
+// ServeUntil makes every routed request fail from the deadline on.
+func (p *Proxy) ServeUntil(deadline time.Time) {
+	until := netloop.Clock() + time.Until(deadline)
 	for _, w := range p.workers {
-		w.loop.Call(func() { w.refusing = on })
+		w.loop.Call(func() { w.serveUntil = until })
 	}
 }
 

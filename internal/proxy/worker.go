@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"math"
 	"net"
 	"time"
 
@@ -32,13 +33,13 @@ type worker struct {
 	codecs      map[protocol.Name]protocol.Codec
 	poolOptions pool.Options
 
-	routes   *routes   // admits new requests
-	outgoing []*routes // older ones with requests in flight, oldest first
-	backends map[pool.Target]*pool.Backend
-	sessions map[*session]struct{}
-	awaiting int // sessions with a request in flight
-	refusing bool
-	draining bool
+	routes     *routes   // admits new requests
+	outgoing   []*routes // older ones with requests in flight, oldest first
+	backends   map[pool.Target]*pool.Backend
+	sessions   map[*session]struct{}
+	awaiting   int // sessions with a request in flight
+	serveUntil time.Duration
+	draining   bool
 
 	parsed  protocol.Request // the request being dispatched
 	scratch []byte           // for a message that is copied at once
@@ -69,6 +70,7 @@ func newWorker(p *Proxy) (*worker, error) {
 		backends: map[pool.Target]*pool.Backend{},
 		sessions: map[*session]struct{}{},
 	}
+	w.serveUntil = math.MaxInt64
 	w.memory.trim.Fire = w.trimMemory
 	return w, nil
 }
