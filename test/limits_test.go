@@ -5,6 +5,7 @@ import (
 	"net"
 	"net/http"
 	"slices"
+	"strconv"
 	"strings"
 	"syscall"
 	"testing"
@@ -45,7 +46,7 @@ func TestClientThatReadsNothingHoldsBoundedMemory(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			proxy, _ := limitedProxy(t, "limits: {stall_timeout: 500ms}")
+			proxy, redis := limitedProxy(t, "limits: {stall_timeout: 500ms}")
 			other := testbed.DialRedis(t, proxy.Addr("main"))
 			other.Want("OK", "MSET", "big", strings.Repeat("x", mebibyte), "small", "v")
 			// Unlike RSS, this never falls and leaves out the race detector's memory.
@@ -62,6 +63,12 @@ func TestClientThatReadsNothingHoldsBoundedMemory(t *testing.T) {
 			t.Logf("the process grew by %.0f MiB", grown)
 			if before == 0 || grown >= 256 {
 				t.Errorf("%s grew by %.0f MiB from %.0f, want under 256", peak, grown, before)
+			}
+			// Redis answers nobody while it builds a reply. 2 GB takes it seconds,
+			// which fails other clients' requests at the default timeout.
+			built, err := strconv.Atoi(testbed.DialRedis(t, redis.Addr).Info("used_memory_peak"))
+			if err != nil || built >= 512*mebibyte {
+				t.Errorf("the backend held %d MiB at once (error: %v), want under 512", built/mebibyte, err)
 			}
 			proxy.AwaitMetric(0, "cacheproxy_buffer_bytes")
 		})
