@@ -31,12 +31,12 @@ var commands = slices.Concat(
 	refused(blocks, "blmove blmpop blpop brpop brpoplpush bzmpop bzpopmax bzpopmin wait waitaof"),
 	refused(ownsConnection, "auth client monitor unwatch watch"),
 	refused(ownsConnection, "psubscribe punsubscribe ssubscribe subscribe sunsubscribe unsubscribe"),
-	refused(spansPool, "command dbsize flushall flushdb function info keys randomkey scan script time"),
+	refused(spansPool, "clusterscan command dbsize flushall flushdb function info keys randomkey scan script time"),
 	refused(spansPool, "publish pubsub spublish ts.mget ts.mrange ts.mrevrange ts.queryindex"),
 	refused(leavesPool, "migrate move swapdb"),
 	refused(administers, `acl bgrewriteaof bgsave commandlog config debug failover hotkeys lastsave latency
 lolwut module pfdebug pfselftest psync replconf replicaof restore-asking role save shutdown
-slaveof slowlog sync`),
+slaveof slowlog sync trimslots`),
 )
 
 var localCommands = []command{
@@ -82,6 +82,7 @@ var keyCommands = []command{
 	routed("incr", 2, oneKey, write),
 	routed("incrby", 3, oneKey, write),
 	routed("incrbyfloat", 3, oneKey, write),
+	routed("increx", -2, oneKey, write),
 	routed("decr", 2, oneKey, write),
 	routed("decrby", 3, oneKey, write),
 	routed("strlen", 2, oneKey, repeatable),
@@ -184,6 +185,26 @@ var keyCommands = []command{
 	routed("rpoplpush", 3, twoKeys, write),
 	routed("lmpop", -4, countedAt(1), write),
 
+	// Arrays
+	routed("arget", 3, oneKey, read),
+	routed("armget", -3, oneKey, read),
+	routed("argetrange", 4, oneKey, read),
+	routed("arlen", 2, oneKey, read),
+	routed("arcount", 2, oneKey, read),
+	routed("arnext", 2, oneKey, read),
+	routed("arinfo", -2, oneKey, read),
+	routed("arlastitems", -3, oneKey, read),
+	routed("arscan", -4, oneKey, read),
+	routed("argrep", -6, oneKey, read),
+	routed("arop", -5, oneKey, read),
+	routed("arset", -4, oneKey, write),
+	routed("armset", -4, oneKey, write),
+	routed("arinsert", -3, oneKey, write),
+	routed("arring", -4, oneKey, write),
+	routed("arseek", 3, oneKey, write),
+	routed("ardel", -3, oneKey, write),
+	routed("ardelrange", -4, oneKey, write),
+
 	// Sets
 	routed("scard", 2, oneKey, repeatable),
 	routed("sismember", 3, oneKey, repeatable),
@@ -269,6 +290,8 @@ var keyCommands = []command{
 	routed("xcfgset", -2, oneKey, write),
 	routed("xack", -4, oneKey, write),
 	routed("xackdel", -6, oneKey, write),
+	routed("xnack", -7, oneKey, write),
+	routed("xidmprecord", 5, oneKey, write),
 	routed("xclaim", -6, oneKey, write),
 	routed("xautoclaim", -6, oneKey, write),
 	container("xgroup",
