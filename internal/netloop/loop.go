@@ -42,6 +42,7 @@ type Loop struct {
 	spare   []*Conn // swapped with ready or dirty while that list is served
 	scratch []byte
 	pieces  [maxPieces][]byte
+	flushes uint64
 	stopped bool
 
 	// The inbox is bounded by its posters: each waits for its task or holds a
@@ -70,6 +71,9 @@ func New() (*Loop, error) {
 
 // Now is the Clock as read at the start of this iteration.
 func (l *Loop) Now() time.Duration { return l.now }
+
+// Flushes changes whenever queued output may have been written.
+func (l *Loop) Flushes() uint64 { return l.flushes }
 
 // Run serves until Stop.
 func (l *Loop) Run(owner Owner) {
@@ -148,7 +152,9 @@ func (l *Loop) runInbox() {
 
 func (l *Loop) flush() {
 	for len(l.dirty) > 0 {
+		l.flushes++
 		l.serve(&l.dirty, (*Conn).serveOutput)
+		l.flushes++
 	}
 }
 

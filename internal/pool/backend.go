@@ -44,6 +44,7 @@ type Backend struct {
 	codec   protocol.Codec
 	log     *zap.Logger
 	stats   counters
+	load    load
 
 	link      *link        // nil while there is no connection
 	waiting   callQueue    // calls that wait for a link
@@ -84,6 +85,7 @@ func NewBackend(options *Options, target Target, codec protocol.Codec, timeout t
 // Send queues a request, to be written when the loop's iteration ends.
 func (b *Backend) Send(call *Call, wire []byte) {
 	b.stats.requests++
+	b.load.amount++
 	b.send(call, wire)
 }
 

@@ -48,6 +48,17 @@ type Reply struct {
 	last    []byte
 }
 
+// NewReply wraps an outcome that did not come straight from a backend.
+func NewReply(reply []byte, err *Error) Reply { return Reply{Err: err, last: reply} }
+
+// Bytes returns the reply in one piece.
+func (r Reply) Bytes() []byte {
+	if r.earlier == nil {
+		return r.last
+	}
+	return append(r.earlier.AppendTo(make([]byte, 0, r.Len())), r.last...)
+}
+
 // Len is the size of the reply.
 func (r Reply) Len() int {
 	if r.earlier == nil {

@@ -111,6 +111,7 @@ func (l *link) complete(call *Call, last []byte) {
 		return
 	}
 	b.stats.countReply(call, b.loop.Now()-max(call.queuedAt, l.openedAt))
+	b.load.amount += uint64(l.partial.Len()+len(last)) / bytesPerLoad
 	if l.partial.Len() == 0 {
 		call.To.Receive(Reply{last: last})
 		return

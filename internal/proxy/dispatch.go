@@ -2,30 +2,44 @@ package proxy
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 )
 
-// dispatch starts one request.
-func (s *session) dispatch(req *protocol.Request) {
+// dispatch starts one request, or reports false if it must be offered again.
+func (s *session) dispatch(req *protocol.Request) bool {
 	if s.routes != s.worker.routes {
 		s.bind()
 	}
-	switch req.Action {
-	case protocol.Forward:
+	switch {
+	case req.Action != protocol.Forward:
+		s.answerLocally(req)
+	case s.home == nil:
+		s.reject(req, protocol.ServerError, fmt.Sprintf("the routing table has no %s pool %q", s.listener.Protocol, s.listener.Pool))
+	case s.worker.loop.Now() >= s.worker.serveUntil:
+		s.reject(req, protocol.ServerError, "this proxy has lost contact with its fleet (etcd.on_detach is refuse)")
+	case slices.ContainsFunc(req.Keys, protocol.IsReserved):
+		s.reject(req, protocol.ClientError, "keys that start with "+protocol.ReservedPrefix+" are reserved for the proxy")
+	case s.routes.staged:
+		return s.forwardStaged(req)
+	default:
 		s.forward(req)
-	case protocol.Close:
+	}
+	return true
+}
+
+func (s *session) answerLocally(req *protocol.Request) {
+	if req.Action == protocol.Close {
 		s.ending = true
 		if req.Cause != "" {
 			s.logClose(closedBadInput, req.Cause)
 		}
-		fallthrough
-	default:
-		if s.home != nil {
-			s.home.stats.countLocal(req.Rejected)
-		}
-		s.answer(req.Reply)
 	}
+	if s.home != nil {
+		s.home.stats.countLocal(req.Rejected)
+	}
+	s.answer(req.Reply)
 }
 
 // bind moves the session, with nothing in flight, to the newest plan.
@@ -38,39 +52,36 @@ func (s *session) bind() {
 }
 
 func (s *session) forward(req *protocol.Request) {
-	switch {
-	case s.home == nil:
-		s.reject(req, protocol.ServerError, fmt.Sprintf("the routing table has no %s pool %q", s.listener.Protocol, s.listener.Pool))
-	case s.worker.loop.Now() >= s.worker.serveUntil:
-		s.reject(req, protocol.ServerError, "this proxy has lost contact with its fleet (etcd.on_detach is refuse)")
-	case len(req.Keys) == 0:
-		s.sendWhole(req, &s.home.servers[0])
-	case len(req.Keys) == 1:
-		s.sendWhole(req, s.routes.locate(s.home, req.Keys[0]))
-	case req.Command.Split != protocol.NoSplit:
-		s.sendSplit(req)
-	default:
-		server := s.routes.locate(s.home, req.Keys[0])
-		for _, key := range req.Keys[1:] {
-			if s.routes.locate(s.home, key) != server {
-				s.reject(req, protocol.CrossServer, "Keys in request don't hash to the same slot")
-				return
-			}
-		}
-		s.sendWhole(req, server)
+	if len(req.Keys) > 1 && req.Command.Split != protocol.NoSplit {
+		s.sendSplit(req, nil)
+		return
 	}
-}
-
-func (s *session) sendWhole(req *protocol.Request, server *serverRoute) {
+	server := s.sharedServer(req)
+	if server == nil {
+		return
+	}
 	r := s.begin(req, server.pool)
 	r.pending = 1
-	call := r.whole.prepare(r, req.Command, server)
-	if req.Command.Shape != protocol.Single {
-		for _, key := range req.Keys {
-			call.Exchange.AddKey(key)
+	r.whole.prepare(r, server, req.Keys)
+	for _, key := range req.Keys {
+		r.whole.sample(key, 0)
+	}
+	server.backend.Send(&r.whole.call, req.Wire)
+}
+
+// sharedServer returns the server of all the request's keys, or refuses it.
+func (s *session) sharedServer(req *protocol.Request) *serverRoute {
+	if len(req.Keys) == 0 {
+		return &s.home.servers[0]
+	}
+	server := s.routes.locate(s.home, req.Keys[0])
+	for _, key := range req.Keys[1:] {
+		if s.routes.locate(s.home, key) != server {
+			s.reject(req, protocol.CrossServer, "Keys in request don't hash to the same slot")
+			return nil
 		}
 	}
-	server.backend.Send(call, req.Wire)
+	return server
 }
 
 // reject refuses a request that was never sent.

@@ -26,6 +26,8 @@ type flow struct {
 	held        int // reply bytes not yet in the socket's queue
 
 	stalled     bool
+	blocked     bool // the next request is held, or waits for an earlier one on its key
+	heldSince   time.Duration
 	midRequest  bool          // part of a request has arrived
 	stalledAt   time.Duration // since when the next request has waited, or zero
 	unreadSince time.Duration // since when a full client has read nothing, or zero
@@ -40,7 +42,7 @@ func (s *session) replyBytes() int { return s.flow.held + s.conn.Out.Len() }
 // mayAdmit reports whether the client's next request can start now.
 func (s *session) mayAdmit() bool {
 	f := &s.flow
-	if s.replyBytes() >= s.worker.limits.ClientBuffer {
+	if f.blocked || s.replyBytes() >= s.worker.limits.ClientBuffer {
 		return false
 	}
 	// Requests under an older plan finish first: the next may go to another

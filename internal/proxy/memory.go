@@ -26,18 +26,33 @@ const (
 )
 
 type spares struct {
-	requests []*request
-	parts    []*part
+	requests spareList[request]
+	parts    spareList[part]
+	steps    spareList[step]
+}
+
+// spareList recycles objects, so that the request path need not allocate them.
+type spareList[T request | part | step] []*T
+
+func (l *spareList[T]) take() *T {
+	last := len(*l) - 1
+	if last < 0 {
+		return new(T)
+	}
+	spare := (*l)[last]
+	*l = (*l)[:last]
+	return spare
+}
+
+func (l *spareList[T]) give(spare *T) {
+	if len(*l) < maxSpares {
+		*l = append(*l, spare)
+	}
 }
 
 func (w *worker) newRequest() *request {
-	if last := len(w.spare.requests) - 1; last >= 0 {
-		r := w.spare.requests[last]
-		w.spare.requests = w.spare.requests[:last]
-		return r
-	}
-	r := &request{reply: w.loop.Arena.NewQueue()}
-	r.whole.call.To = &r.whole
+	r := w.spare.requests.take()
+	r.reply = w.loop.Arena.NewQueue()
 	return r
 }
 
@@ -45,28 +60,23 @@ func (w *worker) recycle(r *request) {
 	r.reply.Reset()
 	r.session, r.next, r.failure, r.failed, r.finished = nil, nil, nil, false, false
 	r.whole.call.Account, r.whole.server = nil, nil
-	if len(w.spare.requests) < maxSpares && cap(r.order) <= maxKeptKeys {
-		w.spare.requests = append(w.spare.requests, r)
+	if cap(r.order)+cap(r.guarded) <= maxKeptKeys {
+		w.spare.requests.give(r)
 	}
 }
 
 func (w *worker) newPart() *part {
-	if last := len(w.spare.parts) - 1; last >= 0 {
-		p := w.spare.parts[last]
-		w.spare.parts = w.spare.parts[:last]
-		return p
-	}
-	p := &part{reply: w.loop.Arena.NewQueue()}
-	p.call.To = p
+	p := w.spare.parts.take()
+	p.reply = w.loop.Arena.NewQueue()
 	return p
 }
 
 func (w *worker) recyclePart(p *part) {
 	p.reply.Reset()
 	p.request, p.server, p.call.Account = nil, nil, nil
-	p.positions, p.merged = p.positions[:0], 0
-	if len(w.spare.parts) < maxSpares && cap(p.positions) <= maxKeptKeys {
-		w.spare.parts = append(w.spare.parts, p)
+	p.positions, p.merged, p.claimed = p.positions[:0], 0, false
+	if cap(p.positions) <= maxKeptKeys {
+		w.spare.parts.give(p)
 	}
 }
 

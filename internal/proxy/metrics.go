@@ -40,6 +40,7 @@ type poolCounters struct {
 	rejected, errorReplies uint64
 	failures               [pool.Failures]uint64
 	duration, queueTime    stats.Histogram
+	untilSample            int // keys to let pass before the next is sampled
 }
 
 func (c *poolCounters) countLocal(rejected bool) {
@@ -79,6 +80,9 @@ func (w *worker) report(sheet *stats.Sheet) {
 	}
 	for _, backend := range w.backends {
 		backend.Report(sheet)
+	}
+	for _, feature := range w.features {
+		feature.Report(sheet)
 	}
 	if w.routes != nil {
 		for name, bound := range w.routes.byName {

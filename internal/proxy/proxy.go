@@ -21,6 +21,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/config"
 	"github.com/cacheproxy/cacheproxy/internal/netloop"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
 // Options configure a Proxy.
@@ -28,6 +29,10 @@ type Options struct {
 	Threads int
 	Limits  config.Limits
 	Log     *zap.Logger
+	// Features makes one event loop's features, from the client's side inwards.
+	Features func() []stage.Feature
+	// Sampling makes one event loop's source of samplers.
+	Sampling func() stage.Sampling
 }
 
 // Proxy is the data path of one process.
@@ -56,6 +61,12 @@ func New(options Options) (*Proxy, error) {
 		if err != nil {
 			p.stopWorkers()
 			return nil, err
+		}
+		if options.Features != nil {
+			w.features = options.Features()
+		}
+		if options.Sampling != nil {
+			w.sampling = options.Sampling()
 		}
 		p.workers = append(p.workers, w)
 		go w.loop.Run(w)

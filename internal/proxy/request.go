@@ -6,6 +6,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/buffer"
 	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
 // request is a client's place in line for one reply.
@@ -23,6 +24,8 @@ type request struct {
 	finished bool
 	reply    buffer.Queue // kept here until earlier requests have finished
 
+	guarded []uint64 // hashes of the keys that stages claimed
+
 	whole part    // the only part, unless the request is split
 	parts []*part // otherwise, one for each server
 	order []int32 // and for each key, the index of its part
@@ -30,12 +33,15 @@ type request struct {
 
 // part is what one server is asked for a request.
 type part struct {
-	call    pool.Call
-	request *request
-	server  *serverRoute
+	call     pool.Call
+	request  *request
+	server   *serverRoute
+	samples  []sample
+	onResult stage.Done // receiveResult, bound once
 
 	// Only for a split request:
 	index     int32
+	claimed   bool
 	positions []int // of its keys among the request's
 	merged    int   // items already moved to the request's reply
 	reply     buffer.Queue
@@ -76,12 +82,20 @@ func (s *session) begin(req *protocol.Request, to *poolRoutes) *request {
 	return r
 }
 
-func (p *part) prepare(r *request, command *protocol.Command, server *serverRoute) *pool.Call {
+func (p *part) prepare(r *request, server *serverRoute, keys [][]byte) {
 	p.request, p.server = r, server
-	p.call.Account = r.session
-	p.call.Lookup = command.Is(protocol.Lookup)
-	p.call.Exchange.Expect(command.Shape)
-	return &p.call
+	p.call.To, p.call.Account = p, r.session
+	expect(&p.call, r.command, keys)
+}
+
+func expect(call *pool.Call, command *protocol.Command, keys [][]byte) {
+	call.Lookup = command.Is(protocol.Lookup)
+	call.Exchange.Expect(command.Shape)
+	if command.Shape != protocol.Single {
+		for _, key := range keys {
+			call.Exchange.AddKey(key)
+		}
+	}
 }
 
 // Receive implements pool.Receiver.
@@ -100,6 +114,9 @@ func (p *part) Receive(reply pool.Reply) {
 		p.server.pool.stats.hits += uint64(exchange.Hits)
 		p.server.pool.stats.misses += uint64(exchange.Misses)
 	}
+	if len(p.samples) > 0 {
+		p.weighSamples(reply)
+	}
 	if reply.Err == nil && !r.silent && !s.dropped {
 		s.flow.noteSize(reply.Len() * r.pending)
 		if p != &r.whole {
@@ -112,6 +129,10 @@ func (p *part) Receive(reply pool.Reply) {
 			reply.MoveTo(&r.reply)
 		}
 	}
+	r.partDone()
+}
+
+func (r *request) partDone() {
 	if r.pending--; r.pending == 0 {
 		r.finish()
 	}
@@ -130,6 +151,9 @@ func (r *request) finish() {
 	if len(r.parts) > 0 {
 		r.releaseParts()
 	}
+	if len(r.guarded) > 0 {
+		r.releaseGuards()
+	}
 	r.finished = true
 	r.stats.countRouted(r, w.loop.Now()-r.since)
 
@@ -138,9 +162,7 @@ func (r *request) finish() {
 	if f.inFlight--; f.inFlight == 0 {
 		w.awaiting--
 	}
-	if s.routes.inFlight--; s.routes != w.routes && s.routes.inFlight == 0 {
-		w.retireRoutes()
-	}
+	s.routes.landed()
 	if r == s.head || f.stalled {
 		s.deliver()
 	}

@@ -1,28 +1,39 @@
 package proxy
 
 import (
+	"slices"
+
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
 // routes binds one plan to one worker's backends, and counts the requests
 // admitted under it, which is what a barrier waits for.
 type routes struct {
+	worker   *worker
 	pools    []*poolRoutes // as in the table
 	byName   map[string]*poolRoutes
+	bound    map[*routing.Pool]*poolRoutes // those, and any of other tables that stages use
+	staged   bool                          // some pool has stages
 	inFlight int
 	onAlone  func() // called once no older routes have requests in flight
 }
 
 type poolRoutes struct {
+	routes  *routes
 	table   *routing.Pool
 	servers []serverRoute // as in the table
+	stages  []stage.Stage
+	chain   stage.Handler
+	sampler stage.Sampler // nil if the pool is not sampled
 	stats   *poolCounters
 }
 
 type serverRoute struct {
 	pool    *poolRoutes
+	index   int
 	backend *pool.Backend
 	part    *part // while a request is being split, its part for this server
 }
@@ -38,23 +49,56 @@ func (r *routes) locate(home *poolRoutes, key []byte) *serverRoute {
 // apply switches to a new plan. Connections and counters carry over wherever
 // the server or pool stays the same.
 func (w *worker) apply(view *plan.View, drained func()) {
-	next := &routes{byName: map[string]*poolRoutes{}, onAlone: drained}
+	next := &routes{worker: w, byName: map[string]*poolRoutes{}, bound: map[*routing.Pool]*poolRoutes{}, onAlone: drained}
 	for _, table := range view.Table.Pools {
-		bound := &poolRoutes{table: table, stats: &poolCounters{}}
+		bound := next.bindPool(table)
+		bound.stats = &poolCounters{}
 		if w.routes != nil && w.routes.byName[table.Name] != nil {
 			bound.stats = w.routes.byName[table.Name].stats
 		}
-		for _, server := range table.Servers {
-			bound.servers = append(bound.servers, serverRoute{pool: bound, backend: w.backendFor(table, server)})
-		}
 		next.pools = append(next.pools, bound)
 		next.byName[table.Name] = bound
+	}
+	for _, bound := range next.pools {
+		bound.chainStages(view)
 	}
 	if w.routes != nil {
 		w.outgoing = append(w.outgoing, w.routes)
 	}
 	w.routes = next
 	w.retireRoutes()
+	w.releaseHeld()
+}
+
+func (r *routes) bindPool(table *routing.Pool) *poolRoutes {
+	bound := r.bound[table]
+	if bound == nil {
+		bound = &poolRoutes{routes: r, table: table}
+		for index, server := range table.Servers {
+			bound.servers = append(bound.servers, serverRoute{pool: bound, index: index, backend: r.worker.backendFor(table, server)})
+		}
+		r.bound[table] = bound
+	}
+	return bound
+}
+
+func (p *poolRoutes) chainStages(view *plan.View) {
+	p.chain = p
+	if sampling := p.routes.worker.sampling; sampling != nil {
+		p.sampler = sampling(p.table)
+	}
+	for _, feature := range slices.Backward(p.routes.worker.features) {
+		if st := feature.Bind(p.routes, view, p.table, p.chain); st != nil {
+			p.stages, p.chain, p.routes.staged = append(p.stages, st), st, true
+		}
+	}
+}
+
+// landed notes that something admitted under these routes has finished.
+func (r *routes) landed() {
+	if r.inFlight--; r.inFlight == 0 && r != r.worker.routes {
+		r.worker.retireRoutes()
+	}
 }
 
 func (w *worker) backendFor(table *routing.Pool, server routing.Server) *pool.Backend {
@@ -93,7 +137,7 @@ func (r *routes) announceAlone() {
 
 func (w *worker) closeUnusedBackends() {
 	used := map[*pool.Backend]bool{}
-	for _, bound := range w.routes.pools {
+	for _, bound := range w.routes.bound {
 		for _, server := range bound.servers {
 			used[server.backend] = true
 		}

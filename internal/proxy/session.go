@@ -32,12 +32,14 @@ type session struct {
 
 	head, tail *request // not yet delivered, in the order asked
 	queued     int
+	guards     int // keys of claimed requests in flight
 	flow       flow
 
-	timer   netloop.Timer
-	sendBy  time.Duration // when delayed replies must go; zero if there are none
-	ending  bool          // takes no more requests
-	dropped bool          // takes no more replies either
+	timer     netloop.Timer
+	sendBy    time.Duration // when delayed replies must go; zero if there are none
+	receiving bool          // inside Receive, which decides about the socket when it is done
+	ending    bool          // takes no more requests
+	dropped   bool          // takes no more replies either
 }
 
 func (w *worker) openSession(socket *netloop.Socket, listener *config.Listener, peer net.Addr) {
@@ -56,23 +58,27 @@ func (w *worker) openSession(socket *netloop.Socket, listener *config.Listener, 
 // in the input, so a stalled client is held back by TCP and costs no queue.
 func (s *session) Receive(in []byte) (consumed int) {
 	req := &s.worker.parsed
+	s.receiving = true
 	for consumed < len(in) && !s.ending {
 		if !s.mayAdmit() {
 			s.stall()
 			break
 		}
+		before := s.parser
 		n := s.codec.Parse(&s.parser, in[consumed:], req)
-		consumed += n
-		if req.Action == protocol.Incomplete {
-			if n == 0 {
-				break
-			}
-			continue
+		if req.Action != protocol.Incomplete && !s.dispatch(req) {
+			s.parser = before
+			s.stall()
+			break
 		}
-		s.dispatch(req)
+		if n == 0 {
+			break
+		}
+		consumed += n
 	}
+	s.receiving = false
 	if !s.flow.stalled {
-		s.flow.stalledAt = 0
+		s.flow.stalledAt, s.flow.heldSince = 0, 0
 	}
 	if s.ending {
 		consumed = len(in)
@@ -97,7 +103,7 @@ func (s *session) deliver() {
 	if s.head == nil {
 		s.tail = nil
 	}
-	if s.dropped {
+	if s.dropped || s.receiving {
 		return
 	}
 	switch unsent := s.conn.Out.Len(); {

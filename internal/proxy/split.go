@@ -5,25 +5,38 @@ import (
 )
 
 // sendSplit asks each server for its own keys. The parts are separate commands,
-// so the whole is not atomic; if any fails, the client gets one error.
-func (s *session) sendSplit(req *protocol.Request) {
+// so the whole is not atomic; if any fails, the client gets one error. claimed,
+// unless nil, marks the keys that go through stages, each in a part of its own.
+func (s *session) sendSplit(req *protocol.Request, claimed []bool) {
 	w := s.worker
 	var r *request
+	var written map[string]*part // a write that repeats a key must stay in order
+	if claimed != nil && req.Command.Is(protocol.Write) {
+		written = map[string]*part{}
+	}
 	for position, key := range req.Keys {
 		server := s.routes.locate(s.home, key)
 		if r == nil {
 			r = s.begin(req, server.pool)
 		}
-		p := server.part
-		if p == nil || len(p.positions) == req.Command.MaxKeys {
-			p = r.addPart(server)
+		var p *part
+		if claimed == nil || !claimed[position] {
+			p = r.partFor(server, server.part)
 			server.part = p
+		} else {
+			p = r.partFor(server, written[string(key)])
+			p.claimed = true
+			r.guard(key)
+			if written != nil {
+				written[string(key)] = p
+			}
 		}
+		p.sample(key, len(p.positions))
 		p.positions = append(p.positions, position)
 		p.call.Exchange.AddKey(key)
 		r.order = append(r.order, p.index)
 	}
-	r.pending = len(r.parts)
+	r.pending = len(r.parts) + 1 // a stage may answer at once
 	for _, p := range r.parts {
 		p.server.part = nil
 		wire := req.Wire
@@ -31,16 +44,25 @@ func (s *session) sendSplit(req *protocol.Request) {
 			w.scratch = s.codec.AppendSubset(w.scratch[:0], req, p.positions)
 			wire = w.scratch
 		}
-		p.server.backend.Send(&p.call, wire)
+		if p.claimed {
+			p.runStages(wire)
+		} else {
+			p.server.backend.Send(&p.call, wire)
+		}
 	}
 	if cap(w.scratch) > maxKeptScratch {
 		w.scratch = nil
 	}
+	r.partDone()
 }
 
-func (r *request) addPart(server *serverRoute) *part {
+// partFor returns open if it has room for another key, and otherwise a new part.
+func (r *request) partFor(server *serverRoute, open *part) *part {
+	if open != nil && len(open.positions) != r.command.MaxKeys {
+		return open
+	}
 	p := r.session.worker.newPart()
-	p.prepare(r, r.command, server)
+	p.prepare(r, server, nil)
 	p.index = int32(len(r.parts))
 	r.parts = append(r.parts, p)
 	return p

@@ -13,6 +13,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
+	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
 const (
@@ -31,6 +32,9 @@ type worker struct {
 	log         *zap.Logger
 	loop        *netloop.Loop
 	codecs      map[protocol.Name]protocol.Codec
+	opCodecs    map[protocol.Name]protocol.Codec // leave the request being dispatched intact
+	features    []stage.Feature
+	sampling    stage.Sampling
 	poolOptions pool.Options
 
 	routes     *routes   // admits new requests
@@ -40,6 +44,13 @@ type worker struct {
 	awaiting   int // sessions with a request in flight
 	serveUntil time.Duration
 	draining   bool
+
+	guards    map[guardKey]guard // bounded by the keys of requests in flight
+	held      map[*session]struct{}
+	holdTimer netloop.Timer
+	access    stage.Access
+	claimed   []bool // for each key of the request being dispatched
+	reparsed  protocol.Request
 
 	parsed  protocol.Request // the request being dispatched
 	scratch []byte           // for a message that is copied at once
@@ -54,25 +65,33 @@ func newWorker(p *Proxy) (*worker, error) {
 		return nil, err
 	}
 	limits := &p.limits
-	values := protocol.Limits{MaxValueSize: limits.MaxValueSize, MaxRequestSize: limits.MaxRequestSize, MaxArguments: limits.MaxArguments}
-	items := values
-	items.MaxValueSize = limits.MaxItemSize
 	w := &worker{
-		proxy:  p,
-		limits: limits,
-		log:    p.log,
-		loop:   loop,
-		codecs: map[protocol.Name]protocol.Codec{protocol.Redis: resp.NewCodec(values), protocol.Memcached: memcache.NewCodec(items)},
+		proxy:    p,
+		limits:   limits,
+		log:      p.log,
+		loop:     loop,
+		codecs:   newCodecs(limits),
+		opCodecs: newCodecs(&config.Limits{MaxValueSize: math.MaxInt32, MaxItemSize: math.MaxInt32, MaxRequestSize: math.MaxInt32, MaxArguments: math.MaxInt32}),
 		poolOptions: pool.Options{
 			Loop: loop, Log: p.log, Resolver: net.DefaultResolver,
 			MaxUnsent: limits.ProcessBuffer / 4, MaxReplySize: limits.MaxRequestSize,
 		},
 		backends: map[pool.Target]*pool.Backend{},
 		sessions: map[*session]struct{}{},
+		guards:   map[guardKey]guard{},
+		held:     map[*session]struct{}{},
 	}
 	w.serveUntil = math.MaxInt64
 	w.memory.trim.Fire = w.trimMemory
+	w.holdTimer.Fire = w.releaseHeld
 	return w, nil
+}
+
+func newCodecs(limits *config.Limits) map[protocol.Name]protocol.Codec {
+	values := protocol.Limits{MaxValueSize: limits.MaxValueSize, MaxRequestSize: limits.MaxRequestSize, MaxArguments: limits.MaxArguments}
+	items := values
+	items.MaxValueSize = limits.MaxItemSize
+	return map[protocol.Name]protocol.Codec{protocol.Redis: resp.NewCodec(values), protocol.Memcached: memcache.NewCodec(items)}
 }
 
 // EndIteration implements netloop.Owner.

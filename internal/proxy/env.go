@@ -1,0 +1,92 @@
+package proxy
+
+import (
+	"bytes"
+	"slices"
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/netloop"
+	"github.com/cacheproxy/cacheproxy/internal/pool"
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/stage"
+)
+
+// This file is the proxy as stages see it: routes is their stage.Env, and
+// serverRoute their stage.Server.
+
+func (r *routes) Now() time.Duration { return r.worker.loop.Now() }
+func (r *routes) Iteration() uint64  { return r.worker.loop.Flushes() }
+
+func (r *routes) After(delay time.Duration, task func()) {
+	r.inFlight++
+	r.worker.loop.Schedule(&netloop.Timer{Fire: func() {
+		task()
+		r.landed()
+	}}, r.Now()+delay)
+}
+
+func (r *routes) Server(table *routing.Pool, index int) stage.Server {
+	return &r.bindPool(table).servers[index]
+}
+
+func (r *routes) Derive(from *stage.Op, wire []byte) *stage.Op {
+	return r.worker.newOp(from.Route, from.Client, wire)
+}
+
+// newOp parses a copy of wire, so that the op borrows nothing.
+func (w *worker) newOp(route stage.Route, client stage.Client, wire []byte) *stage.Op {
+	var state protocol.ParseState
+	req := &w.reparsed
+	wire = bytes.Clone(wire)
+	w.opCodecs[route.Pool.Protocol].Parse(&state, wire, req)
+	words := slices.Concat(req.Args, req.Keys)
+	return &stage.Op{
+		Route: route, Client: client, Command: req.Command, Wire: wire,
+		Args: words[:len(req.Args):len(req.Args)], Keys: words[len(req.Args):],
+	}
+}
+
+// Handle is the end of every chain.
+func (p *poolRoutes) Handle(op *stage.Op, done stage.Done) { p.servers[op.Owner].Forward(op, done) }
+
+func (s *serverRoute) Load() uint64    { return s.backend.Load() }
+func (s *serverRoute) Available() bool { return s.backend.Available() }
+
+func (s *serverRoute) Forward(op *stage.Op, done stage.Done) {
+	call := s.newStep(op.Client, done)
+	expect(call, op.Command, op.Keys)
+	s.backend.Send(call, op.Wire)
+}
+
+func (s *serverRoute) Send(client stage.Client, wire []byte, shape protocol.Shape, done stage.Done) {
+	call := s.newStep(client, done)
+	call.Lookup = false
+	call.Exchange.Expect(shape)
+	s.backend.Send(call, wire)
+}
+
+// step is one backend request that a stage made.
+type step struct {
+	call   pool.Call
+	routes *routes
+	done   stage.Done
+}
+
+func (s *serverRoute) newStep(client stage.Client, done stage.Done) *pool.Call {
+	r := s.pool.routes
+	st := r.worker.spare.steps.take()
+	st.routes, st.done = r, done
+	st.call.To, st.call.Account = st, client.Account
+	r.inFlight++
+	return &st.call
+}
+
+// Receive implements pool.Receiver.
+func (st *step) Receive(reply pool.Reply) {
+	r := st.routes
+	st.done(stage.Result{Reply: reply.Bytes(), Failed: reply.Err == nil && st.call.Exchange.Failed, Err: reply.Err})
+	st.routes, st.done, st.call.Account = nil, nil, nil
+	r.worker.spare.steps.give(st)
+	r.landed()
+}

@@ -1,0 +1,162 @@
+package proxy
+
+import (
+	"hash/maphash"
+
+	"github.com/cacheproxy/cacheproxy/internal/pool"
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/stage"
+)
+
+// guardKey is a key on which a session has a claimed request in flight. Two
+// keys with one hash only wait for each other needlessly.
+type guardKey struct {
+	session *session
+	hash    uint64
+}
+
+type guard struct {
+	holders int
+	written bool
+}
+
+var guardSeed = maphash.MakeSeed()
+
+func (s *session) guardKey(key []byte) guardKey { return guardKey{s, maphash.Bytes(guardSeed, key)} }
+
+// forwardStaged is forward under a plan that has stages. It reports false if the
+// request must wait, and be offered again.
+func (s *session) forwardStaged(req *protocol.Request) bool {
+	verdict := s.screen(req)
+	if verdict == stage.Hold {
+		return s.hold(req)
+	}
+	s.flow.heldSince = 0
+	if s.guards > 0 && s.overtakes(req) {
+		s.flow.blocked = true
+		return false
+	}
+	switch {
+	case verdict == stage.Pass:
+		s.forward(req)
+	case len(req.Keys) > 1 && req.Command.Split != protocol.NoSplit:
+		s.sendSplit(req, s.worker.claimed)
+	default:
+		if server := s.sharedServer(req); server != nil {
+			r := s.begin(req, server.pool)
+			r.pending = 1
+			r.whole.prepare(r, server, req.Keys)
+			for _, key := range req.Keys {
+				r.guard(key)
+				r.whole.sample(key, 0)
+			}
+			r.whole.runStages(req.Wire)
+		}
+	}
+	return true
+}
+
+// screen asks the stages about each key, and notes in the worker which ones
+// they claim.
+func (s *session) screen(req *protocol.Request) stage.Verdict {
+	w := s.worker
+	strongest := stage.Pass
+	w.claimed = w.claimed[:0]
+	for _, key := range req.Keys {
+		server := s.routes.locate(s.home, key)
+		w.access = stage.Access{Route: s.routeTo(server), Command: req.Command, Key: key}
+		verdict := stage.Pass
+		for _, st := range server.pool.stages {
+			verdict = max(verdict, st.Screen(&w.access))
+		}
+		w.claimed = append(w.claimed, verdict != stage.Pass)
+		strongest = max(strongest, verdict)
+	}
+	return strongest
+}
+
+func (s *session) routeTo(server *serverRoute) stage.Route {
+	return stage.Route{Home: s.home.table, Pool: server.pool.table, Owner: server.index}
+}
+
+// hold parks the session until the plan changes. Once the timeout has passed it
+// fails this request, and any other held one already waiting behind it.
+func (s *session) hold(req *protocol.Request) (consumed bool) {
+	w, f := s.worker, &s.flow
+	if f.heldSince == 0 {
+		f.heldSince = w.loop.Now()
+	}
+	deadline := f.heldSince + s.home.table.Timeout
+	if w.loop.Now() >= deadline {
+		s.reject(req, protocol.ServerError, "timed out waiting for the key to change servers; the request was not sent")
+		return true
+	}
+	f.blocked = true
+	w.held[s] = struct{}{}
+	w.loop.ScheduleBy(&w.holdTimer, deadline)
+	return false
+}
+
+// releaseHeld offers every held request again.
+func (w *worker) releaseHeld() {
+	for s := range w.held {
+		s.flow.blocked = false
+		s.resumeIfAble()
+	}
+	clear(w.held)
+}
+
+// overtakes reports whether req could pass a claimed request on the same key.
+func (s *session) overtakes(req *protocol.Request) bool {
+	for _, key := range req.Keys {
+		if g := s.worker.guards[s.guardKey(key)]; g.written || g.holders > 0 && req.Command.Is(protocol.Write) {
+			return true
+		}
+	}
+	return false
+}
+
+func (r *request) guard(key []byte) {
+	s := r.session
+	id := s.guardKey(key)
+	s.worker.guards[id] = guard{holders: s.worker.guards[id].holders + 1, written: r.command.Is(protocol.Write)}
+	r.guarded = append(r.guarded, id.hash)
+	s.guards++
+}
+
+func (r *request) releaseGuards() {
+	s := r.session
+	for _, hash := range r.guarded {
+		id := guardKey{s, hash}
+		g := s.worker.guards[id]
+		if g.holders--; g.holders == 0 {
+			delete(s.worker.guards, id)
+			s.flow.blocked = false
+		} else {
+			s.worker.guards[id] = g
+		}
+	}
+	s.guards -= len(r.guarded)
+	r.guarded = r.guarded[:0]
+}
+
+// runStages sends a part down its pool's chain.
+func (p *part) runStages(wire []byte) {
+	s := p.request.session
+	if p.onResult == nil {
+		p.onResult = p.receiveResult
+	}
+	op := s.worker.newOp(s.routeTo(p.server), stage.Client{Account: s}, wire)
+	p.server.pool.chain.Handle(op, p.onResult)
+}
+
+// receiveResult scans a stage's reply as if the owner had sent it.
+func (p *part) receiveResult(result stage.Result) {
+	if result.Err == nil {
+		n, done, err := p.request.session.codec.Scan(&p.call.Exchange, result.Reply)
+		if err != nil || !done || n != len(result.Reply) {
+			result.Err = &pool.Error{Failure: pool.Disconnected, Message: "a backend holds a damaged copy of the reply"}
+		}
+	}
+	p.Receive(pool.NewReply(result.Reply, result.Err))
+}

@@ -1,0 +1,136 @@
+// Package stage is the seam between the request path and the features that turn
+// one client request into several steps, such as copying a hot key.
+//
+// For each plan, each event loop chains the stages that a pool needs, usually
+// none. A request whose keys no stage claims goes straight to its server. A
+// claimed one becomes an Op and passes down the whole chain, whose last link
+// sends it to its owner:
+//
+//	session ─▶ stage ─▶ stage ─▶ owner
+//	             └─ Server.Send, for steps of its own
+//
+// The proxy keeps each connection's order: a claimed key's request waits for
+// that connection's earlier claimed ones, and holds back later ones, unless both
+// only read. So a stage that serves a key's reads anywhere but from its owner
+// must claim its writes too.
+//
+// Everything here runs on one event loop and must not block.
+package stage
+
+import (
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/pool"
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/stats"
+)
+
+// A Feature belongs to one event loop, and outlives plans.
+type Feature interface {
+	// Bind returns the feature's stage for a pool of view.Table, or nil if it has
+	// nothing to do there. Stages of older plans go on until their ops finish.
+	Bind(env Env, view *plan.View, pool *routing.Pool, next Handler) Stage
+	// Report adds the feature's counters to a scrape.
+	Report(sheet *stats.Sheet)
+}
+
+// A Stage is a feature at work on one pool under one plan.
+type Stage interface {
+	// Screen is asked about every key routed to the pool, perhaps more than
+	// once. It must be quick, allocate nothing and change nothing.
+	Screen(access *Access) Verdict
+	// Handle also gets ops that only another stage claimed, and passes them on.
+	Handler
+}
+
+// A Handler runs an op and calls done exactly once, perhaps before it returns.
+type Handler interface {
+	Handle(op *Op, done Done)
+}
+
+// Verdict is what a stage wants done with a key. The strongest wins.
+type Verdict uint8
+
+const (
+	// Pass leaves the key to the plain path.
+	Pass Verdict = iota
+	// Claim sends the request down the chain.
+	Claim
+	// Hold keeps the request waiting for another plan, up to the pool's timeout.
+	// It is not in flight meanwhile, so it delays no barrier.
+	Hold
+)
+
+// Route is where the table in force sends a key.
+type Route struct {
+	Home  *routing.Pool // the listener's pool
+	Pool  *routing.Pool // after following prefixes
+	Owner int           // index in Pool.Servers
+}
+
+// Access is one key of a request that is about to be dispatched.
+type Access struct {
+	Route
+	Command *protocol.Command
+	Key     []byte
+}
+
+// Op is a claimed request. It owns its bytes, and nobody changes them. A command
+// that splits is narrowed to one key, which a write may repeat; any other has
+// all its keys on one owner.
+type Op struct {
+	Route
+	Command *protocol.Command
+	Args    [][]byte
+	Keys    [][]byte
+	Wire    []byte
+	Client  Client
+}
+
+// Client is what a backend needs to know of the client that a step is for.
+type Client struct {
+	Account pool.Account // pays for large replies; nil for the proxy's own work
+}
+
+// Done takes the outcome of an op or a step.
+type Done func(Result)
+
+// Result is a whole reply, or the reason there is none.
+type Result struct {
+	Reply  []byte // valid only until Done returns
+	Failed bool   // Reply is an error reply
+	Err    *pool.Error
+}
+
+// Env is one event loop under one plan. Whatever is started through it counts
+// as in flight for that plan's barrier, even after the client has its answer.
+type Env interface {
+	// Now is monotonic, and the same for all loops of the process.
+	Now() time.Duration
+	// Iteration changes whenever the requests queued so far may have been sent.
+	Iteration() uint64
+	// After runs task on the loop, to within a millisecond.
+	After(delay time.Duration, task func())
+	// Server returns a pool's server. Only during Bind may the pool be of another
+	// table than the one in force.
+	Server(pool *routing.Pool, index int) Server
+	// Derive makes an op for another request on the same route and for the same
+	// client. wire, which is copied, must be one that the proxy would forward.
+	Derive(from *Op, wire []byte) *Op
+}
+
+// Server is this loop's connection to one server. What is sent for one client
+// arrives in order. done is never called from within a send.
+type Server interface {
+	// Forward sends an op as it is.
+	Forward(op *Op, done Done)
+	// Send sends a request that draws one reply, of a shape that needs no keys.
+	// It copies wire.
+	Send(client Client, wire []byte, shape protocol.Shape, done Done)
+	// Load grows with the requests and bytes that this loop recently gave it.
+	Load() uint64
+	// Available is false while the server is known to be out of reach.
+	Available() bool
+}
