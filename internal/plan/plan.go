@@ -22,6 +22,8 @@ type Plan struct {
 	Routing Document `json:"routing"`
 	// Rejection is set while the newest document is not the one in force.
 	Rejection *Rejection `json:"rejection,omitempty"`
+
+	HotKeys []HotKey `json:"hot_keys,omitempty"`
 }
 
 // A Document is one version of the routing document. The zero Document stands

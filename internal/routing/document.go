@@ -30,6 +30,9 @@ type poolSpec struct {
 	Timeout   time.Duration     `yaml:"timeout" default:"1s" min:"1ms" max:"24h"`
 	Servers   []serverSpec      `yaml:"servers" required:"true"`
 	Prefixes  map[string]string `yaml:"prefixes"`
+	HotKeys   HotKeys           `yaml:"hot_keys"`
+	NearCache *NearCache        `yaml:"near_cache"`
+	Stampede  stampedeSpec      `yaml:"stampede"`
 }
 
 type serverSpec struct {
@@ -92,7 +95,7 @@ func newPool(name string, spec poolSpec, at yamlfile.Position) (*Pool, error) {
 	if pool.placer, err = newPlacer(spec, pool.Servers, at.Key("servers")); err != nil {
 		return nil, err
 	}
-	return pool, nil
+	return pool, pool.setHotKeyPolicy(spec, at)
 }
 
 func newServers(pool poolSpec, list yamlfile.Position) ([]Server, error) {

@@ -38,6 +38,9 @@ type Pool struct {
 	Placement Placement
 	Timeout   time.Duration // for each request
 	Servers   []Server      // in the document's order
+	HotKeys   HotKeys
+	NearCache *NearCache // nil if off
+	Stampede  Stampede
 
 	prefixes *prefixes // nil if there are none
 	hashTag  string    // an opening and a closing byte, or empty

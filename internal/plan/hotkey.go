@@ -1,0 +1,34 @@
+package plan
+
+// A HotKey is a key that draws much of its pool's load.
+type HotKey struct {
+	Pool string `json:"pool"` // the one that holds it, after prefixes
+	Key  []byte `json:"key"`
+	// WriteHot marks a key that is written too often for any cache to help.
+	WriteHot bool `json:"write_hot,omitempty"`
+	// Copies is empty for a key that is only reported.
+	Copies []Copy `json:"copies,omitempty"`
+}
+
+// A Copy is one more place to read a hot key from. Each has its own life, so a
+// key gains and loses copies while the others stay in use.
+type Copy struct {
+	Server string `json:"server"`
+	// Promotion is unique to this copy's life and is part of its name, so a key
+	// that cools and heats again never meets an earlier copy.
+	Promotion string    `json:"promotion"`
+	State     CopyState `json:"state"`
+}
+
+// A CopyState is a step in a copy's life. Writes clear the copy in all of them.
+// A barrier follows each, so no proxy reads a copy that another does not clear.
+type CopyState string
+
+const (
+	// CopyAnnounced is not read yet.
+	CopyAnnounced CopyState = "announced"
+	// CopyActive is read and filled.
+	CopyActive CopyState = "active"
+	// CopyRetiring is no longer read, and leaves the plan next.
+	CopyRetiring CopyState = "retiring"
+)
