@@ -24,7 +24,7 @@ func (s *session) dispatch(req *protocol.Request) bool {
 	case s.routes.staged:
 		return s.forwardStaged(req)
 	default:
-		s.forward(req)
+		s.forward(req, nil)
 	}
 	return true
 }
@@ -51,9 +51,11 @@ func (s *session) bind() {
 	}
 }
 
-func (s *session) forward(req *protocol.Request) {
+// forward sends a request to its servers. claimed, unless nil, marks the keys
+// that go through stages.
+func (s *session) forward(req *protocol.Request, claimed []bool) {
 	if len(req.Keys) > 1 && req.Command.Split != protocol.NoSplit {
-		s.sendSplit(req, nil)
+		s.sendSplit(req, claimed)
 		return
 	}
 	server := s.sharedServer(req)
@@ -63,10 +65,14 @@ func (s *session) forward(req *protocol.Request) {
 	r := s.begin(req, server.pool)
 	r.pending = 1
 	r.whole.prepare(r, server, req.Keys)
+	r.whole.claimed = claimed != nil
 	for _, key := range req.Keys {
 		r.whole.sample(key, 0)
+		if claimed != nil {
+			r.guard(key)
+		}
 	}
-	server.backend.Send(&r.whole.call, req.Wire)
+	r.whole.send(req.Wire)
 }
 
 // sharedServer returns the server of all the request's keys, or refuses it.

@@ -4,11 +4,13 @@ import "time"
 
 // A backend connection is shared, so the proxy must take every reply as it
 // comes, whether or not the client reads. The only brake is on asking: a client
-// may have a window of requests in flight, which narrows as its values grow.
+// may wait for a window of values, which opens as replies come and narrows as
+// they grow.
 const (
 	firstWindow = 32
-	maxWindow   = 128
+	maxWindow   = 1024
 	windowBytes = 8 << 20
+	maxInFlight = 128 // requests
 
 	// maxQueued bounds the requests that wait their turn behind a slow one.
 	maxQueued = 4096
@@ -20,10 +22,12 @@ const (
 
 // flow is the state of one client's back-pressure.
 type flow struct {
-	inFlight    int
+	inFlight    int // requests
+	awaited     int // values that they ask for
 	window      int
-	typicalSize int // of a recent request or reply; rises at once, falls slowly
-	held        int // reply bytes not yet in the socket's queue
+	typicalSize int      // of a recent value; rises at once, falls slowly
+	paced       *request // a long multi-get that has parts left to send
+	held        int      // reply bytes not yet in the socket's queue
 
 	stalled     bool
 	blocked     bool // the next request is held, or waits for an earlier one on its key
@@ -37,6 +41,8 @@ func (f *flow) noteSize(bytes int) {
 	f.typicalSize = max(bytes, f.typicalSize-f.typicalSize/16)
 }
 
+func (f *flow) hasRoom() bool { return f.awaited < f.window && f.awaited*f.typicalSize < windowBytes }
+
 func (s *session) replyBytes() int { return s.flow.held + s.conn.Out.Len() }
 
 // mayAdmit reports whether the client's next request can start now.
@@ -48,7 +54,7 @@ func (s *session) mayAdmit() bool {
 	// Requests under an older plan finish first: the next may go to another
 	// server, and would overtake them.
 	return f.inFlight == 0 || s.routes == s.worker.routes &&
-		f.inFlight < f.window && f.inFlight*f.typicalSize < windowBytes && s.queued < maxQueued
+		f.hasRoom() && f.inFlight < maxInFlight && f.paced == nil && s.queued < maxQueued
 }
 
 func (s *session) stall() {

@@ -74,7 +74,7 @@ func (w *worker) newPart() *part {
 func (w *worker) recyclePart(p *part) {
 	p.reply.Reset()
 	p.request, p.server, p.call.Account = nil, nil, nil
-	p.positions, p.merged, p.claimed = p.positions[:0], 0, false
+	p.positions, p.samples, p.merged = p.positions[:0], p.samples[:0], 0
 	if cap(p.positions) <= maxKeptKeys {
 		w.spare.parts.give(p)
 	}

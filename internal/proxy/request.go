@@ -29,6 +29,9 @@ type request struct {
 	whole part    // the only part, unless the request is split
 	parts []*part // otherwise, one for each server
 	order []int32 // and for each key, the index of its part
+
+	unsent  [][]byte // the requests of the last parts, while they are paced
+	sending bool     // inside sendPaced
 }
 
 // part is what one server is asked for a request.
@@ -36,12 +39,12 @@ type part struct {
 	call     pool.Call
 	request  *request
 	server   *serverRoute
+	claimed  bool
 	samples  []sample
 	onResult stage.Done // receiveResult, bound once
 
 	// Only for a split request:
 	index     int32
-	claimed   bool
 	positions []int // of its keys among the request's
 	merged    int   // items already moved to the request's reply
 	reply     buffer.Queue
@@ -77,15 +80,28 @@ func (s *session) begin(req *protocol.Request, to *poolRoutes) *request {
 		s.worker.awaiting++
 	}
 	f.inFlight++
-	f.noteSize(len(req.Wire))
+	f.noteSize(len(req.Wire) / max(len(req.Keys), 1))
 	s.routes.inFlight++
 	return r
 }
 
 func (p *part) prepare(r *request, server *serverRoute, keys [][]byte) {
-	p.request, p.server = r, server
+	p.request, p.server, p.claimed = r, server, false
 	p.call.To, p.call.Account = p, r.session
 	expect(&p.call, r.command, keys)
+}
+
+// values is how many the part asks for, counting any other reply as one.
+func (p *part) values() int { return max(p.call.Exchange.Keys, 1) }
+
+// send starts the part, through the stages if they claimed it.
+func (p *part) send(wire []byte) {
+	p.request.session.flow.awaited += p.values()
+	if p.claimed {
+		p.runStages(wire)
+	} else {
+		p.server.backend.Send(&p.call, wire)
+	}
 }
 
 func expect(call *pool.Call, command *protocol.Command, keys [][]byte) {
@@ -103,6 +119,9 @@ func (p *part) Receive(reply pool.Reply) {
 	r := p.request
 	s := r.session
 	exchange := &p.call.Exchange
+	values := p.values()
+	s.flow.awaited -= values
+	s.flow.window = min(s.flow.window+values, maxWindow)
 	switch {
 	case reply.Err != nil:
 		if r.failure == nil {
@@ -118,7 +137,7 @@ func (p *part) Receive(reply pool.Reply) {
 		p.weighSamples(reply)
 	}
 	if reply.Err == nil && !r.silent && !s.dropped {
-		s.flow.noteSize(reply.Len() * r.pending)
+		s.flow.noteSize(reply.Len() / values)
 		if p != &r.whole {
 			s.flow.held += reply.Len()
 			reply.MoveTo(&p.reply)
@@ -128,6 +147,9 @@ func (p *part) Receive(reply pool.Reply) {
 			s.flow.held += reply.Len()
 			reply.MoveTo(&r.reply)
 		}
+	}
+	if r == s.flow.paced && !r.sending {
+		r.sendPaced()
 	}
 	r.partDone()
 }
@@ -158,7 +180,6 @@ func (r *request) finish() {
 	r.stats.countRouted(r, w.loop.Now()-r.since)
 
 	f := &s.flow
-	f.window = min(f.window+1, maxWindow)
 	if f.inFlight--; f.inFlight == 0 {
 		w.awaiting--
 	}

@@ -1,14 +1,30 @@
 package proxy
 
 import (
+	"bytes"
+	"cmp"
+
+	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 )
 
+// A multi-get of more than pacedKeys could make a server build gigabytes of reply
+// while every client waits, so it goes in small parts, as the window allows.
+const (
+	pacedKeys     = 128
+	pacedPartKeys = 32
+)
+
 // sendSplit asks each server for its own keys. The parts are separate commands,
-// so the whole is not atomic; if any fails, the client gets one error. claimed,
-// unless nil, marks the keys that go through stages, each in a part of its own.
+// so the whole is not atomic; if any fails, the client gets one error. Each
+// claimed key has a part of its own.
 func (s *session) sendSplit(req *protocol.Request, claimed []bool) {
 	w := s.worker
+	partKeys := cmp.Or(req.Command.MaxKeys, len(req.Keys))
+	paced := req.Command.Split == protocol.SplitItems && len(req.Keys) > pacedKeys
+	if paced {
+		partKeys = min(partKeys, pacedPartKeys)
+	}
 	var r *request
 	var written map[string]*part // a write that repeats a key must stay in order
 	if claimed != nil && req.Command.Is(protocol.Write) {
@@ -21,10 +37,10 @@ func (s *session) sendSplit(req *protocol.Request, claimed []bool) {
 		}
 		var p *part
 		if claimed == nil || !claimed[position] {
-			p = r.partFor(server, server.part)
+			p = r.partFor(server, server.part, partKeys)
 			server.part = p
 		} else {
-			p = r.partFor(server, written[string(key)])
+			p = r.partFor(server, written[string(key)], partKeys)
 			p.claimed = true
 			r.guard(key)
 			if written != nil {
@@ -33,7 +49,9 @@ func (s *session) sendSplit(req *protocol.Request, claimed []bool) {
 		}
 		p.sample(key, len(p.positions))
 		p.positions = append(p.positions, position)
-		p.call.Exchange.AddKey(key)
+		if req.Command.Shape != protocol.Single {
+			p.call.Exchange.AddKey(key)
+		}
 		r.order = append(r.order, p.index)
 	}
 	r.pending = len(r.parts) + 1 // a stage may answer at once
@@ -44,11 +62,15 @@ func (s *session) sendSplit(req *protocol.Request, claimed []bool) {
 			w.scratch = s.codec.AppendSubset(w.scratch[:0], req, p.positions)
 			wire = w.scratch
 		}
-		if p.claimed {
-			p.runStages(wire)
+		if paced {
+			r.unsent = append(r.unsent, bytes.Clone(wire))
 		} else {
-			p.server.backend.Send(&p.call, wire)
+			p.send(wire)
 		}
+	}
+	if paced {
+		s.flow.paced = r
+		r.sendPaced()
 	}
 	if cap(w.scratch) > maxKeptScratch {
 		w.scratch = nil
@@ -56,9 +78,30 @@ func (s *session) sendSplit(req *protocol.Request, claimed []bool) {
 	r.partDone()
 }
 
+// sendPaced sends the next parts, and gives up on the rest after a failure.
+func (r *request) sendPaced() {
+	s := r.session
+	if r.failure == nil && !s.Charge(0) {
+		r.failure = errReplyTooLarge
+	}
+	r.sending = true
+	for len(r.unsent) > 0 && r.failure == nil && (s.flow.hasRoom() || r.pending == len(r.unsent)+1) {
+		p, wire := r.parts[len(r.parts)-len(r.unsent)], r.unsent[0]
+		r.unsent = r.unsent[1:]
+		p.send(wire)
+	}
+	r.sending = false
+	if len(r.unsent) == 0 || r.failure != nil {
+		r.pending -= len(r.unsent)
+		r.unsent, s.flow.paced = nil, nil
+	}
+}
+
+var errReplyTooLarge = &pool.Error{Failure: pool.TooLarge, Message: "the reply is too large for this client's buffer (limits.client_buffer)"}
+
 // partFor returns open if it has room for another key, and otherwise a new part.
-func (r *request) partFor(server *serverRoute, open *part) *part {
-	if open != nil && len(open.positions) != r.command.MaxKeys {
+func (r *request) partFor(server *serverRoute, open *part, maxKeys int) *part {
+	if open != nil && len(open.positions) < maxKeys {
 		return open
 	}
 	p := r.session.worker.newPart()

@@ -36,22 +36,10 @@ func (s *session) forwardStaged(req *protocol.Request) bool {
 		s.flow.blocked = true
 		return false
 	}
-	switch {
-	case verdict == stage.Pass:
-		s.forward(req)
-	case len(req.Keys) > 1 && req.Command.Split != protocol.NoSplit:
-		s.sendSplit(req, s.worker.claimed)
-	default:
-		if server := s.sharedServer(req); server != nil {
-			r := s.begin(req, server.pool)
-			r.pending = 1
-			r.whole.prepare(r, server, req.Keys)
-			for _, key := range req.Keys {
-				r.guard(key)
-				r.whole.sample(key, 0)
-			}
-			r.whole.runStages(req.Wire)
-		}
+	if verdict == stage.Pass {
+		s.forward(req, nil)
+	} else {
+		s.forward(req, s.worker.claimed)
 	}
 	return true
 }
