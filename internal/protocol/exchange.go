@@ -10,6 +10,8 @@ const (
 	Items
 	// NamedItems is memcached's VALUE blocks, which leave out misses, then END.
 	NamedItems
+	// Meta is the reply to a memcached meta command: a line, and after VA a value.
+	Meta
 )
 
 // Exchange follows one reply from a backend: what is expected, how far the

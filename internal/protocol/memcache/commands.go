@@ -17,6 +17,7 @@ const (
 	deletion                      // delete <key> [0] [noreply]
 	arithmetic                    // incr <key> <delta> [noreply]
 	touch                         // touch <key> <exptime> [noreply]
+	metaGet                       // mg <key> <flag>+
 	version                       // answered by the proxy
 	verbosity                     // answered by the proxy, and has no effect
 	quit                          // closes without a reply
@@ -60,6 +61,7 @@ var commands = [...]command{
 	write("replace", storage, 5, 6),
 	write("append", storage, 5, 6),
 	write("prepend", storage, 5, 6),
+	{Command: protocol.Command{Name: "mg", Traits: protocol.Lookup, Shape: protocol.Meta}, syntax: metaGet, minWords: 2, maxWords: anyNumber},
 
 	local("version", version),
 	local("quit", quit),
@@ -67,7 +69,6 @@ var commands = [...]command{
 
 	{Command: protocol.Command{Name: "flush_all"}, syntax: unsupported, minWords: 1, maxWords: 3, noreplyFrom: 2},
 	local("stats", unsupported),
-	local("mg", unsupported),
 	local("ms", unsupportedData),
 	local("md", unsupported),
 	local("ma", unsupported),

@@ -138,6 +138,8 @@ func (c *Codec) parseRequest(state *protocol.ParseState, in []byte, length int, 
 		c.parseArithmetic(line, req)
 	case touch:
 		c.parseTouch(line, req)
+	case metaGet:
+		c.parseMetaGet(req)
 	case version:
 		answer(req, replyVersion)
 	case verbosity:

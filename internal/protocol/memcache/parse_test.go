@@ -252,7 +252,7 @@ func TestGiantScratchIsDropped(t *testing.T) {
 
 // safeWire is the grammar of what a backend may see, written apart from the parser.
 var safeWire = regexp.MustCompile(strings.NewReplacer("KEY", `[^ \n\x00]+`, "NUM", `[0-9]{1,20}`).Replace(
-	`^(?:(?:gets?|gats? -?NUM)(?: KEY)+|delete KEY|(?:in|de)cr KEY NUM|touch KEY -?NUM|` +
+	`^(?:(?:gets?|gats? -?NUM)(?: KEY)+|delete KEY|(?:in|de)cr KEY NUM|touch KEY -?NUM|mg KEY(?: [cfkstv]| [NT]-?NUM)+|` +
 		`(?:(?:set|add|replace|append|prepend) KEY NUM -?NUM NUM|cas KEY NUM -?NUM NUM NUM)\r\n(?s:.*))\r\n$`))
 
 func FuzzParse(f *testing.F) {

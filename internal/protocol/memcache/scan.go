@@ -20,7 +20,7 @@ var (
 	errOutOfStep    = errors.New("memcached reply does not answer the request that is due")
 )
 
-// Scan reads on in a status line, or in VALUE blocks up to their END.
+// Scan reads on in a status line, a meta reply, or VALUE blocks up to their END.
 func (c *Codec) Scan(x *protocol.Exchange, in []byte) (consumed int, done bool, err error) {
 	for {
 		if x.Progress.Payload > 0 {
@@ -28,6 +28,9 @@ func (c *Codec) Scan(x *protocol.Exchange, in []byte) (consumed int, done bool, 
 			consumed += n
 			if err != nil || x.Progress.Payload > 0 {
 				return consumed, false, err
+			}
+			if x.Shape == protocol.Meta {
+				return consumed, true, nil
 			}
 		}
 		line, err := nextLine(in[consumed:])
@@ -40,6 +43,10 @@ func (c *Codec) Scan(x *protocol.Exchange, in []byte) (consumed int, done bool, 
 		switch {
 		case x.Shape == protocol.Single:
 			err = scanStatus(x, line[:len(line)-len(crlf)])
+		case x.Shape == protocol.Meta:
+			if err = scanMetaLine(x, line[:len(line)-len(crlf)]); x.Progress.Payload > 0 {
+				continue
+			}
 		case hasPrefix(line, "VALUE "):
 			if err = scanValueLine(x, line); err == nil {
 				continue
