@@ -1,0 +1,78 @@
+package copies
+
+import (
+	"math"
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/stage"
+)
+
+const (
+	// maxChoices is how many copies one read compares.
+	maxChoices = 16
+	// failurePause is how long a server that failed gets no reads of copies.
+	failurePause = 2 * time.Second
+)
+
+// host is a server that may hold copies.
+type host struct {
+	stage.Server
+	*health
+}
+
+// health keeps reads away from a server that failed, until a pause has passed
+// and it has answered a probe. So no client waits to find out that it still hangs.
+type health struct {
+	suspect bool
+	probing bool
+	probeAt time.Duration
+}
+
+func (h *health) avoid(until time.Duration) {
+	h.suspect, h.probeAt = true, max(h.probeAt, until)
+}
+
+// choose returns the least loaded place to read a key from, or nil for its owner.
+func (s *spreader) choose(key *hotKey, owner *host) *replica {
+	var best *replica
+	least := uint64(math.MaxUint64)
+	if owner.Available() {
+		least = owner.Load()
+	}
+	key.turn = (key.turn + 1) % len(key.active)
+	at := key.turn
+	for range min(len(key.active), maxChoices) {
+		c := key.active[at]
+		if at++; at == len(key.active) {
+			at = 0
+		}
+		switch h := c.host; {
+		case c.filling || h == owner || !h.Available():
+		case h.suspect:
+			s.probe(h)
+		default:
+			if load := h.Load(); load < least {
+				best, least = c, load
+			}
+		}
+	}
+	return best
+}
+
+func (s *spreader) probe(h *host) {
+	if h.probing || s.env.Now() < h.probeAt {
+		return
+	}
+	h.probing = true
+	h.Send(stage.Client{}, s.dialect.heartbeat(), protocol.Single, func(result stage.Result) {
+		h.probing = false
+		if now := s.env.Now(); failed(result) {
+			h.avoid(now + failurePause)
+		} else if now >= h.probeAt {
+			h.suspect = false
+		}
+	})
+}
+
+func failed(result stage.Result) bool { return result.Err != nil || result.Failed }

@@ -1,0 +1,90 @@
+package copies
+
+import (
+	"fmt"
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
+	"github.com/cacheproxy/cacheproxy/internal/stage"
+)
+
+// memcachedDialect keeps a copy as one item. Its record is the owner's reply to
+// an mg, so it carries the owner's flags and CAS token and serves get and gets
+// alike. A placeholder is a lease, and its token the lease's own CAS token.
+type memcachedDialect struct {
+	// seconds is rounded up. The server's clock ticks in seconds, so a placeholder
+	// and then its record last under twice that, less one.
+	seconds     int64
+	lookUpFlags string
+	wire        []byte
+}
+
+func newMemcachedDialect(ttl time.Duration) *memcachedDialect {
+	seconds := int64((ttl + time.Second - 1) / time.Second)
+	return &memcachedDialect{seconds: seconds, lookUpFlags: fmt.Sprintf(" v c N%d\r\n", seconds)}
+}
+
+func (d *memcachedDialect) line(command string, key []byte, rest string) []byte {
+	d.wire = append(append(append(d.wire[:0], command...), key...), rest...)
+	return d.wire
+}
+
+func (*memcachedDialect) question(dst []byte, _ *stage.Op) []byte { return dst }
+
+// lookUp also claims a vacant copy.
+func (d *memcachedDialect) lookUp(at entry) request {
+	return request{d.line("mg ", at.name, d.lookUpFlags), protocol.Meta}
+}
+
+func (d *memcachedDialect) claim(at entry) (request, token) { return d.lookUp(at), 0 }
+
+func (*memcachedDialect) found(reply []byte) (finding, []byte, token) {
+	switch item, ok := memcache.ParseMetaItem(reply); {
+	case !ok || !item.Found || item.CAS == 0: // a server run with -C cannot fence a fill
+		return unusable, nil, 0
+	case item.Won:
+		return claimed, nil, token(item.CAS)
+	case item.Leased:
+		return awaited, nil, 0
+	default:
+		return held, item.Value, 0
+	}
+}
+
+func (d *memcachedDialect) swap(at entry, placeholder token, record []byte) request {
+	wire := fmt.Appendf(nil, "ms %s %d C%d T%d\r\n%s\r\n", at.name, len(record), placeholder, d.seconds, record)
+	return request{wire, protocol.Meta}
+}
+
+func (d *memcachedDialect) clear(name []byte) request {
+	return request{d.line("delete ", name, "\r\n"), protocol.Single}
+}
+
+func (*memcachedDialect) heartbeat() []byte { return new(memcache.Codec).Heartbeat() }
+
+func (*memcachedDialect) lifeQuery(*stage.Op) []byte { return nil }
+
+func (*memcachedDialect) life(record []byte) time.Duration {
+	switch item, ok := memcache.ParseMetaItem(record); {
+	case !ok || item.Leased:
+		return 0
+	case item.TTL == -1:
+		return forever
+	default:
+		return lifeOf(item.TTL-1, time.Second) // the clock may be about to tick
+	}
+}
+
+func (d *memcachedDialect) ownerRead(op *stage.Op) []byte {
+	return d.line("mg ", op.Keys[0], " v f c t\r\n")
+}
+
+func (*memcachedDialect) reply(buffer *[]byte, op *stage.Op, record []byte) []byte {
+	item, ok := memcache.ParseMetaItem(record)
+	if !ok {
+		return nil
+	}
+	*buffer = item.AppendRetrieval((*buffer)[:0], op.Keys[0], op.Command.Name == "gets")
+	return *buffer
+}
