@@ -1,0 +1,137 @@
+// Package nearcache answers repeatable reads of hot keys from the proxy's memory.
+//
+// # Freshness
+//
+//   - A write through this process, on any event loop, clears its keys before it
+//     is answered, whatever its outcome. A reply to a read that was sent before
+//     then is not kept.
+//   - Any other write goes unseen for at most ttl, counted from before the read
+//     was sent. So does eviction, or the expiry of a single hash field.
+//   - A reply does not outlive its key's expiry: each fill first asks the owner
+//     for it, with PTTL or mg. If the server refuses, nothing is kept. memcached
+//     counts whole seconds, so it serves a key's last second or two itself.
+//   - Misses are kept too, unless the pool has a stampede lease, whose waiters
+//     must see a value as soon as any proxy sets it. Errors and replies for
+//     write-hot keys are never kept.
+//
+// # Bounds
+//
+// A pool's max_size is for the whole process. Each event loop has an equal share
+// and a W-TinyLFU cache of its own, so loops share no lock. An entry counts as
+// its request, its reply and 256 bytes. A reply over 1 MiB, or one that does not
+// fit in a loop's share, is not kept.
+//
+// Identical reads wait for one fill. A loop runs up to 1,024 fills a pool, each
+// with up to 1,024 waiters and 4 MiB to hand out; other reads go to a server.
+package nearcache
+
+import (
+	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/stage"
+	"github.com/cacheproxy/cacheproxy/internal/stats"
+)
+
+var (
+	hitsMetric          = stats.Counter("near_cache_hits_total", "Reads answered from the proxy's memory.", "pool")
+	missesMetric        = stats.Counter("near_cache_misses_total", "Reads of hot keys that the near cache sent on to a server.", "pool")
+	invalidationsMetric = stats.Counter("near_cache_invalidations_total", "Times a write cleared a hot key from the near cache.", "pool")
+	bytesMetric         = stats.Gauge("near_cache_bytes", "Bytes in the near cache, as counted against max_size.", "pool")
+)
+
+// feature is one event loop's near cache.
+type feature struct {
+	shared *Shared
+	view   *plan.View
+	pools  map[string]*poolCache // those that have a near cache in view
+}
+
+// poolCache is what one loop keeps of one pool from plan to plan.
+type poolCache struct {
+	table   *routing.Pool
+	watches map[string]*watch // replaced for each plan, never changed
+	replies *store
+
+	hits, misses, invalidations uint64
+}
+
+// Bind implements stage.Feature.
+func (f *feature) Bind(env stage.Env, view *plan.View, pool *routing.Pool, next stage.Handler) stage.Stage {
+	if view != f.view {
+		f.follow(env, view)
+	}
+	cache := f.pools[pool.Name]
+	if cache == nil || len(cache.watches) == 0 {
+		return nil
+	}
+	return &cacheStage{env: env, next: next, cache: cache, watches: cache.watches, fills: map[string]*fill{}}
+}
+
+// follow moves all pools to a new plan at once, since one that has left the
+// table gets no Bind of its own.
+func (f *feature) follow(env stage.Env, view *plan.View) {
+	previous := f.pools
+	f.pools = map[string]*poolCache{}
+	for _, table := range view.Table.Pools {
+		if table.NearCache == nil {
+			continue
+		}
+		cache := previous[table.Name]
+		delete(previous, table.Name)
+		if cache == nil {
+			cache = &poolCache{}
+		}
+		if cache.table != table { // keys may have other owners now
+			cache.table = table
+			cache.replies = newStore(table.NearCache.MaxSize / int(f.shared.loops.Load()))
+		}
+		f.watchHotKeys(env, view.Plan, cache)
+		f.pools[table.Name] = cache
+	}
+	for _, cache := range previous {
+		for _, w := range cache.watches {
+			w.stop()
+		}
+	}
+	f.view = view
+}
+
+func (f *feature) watchHotKeys(env stage.Env, p *plan.Plan, cache *poolCache) {
+	watches := map[string]*watch{}
+	var begun []*watch
+	for _, hot := range p.HotKeys {
+		key := string(hot.Key)
+		if hot.Pool != cache.table.Name || watches[key] != nil {
+			continue
+		}
+		w := cache.watches[key]
+		if w == nil {
+			w = f.shared.watch(hot.Pool, key)
+			begun = append(begun, w)
+		}
+		w.hot, watches[key] = hot, w
+	}
+	for key, w := range cache.watches {
+		if watches[key] == nil {
+			w.stop()
+		}
+	}
+	cache.watches = watches
+	cache.replies.dropStale(env.Now())
+
+	if f.view == nil { // the loop's first plan, so no write is in flight
+		armAll(begun, 0)
+	} else {
+		armAfterEarlierWrites(env, cache.table, begun)
+	}
+}
+
+// Report implements stage.Feature.
+func (f *feature) Report(sheet *stats.Sheet) {
+	for name, cache := range f.pools {
+		sheet.Add(hitsMetric, float64(cache.hits), name)
+		sheet.Add(missesMetric, float64(cache.misses), name)
+		sheet.Add(invalidationsMetric, float64(cache.invalidations), name)
+		sheet.Add(bytesMetric, float64(cache.replies.size()), name)
+	}
+}

@@ -1,0 +1,87 @@
+package nearcache
+
+import (
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/stage"
+)
+
+// cacheStage is a poolCache under one plan.
+type cacheStage struct {
+	env     stage.Env
+	next    stage.Handler
+	cache   *poolCache
+	watches map[string]*watch
+	fills   map[string]*fill // by request
+}
+
+// Screen implements stage.Stage.
+func (s *cacheStage) Screen(access *stage.Access) stage.Verdict {
+	if w := s.watches[string(access.Key)]; w != nil && (access.Command.Is(protocol.Write) || w.caches(access.Command)) {
+		return stage.Claim
+	}
+	return stage.Pass
+}
+
+func (w *watch) caches(command *protocol.Command) bool {
+	return command.Is(protocol.Repeatable) && !w.hot.WriteHot
+}
+
+// Handle implements stage.Handler.
+func (s *cacheStage) Handle(op *stage.Op, done stage.Done) {
+	if op.Command.Is(protocol.Write) {
+		s.write(op, done)
+	} else if w := s.watches[string(op.Keys[0])]; w != nil && w.caches(op.Command) {
+		s.read(w, op, done)
+	} else {
+		s.next.Handle(op, done)
+	}
+}
+
+// write clears its keys as it starts, in case the answer is slow to come, and
+// again as it ends, for the fills that began meanwhile.
+func (s *cacheStage) write(op *stage.Op, done stage.Done) {
+	cleared := s.clear(op.Keys)
+	if cleared == 0 {
+		s.next.Handle(op, done)
+		return
+	}
+	s.cache.invalidations += cleared
+	s.next.Handle(op, func(result stage.Result) {
+		s.clear(op.Keys)
+		done(result)
+	})
+}
+
+func (s *cacheStage) clear(keys [][]byte) (cleared uint64) {
+	for _, key := range keys {
+		if w := s.watches[string(key)]; w != nil {
+			w.key.version.Add(1)
+			cleared++
+		}
+	}
+	return cleared
+}
+
+func (s *cacheStage) read(w *watch, op *stage.Op, done stage.Done) {
+	now := s.env.Now()
+	if reply := s.cache.replies.get(op.Wire, now); reply != nil {
+		s.cache.hits++
+		done(stage.Result{Reply: reply})
+		return
+	}
+	version, fillable := w.current(now)
+	running := s.fills[string(op.Wire)]
+	switch {
+	case fillable && running == nil && len(s.fills) < maxFills:
+		s.startFill(op, done, &entry{request: op.Wire, key: w.key, version: version, expires: now + op.Pool.NearCache.TTL})
+	case running != nil && running.entry.fresh(now) && len(running.waiters) < maxWaiters:
+		running.waiters = append(running.waiters, waiter{op, done, now})
+	default:
+		s.miss(op, done)
+	}
+}
+
+func (s *cacheStage) miss(op *stage.Op, done stage.Done) {
+	s.cache.misses++
+	s.next.Handle(op, done)
+}

@@ -1,0 +1,75 @@
+package nearcache
+
+import (
+	"bytes"
+	"hash/maphash"
+	"time"
+
+	"github.com/maypok86/otter/v2"
+)
+
+const (
+	maxReplySize = 1 << 20
+	// entryOverhead stands for an entry's own fields and the cache's records of it.
+	entryOverhead = 256
+)
+
+// An entry is the reply to one request.
+type entry struct {
+	request, reply []byte
+	key            *sharedKey
+	version        uint64
+	expires        time.Duration
+}
+
+func (e *entry) fresh(now time.Duration) bool {
+	return now < e.expires && e.key.version.Load() == e.version
+}
+
+func weigh(request, reply []byte) int { return len(request) + len(reply) + entryOverhead }
+
+// store holds one loop's entries for one pool, by the hash of their requests.
+//
+// Reads of an otter cache take turns at its upkeep, under a lock and by default
+// in a new goroutine. With one cache a loop, upkeep run in place and expiry left
+// to the entries, nothing else ever takes that lock.
+type store struct {
+	entries  *otter.Cache[uint64, *entry]
+	seed     maphash.Seed
+	capacity int
+}
+
+func newStore(capacity int) *store {
+	return &store{seed: maphash.MakeSeed(), capacity: capacity, entries: otter.Must(&otter.Options[uint64, *entry]{
+		MaximumWeight: uint64(max(capacity, 1)),
+		Weigher:       func(_ uint64, e *entry) uint32 { return uint32(weigh(e.request, e.reply)) },
+		Executor:      func(upkeep func()) { upkeep() },
+	})}
+}
+
+// get returns the fresh reply to a request, or nil.
+func (s *store) get(request []byte, now time.Duration) []byte {
+	e, found := s.entries.GetIfPresent(maphash.Bytes(s.seed, request))
+	if found && e.fresh(now) && bytes.Equal(e.request, request) {
+		return e.reply
+	}
+	return nil
+}
+
+// put keeps e with a copy of reply, if there is room.
+func (s *store) put(e *entry, reply []byte) {
+	if len(reply) <= maxReplySize && weigh(e.request, reply) <= s.capacity {
+		e.reply = bytes.Clone(reply)
+		s.entries.Set(maphash.Bytes(s.seed, e.request), e)
+	}
+}
+
+func (s *store) dropStale(now time.Duration) {
+	for hash, e := range s.entries.All() {
+		if !e.fresh(now) {
+			s.entries.Invalidate(hash)
+		}
+	}
+}
+
+func (s *store) size() uint64 { return s.entries.WeightedSize() }
