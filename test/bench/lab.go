@@ -45,24 +45,31 @@ type sample struct {
 	rss        float64 // MiB at the end of the turn
 }
 
-// compare returns each peer's samples, one a round.
-func (l *lab) compare(work workload) ([][]sample, error) {
-	for range backendCount {
+func (l *lab) startBackends(count int) error {
+	for range count {
 		addr, err := l.reserve()
 		if err != nil {
-			return nil, err
+			return err
 		}
 		if _, err := l.start(l.protocol.backend(addr)); err != nil {
-			return nil, err
+			return err
 		}
 		l.backends = append(l.backends, addr)
+	}
+	return nil
+}
+
+// compare prints a row for each peer, from a sample of each round.
+func (l *lab) compare(work workload) error {
+	if err := l.startBackends(backendCount); err != nil {
+		return err
 	}
 	script := newScript(l.protocol, work)
 	subjects := make([]subject, len(peers))
 	for i, peer := range peers {
 		var err error
 		if subjects[i], err = l.prepare(peer, script); err != nil {
-			return nil, fmt.Errorf("%s: %w", peer.name, err)
+			return fmt.Errorf("%s: %w", peer.name, err)
 		}
 	}
 
@@ -72,17 +79,29 @@ func (l *lab) compare(work workload) ([][]sample, error) {
 			i := (round + turn) % len(peers) // no peer always goes first
 			measured, err := subjects[i].measure(script, uint64(round), l.duration)
 			if err != nil {
-				return nil, fmt.Errorf("%s: %w", peers[i].name, err)
+				return fmt.Errorf("%s: %w", peers[i].name, err)
 			}
 			samples[i] = append(samples[i], measured)
 		}
 	}
-	return samples, nil
+	printComparison(l.protocol, work, samples)
+	return nil
 }
 
 // prepare starts a peer and warms it up. Each peer places keys in its own way,
 // so each writes them all.
 func (l *lab) prepare(p peer, script *script) (subject, error) {
+	s, err := l.launch(p, l.connections)
+	if err != nil {
+		return s, err
+	}
+	if _, err = s.load.run(script.populate(), populateLimit); err == nil {
+		_, err = s.load.run(script.mix(0), warmUp)
+	}
+	return s, err
+}
+
+func (l *lab) launch(p peer, connections int) (subject, error) {
 	listen, err := l.reserve()
 	if err != nil {
 		return subject{}, err
@@ -101,15 +120,12 @@ func (l *lab) prepare(p peer, script *script) (subject, error) {
 	if err != nil {
 		return subject{}, err
 	}
-	load, err := newGenerator(listen, l.connections)
+	load, err := newGenerator(listen, connections)
 	if err != nil {
 		return subject{}, err
 	}
 	l.cleanups = append(l.cleanups, load.close)
-	if _, err = load.run(script.populate(), populateLimit); err == nil {
-		_, err = load.run(script.mix(0), warmUp)
-	}
-	return subject{pid: server.Pid(), load: load}, err
+	return subject{pid: server.Pid(), load: load}, nil
 }
 
 func (s subject) measure(script *script, seed uint64, duration time.Duration) (sample, error) {
@@ -160,8 +176,10 @@ func (l *lab) start(spec localserver.Spec) (*localserver.Server, error) {
 	return server, err
 }
 
-func (l *lab) close() {
-	for _, cleanup := range slices.Backward(l.cleanups) {
+// closeFrom undoes all but the first kept things that the lab set up.
+func (l *lab) closeFrom(kept int) {
+	for _, cleanup := range slices.Backward(l.cleanups[kept:]) {
 		cleanup()
 	}
+	l.cleanups = l.cleanups[:kept]
 }

@@ -26,6 +26,7 @@ type options struct {
 	rounds      int
 	duration    time.Duration
 	connections int
+	minRate     int
 	binary      string
 }
 
@@ -58,19 +59,31 @@ func run() error {
 	if err != nil {
 		return err
 	}
-	printMethod(opts, proxyCPU)
-	for _, protocol := range opts.protocols {
-		for _, work := range opts.workloads {
+	inLabs := func(name string, compare func(*lab) error) error {
+		for _, protocol := range opts.protocols {
 			lab := &lab{options: opts, dir: dir, proxyCPU: proxyCPU, protocol: protocol}
-			samples, err := lab.compare(work)
-			lab.close()
+			err := compare(lab)
+			lab.closeFrom(0)
 			if err != nil {
-				return fmt.Errorf("%s, %s: %w", protocol.name, work.name, err)
+				return fmt.Errorf("%s, %s: %w", protocol.name, name, err)
 			}
-			printComparison(protocol, work, samples)
+		}
+		return nil
+	}
+	timed := slices.DeleteFunc(slices.Clone(opts.workloads), func(w workload) bool { return w == balance })
+	if len(timed) > 0 {
+		printMethod(opts, proxyCPU)
+	}
+	for _, work := range timed {
+		if err := inLabs(work.name, func(l *lab) error { return l.compare(work) }); err != nil {
+			return err
 		}
 	}
-	return nil
+	if !slices.Contains(opts.workloads, balance) {
+		return nil
+	}
+	printBalanceMethod(opts)
+	return inLabs(balance.name, (*lab).compareBalance)
 }
 
 func parseFlags() (opts options, err error) {
@@ -80,6 +93,7 @@ func parseFlags() (opts options, err error) {
 	flag.IntVar(&opts.rounds, "rounds", 5, "turns that each proxy takes at each workload")
 	flag.DurationVar(&opts.duration, "duration", time.Second, "length of one turn")
 	flag.IntVar(&opts.connections, "connections", 50, "client connections")
+	flag.IntVar(&opts.minRate, "min-rate", 0, "hot_keys.min_rate, if not cacheproxy's default")
 	flag.StringVar(&opts.binary, "binary", "", "a cacheproxy binary to measure, instead of building one")
 	flag.Parse()
 

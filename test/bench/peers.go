@@ -8,6 +8,7 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"strings"
 
 	"github.com/cacheproxy/cacheproxy/internal/localserver"
 )
@@ -19,16 +20,38 @@ type peer struct {
 	configure func(l *lab, listen, admin string) (localserver.Spec, error)
 }
 
-// peers starts with the one that the others are compared with.
-var peers = []peer{
-	{"cacheproxy", configureCacheproxy},
-	{"twemproxy", configureTwemproxy},
+const nearCache = "near_cache: {ttl: 1s}"
+
+var (
+	cacheproxy = peer{"cacheproxy", func(l *lab, listen, admin string) (localserver.Spec, error) {
+		return configureCacheproxy(l, listen, admin, l.hotKeys())
+	}}
+	withNearCache = peer{"near cache", func(l *lab, listen, admin string) (localserver.Spec, error) {
+		return configureCacheproxy(l, listen, admin, l.hotKeys(), nearCache)
+	}}
+	withoutSampling = peer{"no sampling", func(l *lab, listen, admin string) (localserver.Spec, error) {
+		return configureCacheproxy(l, listen, admin, "hot_keys: {mode: off}")
+	}}
+	twemproxy = peer{"twemproxy", configureTwemproxy}
+
+	// peers starts with the one that the others are compared with.
+	peers = []peer{cacheproxy, withoutSampling, twemproxy}
+)
+
+// hotKeys sets the mode that a fleet has by default.
+func (o options) hotKeys() string {
+	if o.minRate == 0 {
+		return "hot_keys: {mode: copy}"
+	}
+	return fmt.Sprintf("hot_keys: {mode: copy, min_rate: %d}", o.minRate)
 }
 
-func configureCacheproxy(l *lab, listen, admin string) (localserver.Spec, error) {
-	routing := fmt.Sprintf("pools:\n  main:\n    protocol: %s\n    timeout: 5s\n    servers:\n", l.protocol.name)
-	for _, backend := range l.backends {
-		routing += fmt.Sprintf("      - {address: %q}\n", backend)
+func configureCacheproxy(l *lab, listen, admin string, settings ...string) (localserver.Spec, error) {
+	routing := fmt.Sprintf("pools:\n  main:\n    protocol: %s\n    timeout: 5s\n    %s\n    servers:\n",
+		l.protocol.name, strings.Join(settings, "\n    "))
+	// Names keep placement the same from run to run, whatever the ports.
+	for i, backend := range l.backends {
+		routing += fmt.Sprintf("      - {name: s%d, address: %q}\n", i, backend)
 	}
 	process := fmt.Sprintf(`admin: %s
 threads: 1
@@ -62,8 +85,8 @@ func configureTwemproxy(l *lab, listen, admin string) (localserver.Spec, error) 
   timeout: 5000
   servers:
 `, listen, l.protocol.name == "redis")
-	for _, backend := range l.backends {
-		config += fmt.Sprintf("    - %s:1\n", backend)
+	for i, backend := range l.backends {
+		config += fmt.Sprintf("    - %s:1 s%d\n", backend, i)
 	}
 	path, err := l.writeFile("nutcracker.yml", config)
 	host, port, _ := net.SplitHostPort(admin)

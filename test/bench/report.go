@@ -7,14 +7,15 @@ import (
 	"slices"
 )
 
-const row = "%-10s %-11s %-11s %9s %8s %8s %22s %8s %20s\n"
+const row = "%-10s %-11s %-11s %9s %8s %8s %22s %8s %22s\n"
 
 func printMethod(opts options, proxyCPU int) {
 	fmt.Printf("%d backends, %d connections, %d%% reads; the proxy on CPU %d and all else off it.\n",
 		backendCount, opts.connections, readPercent, proxyCPU)
 	fmt.Printf("Medians (least-most) of %d interleaved rounds of %v. Latency is that of a whole pipeline.\n",
 		opts.rounds, opts.duration)
-	fmt.Printf("CPU ratio is a proxy's CPU per request over %s's in the same round.\n\n", peers[0].name)
+	fmt.Printf("CPU ratio is a proxy's CPU per request over %s's in the same round.\n", peers[0].name)
+	fmt.Printf("No key is hot. %q is cacheproxy with hot_keys.mode off, so its ratio shows what sampling costs.\n\n", withoutSampling.name)
 	fmt.Printf(row, "protocol", "workload", "proxy", "req/s", "p50 µs", "p99 µs", "CPU µs/req", "RSS MiB", "CPU ratio")
 }
 
@@ -31,10 +32,10 @@ func printComparison(protocol dialect, work workload, samples [][]sample) {
 		}
 		comparison := ""
 		if i > 0 {
-			comparison = ratio.withSpread()
+			comparison = ratio.withSpread(3)
 		}
 		fmt.Printf(row, protocol, work, peer.name,
-			throughput.median(0), p50.median(0), p99.median(0), cpu.withSpread(), rss.median(1), comparison)
+			throughput.median(0), p50.median(0), p99.median(0), cpu.withSpread(2), rss.median(1), comparison)
 	}
 }
 
@@ -46,6 +47,6 @@ func (s series) median(decimals int) string {
 	return fmt.Sprintf("%.*f", decimals, (sorted[(len(s)-1)/2]+sorted[len(s)/2])/2)
 }
 
-func (s series) withSpread() string {
-	return fmt.Sprintf("%s (%.2f-%.2f)", s.median(2), slices.Min(s), slices.Max(s))
+func (s series) withSpread(decimals int) string {
+	return fmt.Sprintf("%s (%.2f-%.2f)", s.median(decimals), slices.Min(s), slices.Max(s))
 }

@@ -26,6 +26,7 @@ var workloads = []workload{
 	{name: "pipeline16", pipeline: 16, keysPerRead: 1, valueSize: 100, keys: 10_000},
 	{name: "get20", pipeline: 1, keysPerRead: 20, valueSize: 100, keys: 10_000},
 	{name: "16KiB", pipeline: 1, keysPerRead: 1, valueSize: 16 << 10, keys: 1000},
+	balance,
 }
 
 func (w workload) String() string { return w.name }
@@ -90,12 +91,16 @@ type script struct {
 func newScript(d dialect, w workload) *script {
 	s := &script{workload: w, readHead: d.readHead(w.keysPerRead), readTail: d.readTail}
 	for i := range w.keys {
-		key := fmt.Sprintf("key:%08d", i)
-		value := strings.Repeat(key, w.valueSize/len(key)+1)[:w.valueSize]
+		key, value := item(i, w.valueSize)
 		s.readItems = append(s.readItems, d.readItem(key, value))
 		s.writes = append(s.writes, d.write(key, value))
 	}
 	return s
+}
+
+func item(number, valueSize int) (key, value string) {
+	key = fmt.Sprintf("key:%08d", number)
+	return key, strings.Repeat(key, valueSize/len(key)+1)[:valueSize]
 }
 
 // A batch is what one connection sends at once, and must get back.
