@@ -53,7 +53,8 @@ func (s *cacheStage) startFill(op *stage.Op, done stage.Done, e *entry) {
 		done(result)
 		s.answerWaiters(f, result)
 	}
-	s.env.Server(op.Pool, op.Owner).Send(op.Client, lifetimeRequest(op), protocol.Single, func(result stage.Result) {
+	request, shape := lifetimeRequest(op)
+	s.env.Server(op.Pool, op.Owner).Send(op.Client, request, shape, func(result stage.Result) {
 		e.expires = min(e.expires, asked+parseLifetime(result.Reply))
 		s.miss(op, finish)
 	})
@@ -73,11 +74,11 @@ func (s *cacheStage) answerWaiters(f *fill, result stage.Result) {
 	}
 }
 
-func lifetimeRequest(op *stage.Op) []byte {
+func lifetimeRequest(op *stage.Op) ([]byte, protocol.Shape) {
 	if op.Pool.Protocol == protocol.Memcached {
-		return fmt.Appendf(nil, "mg %s t\r\n", op.Keys[0])
+		return fmt.Appendf(nil, "mg %s t\r\n", op.Keys[0]), protocol.Meta
 	}
-	return redcon.AppendBulk([]byte("*2\r\n$4\r\nPTTL\r\n"), op.Keys[0])
+	return redcon.AppendBulk([]byte("*2\r\n$4\r\nPTTL\r\n"), op.Keys[0]), protocol.Single
 }
 
 // parseLifetime returns how long a key is sure to stay as it is unless written,

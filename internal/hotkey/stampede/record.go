@@ -78,11 +78,11 @@ func (r record) take(length time.Duration, then func(standing, stamp)) {
 }
 
 func (r record) inspect(then func(standing, stamp)) {
-	request, beforeStamp := respCommand("GET", r.name), "\n"
+	request, shape, beforeStamp := respCommand("GET", r.name), protocol.Single, "\n"
 	if r.memcached {
-		request, beforeStamp = fmt.Appendf(nil, "mg %s f\r\n", r.name), "HD f"
+		request, shape, beforeStamp = fmt.Appendf(nil, "mg %s f\r\n", r.name), protocol.Meta, "HD f"
 	}
-	r.send(request, func(result stage.Result) {
+	r.owner.Send(stage.Client{}, request, shape, func(result stage.Result) {
 		_, digits, _ := bytes.Cut(result.Reply, []byte(beforeStamp))
 		switch ends, err := strconv.ParseUint(string(bytes.TrimSpace(digits)), 10, 32); {
 		case err == nil:
