@@ -107,15 +107,16 @@ func (d *redisDialect) placeholder(t token) []byte {
 
 // question is the command without its key, or a digest of that.
 func (*redisDialect) question(dst []byte, op *stage.Op) []byte {
-	text := append(dst, op.Command.Name...)
+	start := len(dst)
+	dst = append(dst, op.Command.Name...)
 	for _, arg := range op.Args[2:] {
-		text = redcon.AppendBulk(text, arg)
+		dst = redcon.AppendBulk(dst, arg)
 	}
-	if len(text)-len(dst) <= maxPlainQuestion {
-		return text
+	if len(dst)-start <= maxPlainQuestion {
+		return dst
 	}
-	digest := sha256.Sum256(text[len(dst):])
-	return append(append(dst, '#'), digest[:]...)
+	digest := sha256.Sum256(dst[start:])
+	return append(append(dst[:start], '#'), digest[:]...)
 }
 
 func (d *redisDialect) lookUp(at entry) request { return d.command("HGET", at.name, at.question) }
@@ -157,7 +158,8 @@ func (d *redisDialect) clear(name []byte) request { return d.command("DEL", name
 func (d *redisDialect) heartbeat() []byte { return d.codec.Heartbeat() }
 
 func (d *redisDialect) lifeQuery(op *stage.Op) []byte {
-	if op.Command.Name[0] == 'h' { // hash reads, whose arguments are all fields
+	switch op.Command.Name {
+	case "hget", "hmget", "hexists", "hstrlen", "hgetall", "hkeys", "hvals", "hlen": // any arguments are fields
 		return script("EVAL_RO", hashLifeScript, op.Keys[0], op.Args[2:]...).wire
 	}
 	return d.command("PTTL", op.Keys[0]).wire

@@ -172,6 +172,6 @@ func (c *Codec) startWire(req *protocol.Request) []byte {
 }
 
 func (c *Codec) finishWire(req *protocol.Request, wire []byte) {
-	c.scratch = append(wire, crlf...)
-	req.Wire = c.scratch
+	wire = append(wire, crlf...)
+	c.scratch, req.Wire = wire, wire
 }
