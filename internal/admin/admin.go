@@ -1,5 +1,5 @@
 // Package admin serves a proxy's read-only HTTP endpoints: health, readiness,
-// status and metrics.
+// status, hot keys and metrics.
 package admin
 
 import (
@@ -41,6 +41,7 @@ func NewServer(o Options) *http.Server {
 	mux := http.NewServeMux()
 	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{ErrorLog: errorLog, MaxRequestsInFlight: 16}))
 	mux.HandleFunc("GET /v1/status", o.serveStatus)
+	mux.HandleFunc("GET /v1/hotkeys", o.serveHotKeys)
 	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "ok") })
 	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, _ *http.Request) {
 		if err := o.Ready(); err != nil {

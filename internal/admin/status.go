@@ -59,6 +59,9 @@ func (o Options) serveStatus(w http.ResponseWriter, r *http.Request) {
 	status := localStatus(state)
 	status.Pools = pools(state.View)
 	status.Leader, status.Members = survey.Leader, append([]plan.Member{}, survey.Members...)
+	for i := range status.Members {
+		status.Members[i].Reports = nil // /v1/hotkeys has their sum
+	}
 	status.Settled = survey.Settled() && survey.Plan.Generation == status.Plan
 	if err != nil {
 		status.FleetError = err.Error()
@@ -68,12 +71,15 @@ func (o Options) serveStatus(w http.ResponseWriter, r *http.Request) {
 	} else {
 		status.Ready = true
 	}
+	o.sendJSON(w, status)
+}
 
+func (o Options) sendJSON(w http.ResponseWriter, body any) {
 	w.Header().Set("Content-Type", "application/json")
 	encoder := json.NewEncoder(w)
 	encoder.SetIndent("", "  ")
-	if err := encoder.Encode(status); err != nil {
-		o.Log.Debug("status not delivered", zap.Error(err))
+	if err := encoder.Encode(body); err != nil {
+		o.Log.Debug("answer not delivered", zap.Error(err))
 	}
 }
 

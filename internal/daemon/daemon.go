@@ -13,12 +13,14 @@ import (
 	"runtime"
 	"sync"
 	"syscall"
+	"time"
 
 	"go.uber.org/zap"
 
 	"github.com/cacheproxy/cacheproxy/internal/admin"
 	"github.com/cacheproxy/cacheproxy/internal/config"
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
+	"github.com/cacheproxy/cacheproxy/internal/hotkey"
 	"github.com/cacheproxy/cacheproxy/internal/proxy"
 )
 
@@ -41,7 +43,8 @@ func Run(ctx context.Context, cfg *config.Config, log *zap.Logger) error {
 	}
 	defer adminSocket.Close()
 
-	dataPath, err := proxy.New(proxy.Options{Threads: cfg.Threads, Limits: cfg.Limits, Log: log})
+	detector := hotkey.NewDetector(time.Now())
+	dataPath, err := proxy.New(proxy.Options{Threads: cfg.Threads, Limits: cfg.Limits, Log: log, Sampling: detector.Sampling})
 	if err != nil {
 		return err
 	}
@@ -90,6 +93,7 @@ func Run(ctx context.Context, cfg *config.Config, log *zap.Logger) error {
 	membership, leave := context.WithCancel(context.WithoutCancel(ctx))
 	var running sync.WaitGroup
 	running.Go(func() { node.Run(membership) })
+	running.Go(func() { reportLoad(membership, detector, node) })
 
 	select {
 	case <-ctx.Done():

@@ -37,7 +37,7 @@ type reading struct{ text, failure string }
 // signal on reload has it read again at once.
 func NewFile(name string, reload <-chan os.Signal, self plan.Member, path DataPath, log *zap.Logger) (*File, error) {
 	f := &File{follower: newFollower(self, path, log), name: name, reload: reload}
-	f.state.Leading = true
+	f.state.Leading, f.input.Alone = true, true
 	f.survey.Store(&Survey{})
 	f.accept(f.read())
 	err := f.input.Newest.Err
@@ -62,6 +62,7 @@ func (f *File) Run(ctx context.Context) {
 			return
 		case <-f.draining:
 			f.drained()
+		case f.member.Reports = <-f.reports:
 		case <-f.reload:
 			previous = f.read()
 			f.accept(previous)

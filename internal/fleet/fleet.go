@@ -5,6 +5,7 @@ package fleet
 
 import (
 	"context"
+	"slices"
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/plan"
@@ -27,6 +28,9 @@ type Node interface {
 	Run(ctx context.Context)
 	// State is immediate.
 	State() State
+	// Report replaces the load in the member record. It does not wait, and
+	// calls must not overlap.
+	Report(reports []plan.Report)
 	// Survey asks the store about the whole fleet.
 	Survey(ctx context.Context) (Survey, error)
 }
@@ -41,6 +45,8 @@ type State struct {
 	// Fault says why the published plan cannot be followed.
 	Fault string
 
+	// Proxies is the size of the fleet when last counted.
+	Proxies int
 	Leading bool
 	// Detached means that the fleet may be changing plans without this proxy.
 	Detached bool
@@ -60,7 +66,8 @@ type Survey struct {
 }
 
 // Settled reports whether the newest document has been handled and every member
-// has applied and drained the resulting plan.
+// has applied and drained the resulting plan, with no copy between two steps.
 func (s Survey) Settled() bool {
-	return s.Plan != nil && s.Plan.Routing.Exists() && s.Plan.Handled(s.Document) && s.Plan.DrainedBy(s.Members)
+	return s.Plan != nil && s.Plan.Routing.Exists() && s.Plan.Handled(s.Document) && s.Plan.DrainedBy(s.Members) &&
+		!slices.ContainsFunc(s.Plan.HotKeys, plan.HotKey.Changing)
 }

@@ -17,13 +17,24 @@ type follower struct {
 	member plan.Member
 	// draining closes when the newest plan has drained, and is nil afterwards.
 	draining <-chan struct{}
+	// reports holds the newest load that is not yet in member.
+	reports chan []plan.Report
 
 	mu    sync.Mutex
 	state State
 }
 
 func newFollower(self plan.Member, path DataPath, log *zap.Logger) *follower {
-	return &follower{path: path, log: log, member: self, state: State{ID: self.ID}}
+	return &follower{path: path, log: log, member: self, reports: make(chan []plan.Report, 1), state: State{ID: self.ID, Proxies: 1}}
+}
+
+// Report implements Node.
+func (f *follower) Report(reports []plan.Report) {
+	select {
+	case <-f.reports:
+	default:
+	}
+	f.reports <- reports
 }
 
 // State implements Node.

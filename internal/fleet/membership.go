@@ -25,6 +25,9 @@ func (s *session) follow() error {
 	if err := s.report(); err != nil {
 		return err
 	}
+	if err := s.countProxies(); err != nil {
+		return err
+	}
 	published, err := s.newMirror(s.keys.plan, s.keys.plan)
 	if err != nil {
 		return err
@@ -59,6 +62,7 @@ func (s *session) follow() error {
 			return s.ctx.Err()
 		case <-s.draining:
 			s.drained()
+		case s.member.Reports = <-s.reports:
 		case response, open := <-published.changes:
 			published.absorb(response, open)
 		case <-verify.C:
@@ -66,6 +70,9 @@ func (s *session) follow() error {
 				return err
 			}
 			if err := published.verify(); err != nil {
+				return err
+			}
+			if err := s.countProxies(); err != nil {
 				return err
 			}
 		}
@@ -150,6 +157,19 @@ func (s *session) verifyRecord() error {
 		return errors.New("etcd has lost this proxy's member record")
 	}
 	return err
+}
+
+// countProxies learns the fleet's size, which says how small a part of a hot
+// key's load this proxy may be seeing.
+func (s *session) countProxies() error {
+	ctx, cancel := context.WithTimeout(s.ctx, s.timeout())
+	defer cancel()
+	response, err := s.client.Get(ctx, s.keys.members, clientv3.WithPrefix(), clientv3.WithCountOnly(), clientv3.WithSerializable())
+	if err != nil {
+		return fmt.Errorf("counting the proxies in etcd: %w", err)
+	}
+	s.update(func(state *State) { state.Proxies = int(response.Count) })
+	return nil
 }
 
 // clearSeat revokes the lease of a killed predecessor, which would otherwise

@@ -1,5 +1,10 @@
 package plan
 
+import (
+	"bytes"
+	"slices"
+)
+
 // A HotKey is a key that draws much of its pool's load.
 type HotKey struct {
 	Pool string `json:"pool"` // the one that holds it, after prefixes
@@ -8,6 +13,21 @@ type HotKey struct {
 	WriteHot bool `json:"write_hot,omitempty"`
 	// Copies is empty for a key that is only reported.
 	Copies []Copy `json:"copies,omitempty"`
+	// Pinned marks a key that is listed whatever its load.
+	Pinned bool `json:"pinned,omitempty"`
+	// Load is the fleet's when the hot keys last changed.
+	Load Load `json:"load,omitzero"`
+}
+
+// SameTreatment reports whether k and other differ in nothing but their load.
+func (k HotKey) SameTreatment(other HotKey) bool {
+	return k.Pool == other.Pool && bytes.Equal(k.Key, other.Key) && k.WriteHot == other.WriteHot &&
+		k.Pinned == other.Pinned && slices.Equal(k.Copies, other.Copies)
+}
+
+// Changing reports whether a copy is on its way in or out.
+func (k HotKey) Changing() bool {
+	return slices.ContainsFunc(k.Copies, func(c Copy) bool { return c.State != CopyActive })
 }
 
 // A Copy is one more place to read a hot key from. Each has its own life, so a

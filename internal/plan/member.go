@@ -25,6 +25,8 @@ type Member struct {
 	// Fault says why the proxy cannot follow the plan. While it is set the proxy
 	// is detached, and barriers do not wait for it.
 	Fault string `json:"fault,omitempty"`
+	// Reports has the pools where the proxy's load may bear on hot keys.
+	Reports []Report `json:"reports,omitempty"`
 }
 
 // A Need is a pool that a listener cannot work without.

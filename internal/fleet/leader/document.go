@@ -11,7 +11,7 @@ import (
 )
 
 const (
-	// maxPlanSize keeps a plan, with a rejection, under etcd's 1.5 MiB request limit.
+	// maxPlanSize keeps a plan, with a rejection and hot keys, under etcd's 1.5 MiB request limit.
 	maxPlanSize  = 1280 << 10
 	maxCauseSize = 4 << 10
 )
@@ -67,6 +67,9 @@ func adoptDocument(in *Input, next *plan.Plan) bool {
 	}
 	if next.Routing.Exists() && !in.barrierPassed() {
 		return false
+	}
+	if vacateCopies(in, next) {
+		return true
 	}
 	next.Routing, next.Rejection = in.Newest.Document, nil
 	return true

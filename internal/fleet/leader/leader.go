@@ -19,6 +19,8 @@ type Input struct {
 	// Members must include everyone who registered before Plan was published.
 	Members []plan.Member
 	Outage  Outage
+	// Alone is set for a proxy on a routing file, which cannot know of others.
+	Alone bool
 
 	Now time.Time
 	// Nonce is random; it becomes part of the next plan's generation.
@@ -31,7 +33,7 @@ type Input struct {
 // handled waits for in.barrierPassed.
 type step func(in *Input, next *plan.Plan) (changed bool)
 
-var steps = []step{adoptDocument}
+var steps = []step{adoptDocument, promoteHotKeys}
 
 // Next returns the plan to publish, or nil if the published one stands.
 func Next(in *Input) *plan.Plan {

@@ -1,0 +1,70 @@
+package admin
+
+import (
+	"cmp"
+	"context"
+	"net/http"
+	"slices"
+	"strconv"
+	"unicode/utf8"
+
+	"github.com/cacheproxy/cacheproxy/internal/hotkey"
+	"github.com/cacheproxy/cacheproxy/internal/plan"
+)
+
+// HotKey is an element of /v1/hotkeys. Rates are a second, over the whole fleet.
+type HotKey struct {
+	Pool string `json:"pool"`
+	// Key is quoted, with backslash escapes, if it is not UTF-8. KeyBase64 is
+	// then set too.
+	Key       string `json:"key"`
+	KeyBase64 []byte `json:"key_base64,omitempty"`
+
+	Rate      float64 `json:"rate"` // reads and writes
+	WriteRate float64 `json:"write_rate"`
+	ByteRate  float64 `json:"byte_rate"`
+	WriteHot  bool    `json:"write_hot"`
+	Pinned    bool    `json:"pinned"`
+
+	// Copies counts those being read, which are on Servers. The owner is not one.
+	Copies  int      `json:"copies"`
+	Servers []string `json:"servers"`
+}
+
+// serveHotKeys answers from the store, so that every proxy says the same, or
+// failing that from the plan in force.
+func (o Options) serveHotKeys(w http.ResponseWriter, r *http.Request) {
+	ctx, cancel := context.WithTimeout(r.Context(), surveyTimeout)
+	defer cancel()
+	keys := []HotKey{}
+	if survey, err := o.Fleet.Survey(ctx); err == nil && survey.Plan != nil {
+		demand := hotkey.Sum(survey.Members)
+		for _, key := range survey.Plan.HotKeys {
+			key.Load = demand.Keys[hotkey.NameOf(&key)]
+			keys = append(keys, describeHotKey(key))
+		}
+	} else if own := o.Fleet.State().Plan; own != nil {
+		for _, key := range own.HotKeys {
+			keys = append(keys, describeHotKey(key))
+		}
+	}
+	slices.SortStableFunc(keys, func(a, b HotKey) int { return cmp.Compare(b.Rate, a.Rate) })
+	o.sendJSON(w, keys)
+}
+
+func describeHotKey(key plan.HotKey) HotKey {
+	out := HotKey{
+		Pool: key.Pool, Key: string(key.Key), WriteHot: key.WriteHot, Pinned: key.Pinned, Servers: []string{},
+		Rate: key.Load.Requests(), WriteRate: key.Load.Writes, ByteRate: key.Load.Bytes,
+	}
+	if !utf8.Valid(key.Key) {
+		out.Key, out.KeyBase64 = strconv.Quote(out.Key), key.Key
+	}
+	for _, held := range key.Copies {
+		if held.State == plan.CopyActive {
+			out.Servers = append(out.Servers, held.Server)
+		}
+	}
+	out.Copies = len(out.Servers)
+	return out
+}

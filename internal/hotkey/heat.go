@@ -1,0 +1,71 @@
+// Package hotkey finds the keys that draw much of a pool's load, and decides
+// where their copies go.
+//
+//	event loop ─ sampler ─▶ sketch ─▶ reporter ─▶ member record ─▶ Policy ─▶ plan
+//	             └────────── Detector ─────────┘                   (leader)
+//
+// Its subpackages act on the plan's hot keys in the request path.
+package hotkey
+
+import (
+	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
+)
+
+const (
+	// hotShare is the part of one server's fair load that makes a key hot. It is
+	// low because copying only the few hottest keys leaves shards uneven, and
+	// because every copied key is load that can go wherever there is room.
+	hotShare = 0.1
+	// minPoolShare is the least part of a pool's load that makes a key hot,
+	// however many servers it has. Sampling cannot tell smaller shares from luck.
+	minPoolShare = 0.001
+	// bytesPerRead is how many bytes of replies count as one read towards
+	// min_rate, so that a large value is hot at a lower rate.
+	bytesPerRead = 16 << 10
+	// coolHeat is the heat below which a hot key stops being hot.
+	coolHeat = 0.5
+)
+
+// A bar is the load at which a key is hot, by either measure.
+type bar struct{ requests, bytes float64 }
+
+// barFor returns the bar for one of so many equal parts of a fleet, given the
+// pool's total load on that part.
+func barFor(pool *routing.Pool, total plan.Load, parts int) bar {
+	share := max(hotShare/float64(len(pool.Servers)), minPoolShare)
+	minRate := float64(pool.HotKeys.MinRate) / float64(parts)
+	return bar{max(minRate, share*total.Requests()), max(minRate*bytesPerRead, share*total.Bytes)}
+}
+
+// heat is 1 for a load that is just hot.
+func (b bar) heat(load plan.Load) float64 {
+	return max(load.Requests()/b.requests, load.Bytes/b.bytes)
+}
+
+// A Name identifies a key among all pools.
+type Name struct{ Pool, Key string }
+
+// NameOf returns a hot key's name.
+func NameOf(key *plan.HotKey) Name { return Name{key.Pool, string(key.Key)} }
+
+// Demand is the sum of a fleet's reports.
+type Demand struct {
+	Pools map[string]plan.Load
+	Keys  map[Name]plan.Load
+}
+
+// Sum adds up the members' reports.
+func Sum(members []plan.Member) Demand {
+	d := Demand{Pools: map[string]plan.Load{}, Keys: map[Name]plan.Load{}}
+	for i := range members {
+		for _, report := range members[i].Reports {
+			d.Pools[report.Pool] = d.Pools[report.Pool].Plus(report.Total)
+			for _, key := range report.Keys {
+				name := Name{report.Pool, string(key.Key)}
+				d.Keys[name] = d.Keys[name].Plus(key.Load)
+			}
+		}
+	}
+	return d
+}

@@ -1,0 +1,101 @@
+package hotkey
+
+import (
+	"hash/crc32"
+	"math"
+	"slices"
+
+	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
+)
+
+// idleWeight is the least that a key counts for, so that pinned keys with no
+// load yet spread out too.
+const idleWeight = 0.01
+
+// serverLoads is the load that reported keys put on each server. The rest of a
+// pool's load is taken to follow the servers' weights.
+type serverLoads map[serverName]float64
+
+type serverName struct{ pool, server string }
+
+func newServerLoads(candidates []*candidate) serverLoads {
+	loads := serverLoads{}
+	for _, c := range candidates {
+		if c.pool != nil {
+			loads.spread(c, 1)
+		}
+	}
+	return loads
+}
+
+// spread adds a key's load, times sign, evenly to its owner and live copies.
+func (l serverLoads) spread(c *candidate, sign float64) {
+	each := sign * max(c.weight, idleWeight) / float64(c.live()+1)
+	l[serverName{c.Pool, owner(c.pool, c.Key).Name}] += each
+	for _, held := range c.Copies {
+		if held.State != plan.CopyRetiring {
+			l[serverName{c.Pool, held.Server}] += each
+		}
+	}
+}
+
+// add gives a key one more copy.
+func (l serverLoads) add(c *candidate, held plan.Copy) {
+	l.spread(c, -1)
+	c.Copies = append(c.Copies, held)
+	l.spread(c, 1)
+}
+
+// lightest returns the least loaded server that does not have the key yet.
+func (l serverLoads) lightest(c *candidate) (name string, found bool) {
+	servers, own, least := c.pool.Servers, owner(c.pool, c.Key), math.Inf(1)
+	// Each key starts its search elsewhere, so that ties favour no server.
+	start := int(crc32.ChecksumIEEE(c.Key) % uint32(len(servers)))
+	for i := range servers {
+		server := servers[(start+i)%len(servers)]
+		load := (l[serverName{c.Pool, server.Name}] + idleWeight) / float64(server.Weight)
+		if load < least && server != own && !slices.ContainsFunc(c.Copies, func(held plan.Copy) bool { return held.Server == server.Name }) {
+			name, found, least = server.Name, true, load
+		}
+	}
+	return name, found
+}
+
+func owner(pool *routing.Pool, key []byte) routing.Server { return pool.Servers[pool.Place(key)] }
+
+// Vacate retires the copies that cannot stay when the policy's table gives way
+// to another, and reports whether there were any. Once none is left but those
+// retiring, and that plan has drained, Next may run under the other table.
+func (p *Policy) Vacate(current []plan.HotKey, other *routing.Table) (next []plan.HotKey, retired bool) {
+	next = slices.Clone(current)
+	for i := range next {
+		key := &next[i]
+		key.Copies = slices.Clone(key.Copies)
+		for j, held := range key.Copies {
+			if held.State != plan.CopyRetiring && !p.survives(key, held.Server, other) {
+				key.Copies[j].State, retired = plan.CopyRetiring, true
+			}
+		}
+	}
+	return next, retired
+}
+
+// survives reports whether proxies on either table would treat a copy alike.
+func (p *Policy) survives(key *plan.HotKey, server string, other *routing.Table) bool {
+	before, after := holder(p.Table, key), holder(other, key)
+	if before == nil || after == nil || before.Protocol != after.Protocol ||
+		p.mode(after) != routing.HotKeysCopy || before.HotKeys.CopyTTL != after.HotKeys.CopyTTL {
+		return false
+	}
+	was, is := owner(before, key.Key), owner(after, key.Key)
+	return was.Name == is.Name && was.Address == is.Address && address(before, server) == address(after, server)
+}
+
+// address is empty for a server that the pool does not have.
+func address(pool *routing.Pool, server string) string {
+	if i := slices.IndexFunc(pool.Servers, func(s routing.Server) bool { return s.Name == server }); i >= 0 {
+		return pool.Servers[i].Address
+	}
+	return ""
+}
