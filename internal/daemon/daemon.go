@@ -44,7 +44,10 @@ func Run(ctx context.Context, cfg *config.Config, log *zap.Logger) error {
 	defer adminSocket.Close()
 
 	detector := hotkey.NewDetector(time.Now())
-	dataPath, err := proxy.New(proxy.Options{Threads: cfg.Threads, Limits: cfg.Limits, Log: log, Sampling: detector.Sampling})
+	dataPath, err := proxy.New(proxy.Options{
+		Threads: cfg.Threads, Limits: cfg.Limits, Log: log,
+		Sampling: detector.Sampling, Features: hotKeyFeatures(),
+	})
 	if err != nil {
 		return err
 	}
