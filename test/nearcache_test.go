@@ -1,0 +1,186 @@
+package e2e
+
+import (
+	"fmt"
+	"strconv"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/testbed"
+)
+
+const (
+	nearHits  = "cacheproxy_near_cache_hits_total"
+	nearBytes = "cacheproxy_near_cache_bytes"
+
+	longNearCache = "near_cache: {ttl: 1h}"
+	pinnedK       = "hot_keys: {pinned: [k]}"
+)
+
+// awaitNearHit reads k until the near cache answers.
+func awaitNearHit(p *testbed.Proxy, c valueClient) {
+	c.t.Helper()
+	before := p.Metric(nearHits)
+	testbed.Eventually(c.t, "a near cache hit", func() bool {
+		c.get("k")
+		return p.Metric(nearHits) > before
+	})
+}
+
+func TestNearCacheIsClearedByAWriteOnAnyLoop(t *testing.T) {
+	forEachValueStore(t, func(_ *testing.T, s valueStore) {
+		p, direct := s.proxy(longNearCache, pinnedK), s.dial(s.server.Addr)
+		var clients []valueClient
+		for range 4 {
+			clients = append(clients, s.dial(p.Addr("main")))
+			awaitNearHit(p, clients[len(clients)-1])
+		}
+		for i, writer := range clients {
+			value := fmt.Sprint(i)
+			writer.set("k", value)
+			for _, c := range clients {
+				c.want("k", value)
+			}
+			direct.set("k", "unseen")
+			for _, c := range clients {
+				c.want("k", value)
+			}
+			writer.delete("k")
+			for _, c := range clients {
+				c.want("k", noValue)
+			}
+		}
+		for _, value := range []string{"1", "2"} {
+			direct.set("cold", value)
+			clients[0].want("cold", value)
+		}
+	})
+}
+
+func TestNearCacheIsStaleForAtMostItsTTL(t *testing.T) {
+	forEachValueStore(t, func(t *testing.T, s valueStore) {
+		const ttl = 200 * time.Millisecond
+		p := s.proxy("near_cache: {ttl: "+ttl.String()+"}", pinnedK)
+		c := s.dial(p.Addr("main"))
+		c.set("k", "old")
+		awaitNearHit(p, c)
+		s.dial(s.server.Addr).set("k", "new")
+		written := time.Now()
+		testbed.Eventually(t, "the new value", func() bool {
+			age, got := time.Since(written), c.get("k")
+			if got != "new" && age > ttl {
+				t.Fatalf("got %q %v after the write", got, age)
+			}
+			return got == "new"
+		})
+	})
+}
+
+func TestNearCacheDoesNotOutliveTheKey(t *testing.T) {
+	forEachValueStore(t, func(t *testing.T, s valueStore) {
+		p := s.proxy(longNearCache, pinnedK)
+		c, direct := s.dial(p.Addr("main")), s.dial(s.server.Addr)
+		awaitNearHit(p, c)
+		if c.redis != nil {
+			c.redis.Want("OK", "SET", "k", "v", "PX", "500")
+		} else {
+			c.memcached.Do("set k 0 3 1", "v")
+		}
+		testbed.Eventually(t, "the key to expire", func() bool {
+			gone := direct.get("k") == noValue
+			if got := c.get("k"); gone && got != noValue {
+				t.Fatalf("got %q after the key expired", got)
+			}
+			return gone
+		})
+	})
+}
+
+func TestNearCacheKeepsEachRequestApartWithinItsSize(t *testing.T) {
+	t.Parallel()
+	const maxSize = 64 << 10
+	s := redisValueStore(t)
+	p := s.proxy(fmt.Sprintf("near_cache: {ttl: 1h, max_size: %d}", maxSize), pinnedK)
+	clients := []valueClient{s.dial(p.Addr("main")), s.dial(p.Addr("main"))}
+	awaitNearHit(p, clients[0])
+	for field := range 200 {
+		clients[0].redis.Want("1", "HSET", "k", fmt.Sprint(field), fmt.Sprintf("%1000d", field))
+	}
+	for _, c := range clients {
+		for field := range 400 {
+			c.redis.Want(fmt.Sprintf("%1000d", field/2), "HGET", "k", fmt.Sprint(field/2))
+		}
+		if reply := c.redis.Do("HGETALL", "k"); len(reply.Items) != 400 {
+			t.Errorf("HGETALL gave %d items", len(reply.Items))
+		}
+		requireErrorReply(t, c.redis.Do("GET", "k"), "WRONGTYPE")
+	}
+	if size := p.Metric(nearBytes); size > maxSize || size < maxSize/4 {
+		t.Errorf("the near cache holds %v bytes of %d", size, maxSize)
+	}
+}
+
+func TestNearCacheLeavesMissesToTheLease(t *testing.T) {
+	forEachValueStore(t, func(t *testing.T, s valueStore) {
+		var proxies [2]*testbed.Proxy
+		for i := range proxies {
+			proxies[i] = s.proxy(longNearCache, pinnedK, longLease)
+			c := s.dial(proxies[i].Addr("main"))
+			c.set("k", "v")
+			awaitNearHit(proxies[i], c)
+			c.delete("k")
+		}
+		missTogether(t, s, 1, proxies[0], proxies[1])
+	})
+}
+
+// Readers keep fills in flight around every write, while the key turns hot and
+// cools and the near cache itself comes and goes.
+func TestNearCacheNeverUndoesAWriteWhilePlansChange(t *testing.T) {
+	forEachValueStore(t, func(t *testing.T, s valueStore) {
+		p := s.proxy(longNearCache, pinnedK)
+		var clients []valueClient
+		for range 4 {
+			clients = append(clients, s.dial(p.Addr("main")))
+		}
+		written := 0
+		writeAndRead := func() {
+			for range 20 {
+				written++
+				writer := written % len(clients)
+				for i, c := range clients {
+					if i != writer {
+						for range 8 {
+							c.ask("k")
+						}
+					}
+				}
+				clients[writer].set("k", strconv.Itoa(written))
+				for i, c := range clients {
+					if i != writer {
+						for range 8 {
+							c.answer()
+						}
+					}
+					c.want("k", strconv.Itoa(written))
+				}
+			}
+		}
+		for range 2 {
+			for _, settings := range [][]string{{longNearCache}, {longNearCache, pinnedK}, {pinnedK}, {longNearCache, pinnedK}} {
+				before := p.Status().RoutingRevision
+				p.WriteRouting(testbed.Routing(s.pool.With(settings...)))
+				p.Signal(syscall.SIGHUP)
+				testbed.Eventually(t, "the new plan", func() bool {
+					writeAndRead()
+					return p.Status().RoutingRevision != before
+				})
+				if len(settings) == 2 {
+					awaitNearHit(p, clients[0])
+				}
+				writeAndRead()
+			}
+		}
+	})
+}
