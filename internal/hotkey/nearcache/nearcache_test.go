@@ -104,12 +104,12 @@ func TestNoReadIsOlderThanAnAcknowledgedWrite(t *testing.T) {
 		apply(loops[1])
 		for step := range 2000 {
 			l := loops[random.IntN(len(loops))]
-			switch choice := random.IntN(20); {
+			switch choice := random.IntN(60); {
 			case choice < 1:
 				apply(l)
-			case choice < 2:
+			case choice < 3:
 				l.do(incr, func(written int) { acknowledged = max(acknowledged, written) })
-			case choice < 6:
+			case choice < 16:
 				floor, before := acknowledged, unanswered
 				unanswered++
 				l.do(get, func(read int) {
@@ -119,7 +119,7 @@ func TestNoReadIsOlderThanAnAcknowledgedWrite(t *testing.T) {
 					}
 				})
 				answeredAtOnce += before + 1 - unanswered
-			case choice < 13:
+			case choice < 38:
 				runFirst(&l.requests)
 			default:
 				runFirst(&l.replies)
