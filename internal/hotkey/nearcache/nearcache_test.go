@@ -91,7 +91,7 @@ func TestNoReadIsOlderThanAnAcknowledgedWrite(t *testing.T) {
 		modelView(t, "", k),
 	}
 	answeredAtOnce := 0
-	for seed := range uint64(100) {
+	for seed := range uint64(200) {
 		random, shared := rand.New(rand.NewPCG(seed, 0)), NewShared()
 		var value, acknowledged, unanswered int
 		loops := []*modelLoop{{feature: shared.Feature()}, {feature: shared.Feature()}}
@@ -102,8 +102,11 @@ func TestNoReadIsOlderThanAnAcknowledgedWrite(t *testing.T) {
 		}
 		apply(loops[0])
 		apply(loops[1])
-		for step := range 2000 {
-			l := loops[random.IntN(len(loops))]
+		l := loops[0]
+		for step := range 4000 {
+			if random.IntN(8) == 0 { // a loop may stall for many steps
+				l = loops[random.IntN(len(loops))]
+			}
 			switch choice := random.IntN(60); {
 			case choice < 1:
 				apply(l)
