@@ -184,3 +184,25 @@ func TestNearCacheNeverUndoesAWriteWhilePlansChange(t *testing.T) {
 		}
 	})
 }
+
+func TestNearCacheAndLeaseAboveCopies(t *testing.T) {
+	forEachValueStore(t, func(t *testing.T, s valueStore) {
+		start := testbed.Redis
+		if s.pool.Protocol == "memcached" {
+			start = testbed.Memcached
+		}
+		s.pool.Servers = append(s.pool.Servers, start(t).Addr, start(t).Addr)
+		etcd := testbed.Etcd(t)
+		etcd.PutRouting(testbed.Routing(s.pool.With("near_cache: {ttl: 1ms}", pinnedK, longLease)))
+		config := testbed.ProxyConfig{Etcd: etcd.Addr, Listeners: []testbed.Listener{{Protocol: s.pool.Protocol, Pool: "main"}}}
+		a, b := testbed.StartProxy(t, config), testbed.StartProxy(t, config)
+		c := s.dial(a.Addr("main"))
+		c.set("k", "v")
+		testbed.Eventually(t, "a read from a copy", func() bool {
+			c.want("k", "v")
+			return a.Metric("cacheproxy_hotkey_copy_hits_total") > 0
+		})
+		c.delete("k")
+		missTogether(t, s, 1, a, b)
+	})
+}

@@ -288,3 +288,18 @@ func TestJitterOnMemcached(t *testing.T) {
 		t.Errorf("%v writes were jittered, then %v with no TTL to spare", before, after-before)
 	}
 }
+
+func TestLeaseOverALongMultiGet(t *testing.T) {
+	t.Parallel()
+	s := redisValueStore(t)
+	c := s.dial(s.proxy(longLease).Addr("main"))
+	const keys = 3000
+	request := []string{"MGET"}
+	for i := range keys {
+		request = append(request, fmt.Sprint("k", i))
+	}
+	c.set("k7", "v")
+	if items := c.redis.Do(request...).Items; len(items) != keys || items[7].Text != "v" || !items[keys-1].Null {
+		t.Errorf("got %d items, starting %.8v", len(items), items)
+	}
+}

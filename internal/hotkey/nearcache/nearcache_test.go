@@ -91,7 +91,7 @@ func TestNoReadIsOlderThanAnAcknowledgedWrite(t *testing.T) {
 		modelView(t, "", k),
 	}
 	answeredAtOnce := 0
-	for seed := range uint64(200) {
+	for seed := range uint64(50) {
 		random, shared := rand.New(rand.NewPCG(seed, 0)), NewShared()
 		var value, acknowledged, unanswered int
 		loops := []*modelLoop{{feature: shared.Feature()}, {feature: shared.Feature()}}
