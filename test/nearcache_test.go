@@ -193,14 +193,16 @@ func TestNearCacheAndLeaseAboveCopies(t *testing.T) {
 		}
 		s.pool.Servers = append(s.pool.Servers, start(t).Addr, start(t).Addr)
 		etcd := testbed.Etcd(t)
-		etcd.PutRouting(testbed.Routing(s.pool.With("near_cache: {ttl: 1ms}", pinnedK, longLease)))
+		etcd.PutRouting(testbed.Routing(s.pool.With("near_cache: {ttl: 20ms}", pinnedK, longLease)))
 		config := testbed.ProxyConfig{Etcd: etcd.Addr, Listeners: []testbed.Listener{{Protocol: s.pool.Protocol, Pool: "main"}}}
 		a, b := testbed.StartProxy(t, config), testbed.StartProxy(t, config)
 		c := s.dial(a.Addr("main"))
 		c.set("k", "v")
-		testbed.Eventually(t, "a read from a copy", func() bool {
-			c.want("k", "v")
-			return a.Metric("cacheproxy_hotkey_copy_hits_total") > 0
+		testbed.Eventually(t, "reads from a copy and from memory", func() bool {
+			for range 20 {
+				c.want("k", "v")
+			}
+			return a.Metric("cacheproxy_hotkey_copy_hits_total") > 0 && a.Metric(nearHits) > 0
 		})
 		c.delete("k")
 		missTogether(t, s, 1, a, b)

@@ -13,6 +13,10 @@
 //   - Misses are kept too, unless the pool has a stampede lease, whose waiters
 //     must see a value as soon as any proxy sets it. Errors and replies for
 //     write-hot keys are never kept.
+//   - A key that turns hot is cached once every loop has the plan and its earlier
+//     writes have run, which takes a round trip. It takes twice the pool's timeout
+//     if the owner does not answer, or if the near cache is switched on while the
+//     key's copies are in use.
 //
 // # Bounds
 //
