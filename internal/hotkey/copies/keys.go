@@ -115,8 +115,8 @@ func filterBit(name []byte) uint64 {
 	const odd = 0x9e3779b97f4a7c15
 	mixed := uint64(len(name))
 	if last := len(name) - 8; last >= 0 {
-		word := binary.LittleEndian.Uint64
-		mixed += (word(name)*odd+word(name[last/2:]))*odd + word(name[last:])
+		order := binary.LittleEndian
+		mixed += (order.Uint64(name)*odd+order.Uint64(name[last/2:]))*odd + order.Uint64(name[last:])
 	} else {
 		for _, b := range name {
 			mixed = mixed<<8 | uint64(b)
