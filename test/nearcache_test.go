@@ -54,6 +54,8 @@ func TestNearCacheIsClearedByAWriteOnAnyLoop(t *testing.T) {
 		for _, value := range []string{"1", "2"} {
 			direct.set("cold", value)
 			clients[0].want("cold", value)
+			direct.delete("cold")
+			clients[0].want("cold", noValue)
 		}
 	})
 }

@@ -173,7 +173,7 @@ func TestLeaseHolderDoesNotWaitForItself(t *testing.T) {
 }
 
 func TestLeaseCoversKeysOfAMultiGet(t *testing.T) {
-	forEachValueStore(t, func(t *testing.T, s valueStore) {
+	forEachValueStore(t, func(_ *testing.T, s valueStore) {
 		p := s.proxy(longLease)
 		holder, reader := s.dial(p.Addr("main")), s.dial(p.Addr("main"))
 		holder.set("there", "1")
