@@ -45,7 +45,10 @@ func TestDemoLinesWorkAsPrinted(t *testing.T) {
 		// A shorter benchmark proves as much.
 		output.WriteString(pasteIntoShell(t, strings.Replace(line[1], "-n 100000", "-n 1000", 1)))
 	}
-	for _, want := range []string{"OK\nhello\n", "GET: ", "requests per second", "VALUE greeting 0 5\r\nhello", "routing_revision", "cacheproxy_server_requests_total"} {
+	for _, want := range []string{
+		"the servers evened out", `"demo:viral"`,
+		"OK\nhello\n", "GET: ", "requests per second", "VALUE greeting 0 5\r\nhello", "routing_revision", "cacheproxy_server_requests_total",
+	} {
 		if !strings.Contains(output.String(), want) {
 			t.Errorf("the pasted lines did not print %q:\n%s", want, &output)
 		}
@@ -60,6 +63,19 @@ func TestDemoLinesWorkAsPrinted(t *testing.T) {
 	}
 	if left, _ := os.ReadDir(tmp); len(left) > 0 {
 		t.Errorf("the demo left files behind: %v", left)
+	}
+}
+
+func TestDemoViralTakesOnlyLoopbackAddresses(t *testing.T) {
+	t.Parallel()
+	own := testbed.FreeAddr(t)
+	// Even if it were let through, the wildcard would lead to this test's own port.
+	wildcard := strings.Replace(own, "127.0.0.1", "0.0.0.0", 1)
+	for _, addrs := range [][2]string{{wildcard, own}, {own, wildcard}} {
+		out, err := exec.CommandContext(t.Context(), testbed.Binary(t), "demo", "viral", "--redis", addrs[0], "--admin", addrs[1]).CombinedOutput()
+		if err == nil || !strings.Contains(string(out), "not a loopback address") {
+			t.Errorf("%v: got %v and %q, want a refusal", addrs, err, out)
+		}
 	}
 }
 

@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"os"
 	"os/signal"
 	"syscall"
@@ -36,5 +37,22 @@ func newDemoCommand() *cobra.Command {
 	flags.StringVar(&addresses.Memcached, "memcached", "", "`HOST:PORT` for memcached clients (default "+demo.Defaults.Memcached+")")
 	flags.StringVar(&addresses.Admin, "admin", "", "`HOST:PORT` for metrics and status (default "+demo.Defaults.Admin+")")
 	flags.StringVar(&addresses.Etcd, "etcd", "", "`HOST:PORT` for the embedded etcd (default "+demo.Defaults.Etcd+")")
+	cmd.AddCommand(newViralCommand())
+	return cmd
+}
+
+func newViralCommand() *cobra.Command {
+	var redis, admin string
+	cmd := &cobra.Command{
+		Use:   "viral",
+		Short: "Make one key of a running demo go viral, and watch the servers even out",
+		Args:  cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			return demo.Viral(cmd.Context(), redis, admin, cmd.OutOrStdout())
+		},
+	}
+	cmd.Flags().StringVar(&redis, "redis", "", "the demo's loopback `IP:PORT` for Redis clients")
+	cmd.Flags().StringVar(&admin, "admin", "", "the demo's loopback `IP:PORT` for metrics")
+	cobra.CheckErr(errors.Join(cmd.MarkFlagRequired("redis"), cmd.MarkFlagRequired("admin")))
 	return cmd
 }

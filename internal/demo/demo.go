@@ -150,6 +150,10 @@ func (d *demo) serve(ctx context.Context, log *zap.Logger) error {
 	if err != nil {
 		return err
 	}
+	program, err := os.Executable()
+	if err != nil {
+		return err
+	}
 	running, stop := context.WithCancel(ctx)
 	defer stop()
 	stopped := make(chan error, 1)
@@ -159,7 +163,7 @@ func (d *demo) serve(ctx context.Context, log *zap.Logger) error {
 	}()
 
 	if err := d.selfCheck(running); err == nil {
-		d.printInstructions()
+		d.printInstructions(program)
 	} else if running.Err() == nil {
 		stop()
 		return errors.Join(fmt.Errorf("self-check: %w", err), <-stopped)

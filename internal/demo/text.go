@@ -65,6 +65,11 @@ Put it under load:
 
     redis-benchmark {redis flags} -t set,get -n 100000 -r 10000 -q
 
+Make one key go viral, and watch the servers even out:
+
+    '{program}' demo viral --redis {redis} --admin {admin}
+    curl -s http://{admin}/v1/hotkeys
+
 Add one more Redis server ({spare}), even while that runs:
 
     etcdctl --endpoints {etcd} put {routing key} < '{dir}/{grown file}'
@@ -78,7 +83,7 @@ Ctrl-C stops everything and removes the files.
 
 `
 
-func (d *demo) printInstructions() {
+func (d *demo) printInstructions(program string) {
 	host, port, _ := net.SplitHostPort(d.Redis)
 	redisFlags := "-p " + port
 	if host != "127.0.0.1" && host != "" {
@@ -89,6 +94,6 @@ func (d *demo) printInstructions() {
 		"{redis backends}", strings.Join(d.redis[:redisServers-1], ", "),
 		"{memcached backends}", strings.Join(d.memcached, ", "),
 		"{spare}", d.redis[redisServers-1], "{redis flags}", redisFlags,
-		"{dir}", d.dir, "{grown file}", grownFile, "{routing key}", routingKey,
+		"{program}", program, "{dir}", d.dir, "{grown file}", grownFile, "{routing key}", routingKey,
 	).Replace(instructions))
 }

@@ -1,0 +1,163 @@
+package demo
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"maps"
+	"net"
+	"net/http"
+	"net/netip"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/prometheus/common/expfmt"
+	"github.com/prometheus/common/model"
+)
+
+const (
+	viralKey   = "demo:viral"
+	viralValue = "cat video"
+	viralLimit = 20 * time.Second
+
+	// At most 20,000 reads a second.
+	viralBatch = 200
+	viralPace  = 10 * time.Millisecond
+
+	lineInterval = 400 * time.Millisecond
+	evenSkew     = 1.25 // the busiest server over the mean
+	evenLines    = 3
+)
+
+// Viral reads one key through a running demo and prints each server's share of
+// the requests, until they are even or the time is up.
+func Viral(ctx context.Context, redis, admin string, out io.Writer) error {
+	for _, addr := range []string{redis, admin} {
+		if parsed, err := netip.ParseAddrPort(addr); err != nil || !parsed.Addr().IsLoopback() {
+			return fmt.Errorf("%q is not a loopback address and port, such as %s", addr, Defaults.Redis)
+		}
+	}
+	ctx, cancel := context.WithTimeout(ctx, viralLimit)
+	defer cancel()
+	err := watchViral(ctx, redis, admin, out)
+	if err != nil && ctx.Err() != nil {
+		return fmt.Errorf("the servers did not even out within %v", viralLimit)
+	}
+	return err
+}
+
+func watchViral(ctx context.Context, redis, admin string, out io.Writer) error {
+	before, err := serverRequests(ctx, admin)
+	if err != nil {
+		return err
+	}
+	conn, err := new(net.Dialer).DialContext(ctx, "tcp", redis)
+	if err != nil {
+		return err
+	}
+	context.AfterFunc(ctx, func() { conn.Close() })
+	if err := exchange(conn, fmt.Sprintf("SET %s %q\r\n", viralKey, viralValue), "+OK\r\n"); err != nil {
+		return err
+	}
+
+	fmt.Fprintf(out, "Everyone reads %s. Each server's share of the requests:\n", viralKey)
+	start := time.Now()
+	for even := 0; even < evenLines; {
+		if err := readViral(conn); err != nil {
+			return err
+		}
+		now, err := serverRequests(ctx, admin)
+		if err != nil {
+			return err
+		}
+		fmt.Fprintf(out, "%4.1fs", time.Since(start).Seconds())
+		if even++; printShares(out, before, now) > evenSkew {
+			even = 0
+		}
+		before = now
+	}
+	fmt.Fprintln(out, "The proxy copied the key, and the servers evened out.")
+	return nil
+}
+
+func readViral(conn net.Conn) error {
+	requests := strings.Repeat("GET "+viralKey+"\r\n", viralBatch)
+	replies := strings.Repeat(fmt.Sprintf("$%d\r\n%s\r\n", len(viralValue), viralValue), viralBatch)
+	pace := time.Tick(viralPace)
+	for start := time.Now(); time.Since(start) < lineInterval; <-pace {
+		if err := exchange(conn, requests, replies); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func exchange(conn net.Conn, requests, replies string) error {
+	if _, err := io.WriteString(conn, requests); err != nil {
+		return err
+	}
+	buffer := make([]byte, len(replies))
+	for len(replies) > 0 {
+		n, err := conn.Read(buffer)
+		if err != nil {
+			return err
+		}
+		var expected bool
+		if replies, expected = strings.CutPrefix(replies, string(buffer[:n])); !expected {
+			return fmt.Errorf("unexpected reply %.200q", buffer[:n])
+		}
+	}
+	return nil
+}
+
+// printShares returns the busiest server's requests over the mean.
+func printShares(out io.Writer, before, now map[string]float64) float64 {
+	const barWidth = 12
+	var total, busiest float64
+	for server := range now {
+		total += now[server] - before[server]
+	}
+	for _, server := range slices.Sorted(maps.Keys(now)) {
+		share := (now[server] - before[server]) / max(total, 1)
+		busiest = max(busiest, share)
+		fmt.Fprintf(out, "  %s %3.0f%% %-*s", server, 100*share, barWidth, strings.Repeat("#", max(0, int(share*barWidth+0.5))))
+	}
+	fmt.Fprintln(out)
+	if total == 0 {
+		return float64(len(now))
+	}
+	return busiest * float64(len(now))
+}
+
+// serverRequests returns how many requests each server of the Redis pool has had.
+func serverRequests(ctx context.Context, admin string) (map[string]float64, error) {
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://"+admin+"/metrics", nil)
+	if err != nil {
+		return nil, err
+	}
+	response, err := http.DefaultTransport.RoundTrip(request) // follows no redirect off loopback
+	if err != nil {
+		return nil, err
+	}
+	defer response.Body.Close()
+	parser := expfmt.NewTextParser(model.UTF8Validation)
+	families, err := parser.TextToMetricFamilies(response.Body)
+	if err != nil {
+		return nil, fmt.Errorf("metrics of %s: %w", admin, err)
+	}
+	requests := map[string]float64{}
+	for _, series := range families["cacheproxy_server_requests_total"].GetMetric() {
+		labels := map[string]string{}
+		for _, label := range series.GetLabel() {
+			labels[label.GetName()] = label.GetValue()
+		}
+		if labels["pool"] == "main" {
+			requests[labels["server"]] += series.GetCounter().GetValue()
+		}
+	}
+	if len(requests) == 0 {
+		return nil, fmt.Errorf("%s is not the admin address of a demo: it has no pool named main", admin)
+	}
+	return requests, nil
+}
