@@ -1,0 +1,194 @@
+// Package simulation runs the real leader and the real stages of several
+// proxies, on one thread, in an order that a seed decides.
+//
+// Requests go to real servers one round trip at a time, so the real scripts and
+// meta commands run and a seed still repeats exactly. Everything else is
+// modelled: etcd, the clock, the connections and the client sessions.
+//
+// A scenario is a list of features and a list of moves. To cover a new feature,
+// fault or routing edit, write its moves in a file of their own and add them to
+// a scenario. To run more seeds, or one again with all its steps:
+//
+//	go test ./test/simulation -seeds 5000
+//	go test ./test/simulation -run TestHotKeys/redis -seed 17
+package simulation
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"strings"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/cacheproxy/cacheproxy/internal/fleet/leader"
+	"github.com/cacheproxy/cacheproxy/internal/stage"
+	"github.com/cacheproxy/cacheproxy/internal/stats"
+	"github.com/cacheproxy/cacheproxy/internal/testbed"
+	"github.com/cacheproxy/cacheproxy/test/history"
+)
+
+const (
+	stepsPerRun = 2500
+	// maxSettleSteps is far more than a run's unfinished work needs.
+	maxSettleSteps = 10_000
+)
+
+// A scenario says what runs and what may happen to it.
+type scenario struct {
+	// features makes one proxy's, in the order of its chain.
+	features func() []stage.Feature
+	// settings are the pool's first.
+	settings []string
+	// moves are added to those of the fleet, the network and the clients.
+	moves []move
+	// These may edit what the leader is told and what a server is sent.
+	onLead []func(w *world, in *leader.Input)
+	onSend []func(w *world, c *call)
+}
+
+// A move is one kind of step.
+type move struct {
+	weight int
+	// optional moves are left out of half the runs, since some faults hide others.
+	optional bool
+	// play takes one step, or reports that none of this kind is possible.
+	play func(w *world) bool
+}
+
+// A world is one run.
+type world struct {
+	*scenario
+	*cluster
+	random *rand.Rand
+	now    time.Duration
+
+	store   store
+	leader  leadership
+	proxies []*proxy // the live ones
+	joined  int
+	strays  []*link // connections given up, whose requests may yet arrive
+
+	requests            []*request // unanswered
+	cause               *request   // the one whose callback is running
+	values              int
+	keyHabit, readHabit int
+	ops                 []*history.Op
+	hotKeys             hotKeyState
+
+	steps []step
+	// seen counts events by name, to show that the runs reach them.
+	seen map[string]int
+}
+
+// run plays one seed. A broken promise, a panic and work that never ends are all
+// errors.
+func (s *scenario) run(c *cluster, seed uint64) (w *world, err error) {
+	c.reset()
+	w = &world{scenario: s, cluster: c, random: rand.New(rand.NewPCG(seed, 0)), seen: map[string]int{}}
+	defer func() {
+		if cause := recover(); cause != nil {
+			panic(fmt.Sprintf("seed %d: %v\n%s", seed, cause, w.stepsBefore(w.now, 40)))
+		}
+	}()
+	w.keyHabit, w.readHabit = w.random.Int(), w.random.Int()
+	w.edit(testbed.Pool{Name: poolName, Protocol: string(c.protocol), Servers: c.addrs(), Settings: s.settings})
+	for range 2 + w.random.IntN(2) {
+		joinProxy(w)
+	}
+
+	var deck []move
+	for _, moves := range [][]move{fleetMoves, networkMoves, clientMoves, s.moves} {
+		for _, m := range moves {
+			if m.optional && w.oneIn(2) {
+				continue
+			}
+			// Each run has its own tempo, so that each kind of step is sometimes slow.
+			for range m.weight << w.random.IntN(3) {
+				deck = append(deck, m)
+			}
+		}
+	}
+	for len(w.steps) < stepsPerRun {
+		w.now += time.Microsecond
+		deck[w.random.IntN(len(deck))].play(w)
+	}
+	if !w.settle() {
+		return w, fmt.Errorf("a request or a plan's drain never finished\n%s", w.stepsBefore(w.now, 40))
+	}
+	w.scrape()
+	ops := make([]history.Op, len(w.ops))
+	for i, op := range w.ops {
+		ops[i] = *op
+	}
+	if violations := history.Check(ops); len(violations) > 0 {
+		return w, &brokenPromise{violations[0], w.stepsBefore(violations[0].Read.End, 60)}
+	}
+	return w, nil
+}
+
+type brokenPromise struct {
+	history.Violation
+	steps string
+}
+
+func (b *brokenPromise) Error() string { return b.String() + "\n" + b.steps }
+
+// settle finishes what is under way, and reports whether that was all of it.
+func (w *world) settle() bool {
+	for _, l := range w.links() {
+		l.stalled = false
+	}
+	for range maxSettleSteps {
+		w.now += time.Microsecond
+		if deliverReply(w) || deliverRequest(w) || timeOutHeld(w) || awaitTimer(w) {
+			continue
+		}
+		_, busy := pick(w, w.proxies, func(p *proxy) bool { return !p.idle() })
+		return !busy && len(w.requests) == 0
+	}
+	return false
+}
+
+// scrape adds the live proxies' counters to what was seen.
+func (w *world) scrape() {
+	sheet, registry := stats.NewSheet(), prometheus.NewRegistry()
+	for _, p := range w.proxies {
+		for _, feature := range p.features {
+			feature.Report(sheet)
+		}
+	}
+	registry.MustRegister(prometheus.CollectorFunc(sheet.Collect))
+	for _, family := range must(registry.Gather()) {
+		for _, series := range family.GetMetric() {
+			w.seen[strings.TrimPrefix(family.GetName(), "cacheproxy_")] += int(series.GetCounter().GetValue())
+		}
+	}
+}
+
+func (w *world) record(op history.Op) *history.Op {
+	w.ops = append(w.ops, &op)
+	return &op
+}
+
+func (w *world) oneIn(n int) bool { return w.random.IntN(n) == 0 }
+
+// pick chooses among the items that fit, or among all if fits is nil.
+func pick[T any](w *world, items []T, fits func(T) bool) (chosen T, found bool) {
+	n := 0
+	for _, item := range items {
+		if fits == nil || fits(item) {
+			if n++; w.oneIn(n) {
+				chosen = item
+			}
+		}
+	}
+	return chosen, n > 0
+}
+
+func must[T any](value T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return value
+}
