@@ -54,16 +54,11 @@ func (o Options) serveHotKeys(w http.ResponseWriter, r *http.Request) {
 
 func describeHotKey(key plan.HotKey) HotKey {
 	out := HotKey{
-		Pool: key.Pool, Key: string(key.Key), WriteHot: key.WriteHot, Pinned: key.Pinned, Servers: []string{},
+		Pool: key.Pool, Key: string(key.Key), WriteHot: key.WriteHot, Pinned: key.Pinned, Servers: key.ActiveServers(),
 		Rate: key.Load.Requests(), WriteRate: key.Load.Writes, ByteRate: key.Load.Bytes,
 	}
 	if !utf8.Valid(key.Key) {
 		out.Key, out.KeyBase64 = strconv.Quote(out.Key), key.Key
-	}
-	for _, held := range key.Copies {
-		if held.State == plan.CopyActive {
-			out.Servers = append(out.Servers, held.Server)
-		}
 	}
 	out.Copies = len(out.Servers)
 	return out

@@ -4,6 +4,9 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/cacheproxy/cacheproxy/internal/fleet"
+	"github.com/cacheproxy/cacheproxy/internal/stats"
 )
 
 var (
@@ -13,6 +16,11 @@ var (
 	leading         = describe("leader", "1 on the proxy that leads the fleet.")
 	detached        = describe("detached", "1 while the fleet may be changing plans without this proxy.")
 	etcdContactAge  = describe("etcd_contact_age_seconds", "Time since etcd last answered.")
+
+	hotKeys      = stats.Gauge("hotkeys", "Hot and pinned keys in the plan in force.", "pool")
+	hotKeyCopies = stats.Gauge("hotkey_copies", "Copies of hot keys that are being read.", "pool")
+	promotions   = stats.Counter("hotkey_promotions_total", "Times a key began to be read from copies.", "pool")
+	demotions    = stats.Counter("hotkey_demotions_total", "Times a key ceased to be read from copies.", "pool")
 )
 
 func describe(name, help string) *prometheus.Desc {
@@ -47,4 +55,22 @@ func (c fleetCollector) Collect(out chan<- prometheus.Metric) {
 	if !state.LastContact.IsZero() {
 		gauge(etcdContactAge, time.Since(state.LastContact).Seconds())
 	}
+	if state.View != nil {
+		hotKeySheet(state).Collect(out)
+	}
+}
+
+func hotKeySheet(state fleet.State) *stats.Sheet {
+	sheet := stats.NewSheet()
+	for pool, turnover := range state.Turnover {
+		sheet.Add(promotions, float64(turnover.Promotions), pool)
+		sheet.Add(demotions, float64(turnover.Demotions), pool)
+		sheet.Add(hotKeys, 0, pool)
+		sheet.Add(hotKeyCopies, 0, pool)
+	}
+	for _, key := range state.View.Plan.HotKeys {
+		sheet.Add(hotKeys, 1, key.Pool)
+		sheet.Add(hotKeyCopies, float64(len(key.ActiveServers())), key.Pool)
+	}
+	return sheet
 }

@@ -45,6 +45,9 @@ type State struct {
 	// Fault says why the published plan cannot be followed.
 	Fault string
 
+	// Turnover has every pool of View. It is replaced, never changed.
+	Turnover map[string]Turnover
+
 	// Proxies is the size of the fleet when last counted.
 	Proxies int
 	Leading bool

@@ -66,7 +66,8 @@ func (f *follower) take(p *plan.Plan) error {
 	} else {
 		f.member.Drained = p.Generation
 	}
-	f.update(func(s *State) { s.Plan, s.View = p, view })
+	turnover := before.turnoverAfter(view)
+	f.update(func(s *State) { s.Plan, s.View, s.Turnover = p, view, turnover })
 	f.logChange(before.Plan, p)
 	return nil
 }

@@ -22,29 +22,28 @@ type serverName struct{ pool, server string }
 func newServerLoads(candidates []*candidate) serverLoads {
 	loads := serverLoads{}
 	for _, c := range candidates {
-		if c.pool != nil {
-			loads.spread(c, 1)
+		if c.pool == nil {
+			continue
+		}
+		loads[serverName{c.Pool, owner(c.pool, c.Key).Name}] += c.portion()
+		for _, held := range c.Copies {
+			if held.State != plan.CopyRetiring {
+				loads[serverName{c.Pool, held.Server}] += c.portion()
+			}
 		}
 	}
 	return loads
 }
 
-// spread adds a key's load, times sign, evenly to its owner and live copies.
-func (l serverLoads) spread(c *candidate, sign float64) {
-	each := sign * max(c.weight, idleWeight) / float64(c.live()+1)
-	l[serverName{c.Pool, owner(c.pool, c.Key).Name}] += each
-	for _, held := range c.Copies {
-		if held.State != plan.CopyRetiring {
-			l[serverName{c.Pool, held.Server}] += each
-		}
-	}
+// portion is the load on each server that has the key, once it has its copies.
+func (c *candidate) portion() float64 {
+	return max(c.weight, idleWeight) / float64(max(c.live(), c.want)+1)
 }
 
 // add gives a key one more copy.
 func (l serverLoads) add(c *candidate, held plan.Copy) {
-	l.spread(c, -1)
 	c.Copies = append(c.Copies, held)
-	l.spread(c, 1)
+	l[serverName{c.Pool, held.Server}] += c.portion()
 }
 
 // lightest returns the least loaded server that does not have the key yet.

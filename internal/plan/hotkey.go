@@ -25,6 +25,17 @@ func (k HotKey) SameTreatment(other HotKey) bool {
 		k.Pinned == other.Pinned && slices.Equal(k.Copies, other.Copies)
 }
 
+// ActiveServers names the servers whose copies are read.
+func (k HotKey) ActiveServers() []string {
+	servers := []string{}
+	for _, c := range k.Copies {
+		if c.State == CopyActive {
+			servers = append(servers, c.Server)
+		}
+	}
+	return servers
+}
+
 // Changing reports whether a copy is on its way in or out.
 func (k HotKey) Changing() bool {
 	return slices.ContainsFunc(k.Copies, func(c Copy) bool { return c.State != CopyActive })

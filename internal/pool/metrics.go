@@ -34,6 +34,9 @@ func (c *counters) countReply(call *Call, latency time.Duration) {
 	}
 }
 
+// Requests counts all that were for this backend.
+func (b *Backend) Requests() uint64 { return b.stats.requests }
+
 // Report adds the backend's counters to a scrape.
 func (b *Backend) Report(sheet *stats.Sheet) {
 	pool, server, c := b.target.Pool, b.target.Server, &b.stats

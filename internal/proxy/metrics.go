@@ -73,12 +73,13 @@ func (c *poolCounters) report(sheet *stats.Sheet, name string) {
 	sheet.AddHistogram(queueTimeMetric, &c.queueTime, name)
 }
 
-func (w *worker) report(sheet *stats.Sheet) {
+func (w *worker) report(sheet *stats.Sheet, requests serverCounts) {
 	sheet.Add(bufferedMetric, float64(w.loop.Arena.InUse()))
 	for reason, count := range w.closes {
 		sheet.Add(closesMetric, float64(count), closeReasonLabels[reason])
 	}
-	for _, backend := range w.backends {
+	for target, backend := range w.backends {
+		requests[target] += backend.Requests()
 		backend.Report(sheet)
 	}
 	for _, feature := range w.features {
@@ -92,9 +93,12 @@ func (w *worker) report(sheet *stats.Sheet) {
 }
 
 // Collector gives Prometheus the data path's metrics.
-func (p *Proxy) Collector() prometheus.Collector { return collector{p} }
+func (p *Proxy) Collector() prometheus.Collector { return collector{p, &skewMeter{}} }
 
-type collector struct{ proxy *Proxy }
+type collector struct {
+	proxy *Proxy
+	skew  *skewMeter
+}
 
 // Describe lists nothing, because the series follow the routing table.
 func (collector) Describe(chan<- *prometheus.Desc) {}
@@ -104,8 +108,10 @@ func (c collector) Collect(out chan<- prometheus.Metric) {
 	sheet.Add(clientsMetric, float64(p.clients.Load()))
 	sheet.Add(acceptedMetric, float64(p.accepted.Load()))
 	sheet.Add(turnedAwayMetric, float64(p.turnedAway.Load()))
+	requests := serverCounts{}
 	for _, w := range p.workers {
-		w.loop.Call(func() { w.report(sheet) })
+		w.loop.Call(func() { w.report(sheet, requests) })
 	}
+	c.skew.report(sheet, requests)
 	sheet.Collect(out)
 }
