@@ -22,15 +22,9 @@ type Options struct {
 	Loop         *netloop.Loop
 	Log          *zap.Logger
 	Resolver     Resolver
-	MaxUnsent    int // bytes of requests waiting to be written to one server
-	MaxReplySize int // bytes in a reply that no client's account pays for
-}
-
-// Target identifies a server. A change to any field needs a new connection.
-type Target struct {
-	Pool, Server     string
-	Network, Address string
-	Protocol         protocol.Name
+	Breakers     func(Target) Breaker // may be nil
+	MaxUnsent    int                  // bytes of requests waiting to be written to one server
+	MaxReplySize int                  // bytes in a reply that no client's account pays for
 }
 
 // Backend is one loop's connection to one server.
@@ -43,6 +37,8 @@ type Backend struct {
 	target  Target
 	codec   protocol.Codec
 	log     *zap.Logger
+	breaker Breaker
+	tripped *Error
 	stats   counters
 	load    load
 
@@ -75,6 +71,10 @@ func NewBackend(options *Options, target Target, codec protocol.Codec, timeout t
 		log:     options.Log.With(zap.String("pool", target.Pool), zap.String("server", target.Server), zap.String("address", target.Address)),
 		unsent:  options.Loop.Arena.NewQueue(),
 	}
+	b.breaker, b.tripped = neverOpen{}, b.failure(Unavailable, "is down")
+	if options.Breakers != nil {
+		b.breaker = options.Breakers(target)
+	}
 	b.deadlines.Fire = b.checkDeadlines
 	b.redial.Fire = b.dial
 	b.upkeep.Fire = b.keepUp
@@ -99,6 +99,8 @@ func (b *Backend) send(call *Call, wire []byte) {
 	switch {
 	case b.down != nil:
 		b.refuse(call, b.down)
+	case b.breaker.Open():
+		b.refuse(call, b.tripped)
 	case calls.length >= maxQueuedCalls || out.Len() >= b.options.MaxUnsent:
 		b.refuse(call, b.failure(Overloaded, "has too many requests waiting"))
 	default:

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"math/rand/v2"
-	"net"
 	"net/netip"
 	"slices"
 	"time"
@@ -16,9 +15,8 @@ import (
 )
 
 const (
-	dialTimeout = 2 * time.Second
-	minBackOff  = 10 * time.Millisecond
-	maxBackOff  = 500 * time.Millisecond
+	minBackOff = 10 * time.Millisecond
+	maxBackOff = 500 * time.Millisecond
 	// freeAttempts is how many connections may die young before back-off starts.
 	freeAttempts = 2
 
@@ -26,68 +24,19 @@ const (
 	upkeepInterval = 5 * time.Second
 )
 
-// Resolver looks up host names; *net.Resolver is one.
-type Resolver interface {
-	LookupNetIP(ctx context.Context, network, host string) ([]netip.Addr, error)
-}
-
 // dial connects in a goroutine, so that neither DNS nor a slow handshake holds
 // up the loop.
 func (b *Backend) dial() {
 	go func() {
-		socket, peer, err := connect(b.options.Resolver, b.target)
+		var socket *netloop.Socket
+		conn, peer, err := connect(context.Background(), b.options.Resolver, b.target)
+		if err == nil {
+			socket, err = netloop.Detach(conn)
+		}
 		if !b.loop.Post(func() { b.dialed(socket, peer, err) }) && err == nil {
 			socket.Close()
 		}
 	}()
-}
-
-func connect(resolver Resolver, target Target) (*netloop.Socket, netip.Addr, error) {
-	host, port, named := target.hostName()
-	if !named {
-		socket, err := open(target.Network, target.Address)
-		return socket, netip.Addr{}, err
-	}
-	peers, err := resolve(resolver, host)
-	for _, peer := range peers {
-		var socket *netloop.Socket
-		if socket, err = open(target.Network, net.JoinHostPort(peer.String(), port)); err == nil {
-			return socket, peer, nil
-		}
-	}
-	return nil, netip.Addr{}, err
-}
-
-func open(network, address string) (*netloop.Socket, error) {
-	dialer := net.Dialer{Timeout: dialTimeout}
-	conn, err := dialer.DialContext(context.Background(), network, address)
-	if err != nil {
-		return nil, err
-	}
-	return netloop.Detach(conn)
-}
-
-func resolve(resolver Resolver, host string) ([]netip.Addr, error) {
-	ctx, cancel := context.WithTimeout(context.Background(), dialTimeout)
-	defer cancel()
-	peers, err := resolver.LookupNetIP(ctx, "ip", host)
-	if err == nil && len(peers) == 0 {
-		err = errors.New("the name has no address")
-	}
-	for i, peer := range peers {
-		peers[i] = peer.Unmap()
-	}
-	return peers, err
-}
-
-// hostName splits the address if its host needs resolving.
-func (t Target) hostName() (host, port string, named bool) {
-	host, port, err := net.SplitHostPort(t.Address)
-	if t.Network != "tcp" || err != nil {
-		return "", "", false
-	}
-	_, err = netip.ParseAddr(host)
-	return host, port, err != nil
 }
 
 func (b *Backend) dialed(socket *netloop.Socket, peer netip.Addr, err error) {
@@ -126,6 +75,7 @@ func (b *Backend) linkLost(l *link, cause error) {
 		return
 	}
 	if !l.idle() || errors.Is(cause, errSurplusReply) {
+		b.breaker.Failed()
 		b.log.Warn("backend connection lost", zap.Error(cause))
 	}
 	if b.attempts++; !stillborn {
@@ -139,6 +89,7 @@ func (b *Backend) backOff(cause error) {
 	if b.down == nil {
 		b.log.Warn("backend unavailable; retrying", zap.Error(cause))
 	}
+	b.breaker.Failed()
 	delay := min(minBackOff<<min(b.attempts, 10), maxBackOff)
 	b.attempts++
 	b.loop.Schedule(&b.redial, b.loop.Now()+delay/2+rand.N(delay/2))
@@ -161,7 +112,7 @@ func (b *Backend) keepUp() {
 	}
 	if host, _, named := b.target.hostName(); named {
 		go func() {
-			if peers, err := resolve(b.options.Resolver, host); err == nil && !slices.Contains(peers, l.peer) {
+			if peers, err := resolve(context.Background(), b.options.Resolver, host); err == nil && !slices.Contains(peers, l.peer) {
 				b.loop.Post(l.retire)
 			}
 		}()

@@ -33,6 +33,9 @@ type Error struct {
 
 func (e *Error) Error() string { return e.Message }
 
+// MayHaveRun reports whether the request may have taken effect, or yet may.
+func (e *Error) MayHaveRun() bool { return e.Failure != Unavailable && e.Failure != Overloaded }
+
 func (b *Backend) failure(kind Failure, what string) *Error {
 	return &Error{Failure: kind, Message: fmt.Sprintf("server %q %s", b.target.Server, what)}
 }

@@ -23,5 +23,5 @@ func (b *Backend) Load() uint64 {
 	return b.load.amount
 }
 
-// Available is false while calls fail at once for want of a connection.
-func (b *Backend) Available() bool { return b.down == nil }
+// Available is false while calls fail at once because the server is down.
+func (b *Backend) Available() bool { return b.down == nil && !b.breaker.Open() }

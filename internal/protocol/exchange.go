@@ -53,3 +53,8 @@ func (x *Exchange) AddKey(key []byte) {
 		x.Names = append(append(x.Names, key...), ' ')
 	}
 }
+
+// Restart forgets what was scanned, and expects the same reply from its start.
+func (x *Exchange) Restart() {
+	*x = Exchange{Shape: x.Shape, Keys: x.Keys, Names: x.Names, Sizes: x.Sizes[:0]}
+}

@@ -51,6 +51,9 @@ type Codec interface {
 	// AppendCount appends the merged reply to a SplitCount command.
 	AppendCount(dst []byte, count int64) []byte
 
+	// AppendMisses appends the reply to a Lookup that finds none of its keys.
+	AppendMisses(dst []byte, shape Shape, keys int) []byte
+
 	// Heartbeat is a request with no effect, whose reply has the shape Single.
 	Heartbeat() []byte
 }

@@ -68,6 +68,7 @@ func (s *session) forward(req *protocol.Request, claimed []bool) {
 	r.whole.claimed = claimed != nil
 	for _, key := range req.Keys {
 		r.whole.sample(key, 0)
+		r.whole.remember(key)
 		if claimed != nil {
 			r.guard(key)
 		}

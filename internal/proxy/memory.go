@@ -13,9 +13,10 @@ import (
 const (
 	// A worker keeps this many requests and parts for reuse, unless one has
 	// grown past maxKeptKeys.
-	maxSpares      = 8192
-	maxKeptKeys    = 256
-	maxKeptScratch = 1 << 20
+	maxSpares       = 8192
+	maxKeptKeys     = 256
+	maxKeptKeyBytes = 4 << 10
+	maxKeptScratch  = 1 << 20
 
 	// bufferReportStep keeps the shared total off the request path.
 	bufferReportStep = 256 << 10
@@ -73,6 +74,7 @@ func (w *worker) newPart() *part {
 
 func (w *worker) recyclePart(p *part) {
 	p.reply.Reset()
+	p.settleWrite(nil)
 	p.request, p.server, p.call.Account = nil, nil, nil
 	p.positions, p.samples, p.merged = p.positions[:0], p.samples[:0], 0
 	if cap(p.positions) <= maxKeptKeys {

@@ -10,12 +10,13 @@ import (
 )
 
 var (
-	requestsMetric  = stats.Counter("requests_total", "Client requests, including those the proxy answers itself.", "pool")
-	hitsMetric      = stats.Counter("hits_total", "Values that clients asked for and got.", "pool")
-	missesMetric    = stats.Counter("misses_total", "Values that clients asked for and that do not exist.", "pool")
-	errorsMetric    = stats.Counter("errors_total", "Client requests that failed; \"reply\" is a server's own error, \"rejected\" the proxy's refusal.", "pool", "reason")
-	durationMetric  = stats.Durations("request_duration_seconds", "Time from reading a routed request until its reply is ready.", "pool")
-	queueTimeMetric = stats.Durations("queue_duration_seconds", "Time spent waiting in the proxy, by the requests that had to wait.", "pool")
+	requestsMetric       = stats.Counter("requests_total", "Client requests, including those the proxy answers itself.", "pool")
+	hitsMetric           = stats.Counter("hits_total", "Values that clients asked for and got.", "pool")
+	missesMetric         = stats.Counter("misses_total", "Values that clients asked for and that do not exist.", "pool")
+	failedAsMissesMetric = stats.Counter("failed_reads_as_misses_total", "Values reported missing because their server failed, under on_read_error: miss.", "pool")
+	errorsMetric         = stats.Counter("errors_total", "Client requests that failed; \"reply\" is a server's own error, \"rejected\" the proxy's refusal.", "pool", "reason")
+	durationMetric       = stats.Durations("request_duration_seconds", "Time from reading a routed request until its reply is ready.", "pool")
+	queueTimeMetric      = stats.Durations("queue_duration_seconds", "Time spent waiting in the proxy, by the requests that had to wait.", "pool")
 
 	clientsMetric    = stats.Gauge("client_connections", "Open client connections.")
 	acceptedMetric   = stats.Counter("client_connections_total", "Client connections accepted.")
@@ -38,6 +39,7 @@ var closeReasonLabels = [closeReasons]string{"protocol", "stalled", "memory"}
 type poolCounters struct {
 	requests, hits, misses uint64
 	rejected, errorReplies uint64
+	failedAsMisses         uint64
 	failures               [pool.Failures]uint64
 	duration, queueTime    stats.Histogram
 	untilSample            int // keys to let pass before the next is sampled
@@ -64,6 +66,7 @@ func (c *poolCounters) report(sheet *stats.Sheet, name string) {
 	sheet.Add(requestsMetric, float64(c.requests), name)
 	sheet.Add(hitsMetric, float64(c.hits), name)
 	sheet.Add(missesMetric, float64(c.misses), name)
+	sheet.Add(failedAsMissesMetric, float64(c.failedAsMisses), name)
 	sheet.Add(errorsMetric, float64(c.rejected), name, "rejected")
 	sheet.Add(errorsMetric, float64(c.errorReplies), name, "reply")
 	for failure, count := range c.failures {

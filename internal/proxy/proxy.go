@@ -21,6 +21,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/config"
 	"github.com/cacheproxy/cacheproxy/internal/netloop"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
@@ -31,6 +32,8 @@ type Options struct {
 	Log     *zap.Logger
 	// Features makes one event loop's features, from the client's side inwards.
 	Features func() []stage.Feature
+	// Breakers gives each server's breaker. Every event loop calls it.
+	Breakers func(pool.Target) pool.Breaker
 	// Sampling makes one event loop's source of samplers.
 	Sampling func() stage.Sampling
 }
@@ -62,6 +65,7 @@ func New(options Options) (*Proxy, error) {
 			p.stopWorkers()
 			return nil, err
 		}
+		w.poolOptions.Breakers = options.Breakers
 		if options.Features != nil {
 			w.features = options.Features()
 		}

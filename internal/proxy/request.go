@@ -40,6 +40,7 @@ type part struct {
 	request  *request
 	server   *serverRoute
 	claimed  bool
+	written  writtenKeys
 	samples  []sample
 	onResult stage.Done // receiveResult, bound once
 
@@ -122,6 +123,12 @@ func (p *part) Receive(reply pool.Reply) {
 	values := p.values()
 	s.flow.awaited -= values
 	s.flow.window = min(s.flow.window+values, maxWindow)
+	if len(p.written.ends) > 0 {
+		p.settleWrite(reply.Err)
+	}
+	if reply.Err != nil {
+		reply = p.missInstead(reply)
+	}
 	switch {
 	case reply.Err != nil:
 		if r.failure == nil {

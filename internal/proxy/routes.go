@@ -27,6 +27,7 @@ type poolRoutes struct {
 	servers []serverRoute // as in the table
 	stages  []stage.Stage
 	chain   stage.Handler
+	witness stage.Witness // nil unless a stage is one
 	sampler stage.Sampler // nil if the pool is not sampled
 	stats   *poolCounters
 }
@@ -74,8 +75,8 @@ func (r *routes) bindPool(table *routing.Pool) *poolRoutes {
 	bound := r.bound[table]
 	if bound == nil {
 		bound = &poolRoutes{routes: r, table: table}
-		for index, server := range table.Servers {
-			bound.servers = append(bound.servers, serverRoute{pool: bound, index: index, backend: r.worker.backendFor(table, server)})
+		for index := range table.Servers {
+			bound.servers = append(bound.servers, serverRoute{pool: bound, index: index, backend: r.worker.backendFor(table, index)})
 		}
 		r.bound[table] = bound
 	}
@@ -90,6 +91,9 @@ func (p *poolRoutes) chainStages(view *plan.View) {
 	for _, feature := range slices.Backward(p.routes.worker.features) {
 		if st := feature.Bind(p.routes, view, p.table, p.chain); st != nil {
 			p.stages, p.chain, p.routes.staged = append(p.stages, st), st, true
+			if witness, ok := st.(stage.Witness); ok {
+				p.witness = witness
+			}
 		}
 	}
 }
@@ -101,9 +105,8 @@ func (r *routes) landed() {
 	}
 }
 
-func (w *worker) backendFor(table *routing.Pool, server routing.Server) *pool.Backend {
-	target := pool.Target{Pool: table.Name, Server: server.Name, Protocol: table.Protocol}
-	target.Network, target.Address = routing.SplitAddress(server.Address)
+func (w *worker) backendFor(table *routing.Pool, index int) *pool.Backend {
+	target := pool.TargetOf(table, index)
 	backend := w.backends[target]
 	if backend == nil {
 		backend = pool.NewBackend(&w.poolOptions, target, w.codecs[table.Protocol], table.Timeout)

@@ -48,6 +48,7 @@ func (s *session) sendSplit(req *protocol.Request, claimed []bool) {
 			}
 		}
 		p.sample(key, len(p.positions))
+		p.remember(key)
 		p.positions = append(p.positions, position)
 		if req.Command.Shape != protocol.Single {
 			p.call.Exchange.AddKey(key)

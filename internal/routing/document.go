@@ -23,16 +23,18 @@ type documentSpec struct {
 }
 
 type poolSpec struct {
-	Protocol  protocol.Name     `yaml:"protocol" required:"true" oneof:"redis memcached"`
-	Placement Placement         `yaml:"placement" default:"ring" oneof:"ring slots rendezvous jump ketama modula"`
-	Hash      string            `yaml:"hash" default:"fnv1a_64" oneof:"one_at_a_time md5 crc16 crc32 crc32a fnv1_64 fnv1a_64 fnv1_32 fnv1a_32 hsieh murmur jenkins"`
-	HashTag   *string           `yaml:"hash_tag"`
-	Timeout   time.Duration     `yaml:"timeout" default:"1s" min:"1ms" max:"24h"`
-	Servers   []serverSpec      `yaml:"servers" required:"true"`
-	Prefixes  map[string]string `yaml:"prefixes"`
-	HotKeys   HotKeys           `yaml:"hot_keys"`
-	NearCache *NearCache        `yaml:"near_cache"`
-	Stampede  stampedeSpec      `yaml:"stampede"`
+	Protocol    protocol.Name     `yaml:"protocol" required:"true" oneof:"redis memcached"`
+	Placement   Placement         `yaml:"placement" default:"ring" oneof:"ring slots rendezvous jump ketama modula"`
+	Hash        string            `yaml:"hash" default:"fnv1a_64" oneof:"one_at_a_time md5 crc16 crc32 crc32a fnv1_64 fnv1a_64 fnv1_32 fnv1a_32 hsieh murmur jenkins"`
+	HashTag     *string           `yaml:"hash_tag"`
+	Timeout     time.Duration     `yaml:"timeout" default:"1s" min:"1ms" max:"24h"`
+	Servers     []serverSpec      `yaml:"servers" required:"true"`
+	Prefixes    map[string]string `yaml:"prefixes"`
+	HotKeys     HotKeys           `yaml:"hot_keys"`
+	NearCache   *NearCache        `yaml:"near_cache"`
+	Stampede    stampedeSpec      `yaml:"stampede"`
+	Failover    *Failover         `yaml:"failover"`
+	OnReadError OnReadError       `yaml:"on_read_error" default:"error" oneof:"error miss"`
 }
 
 type serverSpec struct {
@@ -67,6 +69,9 @@ func Parse(document []byte) (*Table, error) {
 		if err := table.linkPrefixes(pool, spec.Pools[pool.Name].Prefixes, at.Key(pool.Name).Key("prefixes")); err != nil {
 			return nil, err
 		}
+		if err := table.linkFailover(pool, at.Key(pool.Name).Key("failover")); err != nil {
+			return nil, err
+		}
 	}
 	return table, nil
 }
@@ -78,7 +83,7 @@ func newPool(name string, spec poolSpec, at yamlfile.Position) (*Pool, error) {
 	if hash := at.Key("hash"); hash.Present() && !spec.Placement.fromTwemproxy() {
 		return nil, hash.Errorf("only ketama and modula take a hash, and the placement is %s", spec.Placement)
 	}
-	pool := &Pool{Name: name, Protocol: spec.Protocol, Placement: spec.Placement, Timeout: spec.Timeout}
+	pool := &Pool{Name: name, Protocol: spec.Protocol, Placement: spec.Placement, Timeout: spec.Timeout, Failover: spec.Failover, OnReadError: spec.OnReadError}
 	switch {
 	case spec.HashTag != nil:
 		pool.hashTag = *spec.HashTag

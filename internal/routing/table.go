@@ -32,15 +32,17 @@ func (t *Table) Pool(name string) *Pool {
 
 // Pool is a set of servers that share out keys.
 type Pool struct {
-	Name      string
-	Index     int // in Table.Pools
-	Protocol  protocol.Name
-	Placement Placement
-	Timeout   time.Duration // for each request
-	Servers   []Server      // in the document's order
-	HotKeys   HotKeys
-	NearCache *NearCache // nil if off
-	Stampede  Stampede
+	Name        string
+	Index       int // in Table.Pools
+	Protocol    protocol.Name
+	Placement   Placement
+	Timeout     time.Duration // for each request
+	Servers     []Server      // in the document's order
+	HotKeys     HotKeys
+	NearCache   *NearCache // nil if off
+	Stampede    Stampede
+	Failover    *Failover // nil if keys are never diverted
+	OnReadError OnReadError
 
 	prefixes *prefixes // nil if there are none
 	hashTag  string    // an opening and a closing byte, or empty

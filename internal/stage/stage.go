@@ -45,6 +45,13 @@ type Stage interface {
 	Handler
 }
 
+// A Witness is a Stage that also hears of the writes that it did not claim and
+// whose outcome is unknown. A pool has at most one.
+type Witness interface {
+	// Unknown may not keep key. owner is an index in the pool's Servers.
+	Unknown(owner int, key []byte)
+}
+
 // A Handler runs an op and calls done exactly once, perhaps before it returns.
 type Handler interface {
 	Handle(op *Op, done Done)

@@ -1,0 +1,82 @@
+package pool
+
+import (
+	"context"
+	"errors"
+	"net"
+	"net/netip"
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
+)
+
+const dialTimeout = 2 * time.Second
+
+// Target identifies a server. A change to any field needs a new connection.
+type Target struct {
+	Pool, Server     string
+	Network, Address string
+	Protocol         protocol.Name
+}
+
+// TargetOf describes the server at an index of a pool.
+func TargetOf(pool *routing.Pool, index int) Target {
+	server := pool.Servers[index]
+	target := Target{Pool: pool.Name, Server: server.Name, Protocol: pool.Protocol}
+	target.Network, target.Address = routing.SplitAddress(server.Address)
+	return target
+}
+
+// Resolver looks up host names; *net.Resolver is one.
+type Resolver interface {
+	LookupNetIP(ctx context.Context, network, host string) ([]netip.Addr, error)
+}
+
+// Connect opens an ordinary blocking connection, ready for commands, for work
+// off the event loops such as probes and sweeps.
+func Connect(ctx context.Context, target Target) (net.Conn, error) {
+	conn, _, err := connect(ctx, net.DefaultResolver, target)
+	return conn, err
+}
+
+// connect also returns the address that a host name led to.
+func connect(ctx context.Context, resolver Resolver, target Target) (net.Conn, netip.Addr, error) {
+	dialer := net.Dialer{Timeout: dialTimeout}
+	host, port, named := target.hostName()
+	if !named {
+		conn, err := dialer.DialContext(ctx, target.Network, target.Address)
+		return conn, netip.Addr{}, err
+	}
+	peers, err := resolve(ctx, resolver, host)
+	for _, peer := range peers {
+		var conn net.Conn
+		if conn, err = dialer.DialContext(ctx, target.Network, net.JoinHostPort(peer.String(), port)); err == nil {
+			return conn, peer, nil
+		}
+	}
+	return nil, netip.Addr{}, err
+}
+
+func resolve(ctx context.Context, resolver Resolver, host string) ([]netip.Addr, error) {
+	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
+	defer cancel()
+	peers, err := resolver.LookupNetIP(ctx, "ip", host)
+	if err == nil && len(peers) == 0 {
+		err = errors.New("the name has no address")
+	}
+	for i, peer := range peers {
+		peers[i] = peer.Unmap()
+	}
+	return peers, err
+}
+
+// hostName splits the address if its host needs resolving.
+func (t Target) hostName() (host, port string, named bool) {
+	host, port, err := net.SplitHostPort(t.Address)
+	if t.Network != "tcp" || err != nil {
+		return "", "", false
+	}
+	_, err = netip.ParseAddr(host)
+	return host, port, err != nil
+}

@@ -1,0 +1,52 @@
+package proxy
+
+import (
+	"github.com/cacheproxy/cacheproxy/internal/pool"
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
+)
+
+// writtenKeys are the keys of a write on the plain path, kept only for a pool
+// that has a stage.Witness.
+type writtenKeys struct {
+	bytes []byte
+	ends  []int
+}
+
+func (p *part) remember(key []byte) {
+	if p.server.pool.witness != nil && !p.claimed && p.request.command.Is(protocol.Write) {
+		p.written.bytes = append(p.written.bytes, key...)
+		p.written.ends = append(p.written.ends, len(p.written.bytes))
+	}
+}
+
+// settleWrite tells the witness if the write's outcome is unknown.
+func (p *part) settleWrite(err *pool.Error) {
+	if err != nil && err.MayHaveRun() {
+		start := 0
+		for _, end := range p.written.ends {
+			p.server.pool.witness.Unknown(p.server.index, p.written.bytes[start:end])
+			start = end
+		}
+	}
+	p.written = writtenKeys{p.written.bytes[:0], p.written.ends[:0]}
+	if cap(p.written.bytes) > maxKeptKeyBytes {
+		p.written = writtenKeys{}
+	}
+}
+
+// missInstead turns a failed read into misses, if the pool asks for that.
+func (p *part) missInstead(failed pool.Reply) pool.Reply {
+	r, bound := p.request, p.server.pool
+	if bound.table.OnReadError != routing.ReadErrorMiss || !r.command.Is(protocol.Lookup) ||
+		r.command.Is(protocol.Write) || failed.Err.Failure == pool.TooLarge {
+		return failed
+	}
+	codec, exchange := r.session.codec, &p.call.Exchange
+	misses := codec.AppendMisses(nil, exchange.Shape, exchange.Keys)
+	exchange.Restart()
+	_, _, _ = codec.Scan(exchange, misses) // for the sizes of the items
+	p.call.Lookup = false
+	bound.stats.failedAsMisses += uint64(p.values())
+	return pool.NewReply(misses, nil)
+}
