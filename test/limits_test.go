@@ -219,7 +219,7 @@ func TestSIGTERMFinishesAcceptedRequests(t *testing.T) {
 	if code, _ := proxy.Get("/healthz"); code != http.StatusOK {
 		t.Errorf("/healthz while draining: status %d", code)
 	}
-	if conn, err := net.Dial(localserver.Network(proxy.Addr("main"))); err == nil {
+	if conn, err := net.Dial("tcp", proxy.Addr("main")); err == nil {
 		_ = conn.Close()
 		t.Error("a draining proxy accepted a client")
 	}

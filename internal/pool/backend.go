@@ -42,17 +42,18 @@ type Backend struct {
 	stats   counters
 	load    load
 
-	link      *link        // nil while there is no connection
-	waiting   callQueue    // calls that wait for a link
-	unsent    buffer.Queue // their requests
-	refused   []refusal    // calls to fail as soon as Send has returned
-	handover  buffer.Queue // lends a receiver the earlier pieces of its reply
-	down      *Error       // set while calls fail at once, after a failed attempt
-	attempts  int          // failed since a connection last proved good
-	closed    bool
-	deadlines netloop.Timer
-	redial    netloop.Timer
-	upkeep    netloop.Timer
+	link       *link        // nil while there is no connection
+	waiting    callQueue    // calls that wait for a link
+	unsent     buffer.Queue // their requests
+	refused    []refusal    // calls to fail as soon as Send has returned
+	handover   buffer.Queue // lends a receiver the earlier pieces of its reply
+	down       *Error       // set while calls fail at once, after a failed attempt
+	attempts   int          // failed since a connection last proved good
+	linksEnded uint64
+	closed     bool
+	deadlines  netloop.Timer
+	redial     netloop.Timer
+	upkeep     netloop.Timer
 }
 
 type refusal struct {

@@ -161,6 +161,7 @@ func (l *link) broke(cause error) {
 // end resets the connection, so that fewer of its writes land late.
 func (l *link) end(err *Error) {
 	l.disconnected = true
+	l.backend.linksEnded++
 	l.backend.link = nil
 	l.conn.Reset()
 	l.dropPartial()

@@ -23,5 +23,8 @@ func (b *Backend) Load() uint64 {
 	return b.load.amount
 }
 
+// Connection changes when a connection ends.
+func (b *Backend) Connection() uint64 { return b.linksEnded }
+
 // Available is false while calls fail at once because the server is down.
 func (b *Backend) Available() bool { return b.down == nil && !b.breaker.Open() }

@@ -50,8 +50,9 @@ func (w *worker) newOp(route stage.Route, client stage.Client, wire []byte) *sta
 // Handle is the end of every chain.
 func (p *poolRoutes) Handle(op *stage.Op, done stage.Done) { p.servers[op.Owner].Forward(op, done) }
 
-func (s *serverRoute) Load() uint64    { return s.backend.Load() }
-func (s *serverRoute) Available() bool { return s.backend.Available() }
+func (s *serverRoute) Load() uint64       { return s.backend.Load() }
+func (s *serverRoute) Connection() uint64 { return s.backend.Connection() }
+func (s *serverRoute) Available() bool    { return s.backend.Available() }
 
 func (s *serverRoute) Forward(op *stage.Op, done stage.Done) {
 	call := s.newStep(op.Client, done)

@@ -138,6 +138,8 @@ type Server interface {
 	Send(client Client, wire []byte, shape protocol.Shape, done Done)
 	// Load grows with the requests and bytes that this loop recently gave it.
 	Load() uint64
+	// Connection changes when Send starts to use a new connection.
+	Connection() uint64
 	// Available is false while the server is known to be out of reach.
 	Available() bool
 }

@@ -32,6 +32,7 @@ type cuedServer struct {
 func (s *cuedServer) Handle(_ *stage.Op, done stage.Done)  { s.waiting = append(s.waiting, done) }
 func (s *cuedServer) Forward(_ *stage.Op, done stage.Done) { s.Handle(nil, done) }
 func (s *cuedServer) Load() uint64                         { return s.load }
+func (s *cuedServer) Connection() uint64                   { return 0 }
 func (s *cuedServer) Available() bool                      { return true }
 
 func (s *cuedServer) Send(_ stage.Client, _ []byte, _ protocol.Shape, done stage.Done) {

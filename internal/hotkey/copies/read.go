@@ -31,6 +31,7 @@ type read struct {
 	question    []byte
 	fingerprint uint64
 	placeholder token
+	connection  uint64        // on which the placeholder was put
 	timed       bool          // the owner was asked for life in a step of its own
 	life        time.Duration // how long the record stays true without a write
 	buffer      []byte
@@ -106,6 +107,7 @@ func (r *read) heardCopy(result stage.Result) {
 			r.beginFill()
 			r.placeholder = placeholder
 		}
+		r.connection = r.replica.host.Connection()
 		r.askLife()
 	case found == unusable:
 		r.refuse()
@@ -183,6 +185,12 @@ func (r *read) heardRecord(result stage.Result) {
 			r.askOwner()
 			return
 		}
+	}
+	// A server that restarted may have given the same token to a newer placeholder.
+	if r.replica.host.Connection() != r.connection {
+		r.endFill()
+		r.answer(result)
+		return
 	}
 	if !r.timed {
 		r.life = r.dialect.life(record)
