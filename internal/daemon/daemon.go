@@ -44,15 +44,17 @@ func Run(ctx context.Context, cfg *config.Config, log *zap.Logger) error {
 	defer adminSocket.Close()
 
 	detector := hotkey.NewDetector(time.Now())
+	failover, breakers := newFailover(log)
+	agents := append(newReshard(log), failover...)
 	dataPath, err := proxy.New(proxy.Options{
 		Threads: cfg.Threads, Limits: cfg.Limits, Log: log,
-		Sampling: detector.Sampling, Features: hotKeyFeatures(),
+		Sampling: detector.Sampling, Features: features(agents), Breakers: breakers,
 	})
 	if err != nil {
 		return err
 	}
 	failed := make(chan error, 2) // one from the gate, one from the admin server
-	gate := newGate(dataPath, cfg.Listeners, failed, log)
+	gate := newGate(dataPath, agents, cfg.Listeners, failed, log)
 	drain := func() {
 		gate.close()
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), cfg.DrainTimeout)
@@ -96,7 +98,12 @@ func Run(ctx context.Context, cfg *config.Config, log *zap.Logger) error {
 	membership, leave := context.WithCancel(context.WithoutCancel(ctx))
 	var running sync.WaitGroup
 	running.Go(func() { node.Run(membership) })
-	running.Go(func() { reportLoad(membership, detector, node) })
+	work, stopWork := context.WithCancel(membership)
+	var working sync.WaitGroup
+	working.Go(func() { reportLoad(work, detector, node) })
+	for _, a := range agents {
+		working.Go(func() { a.Run(work, node) })
+	}
 
 	select {
 	case <-ctx.Done():
@@ -104,6 +111,8 @@ func Run(ctx context.Context, cfg *config.Config, log *zap.Logger) error {
 	}
 	log.Info("draining", zap.Duration("timeout", cfg.DrainTimeout))
 	drain()
+	stopWork()
+	working.Wait()
 	leave()
 	running.Wait()
 	log.Info("stopped")

@@ -16,6 +16,7 @@ import (
 // the first plan that has all their pools, and knows whether the proxy is ready.
 type gate struct {
 	*proxy.Proxy
+	agents    []agent
 	listeners []config.Listener
 	needs     []plan.Need
 	failed    chan<- error
@@ -27,8 +28,8 @@ type gate struct {
 	notReady error
 }
 
-func newGate(dataPath *proxy.Proxy, listeners []config.Listener, failed chan<- error, log *zap.Logger) *gate {
-	g := &gate{Proxy: dataPath, listeners: listeners, failed: failed, log: log, notReady: errors.New("not listening yet")}
+func newGate(dataPath *proxy.Proxy, agents []agent, listeners []config.Listener, failed chan<- error, log *zap.Logger) *gate {
+	g := &gate{Proxy: dataPath, agents: agents, listeners: listeners, failed: failed, log: log, notReady: errors.New("not listening yet")}
 	for _, l := range listeners {
 		g.needs = append(g.needs, plan.Need{Pool: l.Pool, Protocol: l.Protocol})
 	}
@@ -38,6 +39,9 @@ func newGate(dataPath *proxy.Proxy, listeners []config.Listener, failed chan<- e
 // Apply implements fleet.DataPath.
 func (g *gate) Apply(view *plan.View) <-chan struct{} {
 	drained := g.Proxy.Apply(view)
+	for _, a := range g.agents {
+		a.Follow(view, drained)
+	}
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if g.closed {

@@ -9,13 +9,20 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/hotkey/copies"
 	"github.com/cacheproxy/cacheproxy/internal/hotkey/nearcache"
 	"github.com/cacheproxy/cacheproxy/internal/hotkey/stampede"
+	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
-// hotKeyFeatures returns what makes each loop's features, from the client inwards.
-func hotKeyFeatures() func() []stage.Feature {
+// features returns what makes each loop's features, from the client inwards.
+func features(agents []agent) func() []stage.Feature {
 	near := nearcache.NewShared()
-	return func() []stage.Feature { return []stage.Feature{stampede.New(), near.Feature(), copies.New()} }
+	return func() []stage.Feature {
+		list := []stage.Feature{stampede.New(), near.Feature(), copies.New()}
+		for _, a := range agents {
+			list = append(list, a.Feature())
+		}
+		return list
+	}
 }
 
 // reportLoad passes what the detector finds to the fleet, until ctx ends.
@@ -30,7 +37,7 @@ func reportLoad(ctx context.Context, detector *hotkey.Detector, node fleet.Node)
 		}
 		if state := node.State(); state.View != nil {
 			if reports, changed := detector.Harvest(time.Now(), state.View, state.Proxies); changed {
-				node.Report(reports)
+				node.Report(func(m *plan.Member) { m.Reports = reports })
 			}
 		}
 	}

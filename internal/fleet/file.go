@@ -62,7 +62,8 @@ func (f *File) Run(ctx context.Context) {
 			return
 		case <-f.draining:
 			f.drained()
-		case f.member.Reports = <-f.reports:
+		case <-f.news:
+			f.takeNews()
 		case <-f.reload:
 			previous = f.read()
 			f.accept(previous)

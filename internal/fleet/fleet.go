@@ -28,9 +28,9 @@ type Node interface {
 	Run(ctx context.Context)
 	// State is immediate.
 	State() State
-	// Report replaces the load in the member record. It does not wait, and
-	// calls must not overlap.
-	Report(reports []plan.Report)
+	// Report has edit replace Reports, Failover or Reshard in the member record.
+	// It does not wait for the store, and quick edits may be written as one.
+	Report(edit func(*plan.Member))
 	// Survey asks the store about the whole fleet.
 	Survey(ctx context.Context) (Survey, error)
 }
@@ -66,11 +66,13 @@ type Survey struct {
 	Document plan.Document
 	Leader   string // a member's ID; empty between leaders
 	Members  []plan.Member
+	Order    *plan.Order // the newest, answered or not
 }
 
 // Settled reports whether the newest document has been handled and every member
-// has applied and drained the resulting plan, with no copy between two steps.
+// has applied and drained the resulting plan, with nothing between two steps.
 func (s Survey) Settled() bool {
 	return s.Plan != nil && s.Plan.Routing.Exists() && s.Plan.Handled(s.Document) && s.Plan.DrainedBy(s.Members) &&
-		!slices.ContainsFunc(s.Plan.HotKeys, plan.HotKey.Changing)
+		!slices.ContainsFunc(s.Plan.HotKeys, plan.HotKey.Changing) &&
+		!slices.ContainsFunc(s.Plan.Outages, plan.Outage.Changing) && s.Plan.Reshard == nil
 }

@@ -17,24 +17,34 @@ type follower struct {
 	member plan.Member
 	// draining closes when the newest plan has drained, and is nil afterwards.
 	draining <-chan struct{}
-	// reports holds the newest load that is not yet in member.
-	reports chan []plan.Report
+	// news is signalled when latest has something that member lacks.
+	news chan struct{}
 
-	mu    sync.Mutex
-	state State
+	mu     sync.Mutex
+	state  State
+	latest plan.Member
 }
 
 func newFollower(self plan.Member, path DataPath, log *zap.Logger) *follower {
-	return &follower{path: path, log: log, member: self, reports: make(chan []plan.Report, 1), state: State{ID: self.ID, Proxies: 1}}
+	return &follower{path: path, log: log, member: self, news: make(chan struct{}, 1), state: State{ID: self.ID, Proxies: 1}}
 }
 
 // Report implements Node.
-func (f *follower) Report(reports []plan.Report) {
+func (f *follower) Report(edit func(*plan.Member)) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	edit(&f.latest)
 	select {
-	case <-f.reports:
+	case f.news <- struct{}{}:
 	default:
 	}
-	f.reports <- reports
+}
+
+// takeNews brings member up to date with what has been reported.
+func (f *follower) takeNews() {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.member.Reports, f.member.Failover, f.member.Reshard = f.latest.Reports, f.latest.Failover, f.latest.Reshard
 }
 
 // State implements Node.
@@ -75,6 +85,7 @@ func (f *follower) take(p *plan.Plan) error {
 // drained must be called when draining closes.
 func (f *follower) drained() {
 	f.draining = nil
+	f.takeNews() // whatever was reported while draining must not arrive after the barrier
 	f.member.Drained = f.State().Plan.Generation
 }
 

@@ -14,13 +14,14 @@ import (
 type keys struct {
 	election string // a prefix
 	members  string // a prefix
+	order    string
 	plan     string
 	routing  string
 }
 
 func newKeys(prefix string) keys {
 	prefix = strings.TrimRight(prefix, "/")
-	return keys{election: prefix + "/election/", members: prefix + "/members/", plan: prefix + "/plan", routing: prefix + "/routing"}
+	return keys{election: prefix + "/election/", members: prefix + "/members/", order: prefix + "/order", plan: prefix + "/plan", routing: prefix + "/routing"}
 }
 
 // through returns the end of a range whose last key is key.
@@ -45,6 +46,11 @@ func (c *census) refresh(stored map[string]*mvccpb.KeyValue) {
 	c.Document = plan.Document{}
 	if kv := stored[c.keys.routing]; kv != nil {
 		c.Document = plan.Document{Revision: kv.ModRevision, Text: string(kv.Value)}
+	}
+
+	c.Order = nil
+	if kv := stored[c.keys.order]; kv != nil {
+		c.Order, _ = plan.Decode[plan.Order](kv.Value) // one that cannot be read is none
 	}
 
 	var oldest *mvccpb.KeyValue

@@ -91,7 +91,7 @@ func (t *term) act() error {
 	}
 
 	in := &t.input
-	in.Plan, in.Members = t.census.Plan, t.census.Members
+	in.Plan, in.Members, in.Order = t.census.Plan, t.census.Members, t.census.Order
 	in.Newest = leader.Parse(t.census.Document, in.Newest, in.InForce)
 	if !in.Newest.Exists() {
 		in.Newest.Err = fmt.Errorf("%w at %s in etcd", in.Newest.Err, t.keys.routing)

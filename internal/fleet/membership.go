@@ -62,7 +62,8 @@ func (s *session) follow() error {
 			return s.ctx.Err()
 		case <-s.draining:
 			s.drained()
-		case s.member.Reports = <-s.reports:
+		case <-s.news:
+			s.takeNews()
 		case response, open := <-published.changes:
 			published.absorb(response, open)
 		case <-verify.C:

@@ -26,7 +26,9 @@ type Member struct {
 	// is detached, and barriers do not wait for it.
 	Fault string `json:"fault,omitempty"`
 	// Reports has the pools where the proxy's load may bear on hot keys.
-	Reports []Report `json:"reports,omitempty"`
+	Reports  []Report       `json:"reports,omitempty"`
+	Failover FailoverReport `json:"failover,omitzero"`
+	Reshard  ReshardReport  `json:"reshard,omitzero"`
 }
 
 // A Need is a pool that a listener cannot work without.

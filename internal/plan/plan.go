@@ -24,6 +24,9 @@ type Plan struct {
 	Rejection *Rejection `json:"rejection,omitempty"`
 
 	HotKeys []HotKey `json:"hot_keys,omitempty"`
+	Outages []Outage `json:"outages,omitempty"`
+	Reshard *Reshard `json:"reshard,omitempty"`
+	Receipt Receipt  `json:"receipt,omitzero"`
 }
 
 // A Document is one version of the routing document. The zero Document stands

@@ -19,6 +19,8 @@ type Input struct {
 	// Members must include everyone who registered before Plan was published.
 	Members []plan.Member
 	Outage  Outage
+	// Order is the operator's newest, or nil.
+	Order *plan.Order
 	// Alone is set for a proxy on a routing file, which cannot know of others.
 	Alone bool
 
@@ -33,7 +35,7 @@ type Input struct {
 // handled waits for in.barrierPassed.
 type step func(in *Input, next *plan.Plan) (changed bool)
 
-var steps = []step{adoptDocument, promoteHotKeys}
+var steps = []step{adoptDocument, failOver, promoteHotKeys}
 
 // Next returns the plan to publish, or nil if the published one stands.
 func Next(in *Input) *plan.Plan {
@@ -41,9 +43,13 @@ func Next(in *Input) *plan.Plan {
 	if in.Plan != nil {
 		next = *in.Plan
 	}
-	changed := false
-	for _, step := range steps {
-		changed = step(in, &next) || changed
+	changed := in.unanswered()
+	if changed {
+		obey(in, &next)
+	} else {
+		for _, step := range steps {
+			changed = step(in, &next) || changed
+		}
 	}
 	if !changed {
 		return nil

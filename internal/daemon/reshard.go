@@ -1,0 +1,5 @@
+package daemon
+
+import "go.uber.org/zap"
+
+func newReshard(*zap.Logger) []agent { return nil }

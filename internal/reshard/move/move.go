@@ -1,0 +1,52 @@
+// Package move is what a reshard needs from each protocol.
+package move
+
+import (
+	"context"
+
+	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/stage"
+)
+
+// A Place is a server of one table.
+type Place struct {
+	Pool   *routing.Pool
+	Server int // index in Pool.Servers
+}
+
+// A Path is the way that one key moves.
+type Path struct{ From, To Place }
+
+// A Map says which keys move. It allocates nothing, and leaves out keys whose
+// old owner is abandoned, since those have nothing to move.
+type Map interface {
+	// Path is for a key sent to the listener's pool home, of either table.
+	Path(home *routing.Pool, key []byte) (path Path, moves bool)
+	// Server returns this loop's connection to a place on any Path.
+	Server(place Place) stage.Server
+}
+
+// A Mover moves the keys of one protocol. Holding requests in plan.PhaseHold is
+// done for it.
+type Mover interface {
+	// Stage returns what requests for one pool of the table in force must do in a
+	// phase, or nil for nothing.
+	Stage(env stage.Env, phase plan.Phase, moves Map, next stage.Handler) stage.Stage
+	// Open connects to a server for a sweep. It and the Source may block.
+	Open(ctx context.Context, place Place) (Source, error)
+}
+
+// A Source is one server under a sweep, used by one goroutine.
+type Source interface {
+	// Scan passes batches of keys to visit, in bounded memory: every key that is
+	// there throughout at least once, and no reserved one. visit may be slow, and
+	// may call the other methods.
+	Scan(ctx context.Context, visit func(keys [][]byte) error) error
+	// Move brings keys to their new owner without overwriting anything newer, and
+	// returns how many it brought. After an error the sweep tries them again.
+	Move(ctx context.Context, to Place, keys [][]byte) (moved int, err error)
+	// Delete removes keys from this server.
+	Delete(ctx context.Context, keys [][]byte) error
+	Close()
+}
