@@ -11,7 +11,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/cacheproxy/cacheproxy/internal/localserver"
 	"github.com/cacheproxy/cacheproxy/internal/testbed"
 )
 

@@ -25,6 +25,7 @@ func breakLink(w *world) bool {
 	}
 	w.seen["fault"]++
 	l.down = w.oneIn(3)
+	l.breaks++
 	w.logf("%s breaks (stays down: %v)", l.name, l.down)
 	w.abandon(l)
 	l.requests, l.replies = nil, append(l.replies, l.requests...)

@@ -24,6 +24,7 @@ type link struct {
 	replies  []*call
 	stalled  bool // nothing moves
 	down     bool // calls fail unsent
+	breaks   uint64
 }
 
 type call struct {
@@ -54,6 +55,8 @@ func (e endpoint) Load() uint64 {
 }
 
 func (e endpoint) Available() bool { return !e.link.down }
+
+func (e endpoint) Connection() uint64 { return e.link.breaks }
 
 func (e endpoint) Forward(op *stage.Op, done stage.Done) {
 	c := &call{wire: op.Wire, exchange: protocol.Exchange{Shape: op.Command.Shape}, done: done}
