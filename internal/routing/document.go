@@ -35,6 +35,9 @@ type poolSpec struct {
 	Stampede    stampedeSpec      `yaml:"stampede"`
 	Failover    *Failover         `yaml:"failover"`
 	OnReadError OnReadError       `yaml:"on_read_error" default:"error" oneof:"error miss"`
+	Reshard     ReshardMode       `yaml:"reshard" oneof:"move swap"`
+	Strays      Strays            `yaml:"strays" oneof:"refuse delete"`
+	ReshardRate int               `yaml:"reshard_rate" default:"20000" min:"1" max:"10000000"`
 }
 
 type serverSpec struct {
@@ -42,6 +45,8 @@ type serverSpec struct {
 	Address string  `yaml:"address" required:"true"`
 	Weight  int     `yaml:"weight" default:"1" min:"1" max:"1000000"`
 	Slots   *string `yaml:"slots"`
+
+	MigrateAddress string `yaml:"migrate_address"`
 }
 
 // Parse validates a routing document, in YAML or JSON, and builds its table.
@@ -84,6 +89,7 @@ func newPool(name string, spec poolSpec, at yamlfile.Position) (*Pool, error) {
 		return nil, hash.Errorf("only ketama and modula take a hash, and the placement is %s", spec.Placement)
 	}
 	pool := &Pool{Name: name, Protocol: spec.Protocol, Placement: spec.Placement, Timeout: spec.Timeout, Failover: spec.Failover, OnReadError: spec.OnReadError}
+	pool.Reshard = spec.reshard()
 	switch {
 	case spec.HashTag != nil:
 		pool.hashTag = *spec.HashTag
@@ -128,8 +134,12 @@ func newServers(pool poolSpec, list yamlfile.Position) ([]Server, error) {
 		case spec.Slots != nil && pool.Placement != Slots:
 			return nil, at.Key("slots").Errorf("needs placement: slots, and the placement is %s", pool.Placement)
 		}
+		migrateAddress, err := spec.migrateAddress(pool.Protocol, at.Key("migrate_address"))
+		if err != nil {
+			return nil, err
+		}
 		names[spec.Name], addresses[spec.Address] = true, true
-		servers[i] = Server{Name: spec.Name, Address: spec.Address, Weight: spec.Weight}
+		servers[i] = Server{Name: spec.Name, Address: spec.Address, Weight: spec.Weight, MigrateAddress: migrateAddress}
 	}
 	return servers, nil
 }

@@ -43,6 +43,7 @@ type Pool struct {
 	Stampede    Stampede
 	Failover    *Failover // nil if keys are never diverted
 	OnReadError OnReadError
+	Reshard     Reshard
 
 	prefixes *prefixes // nil if there are none
 	hashTag  string    // an opening and a closing byte, or empty
@@ -54,6 +55,8 @@ type Server struct {
 	Name    string // its identity in placement, so the address can change
 	Address string // host:port or unix:/path
 	Weight  int
+	// MigrateAddress is where other Redis servers reach this one.
+	MigrateAddress string
 }
 
 // Route returns the pool that holds key: the one its longest matching prefix
