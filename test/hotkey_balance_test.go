@@ -124,6 +124,7 @@ func TestViralKeyLeavesShardsEven(t *testing.T) {
 	}{
 		{"redis, one connection", "redis", 1, 5, 1.15, nil},
 		{"memcached, many connections", "memcached", 20, 5, 1.15, nil},
+		{"redis, near cache", "redis", 20, 12, 1.05, []string{"near_cache: {ttl: 1s}"}},
 	} {
 		t.Run(test.name, func(t *testing.T) {
 			t.Parallel()
