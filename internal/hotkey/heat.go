@@ -16,7 +16,7 @@ const (
 	// hotShare is the part of one server's fair load that makes a key hot. It is
 	// low because copying only the few hottest keys leaves shards uneven, and
 	// because every copied key is load that can go wherever there is room.
-	hotShare = 0.1
+	hotShare = 0.02
 	// minPoolShare is the least part of a pool's load that makes a key hot,
 	// however many servers it has. Sampling cannot tell smaller shares from luck.
 	minPoolShare = 0.001

@@ -23,6 +23,8 @@ const (
 
 	// copyShare is the part of a server's fair load that one copy should carry.
 	copyShare = 0.1
+	// minCopies gives a key enough servers for one of them to have room.
+	minCopies = 2
 	// maxCopies bounds a key's copies, and so the deletes that follow a write.
 	maxCopies = 63
 	// pinnedCopies is the least that a pinned key gets, servers permitting.
@@ -166,12 +168,18 @@ func (p *Policy) assess(c *candidate) {
 	}
 	c.WriteHot = loaded && c.Load.Reads < ratio*c.Load.Writes
 
-	if p.mode(c.pool) != routing.HotKeysCopy {
+	mildWeight := copyShare
+	if c.listed && !c.Mild {
+		mildWeight *= coolHeat
+	}
+	copied := p.mode(c.pool) == routing.HotKeysCopy
+	c.Mild = copied && !c.Pinned && c.weight < mildWeight
+	if !copied {
 		return
 	}
 	if loaded && !c.WriteHot {
 		affordable := c.Load.Reads/max(c.Load.Writes*readsPerFill, forgottenRate) - 1
-		c.want = int(max(1, min(math.Ceil(c.weight/copyShare), affordable, maxCopies)))
+		c.want = int(max(1, min(max(math.Ceil(c.weight/copyShare), minCopies), affordable, maxCopies)))
 	}
 	if c.Pinned {
 		c.want = max(c.want, pinnedCopies)

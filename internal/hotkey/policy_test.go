@@ -37,13 +37,13 @@ func policyFor(table *routing.Table) *Policy {
 }
 
 func TestCopiesFollowTheLoadWithoutFlapping(t *testing.T) {
-	p := policyFor(tableOf(t, 16, "")) // a key is hot from 2,000 a second
+	p := policyFor(tableOf(t, 16, "")) // a key is hot from min_rate, 1,000 a second
 	var keys []plan.HotKey
 	for _, step := range []struct {
 		reads, writes float64
 		copies        int
 	}{
-		{1900, 0, 0}, {2000, 0, 1}, {1100, 0, 1}, {900, 0, 0}, {1100, 0, 0},
+		{950, 0, 0}, {1000, 0, 2}, {550, 0, 2}, {450, 0, 0}, {550, 0, 0},
 		{15_000, 0, 8}, {9000, 0, 8}, {5000, 0, 3}, {64_000, 30, 15},
 		{64_000, 4000, 3}, {64_000, 9000, 0}, {64_000, 6000, 0}, {64_000, 4000, 3}, {0, 0, 0},
 	} {

@@ -11,6 +11,9 @@ type HotKey struct {
 	Key  []byte `json:"key"`
 	// WriteHot marks a key that is written too often for any cache to help.
 	WriteHot bool `json:"write_hot,omitempty"`
+	// Mild marks a key that strains no server, and has copies only so that its
+	// reads can even out the rest. That is no reason to risk a stale read of it.
+	Mild bool `json:"mild,omitempty"`
 	// Copies is empty for a key that is only reported.
 	Copies []Copy `json:"copies,omitempty"`
 	// Pinned marks a key that is listed whatever its load.
@@ -22,7 +25,7 @@ type HotKey struct {
 // SameTreatment reports whether k and other differ in nothing but their load.
 func (k HotKey) SameTreatment(other HotKey) bool {
 	return k.Pool == other.Pool && bytes.Equal(k.Key, other.Key) && k.WriteHot == other.WriteHot &&
-		k.Pinned == other.Pinned && slices.Equal(k.Copies, other.Copies)
+		k.Mild == other.Mild && k.Pinned == other.Pinned && slices.Equal(k.Copies, other.Copies)
 }
 
 // ActiveServers names the servers whose copies are read.

@@ -26,6 +26,8 @@ func (r *routes) After(delay time.Duration, task func()) {
 	}}, r.Now()+delay)
 }
 
+func (r *routes) AfterOlderPlans(task func()) { r.onAlone = append(r.onAlone, task) }
+
 func (r *routes) Server(table *routing.Pool, index int) stage.Server {
 	return &r.bindPool(table).servers[index]
 }

@@ -18,7 +18,7 @@ type routes struct {
 	bound    map[*routing.Pool]*poolRoutes // those, and any of other tables that stages use
 	staged   bool                          // some pool has stages
 	inFlight int
-	onAlone  func() // called once no older routes have requests in flight
+	onAlone  []func() // called once no older routes have requests in flight
 }
 
 type poolRoutes struct {
@@ -50,7 +50,7 @@ func (r *routes) locate(home *poolRoutes, key []byte) *serverRoute {
 // apply switches to a new plan. Connections and counters carry over wherever
 // the server or pool stays the same.
 func (w *worker) apply(view *plan.View, drained func()) {
-	next := &routes{worker: w, byName: map[string]*poolRoutes{}, bound: map[*routing.Pool]*poolRoutes{}, onAlone: drained}
+	next := &routes{worker: w, byName: map[string]*poolRoutes{}, bound: map[*routing.Pool]*poolRoutes{}}
 	for _, table := range view.Table.Pools {
 		bound := next.bindPool(table)
 		bound.stats = &poolCounters{}
@@ -63,6 +63,7 @@ func (w *worker) apply(view *plan.View, drained func()) {
 	for _, bound := range next.pools {
 		bound.chainStages(view)
 	}
+	next.AfterOlderPlans(drained)
 	if w.routes != nil {
 		w.outgoing = append(w.outgoing, w.routes)
 	}
@@ -132,10 +133,10 @@ func (w *worker) retireRoutes() {
 }
 
 func (r *routes) announceAlone() {
-	if r.onAlone != nil {
-		r.onAlone()
-		r.onAlone = nil
+	for _, task := range r.onAlone {
+		task()
 	}
+	r.onAlone = nil
 }
 
 func (w *worker) closeUnusedBackends() {

@@ -120,6 +120,9 @@ type Env interface {
 	Iteration() uint64
 	// After runs task on the loop, to within a millisecond.
 	After(delay time.Duration, task func())
+	// AfterOlderPlans, called during Bind, runs task once this loop has finished
+	// all that it began under earlier plans.
+	AfterOlderPlans(task func())
 	// Server returns a pool's server. Only during Bind may the pool be of another
 	// table than the one in force.
 	Server(pool *routing.Pool, index int) Server

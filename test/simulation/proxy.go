@@ -82,6 +82,15 @@ func (e *env) After(delay time.Duration, task func()) {
 	e.timers = append(e.timers, &timer{e, e.Now() + delay, task, e.world.cause})
 }
 
+func (e *env) AfterOlderPlans(task func()) {
+	first := slices.IndexFunc(e.envs, func(other *env) bool { return other == e || other.inFlight > 0 })
+	if first >= 0 && e.envs[first] != e {
+		e.After(time.Millisecond, func() { e.AfterOlderPlans(task) })
+		return
+	}
+	task()
+}
+
 func (e *env) Server(pool *routing.Pool, index int) stage.Server {
 	target := pool.Servers[index]
 	server := e.world.serverAt(target.Address)

@@ -12,11 +12,9 @@
 //     counts whole seconds, so it serves a key's last second or two itself.
 //   - Misses are kept too, unless the pool has a stampede lease, whose waiters
 //     must see a value as soon as any proxy sets it. Errors and replies for
-//     write-hot keys are never kept.
+//     write-hot or mild keys are never kept.
 //   - A key that turns hot is cached once every loop has the plan and its earlier
-//     writes have run, which takes a round trip. It takes twice the pool's timeout
-//     if the owner does not answer, or if the near cache is switched on while the
-//     key's copies are in use.
+//     writes have run.
 //
 // # Bounds
 //
@@ -123,11 +121,12 @@ func (f *feature) watchHotKeys(env stage.Env, p *plan.Plan, cache *poolCache) {
 	cache.watches = watches
 	cache.replies.dropStale(env.Now())
 
-	if f.view == nil { // the loop's first plan, so no write is in flight
-		armAll(begun, 0)
-	} else {
-		armAfterEarlierWrites(env, cache.table, begun)
-	}
+	// Writes admitted before these keys were hot raise no version.
+	env.AfterOlderPlans(func() {
+		for _, w := range begun {
+			w.arm()
+		}
+	})
 }
 
 // Report implements stage.Feature.

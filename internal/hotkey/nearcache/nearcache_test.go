@@ -34,6 +34,11 @@ type modelServer struct {
 func (l *modelLoop) Now() time.Duration                     { return time.Second }
 func (l *modelLoop) Server(*routing.Pool, int) stage.Server { return &l.modelServer }
 
+// AfterOlderPlans waits for the requests made so far.
+func (l *modelLoop) AfterOlderPlans(task func()) {
+	l.Send(stage.Client{}, nil, 0, func(stage.Result) { task() })
+}
+
 func (s *modelServer) Send(_ stage.Client, wire []byte, _ protocol.Shape, done stage.Done) {
 	s.requests = append(s.requests, func() {
 		reply := fmt.Sprint(*s.value)

@@ -1,14 +1,10 @@
 package nearcache
 
 import (
-	"slices"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/plan"
-	"github.com/cacheproxy/cacheproxy/internal/protocol"
-	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
@@ -40,8 +36,6 @@ type sharedKey struct {
 	version atomic.Uint64
 	// armed counts the loops on which every write of the key raises version.
 	armed atomic.Int32
-	// notBefore is a time on the loops' clock before which no fill may begin.
-	notBefore atomic.Int64
 
 	watches int // guarded by Shared.mu
 }
@@ -67,11 +61,11 @@ func (s *Shared) watch(pool, key string) *watch {
 }
 
 // current returns the key's version, and whether a reply may be kept under it.
-func (w *watch) current(now time.Duration) (version uint64, fillable bool) {
+func (w *watch) current() (version uint64, fillable bool) {
 	// The version is read first and stop raises it last, so a fill that races with
 	// stop is either refused or outdated.
 	version = w.key.version.Load()
-	return version, w.key.armed.Load() == w.shared.loops.Load() && int64(now) >= w.key.notBefore.Load()
+	return version, w.key.armed.Load() == w.shared.loops.Load()
 }
 
 // stop must come before the loop admits a write that it does not claim.
@@ -89,51 +83,9 @@ func (w *watch) stop() {
 	}
 }
 
-func (w *watch) arm(notBefore time.Duration) {
-	if w.stopped {
-		return
-	}
-	w.shared.mu.Lock()
-	defer w.shared.mu.Unlock()
-	w.key.notBefore.Store(max(w.key.notBefore.Load(), int64(notBefore)))
-	w.armed = true
-	w.key.armed.Add(1)
-}
-
-func armAll(watches []*watch, notBefore time.Duration) {
-	for _, w := range watches {
-		w.arm(notBefore)
-	}
-}
-
-var fences = map[protocol.Name][]byte{
-	protocol.Redis:     []byte("*1\r\n$4\r\nPING\r\n"),
-	protocol.Memcached: []byte("version\r\n"),
-}
-
-// armAfterEarlierWrites deals with writes that the loop admitted before their
-// keys were hot, which will raise no version. They have run once the owner
-// answers a request queued behind them. Where that proves nothing, they are
-// given the time to finish or fail.
-func armAfterEarlierWrites(env stage.Env, table *routing.Pool, watches []*watch) {
-	timedOut := env.Now() + 2*table.Timeout // at the owner, then at the copies
-	byOwner := map[int][]*watch{}
-	for _, w := range watches {
-		// Such a write may still be clearing a copy that a fill would read.
-		if slices.ContainsFunc(w.hot.Copies, func(c plan.Copy) bool { return c.State != plan.CopyAnnounced }) {
-			w.arm(timedOut)
-			continue
-		}
-		owner := table.Place(w.hot.Key)
-		byOwner[owner] = append(byOwner[owner], w)
-	}
-	for owner, behind := range byOwner {
-		env.Server(table, owner).Send(stage.Client{}, fences[table.Protocol], protocol.Single, func(result stage.Result) {
-			if result.Err != nil {
-				armAll(behind, timedOut)
-			} else {
-				armAll(behind, 0)
-			}
-		})
+func (w *watch) arm() {
+	if !w.stopped {
+		w.armed = true
+		w.key.armed.Add(1)
 	}
 }

@@ -23,7 +23,7 @@ func (s *cacheStage) Screen(access *stage.Access) stage.Verdict {
 }
 
 func (w *watch) caches(command *protocol.Command) bool {
-	return command.Is(protocol.Repeatable) && !w.hot.WriteHot
+	return command.Is(protocol.Repeatable) && !w.hot.WriteHot && !w.hot.Mild
 }
 
 // Handle implements stage.Handler.
@@ -69,7 +69,7 @@ func (s *cacheStage) read(w *watch, op *stage.Op, done stage.Done) {
 		done(stage.Result{Reply: reply})
 		return
 	}
-	version, fillable := w.current(now)
+	version, fillable := w.current()
 	running := s.fills[string(op.Wire)]
 	switch {
 	case fillable && running == nil && len(s.fills) < maxFills:
