@@ -3,6 +3,7 @@ package move
 
 import (
 	"context"
+	"errors"
 
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
@@ -49,4 +50,22 @@ type Source interface {
 	// Delete removes keys from this server.
 	Delete(ctx context.Context, keys [][]byte) error
 	Close()
+}
+
+// A Prober is a Mover that can tell beforehand whether keys can go a certain way.
+type Prober interface {
+	// Probe tries a path with a reserved key, and may block. An error that wraps
+	// ErrImpossible is a reason to reject the edit; any other may pass.
+	Probe(ctx context.Context, path Path) error
+}
+
+// ErrImpossible marks a path that no retry will open.
+var ErrImpossible = errors.New("keys cannot move")
+
+// A Tidier is a Mover whose unfinished fills leave placeholders on new owners.
+// Its stage hides them in plan.PhasePurging, so that phase must not end until
+// Tidy, begun in it, has succeeded on every destination.
+type Tidier interface {
+	// Tidy removes the placeholders from a server, and may block.
+	Tidy(ctx context.Context, place Place) error
 }
