@@ -1,0 +1,135 @@
+package memcachemove
+
+import (
+	"bufio"
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/url"
+	"os"
+	"strconv"
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
+)
+
+const (
+	// A server has one crawler, which it also uses itself.
+	busyPause    = 50 * time.Millisecond
+	busyPatience = 30 * time.Second
+
+	// visitSize is how many keys one visit gets.
+	visitSize = 4 * batchSize
+)
+
+var errBusy = errors.New("its LRU crawler is busy")
+
+// scan visits a server's keys, or those whose items take at most maxSize bytes
+// beyond the key.
+//
+// The list goes through a temporary file. A crawler that waits for a slow reader
+// holds a lock on some items, so reading it at the pace of a sweep would stall
+// the server's clients, and the sweep's own requests.
+func scan(ctx context.Context, place move.Place, maxSize int, visit func(keys [][]byte) error) error {
+	spool, err := os.CreateTemp("", "cacheproxy-keys-")
+	if err != nil {
+		return fmt.Errorf("a memcached reshard needs a writable TMPDIR: %w", err)
+	}
+	defer spool.Close()
+	if os.Remove(spool.Name()) != nil { // at once where possible, so that a crash leaves nothing
+		defer os.Remove(spool.Name())
+	}
+	for began := time.Now(); ; {
+		if err = dump(ctx, place, maxSize, spool); !errors.Is(err, errBusy) || time.Since(began) > busyPatience {
+			break
+		}
+		select {
+		case <-ctx.Done():
+		case <-time.After(busyPause):
+		}
+	}
+	if ctx.Err() != nil {
+		return ctx.Err()
+	}
+	if err != nil {
+		return err
+	}
+	if _, err := spool.Seek(0, io.SeekStart); err != nil {
+		return err
+	}
+	return replay(ctx, bufio.NewReader(spool), visit)
+}
+
+// dump writes one key a line. It has a connection of its own, which the server
+// hands to its crawler.
+func dump(ctx context.Context, place move.Place, maxSize int, spool io.Writer) error {
+	conn, err := move.Dial(ctx, place)
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	defer conn.Watch(ctx)()
+	c, out := newClient(place, conn), bufio.NewWriter(spool)
+	// Walking the LRUs instead would miss items that are used meanwhile.
+	c.send([]byte("lru_crawler metadump hash\r\n"))
+	for {
+		line, err := c.line()
+		switch {
+		case err != nil:
+			return err
+		case string(line) == "END\r\n":
+			return out.Flush()
+		case bytes.HasPrefix(line, []byte("BUSY")), bytes.HasPrefix(line, []byte("ERROR locked")):
+			return place.Blame(errBusy)
+		}
+		key, size, ok := parseDumpLine(line)
+		if !ok {
+			return place.Blame(fmt.Errorf("cannot list its keys with lru_crawler metadump: %w", unexpected(line)))
+		}
+		if size-len(key) <= maxSize && isNameable(key) && !protocol.IsReserved(key) {
+			if _, err := out.Write(append(key, '\n')); err != nil {
+				return err
+			}
+		}
+	}
+}
+
+// parseDumpLine reads "key=a%2Fb exp=-1 ... size=63".
+func parseDumpLine(line []byte) (key []byte, size int, ok bool) {
+	line, ok = bytes.CutPrefix(line, []byte("key="))
+	escaped, line, _ := bytes.Cut(line, []byte(" "))
+	name, err := url.PathUnescape(string(escaped))
+	_, line, _ = bytes.Cut(line, []byte(" size="))
+	digits, _, _ := bytes.Cut(bytes.TrimSpace(line), []byte(" "))
+	size, sizeErr := strconv.Atoi(string(digits))
+	return []byte(name), size, ok && err == nil && sizeErr == nil
+}
+
+// isNameable is false for keys that only the binary protocol or base64 can name.
+// No client of the proxy can reach those, so they stay where they are.
+func isNameable(key []byte) bool { return len(key) > 0 && !bytes.ContainsAny(key, " \n\x00") }
+
+func replay(ctx context.Context, spool *bufio.Reader, visit func(keys [][]byte) error) error {
+	for ctx.Err() == nil {
+		var keys [][]byte
+		for len(keys) < visitSize {
+			line, err := spool.ReadBytes('\n')
+			if errors.Is(err, io.EOF) {
+				break
+			} else if err != nil {
+				return err
+			}
+			keys = append(keys, line[:len(line)-1])
+		}
+		if len(keys) == 0 {
+			return nil
+		}
+		if err := visit(keys); err != nil {
+			return err
+		}
+	}
+	return ctx.Err()
+}

@@ -1,0 +1,92 @@
+// Package memcachemove treats a moving key's new owner as a copy of the old one,
+// until the table switches.
+//
+// A fill puts a placeholder on the new owner, then reads the old one, and swaps
+// the placeholder for the value only if it is still there. A write runs on the old
+// owner, then overwrites the copy with a placeholder of its own, and only then is
+// answered; its fill follows. So a fill that read an older value has lost its
+// placeholder by then, and always to a later fill, which leaves no key cold.
+//
+// A proxy that dies in between leaves a placeholder, which a plain get would take
+// for an empty value. After the switch, requests therefore remove one before they
+// run, until Tidy has removed them all.
+package memcachemove
+
+import (
+	"fmt"
+	"math"
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
+	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
+	"github.com/cacheproxy/cacheproxy/internal/stage"
+)
+
+type mover struct{}
+
+// New returns the mover for memcached pools. It is also a move.Prober and a
+// move.Tidier.
+func New() move.Mover { return mover{} }
+
+// Stage implements move.Mover.
+func (mover) Stage(env stage.Env, phase plan.Phase, moves move.Map, next stage.Handler) stage.Stage {
+	switch phase {
+	case plan.PhaseAnnounced, plan.PhaseCopying:
+		return &mirror{env: env, moves: moves, next: next, refills: phase == plan.PhaseCopying}
+	case plan.PhasePurging:
+		return &filter{moves: moves, next: next}
+	default:
+		return nil
+	}
+}
+
+// A placeholder is an empty item with one of these for its flags.
+const (
+	byWriter = 0xf1ace401
+	bySweep  = 0xf1ace402
+)
+
+// placeholderTTL, in seconds, is far longer than a fill. It clears up after a
+// reshard that was abandoned.
+const placeholderTTL = 60
+
+// maxRelativeTTL is the most seconds that memcached does not take for a date.
+const maxRelativeTTL = 30 * 24 * 60 * 60
+
+// The requests below each draw one reply of the shape protocol.Meta. With the flag
+// u a read is no use of the item, so a sweep leaves the order of eviction alone.
+
+func inspectRequest(key []byte) []byte { return fmt.Appendf(nil, "mg %s c f s u\r\n", key) }
+func readRequest(key []byte) []byte    { return fmt.Appendf(nil, "mg %s v f t\r\n", key) }
+func peekRequest(key []byte) []byte    { return fmt.Appendf(nil, "mg %s v f t u\r\n", key) }
+func deleteRequest(key []byte) []byte  { return fmt.Appendf(nil, "md %s\r\n", key) }
+
+// claimRequest puts a placeholder, on a condition given as flags of ms.
+func claimRequest(key []byte, by uint32, condition string) []byte {
+	return fmt.Appendf(nil, "ms %s 0 c F%d T%d%s\r\n\r\n", key, by, placeholderTTL, condition)
+}
+
+// releaseRequest removes a placeholder if it is still there.
+func releaseRequest(key []byte, token uint64) []byte {
+	return fmt.Appendf(nil, "md %s C%d\r\n", key, token)
+}
+
+// swapRequest replaces a placeholder, if it is still there, with what the old
+// owner has.
+func swapRequest(key []byte, token uint64, item memcache.MetaItem) []byte {
+	if !worthCopying(item) {
+		return releaseRequest(key, token)
+	}
+	exptime := max(item.TTL, 0)
+	if exptime > maxRelativeTTL {
+		exptime = min(time.Now().Unix()+exptime, math.MaxInt32)
+	}
+	wire := fmt.Appendf(nil, "ms %s %d C%d F%d T%d\r\n", key, len(item.Value), token, item.Flags, exptime)
+	return append(append(wire, item.Value...), "\r\n"...)
+}
+
+// worthCopying leaves out a client's lease, which would turn into an empty value.
+func worthCopying(item memcache.MetaItem) bool {
+	return item.Found && !item.Leased && (item.TTL > 0 || item.TTL == -1)
+}

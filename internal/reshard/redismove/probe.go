@@ -1,0 +1,49 @@
+package redismove
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/gomodule/redigo/redis"
+
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
+)
+
+// Probe implements move.Prober by moving a key of its own.
+func (mover) Probe(ctx context.Context, path move.Path) error {
+	from, to := newSource(path.From), newSource(path.To)
+	defer from.Close()
+	defer to.Close()
+	key := []byte(protocol.ReservedPrefix + "probe:" + rand.Text())
+	keys := [][]byte{key}
+
+	_, err := from.do(ctx, "SET", key, "", "EX", 60)
+	if isReply(err, "OOM") {
+		return nil // a full server takes no probe, and is the one that most needs relief
+	}
+	if err == nil {
+		_, err = from.Move(ctx, path.To, keys)
+	}
+	if !isReply(err, "") && err != nil {
+		return err
+	}
+	// They expire anyway.
+	_, _ = from.Delete(ctx, keys), to.Delete(ctx, append(keys, gateOf(key)))
+
+	switch {
+	case err == nil || isReply(err, "LOADING") || isReply(err, "BUSY"):
+		return err
+	case strings.Contains(err.Error(), "payload version"):
+		err = errors.New("an older Redis cannot load the values of a newer one")
+	}
+	return fmt.Errorf("%w from %q to %q: %w", move.ErrImpossible, path.From.Name(), path.To.Name(), err)
+}
+
+func isReply(err error, prefix string) bool {
+	reply, ok := errors.AsType[redis.Error](err)
+	return ok && strings.HasPrefix(string(reply), prefix)
+}
