@@ -16,13 +16,13 @@ import (
 )
 
 const (
-	copyViralKeys  = "mode: copy, min_rate: 20, pinned: [mortal]"
+	copyViralKeys  = "mode: copy, min_rate: 5, pinned: [mortal]"
 	copyPinnedKeys = "mode: copy, min_rate: 1000000000, pinned: [viral, mortal]"
-	copyNoKeys     = "mode: detect, min_rate: 20"
+	copyNoKeys     = "mode: detect, min_rate: 5"
 )
 
 var (
-	viralTraffic  = history.Traffic{Keys: []string{"viral"}, Readers: 3, Writers: 1, ReadPause: time.Millisecond, WritePause: 50 * time.Millisecond}
+	viralTraffic  = history.Traffic{Keys: []string{"viral"}, Readers: 3, Writers: 1, ReadPause: time.Millisecond, WritePause: 30 * time.Millisecond, ReadsPerWrite: 20}
 	mortalTraffic = history.Traffic{Keys: []string{"mortal", "viral"}, Readers: 1, ReadPause: 2 * time.Millisecond}
 )
 
@@ -73,6 +73,12 @@ func (b *historyBed) awaitGrowth(counter string, by float64) {
 	for _, p := range b.proxies {
 		before = append(before, p.Metric(counter))
 	}
+	defer func() {
+		if b.Failed() {
+			_, keys := b.proxies[0].Get("/v1/hotkeys")
+			b.Logf("after %d operations the hot keys are %s", b.load.Len(), keys)
+		}
+	}()
 	for i, p := range b.proxies {
 		testbed.Eventually(b, fmt.Sprintf("%s to grow on proxy %d", counter, i), func() bool { return p.Metric(counter) >= before[i]+by })
 	}

@@ -39,6 +39,9 @@ type Traffic struct {
 	Readers, Writers int
 	// ReadPause and WritePause are each client's mean rest between requests.
 	ReadPause, WritePause time.Duration
+	// ReadsPerWrite holds writers back to keep at least this ratio, which pauses
+	// alone lose on a slow machine.
+	ReadsPerWrite int
 }
 
 // NewLoad returns a Load with no traffic yet. The seed fixes each client's
@@ -56,15 +59,21 @@ func (l *Load) Start(traffic Traffic, addrs ...string) (stop func()) {
 	ctx, cancel := context.WithCancel(l.t.Context())
 	var running sync.WaitGroup
 	for _, addr := range addrs {
+		var credit atomic.Int64 // reads that no write has used up
 		for i := range traffic.Readers + traffic.Writers {
 			u := l.newUser(addr)
-			act, pause := u.read, traffic.ReadPause
+			act, pause, cost := u.read, traffic.ReadPause, int64(-1)
 			if i >= traffic.Readers {
-				act, pause = u.change, traffic.WritePause
+				act, pause, cost = u.change, traffic.WritePause, int64(traffic.ReadsPerWrite)
 			}
 			running.Go(func() {
 				for ctx.Err() == nil && l.Len() < maxOps {
 					rest := time.Duration(u.random.Int64N(int64(2*pause) + 1))
+					if cost > 0 && credit.Load() < cost {
+						time.Sleep(max(rest, time.Millisecond))
+						continue
+					}
+					credit.Add(-cost)
 					if act(traffic.Keys) != nil {
 						rest += 20 * time.Millisecond // a dead proxy fails at once
 					}
