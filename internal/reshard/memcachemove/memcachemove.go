@@ -34,7 +34,7 @@ func (mover) Stage(env stage.Env, phase plan.Phase, moves move.Map, next stage.H
 	switch phase {
 	case plan.PhaseAnnounced, plan.PhaseCopying:
 		return &mirror{env: env, moves: moves, next: next, refills: phase == plan.PhaseCopying}
-	case plan.PhasePurging:
+	case plan.PhaseMoving, plan.PhasePurging: // an edit may also move Redis keys
 		return &filter{moves: moves, next: next}
 	default:
 		return nil
