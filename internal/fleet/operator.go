@@ -1,0 +1,117 @@
+package fleet
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/cacheproxy/cacheproxy/internal/config"
+	"github.com/cacheproxy/cacheproxy/internal/plan"
+)
+
+const (
+	operatorPoll = 100 * time.Millisecond
+	// orderLifetime keeps an order that no leader took from being obeyed much later.
+	orderLifetime = 30 * time.Second
+)
+
+// An Operator looks at a fleet and steers it from outside, without joining.
+type Operator struct {
+	etcd   *Etcd
+	client *clientv3.Client
+}
+
+// NewOperator connects to a fleet's etcd.
+func NewOperator(ctx context.Context, cfg config.Etcd) (*Operator, error) {
+	o := &Operator{etcd: &Etcd{config: cfg, keys: newKeys(cfg.Prefix)}}
+	var err error
+	if o.client, err = o.etcd.dial(ctx); err != nil {
+		return nil, o.explain(err)
+	}
+	return o, nil
+}
+
+// Close ends the connection.
+func (o *Operator) Close() { _ = o.client.Close() }
+
+// Survey reads the whole fleet.
+func (o *Operator) Survey(ctx context.Context) (Survey, error) {
+	ctx, cancel := context.WithTimeout(ctx, o.etcd.timeout())
+	defer cancel()
+	keys := o.etcd.keys
+	response, err := o.client.Get(ctx, keys.election, clientv3.WithRange(through(keys.routing)))
+	if err != nil {
+		return Survey{}, o.explain(err)
+	}
+	stored := make(map[string]*mvccpb.KeyValue, len(response.Kvs))
+	for _, kv := range response.Kvs {
+		stored[string(kv.Key)] = kv
+	}
+	c := census{keys: keys}
+	c.refresh(stored)
+	return c.Survey, c.planErr
+}
+
+// Await surveys the fleet until done says so.
+func (o *Operator) Await(ctx context.Context, done func(Survey) bool) error {
+	for {
+		if survey, err := o.Survey(ctx); err != nil || done(survey) {
+			return err
+		}
+		select {
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		case <-time.After(operatorPoll):
+		}
+	}
+}
+
+// Give has the leader take up an order, and returns its refusal if it does not.
+func (o *Operator) Give(ctx context.Context, order plan.Order) error {
+	if survey, err := o.Survey(ctx); err != nil {
+		return err
+	} else if survey.Leader == "" {
+		return fmt.Errorf("no proxy is running under %s", o.etcd.config.Prefix)
+	}
+	ctx, cancel := context.WithTimeoutCause(ctx, orderLifetime, errors.New("the leader did not take up the order in time"))
+	defer cancel()
+	lease, err := o.client.Grant(ctx, int64(orderLifetime.Seconds()))
+	if err != nil {
+		return o.explain(err)
+	}
+	defer func() { _, _ = o.client.Revoke(ctx, lease.ID) }() // else it expires
+
+	order.ID = nonce()
+	key := o.etcd.keys.order
+	response, err := o.client.Txn(ctx).If(clientv3.Compare(clientv3.CreateRevision(key), "=", 0)).
+		Then(clientv3.OpPut(key, plan.Encode(&order), clientv3.WithLease(lease.ID))).Commit()
+	if err != nil {
+		return o.explain(err)
+	}
+	if !response.Succeeded {
+		return errors.New("another operator's order is waiting for the leader; try again")
+	}
+	var receipt plan.Receipt
+	err = o.Await(ctx, func(s Survey) bool {
+		if s.Plan != nil {
+			receipt = s.Plan.Receipt
+		}
+		return receipt.ID == order.ID
+	})
+	if err == nil && receipt.Refusal != "" {
+		return errors.New(receipt.Refusal)
+	}
+	return err
+}
+
+func (o *Operator) explain(err error) error {
+	if errors.Is(err, context.DeadlineExceeded) {
+		err = errors.New("no answer")
+	}
+	return fmt.Errorf("etcd at %s: %w", strings.Join(o.etcd.config.Endpoints, ","), err)
+}
