@@ -1,13 +1,113 @@
 package plan
 
-// An Outage is a server that the fleet has taken out of service.
-type Outage struct {
+import (
+	"slices"
+	"time"
+)
+
+// A ServerName identifies a server whatever its address.
+type ServerName struct {
 	Pool   string `json:"pool"`
 	Server string `json:"server"`
 }
 
+// An Outage is a server that the fleet has taken out of service. No proxy sends
+// it a client's request until the outage has left the plan.
+type Outage struct {
+	Pool   string      `json:"pool"`
+	Server string      `json:"server"`
+	ID     string      `json:"id"`
+	Since  time.Time   `json:"since"`
+	State  OutageState `json:"state"`
+
+	// Diversion is nil while the server's keys are refused.
+	Diversion *Diversion `json:"diversion,omitempty"`
+	// Writers are the members that may have keys to delete from the server. Only
+	// they divert writes. The list outlives their leases, so it shows who is lost.
+	Writers []string `json:"writers,omitempty"`
+	// Bequests are the packed keys of writers that have stopped.
+	Bequests [][]byte `json:"bequests,omitempty"`
+
+	// LostTrack says why not every key that was written meanwhile is known.
+	LostTrack string `json:"lost_track,omitempty"`
+	// Remedy is what the operator or on_lost_track chose to do about that.
+	Remedy OrderKind `json:"remedy,omitempty"`
+
+	// Round is unique to one spell in OutageRecovering.
+	Round string `json:"round,omitempty"`
+	// Executor is the member that has yet to flush the server in this round, or
+	// to delete the keys in Bequests.
+	Executor string `json:"executor,omitempty"`
+}
+
+// An OutageState is a step of an outage. A barrier follows each.
+type OutageState string
+
+const (
+	// OutageDown refuses the server's keys.
+	OutageDown OutageState = "down"
+	// OutageDiverted serves them from stand-ins.
+	OutageDiverted OutageState = "diverted"
+	// OutageHeld does too, and waits for the operator even if the server is back.
+	OutageHeld OutageState = "held"
+	// OutageRecovering refuses them while the server is cleaned.
+	OutageRecovering OutageState = "recovering"
+)
+
+// MaxBequestBytes bounds the Bequests of all of a plan's outages together.
+const MaxBequestBytes = 96 << 10
+
+// A Diversion is one choice of stand-ins. Another choice has another generation,
+// so no key meets a value that it left behind.
+type Diversion struct {
+	Generation string `json:"generation"`
+	// Document is the digest of the routing document that the choice holds for.
+	Document string `json:"document"`
+	// Skip names the servers of the stand-in pool that are out themselves.
+	Skip []string `json:"skip,omitempty"`
+}
+
+// Name returns the server's.
+func (o Outage) Name() ServerName { return ServerName{o.Pool, o.Server} }
+
 // Changing reports whether the fleet is between two steps of the outage.
-func (Outage) Changing() bool { return false }
+func (o Outage) Changing() bool { return o.State == OutageDown || o.State == OutageRecovering }
+
+// Outage returns a server's outage, or nil if it is in service.
+func (p *Plan) Outage(pool, server string) *Outage {
+	if i := slices.IndexFunc(p.Outages, func(o Outage) bool { return o.Name() == ServerName{pool, server} }); i >= 0 {
+		return &p.Outages[i]
+	}
+	return nil
+}
 
 // FailoverReport is what one proxy knows of failed servers.
-type FailoverReport struct{}
+type FailoverReport struct {
+	// Down lists the servers whose breakers are open, in pools that fail over or
+	// stand in.
+	Down    []ServerName   `json:"down,omitempty"`
+	Outages []OutageReport `json:"outages,omitempty"`
+}
+
+// An OutageReport is one proxy's part in an outage.
+type OutageReport struct {
+	ID string `json:"id"`
+	// Reachable means that the server passes this proxy's probes.
+	Reachable bool `json:"reachable,omitempty"`
+	// Writing asks for a place among the Writers.
+	Writing bool `json:"writing,omitempty"`
+	// Overflowed means that the proxy wrote more keys than it could remember.
+	Overflowed bool `json:"overflowed,omitempty"`
+	// Cleaned is the last round in which the proxy did all that it had to.
+	Cleaned string `json:"cleaned,omitempty"`
+	// Bequest holds all the keys of a writer that is stopping.
+	Bequest []byte `json:"bequest,omitempty"`
+}
+
+// Outage returns the report on an outage, which is zero if there is none.
+func (r FailoverReport) Outage(id string) OutageReport {
+	if i := slices.IndexFunc(r.Outages, func(o OutageReport) bool { return o.ID == id }); i >= 0 {
+		return r.Outages[i]
+	}
+	return OutageReport{}
+}

@@ -33,7 +33,7 @@ type poolSpec struct {
 	HotKeys     HotKeys           `yaml:"hot_keys"`
 	NearCache   *NearCache        `yaml:"near_cache"`
 	Stampede    stampedeSpec      `yaml:"stampede"`
-	Failover    *Failover         `yaml:"failover"`
+	Failover    *failoverSpec     `yaml:"failover"`
 	OnReadError OnReadError       `yaml:"on_read_error" default:"error" oneof:"error miss"`
 	Reshard     ReshardMode       `yaml:"reshard" oneof:"move swap"`
 	Strays      Strays            `yaml:"strays" oneof:"refuse delete"`
@@ -74,7 +74,7 @@ func Parse(document []byte) (*Table, error) {
 		if err := table.linkPrefixes(pool, spec.Pools[pool.Name].Prefixes, at.Key(pool.Name).Key("prefixes")); err != nil {
 			return nil, err
 		}
-		if err := table.linkFailover(pool, at.Key(pool.Name).Key("failover")); err != nil {
+		if err := table.linkFailover(pool, spec.Pools[pool.Name].Failover, at.Key(pool.Name).Key("failover")); err != nil {
 			return nil, err
 		}
 	}
@@ -88,7 +88,7 @@ func newPool(name string, spec poolSpec, at yamlfile.Position) (*Pool, error) {
 	if hash := at.Key("hash"); hash.Present() && !spec.Placement.fromTwemproxy() {
 		return nil, hash.Errorf("only ketama and modula take a hash, and the placement is %s", spec.Placement)
 	}
-	pool := &Pool{Name: name, Protocol: spec.Protocol, Placement: spec.Placement, Timeout: spec.Timeout, Failover: spec.Failover, OnReadError: spec.OnReadError}
+	pool := &Pool{Name: name, Protocol: spec.Protocol, Placement: spec.Placement, Timeout: spec.Timeout, OnReadError: spec.OnReadError}
 	pool.Reshard = spec.reshard()
 	switch {
 	case spec.HashTag != nil:

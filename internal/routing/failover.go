@@ -1,7 +1,12 @@
 package routing
 
 import (
+	"slices"
+	"strconv"
+	"strings"
 	"time"
+
+	"github.com/cespare/xxhash/v2"
 
 	"github.com/cacheproxy/cacheproxy/internal/yamlfile"
 )
@@ -15,17 +20,102 @@ const (
 	ReadErrorMiss OnReadError = "miss"
 )
 
+// OnLostTrack says what becomes of a server when some of the keys that were
+// written in its absence are unknown.
+type OnLostTrack string
+
+// The choices.
+const (
+	LostTrackHold  OnLostTrack = "hold"
+	LostTrackFlush OnLostTrack = "flush"
+)
+
+// failoverNext has the pool's other servers stand in.
+const failoverNext = "next"
+
 // Failover says where the keys of a server that is down go.
 type Failover struct {
+	Pool        *Pool // of the stand-ins; for "next", the failing server's own
+	TTL         time.Duration
+	OnLostTrack OnLostTrack
+	MaxOut      int // servers that may be out at once
+	MaxKeys     int // that one proxy remembers for one server
+}
+
+type failoverSpec struct {
 	To          string        `yaml:"to" required:"true"`
 	TTL         time.Duration `yaml:"ttl" default:"10s" min:"1s" max:"24h"`
-	OnLostTrack string        `yaml:"on_lost_track" default:"hold" oneof:"hold flush"`
+	OnLostTrack OnLostTrack   `yaml:"on_lost_track" default:"hold" oneof:"hold flush"`
+	MaxOut      string        `yaml:"max_out" default:"50%"`
+	MaxKeys     int           `yaml:"max_keys" default:"1000000" min:"1" max:"100000000"`
 }
 
 // linkFailover runs once every pool of the table exists.
-func (t *Table) linkFailover(pool *Pool, at yamlfile.Position) error {
-	if f := pool.Failover; f != nil && f.To != "next" && t.Pool(f.To) == nil {
-		return at.Key("to").Errorf("there is no pool %q", f.To)
+func (t *Table) linkFailover(pool *Pool, spec *failoverSpec, at yamlfile.Position) error {
+	if spec == nil {
+		return nil
+	}
+	to, standIns := at.Key("to"), t.Pool(spec.To)
+	next := strings.EqualFold(spec.To, failoverNext)
+	switch {
+	case next && standIns != nil:
+		return to.Errorf("%q names both a pool and the next server; rename the pool", spec.To)
+	case next && len(pool.Servers) == 1:
+		return to.Errorf("the pool has one server, so there is no next one; name a pool")
+	case next:
+		standIns = pool
+	case standIns == nil:
+		return to.Errorf("there is no pool %.64q; the nearest choice is %q", spec.To, yamlfile.Nearest(spec.To, append(t.Names(), failoverNext)))
+	case standIns == pool:
+		return to.Errorf("to use the pool's own servers, write %q", failoverNext)
+	case standIns.Protocol != pool.Protocol:
+		return to.Errorf("pool %q speaks %s, not %s", standIns.Name, standIns.Protocol, pool.Protocol)
+	}
+	percent, ok := parsePercent(spec.MaxOut)
+	if inRange := percent > 0 && percent <= 100; !ok || !inRange {
+		return at.Key("max_out").Errorf("must be a percentage above 0 and up to 100, such as 50%%, not %q", spec.MaxOut)
+	}
+	pool.Failover = &Failover{
+		Pool: standIns, TTL: spec.TTL, OnLostTrack: spec.OnLostTrack, MaxKeys: spec.MaxKeys,
+		MaxOut: max(1, int(percent*float64(len(pool.Servers))/100)),
 	}
 	return nil
+}
+
+func parsePercent(text string) (percent float64, ok bool) {
+	number, isPercent := strings.CutSuffix(strings.TrimSpace(text), "%")
+	percent, err := strconv.ParseFloat(strings.TrimSpace(number), 64)
+	return percent, isPercent && err == nil
+}
+
+// StandIns shares a failed server's keys among others by weight, so that no one
+// server inherits its whole load.
+type StandIns struct {
+	hashTag string
+	buckets buckets
+}
+
+// StandIns returns the servers of p.Failover.Pool but those named, or nil if
+// that leaves none.
+func (p *Pool) StandIns(skip []string) *StandIns {
+	s := &StandIns{hashTag: p.hashTag}
+	for index, server := range p.Failover.Pool.Servers {
+		if !slices.Contains(skip, server.Name) {
+			s.buckets.add(index, server.Weight)
+		}
+	}
+	if s.buckets.count == 0 {
+		return nil
+	}
+	return s
+}
+
+// Place returns an index in the stand-in pool's Servers. Keys that the failed
+// pool's hash tag keeps together stay together.
+func (s *StandIns) Place(key []byte) int {
+	if s.hashTag != "" {
+		key = tagged(key, s.hashTag[0], s.hashTag[1])
+	}
+	// The complement keeps this apart from the placement that chose the failed server.
+	return s.buckets.owner(mix(^xxhash.Sum64(key)) % s.buckets.count)
 }

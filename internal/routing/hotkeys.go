@@ -1,8 +1,6 @@
 package routing
 
 import (
-	"strconv"
-	"strings"
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
@@ -68,9 +66,8 @@ func (p *Pool) setHotKeyPolicy(spec poolSpec, at yamlfile.Position) error {
 		return at.Key("near_cache").Errorf("holds hot keys only, so it needs hot_keys.mode copy or detect")
 	}
 	if jitter := spec.Stampede.TTLJitter; jitter != "" {
-		number, isPercent := strings.CutSuffix(strings.TrimSpace(jitter), "%")
-		percent, err := strconv.ParseFloat(strings.TrimSpace(number), 64)
-		if inRange := percent >= 0 && percent < 100; err != nil || !isPercent || !inRange {
+		percent, ok := parsePercent(jitter)
+		if inRange := percent >= 0 && percent < 100; !ok || !inRange {
 			return at.Key("stampede").Key("ttl_jitter").Errorf("must be a percentage below 100, such as 10%%, not %q", jitter)
 		}
 		p.Stampede.TTLJitter = percent / 100

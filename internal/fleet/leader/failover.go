@@ -1,9 +1,306 @@
 package leader
 
-import "github.com/cacheproxy/cacheproxy/internal/plan"
+import (
+	"fmt"
+	"reflect"
+	"slices"
 
-// failOver takes servers out of service and readmits them.
-func failOver(*Input, *plan.Plan) bool { return false }
+	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
+)
 
-// orderServer takes up an order about a held server, or says why not.
-func orderServer(*Input, *plan.Plan) error { return nil }
+// maxOutages bounds the servers that are out in all pools together, and with
+// that the size of a plan.
+const maxOutages = 128
+
+// failOver takes servers out of service and readmits them. Package failover
+// describes the protocol.
+func failOver(in *Input, next *plan.Plan) bool {
+	table := Parse(next.Routing, in.InForce, in.Newest).Table
+	if in.InForce.Table == nil || table == nil {
+		return false
+	}
+	t := newTriage(in, next, table)
+	var outages []plan.Outage
+	for _, outage := range next.Outages {
+		if !t.stillPlaces(outage) {
+			continue
+		}
+		t.updateWriters(&outage)
+		if in.barrierPassed() && t.advance(&outage) {
+			continue
+		}
+		outages = append(outages, outage)
+	}
+	if in.barrierPassed() && in.Plan.Reshard == nil && next.Reshard == nil {
+		outages = t.eject(outages)
+	}
+	if len(outages)+len(next.Outages) == 0 || reflect.DeepEqual(outages, next.Outages) {
+		return false
+	}
+	next.Outages = outages
+	return true
+}
+
+// A triage is one look at the members' verdicts on servers.
+type triage struct {
+	*Input
+	next  *plan.Plan
+	table *routing.Table
+	// token is unique to the next plan.
+	token string
+
+	voters     []*plan.Member // the members that follow plans
+	downVotes  map[plan.ServerName]int
+	bequeathed int // bytes
+}
+
+func newTriage(in *Input, next *plan.Plan, table *routing.Table) *triage {
+	t := &triage{Input: in, next: next, table: table, downVotes: map[plan.ServerName]int{}}
+	t.token = fmt.Sprintf("%d-%s", next.Generation.Number+1, in.Nonce)
+	for i := range in.Members {
+		if member := &in.Members[i]; member.Fault == "" {
+			t.voters = append(t.voters, member)
+			for _, name := range member.Failover.Down {
+				t.downVotes[name]++
+			}
+		}
+	}
+	for _, outage := range next.Outages {
+		for _, bequest := range outage.Bequests {
+			t.bequeathed += len(bequest)
+		}
+	}
+	return t
+}
+
+func (t *triage) votedDown(name plan.ServerName) bool { return 2*t.downVotes[name] > len(t.voters) }
+
+// reportOf returns a member's report on an outage, and whether it is present.
+func (t *triage) reportOf(id string, o *plan.Outage) (plan.OutageReport, bool) {
+	i := slices.IndexFunc(t.voters, func(m *plan.Member) bool { return m.ID == id })
+	if i < 0 {
+		return plan.OutageReport{}, false
+	}
+	return t.voters[i].Failover.Outage(o.ID), true
+}
+
+// stillPlaces reports whether the table still gives keys to the server.
+func (t *triage) stillPlaces(o plan.Outage) bool {
+	pool, before := t.table.Pool(o.Pool), t.InForce.Table.Pool(o.Pool)
+	return pool != nil && before != nil && pool.Protocol == before.Protocol &&
+		slices.ContainsFunc(pool.Servers, func(s routing.Server) bool { return s.Name == o.Server })
+}
+
+// eject adds an outage for each server that most members find down.
+func (t *triage) eject(outages []plan.Outage) []plan.Outage {
+	if len(t.downVotes) == 0 {
+		return outages
+	}
+	for _, pool := range t.table.Pools {
+		if pool.Failover == nil {
+			continue
+		}
+		room := pool.Failover.MaxOut
+		for _, outage := range outages {
+			if outage.Pool == pool.Name {
+				room--
+			}
+		}
+		for _, server := range pool.Servers {
+			name := plan.ServerName{Pool: pool.Name, Server: server.Name}
+			if room > 0 && len(outages) < maxOutages && t.votedDown(name) && t.next.Outage(pool.Name, server.Name) == nil {
+				id := fmt.Sprintf("%s-%d", t.token, len(outages))
+				outages = append(outages, plan.Outage{Pool: pool.Name, Server: server.Name, ID: id, Since: t.Now.UTC(), State: plan.OutageDown})
+				room--
+			}
+		}
+	}
+	return outages
+}
+
+// updateWriters lets members in and out. A client's write or a shutdown is
+// waiting and no key changes its place, so it needs no barrier.
+func (t *triage) updateWriters(o *plan.Outage) {
+	for _, member := range t.voters {
+		report, listed := member.Failover.Outage(o.ID), slices.Contains(o.Writers, member.ID)
+		switch {
+		case report.Bequest == nil:
+			if report.Writing && !listed && o.State != plan.OutageRecovering {
+				o.Writers = append(slices.Clip(o.Writers), member.ID)
+			}
+		case listed && t.bequeathed+len(report.Bequest) <= plan.MaxBequestBytes:
+			t.bequeathed += len(report.Bequest)
+			o.Bequests = append(slices.Clip(o.Bequests), report.Bequest)
+			o.Writers = without(o.Writers, func(id string) bool { return id == member.ID })
+			if o.State == plan.OutageRecovering { // the executor may be past the bequests
+				o.State, o.Round, o.Executor = plan.OutageDown, "", ""
+			}
+		}
+	}
+}
+
+// advance takes an outage one step on, and reports whether it is over.
+func (t *triage) advance(o *plan.Outage) (over bool) {
+	pool := t.table.Pool(o.Pool)
+	if o.State == plan.OutageRecovering {
+		t.creditCleaning(o)
+	}
+	o.LostTrack = t.lostTrack(o)
+	flushes := o.Remedy == plan.OrderFlush || o.LostTrack != "" && pool.Failover != nil && pool.Failover.OnLostTrack == routing.LostTrackFlush
+	held := o.LostTrack != "" && !flushes
+	executor := t.chooseExecutor(o)
+
+	switch {
+	case held || executor == "" || !flushes && !t.allReach(o.Writers, o):
+		t.keepOut(o, pool, held)
+	case o.State != plan.OutageRecovering, flushes && o.Remedy != plan.OrderFlush,
+		o.Executor != "" && !t.allReach([]string{o.Executor}, o):
+		t.beginRecovery(o, executor, flushes)
+	default:
+		return len(o.Writers) == 0 && o.Executor == ""
+	}
+	return false
+}
+
+// creditCleaning releases the members that have done their part of this round.
+func (t *triage) creditCleaning(o *plan.Outage) {
+	cleaned := func(id string) bool {
+		report, _ := t.reportOf(id, o)
+		return report.Cleaned == o.Round && (!report.Overflowed || o.Remedy != "")
+	}
+	o.Writers = without(o.Writers, cleaned)
+	if cleaned(o.Executor) {
+		o.Executor, o.Bequests = "", nil
+	}
+}
+
+// lostTrack is worked out afresh each time, so a writer that was only cut off
+// ends a hold by coming back.
+func (t *triage) lostTrack(o *plan.Outage) string {
+	if o.Remedy == plan.OrderFlush {
+		return o.LostTrack
+	}
+	for _, id := range o.Writers {
+		if _, present := t.reportOf(id, o); !present {
+			return fmt.Sprintf("proxy %s diverted writes and has left the fleet", id)
+		}
+	}
+	for _, member := range t.voters {
+		if member.Failover.Outage(o.ID).Overflowed && o.Remedy == "" {
+			return fmt.Sprintf("proxy %s diverted more keys than it can remember (failover.max_keys)", member.ID)
+		}
+	}
+	return ""
+}
+
+// chooseExecutor returns a member that reaches the server, provided that at
+// least half of them do.
+func (t *triage) chooseExecutor(o *plan.Outage) string {
+	var reaching []string
+	for _, member := range t.voters {
+		if member.Failover.Outage(o.ID).Reachable {
+			reaching = append(reaching, member.ID)
+		}
+	}
+	if len(reaching) == 0 || 2*len(reaching) < len(t.voters) {
+		return ""
+	}
+	return slices.Min(reaching)
+}
+
+func (t *triage) allReach(members []string, o *plan.Outage) bool {
+	return !slices.ContainsFunc(members, func(id string) bool {
+		report, _ := t.reportOf(id, o)
+		return !report.Reachable
+	})
+}
+
+// keepOut diverts the server's keys. Between one choice of stand-ins and the
+// next, every proxy refuses them.
+func (t *triage) keepOut(o *plan.Outage, pool *routing.Pool, held bool) {
+	o.Round, o.Executor = "", ""
+	switch wanted, current := t.diversion(pool), o.Diversion; {
+	case current == nil:
+		o.Diversion = wanted
+	case wanted == nil || wanted.Document != current.Document || !slices.Equal(wanted.Skip, current.Skip):
+		o.Diversion = nil
+	}
+	switch {
+	case held:
+		o.State = plan.OutageHeld
+	case o.Diversion != nil:
+		o.State = plan.OutageDiverted
+	default:
+		o.State = plan.OutageDown
+	}
+}
+
+// diversion returns the stand-ins that a pool should use now, if any.
+func (t *triage) diversion(pool *routing.Pool) *plan.Diversion {
+	if pool.Failover == nil {
+		return nil
+	}
+	d := &plan.Diversion{Generation: t.token, Document: t.next.Routing.Source().Digest}
+	standIns := pool.Failover.Pool
+	for _, server := range standIns.Servers {
+		if t.next.Outage(standIns.Name, server.Name) != nil || t.votedDown(plan.ServerName{Pool: standIns.Name, Server: server.Name}) {
+			d.Skip = append(d.Skip, server.Name)
+		}
+	}
+	return d
+}
+
+func (t *triage) beginRecovery(o *plan.Outage, executor string, flush bool) {
+	o.State, o.Diversion, o.Round, o.Executor = plan.OutageRecovering, nil, t.token, ""
+	if flush {
+		o.Remedy, o.Writers, o.Bequests = plan.OrderFlush, nil, nil
+	}
+	if flush || len(o.Bequests) > 0 {
+		o.Executor = executor
+	}
+	t.renameCopies(o)
+}
+
+// renameCopies disowns the hot-key copies on a server, which may have missed
+// invalidations. Nobody reads them during an outage, so it takes no barrier.
+func (t *triage) renameCopies(o *plan.Outage) {
+	keys := slices.Clone(t.next.HotKeys)
+	for i := range keys {
+		key := &keys[i]
+		if at := slices.IndexFunc(key.Copies, func(c plan.Copy) bool { return c.Server == o.Server }); at >= 0 && key.Pool == o.Pool {
+			key.Copies = slices.Clone(key.Copies)
+			key.Copies[at].Promotion = t.token
+		}
+	}
+	t.next.HotKeys = keys
+}
+
+// orderServer takes up an order about a held server, or says why not. The server
+// is readmitted once it passes its probes.
+func orderServer(in *Input, next *plan.Plan) error {
+	order := in.Order
+	next.Outages = slices.Clone(next.Outages)
+	o := next.Outage(order.Pool, order.Server)
+	switch {
+	case o == nil:
+		return fmt.Errorf("server %q of pool %q is not out of service", order.Server, order.Pool)
+	case o.State != plan.OutageHeld && o.Remedy != plan.OrderFlush: // a server may refuse to be flushed
+		return fmt.Errorf("server %q of pool %q is %s, not held: it is readmitted once it passes its probes", order.Server, order.Pool, o.State)
+	}
+	t := newTriage(in, next, in.InForce.Table)
+	o.Remedy = order.Kind
+	o.Writers = without(o.Writers, func(id string) bool {
+		_, present := t.reportOf(id, o)
+		return !present
+	})
+	if o.State == plan.OutageRecovering {
+		o.State, o.Round, o.Executor = plan.OutageDown, "", ""
+	}
+	return nil
+}
+
+// without leaves ids as it is, since a published plan shares it.
+func without(ids []string, drop func(id string) bool) []string {
+	return slices.DeleteFunc(slices.Clone(ids), drop)
+}

@@ -52,7 +52,7 @@ func (f *feature) Bind(env stage.Env, view *plan.View, pool *routing.Pool, next 
 		if s == nil {
 			s = newSpreader(env, pool, state, next)
 		}
-		s.keys.add(planned.Key, s.newHotKey(pool, planned))
+		s.keys.add(planned.Key, s.newHotKey(view.Plan, pool, planned))
 	}
 	if s == nil {
 		return nil

@@ -45,7 +45,7 @@ type question struct {
 	refusedUntil time.Duration
 }
 
-func (s *spreader) newHotKey(pool *routing.Pool, planned plan.HotKey) *hotKey {
+func (s *spreader) newHotKey(p *plan.Plan, pool *routing.Pool, planned plan.HotKey) *hotKey {
 	key := &hotKey{}
 	for _, c := range planned.Copies {
 		index := slices.IndexFunc(pool.Servers, func(server routing.Server) bool { return server.Name == c.Server })
@@ -54,7 +54,8 @@ func (s *spreader) newHotKey(pool *routing.Pool, planned plan.HotKey) *hotKey {
 		}
 		r := &replica{host: &s.hosts[index], name: copyName(pool.Name, planned.Key, c.Promotion)}
 		key.copies = append(key.copies, r)
-		if c.State == plan.CopyActive {
+		// A server that is out misses invalidations. Its copies get new names before it returns.
+		if c.State == plan.CopyActive && p.Outage(pool.Name, c.Server) == nil {
 			key.active = append(key.active, r)
 		}
 	}

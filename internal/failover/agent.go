@@ -1,0 +1,243 @@
+package failover
+
+import (
+	"context"
+	"reflect"
+	"sync"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/cacheproxy/cacheproxy/internal/fleet"
+	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/pool"
+	"github.com/cacheproxy/cacheproxy/internal/stage"
+	"github.com/cacheproxy/cacheproxy/internal/stats"
+)
+
+const (
+	// handOverTimeout is how long a stopping proxy waits for the leader to take its keys.
+	handOverTimeout = 3 * time.Second
+	// defaultTimeout is for a server that is not in the table in force.
+	defaultTimeout = time.Second
+)
+
+var (
+	stateMetric   = stats.Gauge("server_state", "1 for a server's state in the fleet's plan: up, down, diverted, held or recovering.", "pool", "server", "state")
+	openMetric    = stats.Gauge("server_breaker_open", "1 while this proxy fails a server's requests at once.", "pool", "server")
+	tripsMetric   = stats.Counter("server_breaker_trips_total", "Times that this proxy's breaker for a server opened.", "pool", "server")
+	cleanedMetric = stats.Counter("failover_cleaned_keys_total", "Keys that this proxy deleted from a server before its return.", "pool", "server")
+)
+
+// An Agent does the I/O that a Tracker and each server's Health call for.
+type Agent struct {
+	tracker *Tracker
+	log     *zap.Logger
+	news    signal
+
+	monitoring context.Context
+	stop       context.CancelFunc
+	running    sync.WaitGroup
+
+	mu       sync.Mutex // never held while calling the tracker
+	monitors map[pool.Target]*monitor
+	view     *plan.View
+	drained  <-chan struct{}
+	features int
+}
+
+// NewAgent returns an agent, whose Run must be called to end its goroutines.
+func NewAgent(log *zap.Logger) *Agent {
+	a := &Agent{log: log, news: newSignal(), monitors: map[pool.Target]*monitor{}}
+	a.tracker = NewTracker(a.news.raise)
+	a.monitoring, a.stop = context.WithCancel(context.Background())
+	return a
+}
+
+// Breaker returns the whole process's breaker for a server.
+func (a *Agent) Breaker(target pool.Target) pool.Breaker {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return a.monitor(target)
+}
+
+func (a *Agent) monitor(target pool.Target) *monitor {
+	if m := a.monitors[target]; m != nil {
+		return m
+	}
+	ctx, stop := context.WithCancel(a.monitoring)
+	m := &monitor{
+		target: target, tracker: a.tracker, changed: a.news.raise, stop: stop, failures: newSignal(), plans: newSignal(),
+		log: a.log.With(zap.String("pool", target.Pool), zap.String("server", target.Server)),
+	}
+	m.timeout.Store(int64(defaultTimeout))
+	a.monitors[target] = m
+	if ctx.Err() == nil {
+		a.running.Go(func() { m.run(ctx) })
+	}
+	return m
+}
+
+// Follow hears of each plan just after the data path.
+func (a *Agent) Follow(view *plan.View, drained <-chan struct{}) {
+	a.tracker.Follow(view)
+	watched := map[pool.Target]bool{}
+	for _, target := range Watched(view) {
+		watched[target] = true
+	}
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	for _, p := range view.Table.Pools {
+		for index := range p.Servers {
+			a.monitor(pool.TargetOf(p, index)).timeout.Store(int64(p.Timeout))
+		}
+	}
+	for target, m := range a.monitors {
+		if m.watched.Store(watched[target]); watched[target] {
+			m.plans.raise()
+		}
+	}
+	a.logOutages(view.Plan)
+	a.view, a.drained = view, drained
+	a.news.raise()
+}
+
+func (a *Agent) logOutages(after *plan.Plan) {
+	before := &plan.Plan{}
+	if a.view != nil {
+		before = a.view.Plan
+	}
+	for _, o := range after.Outages {
+		if old := before.Outage(o.Pool, o.Server); old != nil && old.State == o.State {
+			continue
+		}
+		log := a.log.With(zap.String("pool", o.Pool), zap.String("server", o.Server))
+		if o.State == plan.OutageHeld {
+			log.Error("server held out of service: flush or release it", zap.String("cause", o.LostTrack))
+		} else {
+			log.Warn("server out of service", zap.String("state", string(o.State)))
+		}
+	}
+	for _, o := range before.Outages {
+		if after.Outage(o.Pool, o.Server) == nil {
+			a.log.Info("outage over", zap.String("pool", o.Pool), zap.String("server", o.Server))
+		}
+	}
+}
+
+// Run reports to the fleet until ctx ends, and then hands over its keys.
+func (a *Agent) Run(ctx context.Context, node fleet.Node) {
+	a.tracker.Identify(node.State().ID)
+	a.report(ctx, node, func() bool { return false })
+
+	a.mu.Lock()
+	a.stop()
+	a.mu.Unlock()
+	a.running.Wait()
+	a.tracker.Bequeath()
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), handOverTimeout)
+	defer cancel()
+	a.report(ctx, node, func() bool { return len(a.tracker.Owes()) == 0 })
+	for _, name := range a.tracker.Owes() {
+		a.log.Error("stopping without having handed over the keys diverted from a server; on_lost_track decides",
+			zap.String("pool", name.Pool), zap.String("server", name.Server))
+	}
+}
+
+func (a *Agent) report(ctx context.Context, node fleet.Node, finished func() bool) {
+	var reported plan.FailoverReport
+	var settled *plan.View
+	for !finished() {
+		if report := a.tracker.Report(a.verdictOn); !reflect.DeepEqual(report, reported) {
+			reported = report
+			node.Report(func(m *plan.Member) { m.Failover = report })
+		}
+		a.mu.Lock()
+		view, drained := a.view, a.drained
+		a.mu.Unlock()
+		if view == settled {
+			drained = nil
+		}
+		select {
+		case <-ctx.Done():
+			return
+		case <-a.news:
+		case <-drained:
+			settled = view
+			a.tracker.Drained(view)
+			a.settle(view)
+		}
+	}
+}
+
+func (a *Agent) verdictOn(target pool.Target) Verdict {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if m := a.monitors[target]; m != nil {
+		return Verdict(m.verdict.Load())
+	}
+	return Unsure
+}
+
+// settle starts any cleaning, and forgets the servers that are no longer in use.
+func (a *Agent) settle(view *plan.View) {
+	inUse := map[pool.Target]bool{}
+	for _, p := range view.Table.Pools {
+		for index := range p.Servers {
+			inUse[pool.TargetOf(p, index)] = true
+		}
+	}
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	for target, m := range a.monitors {
+		switch {
+		case view.Plan.Outage(target.Pool, target.Server) != nil && inUse[target]:
+			m.plans.raise()
+		case !inUse[target] && a.view == view && view.Plan.Reshard == nil:
+			m.stop()
+			delete(a.monitors, target)
+		}
+	}
+}
+
+// Feature makes one event loop's side of the agent.
+func (a *Agent) Feature() stage.Feature {
+	feature := a.tracker.Feature()
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.features++; a.features > 1 {
+		return feature
+	}
+	return firstLoop{feature, a}
+}
+
+// firstLoop also reports what all loops share, since a scrape adds them up.
+type firstLoop struct {
+	stage.Feature
+	agent *Agent
+}
+
+func (f firstLoop) Report(sheet *stats.Sheet) {
+	f.Feature.Report(sheet)
+	a := f.agent
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.view == nil {
+		return
+	}
+	for _, p := range a.view.Table.Pools {
+		for index, server := range p.Servers {
+			m, state, open := a.monitor(pool.TargetOf(p, index)), "up", 0.0
+			if outage := a.view.Plan.Outage(p.Name, server.Name); outage != nil {
+				state = string(outage.State)
+			}
+			if m.Open() {
+				open = 1
+			}
+			sheet.Add(stateMetric, 1, p.Name, server.Name, state)
+			sheet.Add(openMetric, open, p.Name, server.Name)
+			sheet.Add(tripsMetric, float64(m.trips.Load()), p.Name, server.Name)
+			sheet.Add(cleanedMetric, float64(m.cleaned.Load()), p.Name, server.Name)
+		}
+	}
+}

@@ -1,0 +1,129 @@
+package failover
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/textproto"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/gomodule/redigo/redis"
+
+	"github.com/cacheproxy/cacheproxy/internal/pool"
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+)
+
+// A client is a blocking connection to one server, made when it is needed.
+type client struct {
+	target  pool.Target
+	conn    net.Conn
+	dialect dialect
+}
+
+// A dialect words probes and chores in one protocol.
+type dialect interface {
+	// ping takes most error replies for a sign of life: a server that has no room
+	// for the probe's connection still serves those of the event loops.
+	ping() error
+	perform(chore Chore) error
+}
+
+// do runs work within the timeout. An error costs the connection.
+func (c *client) do(ctx context.Context, timeout time.Duration, work func(dialect) error) error {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	if c.conn == nil {
+		conn, err := pool.Connect(ctx, c.target)
+		if err != nil {
+			return err
+		}
+		if c.conn = conn; c.target.Protocol == protocol.Redis {
+			c.dialect = redisDialect{redis.NewConn(conn, 0, 0)}
+		} else {
+			c.dialect = memcachedDialect{textproto.NewConn(conn)}
+		}
+	}
+	conn := c.conn
+	stop := context.AfterFunc(ctx, func() { reset(conn) })
+	err := work(c.dialect)
+	if interrupted := !stop(); interrupted || err != nil {
+		c.close()
+		if interrupted && err != nil {
+			err = fmt.Errorf("no answer within %v", timeout)
+		}
+	}
+	return err
+}
+
+func (c *client) close() {
+	if c.conn != nil {
+		reset(c.conn)
+		c.conn = nil
+	}
+}
+
+// reset drops what is unsent, so that fewer chores land late.
+func reset(conn net.Conn) {
+	if tcp, ok := conn.(*net.TCPConn); ok {
+		_ = tcp.SetLinger(0)
+	}
+	_ = conn.Close()
+}
+
+type redisDialect struct{ redis.Conn }
+
+func (d redisDialect) ping() error {
+	_, err := d.Do("PING")
+	if reply, ok := errors.AsType[redis.Error](err); ok && !strings.HasPrefix(string(reply), "LOADING") {
+		return nil
+	}
+	return err
+}
+
+func (d redisDialect) perform(chore Chore) error {
+	if chore.Flush {
+		_, err := d.Do("FLUSHDB", "ASYNC")
+		return err
+	}
+	_, err := d.Do("UNLINK", redis.Args{}.AddFlat(chore.Keys)...)
+	return err
+}
+
+// memcachedDialect writes its own three commands because client libraries take
+// a round trip for each delete, and refuse some keys that memcached stores.
+type memcachedDialect struct{ *textproto.Conn }
+
+func (d memcachedDialect) ping() error {
+	if err := d.PrintfLine("version"); err != nil {
+		return err
+	}
+	_, err := d.ReadLine()
+	return err
+}
+
+func (d memcachedDialect) perform(chore Chore) error {
+	if chore.Flush {
+		return d.exchange("flush_all\r\n", 1, "OK")
+	}
+	return d.exchange("delete "+strings.Join(chore.Keys, "\r\ndelete ")+"\r\n", len(chore.Keys), "DELETED", "NOT_FOUND")
+}
+
+func (d memcachedDialect) exchange(requests string, replies int, accepted ...string) error {
+	_, _ = d.W.WriteString(requests) // Flush reports the error
+	if err := d.W.Flush(); err != nil {
+		return err
+	}
+	for range replies {
+		line, err := d.ReadLine()
+		if err != nil {
+			return err
+		}
+		if !slices.Contains(accepted, line) {
+			return fmt.Errorf("the server answered %.80q", line)
+		}
+	}
+	return nil
+}

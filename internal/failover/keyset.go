@@ -1,0 +1,93 @@
+package failover
+
+import (
+	"bytes"
+	"compress/gzip"
+	"encoding/gob"
+	"maps"
+	"slices"
+	"sync"
+	"sync/atomic"
+)
+
+// maxKeyBytes bounds the names in one keySet.
+const maxKeyBytes = 64 << 20
+
+// A keySet is a bounded set of keys that event loops add to. Each loop has a
+// shard, so loops never wait for each other; a key may be in several.
+type keySet struct {
+	shards      []*shard // by loop; guarded by the Tracker's lock
+	keys, bytes atomic.Int64
+}
+
+type shard struct {
+	set  *keySet
+	mu   sync.Mutex // the Tracker takes it only to swap keys out
+	keys map[string]struct{}
+}
+
+func (s *keySet) shard(loop int) *shard {
+	for len(s.shards) <= loop {
+		s.shards = append(s.shards, &shard{set: s})
+	}
+	return s.shards[loop]
+}
+
+// add reports false if the set is full.
+func (s *shard) add(key []byte, maxKeys int) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if _, known := s.keys[string(key)]; known {
+		return true
+	}
+	if s.set.keys.Load() >= int64(maxKeys) || s.set.bytes.Load()+int64(len(key)) > maxKeyBytes {
+		return false
+	}
+	if s.keys == nil {
+		s.keys = map[string]struct{}{}
+	}
+	s.keys[string(key)] = struct{}{}
+	s.set.keys.Add(1)
+	s.set.bytes.Add(int64(len(key)))
+	return true
+}
+
+// take empties the shards. The keys count against the bound until released.
+func (s *keySet) take() []string {
+	var all []string
+	for _, shard := range s.shards {
+		shard.mu.Lock()
+		keys := shard.keys
+		shard.keys = nil
+		shard.mu.Unlock()
+		all = slices.AppendSeq(all, maps.Keys(keys))
+	}
+	slices.Sort(all) // for a repeatable order, and smaller bequests
+	return all
+}
+
+func (s *keySet) release(keys []string) {
+	s.keys.Add(-int64(len(keys)))
+	for _, key := range keys {
+		s.bytes.Add(-int64(len(key)))
+	}
+}
+
+// pack makes a bequest of keys.
+func pack(keys []string) ([]byte, error) {
+	var packed bytes.Buffer
+	compressor := gzip.NewWriter(&packed)
+	if err := gob.NewEncoder(compressor).Encode(keys); err != nil {
+		return nil, err
+	}
+	err := compressor.Close()
+	return packed.Bytes(), err
+}
+
+func unpack(bequest []byte) (keys []string, err error) {
+	reader, err := gzip.NewReader(bytes.NewReader(bequest))
+	if err == nil {
+		err = gob.NewDecoder(reader).Decode(&keys)
+	}
+	return keys, err
+}

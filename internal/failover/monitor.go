@@ -1,0 +1,136 @@
+package failover
+
+import (
+	"context"
+	"sync/atomic"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/cacheproxy/cacheproxy/internal/pool"
+)
+
+// minChoreTimeout allows for a chore being many requests' worth of work.
+const minChoreTimeout = 2 * time.Second
+
+// A monitor is one server's breaker, and the goroutine that probes and cleans it.
+type monitor struct {
+	target  pool.Target
+	tracker *Tracker
+	log     *zap.Logger
+	changed func() // tells the agent that its report may be out of date
+	stop    context.CancelFunc
+
+	failures signal // a request failed
+	plans    signal // the plan changed or drained
+	timeout  atomic.Int64
+	watched  atomic.Bool
+
+	verdict        atomic.Uint32
+	trips, cleaned atomic.Uint64
+}
+
+// A signal wakes a goroutine once, however often it was raised.
+type signal chan struct{}
+
+func newSignal() signal { return make(signal, 1) }
+
+func (s signal) raise() {
+	select {
+	case s <- struct{}{}:
+	default:
+	}
+}
+
+// Failed implements pool.Breaker. A failure only prompts a probe.
+func (m *monitor) Failed() { m.failures.raise() }
+
+// Open implements pool.Breaker.
+func (m *monitor) Open() bool { return Verdict(m.verdict.Load()) == Down }
+
+func (m *monitor) run(ctx context.Context) {
+	server := &client{target: m.target}
+	defer server.close()
+	defer m.verdict.Store(uint32(Unsure))
+	var health Health
+	var due <-chan time.Time // nil while the server is left alone
+	var choreFailing bool
+	for ctx.Err() == nil {
+		failures := m.failures
+		if due != nil && health.Verdict() != Healthy {
+			failures = nil // probes are under way, at their own pace
+		}
+		probe := true
+		select {
+		case <-ctx.Done():
+			return
+		case <-failures:
+		case <-due:
+		case <-m.plans:
+			probe = due == nil && m.watched.Load()
+		}
+		if probe {
+			m.probe(ctx, server, &health)
+			if due = time.After(health.Pause()); health.Verdict() == Healthy && !m.watched.Load() {
+				due = nil
+				server.close()
+			}
+		}
+		if health.Verdict() == Healthy && m.watched.Load() {
+			m.tracker.Cleared(m.target)
+			err := m.clean(ctx, server)
+			if err != nil && !choreFailing && ctx.Err() == nil {
+				m.log.Error("cannot clean the server; retrying", zap.Error(err))
+			}
+			choreFailing = err != nil
+		}
+	}
+}
+
+func (m *monitor) probe(ctx context.Context, server *client, health *Health) {
+	before := health.Verdict()
+	timeout, began := ProbeTimeout(time.Duration(m.timeout.Load())), time.Now()
+	reused := server.conn != nil
+	err := server.do(ctx, timeout, dialect.ping)
+	if left := timeout - time.Since(began); err != nil && reused && left > 0 { // perhaps an idle close
+		err = server.do(ctx, left, dialect.ping)
+	}
+	switch {
+	case ctx.Err() != nil:
+	case err == nil:
+		health.Passed(time.Now())
+	default:
+		health.Failed(began, time.Now(), timeout)
+	}
+	verdict := health.Verdict()
+	if verdict == before {
+		return
+	}
+	m.verdict.Store(uint32(verdict))
+	if verdict == Down {
+		m.trips.Add(1)
+		m.log.Warn("breaker opened: the server fails its probes", zap.Error(err))
+	} else if before == Down {
+		m.log.Info("breaker closed: the server passes its probes")
+	}
+	m.changed()
+}
+
+func (m *monitor) clean(ctx context.Context, server *client) error {
+	for {
+		chore, found := m.tracker.NextChore(m.target)
+		if !found {
+			m.changed()
+			return nil
+		}
+		timeout := max(time.Duration(m.timeout.Load()), minChoreTimeout)
+		if err := server.do(ctx, timeout, func(d dialect) error { return d.perform(chore) }); err != nil {
+			return err
+		}
+		m.tracker.Done(chore)
+		m.cleaned.Add(uint64(len(chore.Keys)))
+		if chore.Flush {
+			m.log.Warn("flushed the server")
+		}
+	}
+}

@@ -1,0 +1,263 @@
+package failover
+
+import (
+	"maps"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/pool"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
+)
+
+const (
+	// maxDoubts bounds the writes of unknown outcome that are kept for one server.
+	// The rest are forgotten: none was acknowledged, so no promise rests on them.
+	maxDoubts = 1 << 16
+	// choreKeys is the most keys in one Chore.
+	choreKeys = 512
+)
+
+// A Tracker makes one proxy's decisions about outages: which keys to remember,
+// what to clean and what to report. It does no I/O, starts no goroutine and reads
+// no clock. Any goroutine may call it.
+type Tracker struct {
+	wake func()
+
+	mu      sync.Mutex
+	self    string
+	loops   int
+	view    *plan.View
+	watched []pool.Target
+	ledgers map[string]*ledger // by Outage.ID
+	doubts  map[pool.Target]*keySet
+}
+
+// A ledger is this proxy's part in one outage.
+type ledger struct {
+	written    keySet
+	writing    atomic.Bool // a write was asked for
+	overflowed atomic.Bool
+
+	backlog      []string // out of the sets, and still to be deleted
+	counted      []string // those of them that count against written's bound
+	drainedRound string   // from this round on, no diverted write is in flight
+	loadedRound  string   // backlog has all that this round must delete
+	cleanedRound string
+	bequest      []byte
+}
+
+// NewTracker returns a tracker. Event loops call wake, which must not block, when
+// Report has news that a request is waiting on.
+func NewTracker(wake func()) *Tracker {
+	return &Tracker{wake: wake, ledgers: map[string]*ledger{}, doubts: map[pool.Target]*keySet{}}
+}
+
+// Identify gives the proxy's member ID. It must come before the first Report.
+func (t *Tracker) Identify(id string) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.self = id
+}
+
+// Follow hears of each plan, before the data path is given the next.
+func (t *Tracker) Follow(view *plan.View) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.view, t.watched = view, Watched(view)
+	for _, outage := range view.Plan.Outages {
+		t.ledger(outage.ID)
+	}
+	maps.DeleteFunc(t.ledgers, func(id string, _ *ledger) bool {
+		return !slices.ContainsFunc(view.Plan.Outages, func(o plan.Outage) bool { return o.ID == id })
+	})
+	maps.DeleteFunc(t.doubts, func(target pool.Target, _ *keySet) bool { return !slices.Contains(t.watched, target) })
+}
+
+// Drained notes that nothing admitted before view is in flight.
+func (t *Tracker) Drained(view *plan.View) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, outage := range view.Plan.Outages {
+		if l := t.ledgers[outage.ID]; l != nil {
+			l.drainedRound = outage.Round
+		}
+	}
+}
+
+// Watched lists the servers that the fleet needs a verdict on, and that are
+// therefore probed even when no request fails.
+func Watched(view *plan.View) []pool.Target {
+	var targets []pool.Target
+	for _, p := range view.Table.Pools {
+		watched := p.Failover != nil || slices.ContainsFunc(view.Table.Pools, func(other *routing.Pool) bool {
+			return other.Failover != nil && other.Failover.Pool == p
+		})
+		for index, server := range p.Servers {
+			if watched || view.Plan.Outage(p.Name, server.Name) != nil {
+				targets = append(targets, pool.TargetOf(p, index))
+			}
+		}
+	}
+	return targets
+}
+
+func (t *Tracker) ledger(id string) *ledger {
+	if t.ledgers[id] == nil {
+		t.ledgers[id] = &ledger{}
+	}
+	return t.ledgers[id]
+}
+
+// Report returns what the leader should know, given the proxy's verdicts.
+func (t *Tracker) Report(verdictOn func(pool.Target) Verdict) plan.FailoverReport {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	var report plan.FailoverReport
+	for _, target := range t.watched {
+		verdict := verdictOn(target)
+		if verdict == Down {
+			report.Down = append(report.Down, plan.ServerName{Pool: target.Pool, Server: target.Server})
+		}
+		doubts := t.doubts[target]
+		doubtful := doubts != nil && doubts.keys.Load() > 0
+		if outage := t.view.Plan.Outage(target.Pool, target.Server); outage != nil {
+			l := t.ledger(outage.ID)
+			report.Outages = append(report.Outages, plan.OutageReport{
+				ID: outage.ID, Reachable: verdict == Healthy, Writing: l.writing.Load() || doubtful,
+				Overflowed: l.overflowed.Load(), Cleaned: l.cleanedRound, Bequest: l.bequest,
+			})
+		}
+	}
+	return report
+}
+
+// Cleared notes that a server was found Healthy. Unless it is out, the writes
+// that it left in doubt stand as they fell.
+func (t *Tracker) Cleared(target pool.Target) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.view != nil && t.view.Plan.Outage(target.Pool, target.Server) == nil {
+		t.takeDoubts(target)
+	}
+}
+
+func (t *Tracker) takeDoubts(target pool.Target) []string {
+	doubts := t.doubts[target]
+	if doubts == nil {
+		return nil
+	}
+	keys := doubts.take()
+	doubts.release(keys)
+	return keys
+}
+
+// A Chore is one request to a recovering server: flush it, or else delete Keys.
+type Chore struct {
+	Flush bool
+	Keys  []string
+
+	ledger *ledger
+	round  string
+}
+
+// NextChore returns the same work until that is Done. When it returns false,
+// Report may have changed. A server has one chore under way at a time.
+func (t *Tracker) NextChore(target pool.Target) (Chore, bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if !slices.Contains(t.watched, target) {
+		return Chore{}, false
+	}
+	outage := t.view.Plan.Outage(target.Pool, target.Server)
+	if outage == nil || outage.State != plan.OutageRecovering {
+		return Chore{}, false
+	}
+	l, executes := t.ledger(outage.ID), outage.Executor == t.self
+	chore := Chore{ledger: l, round: outage.Round}
+	switch {
+	case l.drainedRound != outage.Round || l.cleanedRound == outage.Round:
+		return Chore{}, false
+	case !executes && !slices.Contains(outage.Writers, t.self): // the fleet would not wait for it
+		return Chore{}, false
+	case outage.Remedy == plan.OrderFlush:
+		chore.Flush = true
+		return chore, executes
+	case l.loadedRound != outage.Round:
+		l.loadedRound = outage.Round
+		t.load(l, target)
+		if executes {
+			l.inherit(outage.Bequests)
+		}
+	}
+	if chore.Keys = l.backlog[:min(len(l.backlog), choreKeys)]; len(chore.Keys) > 0 {
+		return chore, true
+	}
+	l.written.release(l.counted)
+	l.backlog, l.counted, l.cleanedRound = nil, nil, outage.Round
+	l.writing.Store(false)
+	return Chore{}, false
+}
+
+// load moves all that the loops remember to the backlog.
+func (t *Tracker) load(l *ledger, target pool.Target) {
+	written := l.written.take()
+	l.counted = append(l.counted, written...)
+	l.backlog = slices.Concat(l.backlog, written, t.takeDoubts(target))
+}
+
+func (l *ledger) inherit(bequests [][]byte) {
+	for _, bequest := range bequests {
+		keys, err := unpack(bequest)
+		if err != nil {
+			l.overflowed.Store(true)
+		}
+		l.backlog = append(l.backlog, keys...)
+	}
+}
+
+// Done notes that the server has confirmed a chore. That holds even if the round
+// has ended: nothing writes to the server until the whole outage has.
+func (t *Tracker) Done(chore Chore) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	l := chore.ledger
+	l.backlog = l.backlog[len(chore.Keys):]
+	if chore.Flush {
+		l.cleanedRound = chore.round
+	}
+}
+
+// Bequeath offers the remembered keys to the fleet, through Report, where they
+// are few enough. The data path must have stopped.
+func (t *Tracker) Bequeath() {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, target := range t.watched {
+		outage := t.view.Plan.Outage(target.Pool, target.Server)
+		if outage == nil {
+			continue
+		}
+		l := t.ledger(outage.ID)
+		t.load(l, target)
+		if packed, err := pack(l.backlog); err == nil && len(packed) <= plan.MaxBequestBytes && !l.overflowed.Load() {
+			l.bequest = packed
+		}
+	}
+}
+
+// Owes lists the servers whose recovery depends on what this proxy remembers.
+func (t *Tracker) Owes() []plan.ServerName {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	var names []plan.ServerName
+	if t.view != nil {
+		for _, outage := range t.view.Plan.Outages {
+			if slices.Contains(outage.Writers, t.self) {
+				names = append(names, outage.Name())
+			}
+		}
+	}
+	return names
+}
