@@ -85,10 +85,11 @@ func (b *outageBed) keysOf(server, count int) []string {
 	return keys
 }
 
-func (b *outageBed) awaitState(server int, state string) {
+// awaitState waits for every proxy to see the first server in a state.
+func (b *outageBed) awaitState(state string) {
 	b.Helper()
 	for _, p := range b.proxies {
-		p.AwaitMetric(1, "cacheproxy_server_state", "pool=main", fmt.Sprint("server=s", server), "state="+state)
+		p.AwaitMetric(1, "cacheproxy_server_state", "pool=main", "server=s0", "state="+state)
 	}
 }
 
@@ -181,12 +182,16 @@ func (u outageUser) write(value string, keys ...string) {
 func TestFailoverReadmitsAServerCleanAndWarm(t *testing.T) {
 	eachOutageBed(t, func(b *outageBed) {
 		b.startFleet("failover: {to: gutter, ttl: 10m}")
-		keys, others := b.keysOf(0, 41), b.keysOf(1, 5)
+		keys, others := b.keysOf(0, 42), b.keysOf(1, 5)
+		doubtful := keys[41]
 		rewritten, deleted, untouched, canary := keys[:10], keys[10:20], keys[20:40], keys[40]
 		b.users[0].write("old", slices.Concat(keys, others)...)
 
 		b.servers[0].Pause()
 		began := time.Now()
+		if b.users[0].tryWrite(doubtful, "late") {
+			b.Fatal("a write to the paused server succeeded")
+		}
 		b.users[0].write("new", canary)
 		b.Logf("the first write succeeded %v after the pause", time.Since(began))
 		b.users[0].write("new", rewritten...)
@@ -196,14 +201,15 @@ func TestFailoverReadmitsAServerCleanAndWarm(t *testing.T) {
 		b.expect("old", others...)
 
 		b.servers[0].Resume()
-		b.awaitState(0, "up")
+		b.awaitState("up")
 		b.expect(outageMiss, keys[:20]...)
+		b.expect(outageMiss, doubtful)
 		b.expect("old", untouched...)
 
 		// The gutter still holds "new", which a second outage must not bring back.
 		b.users[1].write("newer", rewritten...)
 		b.servers[0].Pause()
-		b.awaitState(0, "diverted")
+		b.awaitState("diverted")
 		b.expect(outageMiss, rewritten...)
 
 		// A rolling restart loses nothing, and neither does an outage of etcd.
@@ -220,7 +226,7 @@ func TestFailoverReadmitsAServerCleanAndWarm(t *testing.T) {
 		b.users[1].write("newest", untouched[0])
 		b.expect("newest", rewritten[0], untouched[0])
 		b.etcd.Resume()
-		b.awaitState(0, "up")
+		b.awaitState("up")
 		b.expect(outageMiss, slices.Concat(rewritten[:5], untouched[:1])...)
 		b.expect("newer", rewritten[5:]...)
 		b.expect("old", untouched[1:]...)
@@ -234,13 +240,13 @@ func TestFailoverHoldsAServerWhenAWriterDies(t *testing.T) {
 		keys := b.keysOf(0, 3)
 		b.users[0].write("old", keys...)
 		b.servers[0].Pause()
-		b.awaitState(0, "diverted")
+		b.awaitState("diverted")
 		b.users[0].write("new", keys[0])
 		b.users[2].write("new", keys[1])
 		b.proxies[2].Kill()
 		b.forget(2)
 		b.servers[0].Resume()
-		b.awaitState(0, "held")
+		b.awaitState("held")
 		b.expect("new", keys[:2]...)
 
 		// Each protocol shows one of the two remedies.
@@ -249,7 +255,7 @@ func TestFailoverHoldsAServerWhenAWriterDies(t *testing.T) {
 			remedy, unknown = "release", "old"
 		}
 		b.order(remedy)
-		b.awaitState(0, "up")
+		b.awaitState("up")
 		b.expect(outageMiss, keys[0])
 		b.expect(unknown, keys[1:]...)
 	})
@@ -267,7 +273,7 @@ func TestFailoverOnAFileSkipsADeadStandInAndFlushesAfterOverflow(t *testing.T) {
 			b.Error("more than half of the pool is out")
 		}
 		b.servers[1].Resume() // so that s0 is the one that is out, whichever failed first
-		b.awaitState(0, "diverted")
+		b.awaitState("diverted")
 		b.servers[1].Pause()
 		b.proxies[0].AwaitMetric(2, "cacheproxy_server_breaker_open", "pool=main")
 		user.write("new", keys[:20]...)
@@ -277,7 +283,7 @@ func TestFailoverOnAFileSkipsADeadStandInAndFlushesAfterOverflow(t *testing.T) {
 			b.Errorf("a key of the server over the cap is %s", got)
 		}
 		b.servers[0].Resume()
-		b.awaitState(0, "up")
+		b.awaitState("up")
 		b.expect(outageMiss, keys...)
 	})
 }
@@ -363,7 +369,7 @@ func TestFailoverHistoryOfHotKeysIsNeverStale(t *testing.T) {
 		b.servers[0].Pause()
 		fleet.awaitGrowth("cacheproxy_failover_diverted_requests_total", 100)
 		b.servers[0].Resume()
-		b.awaitState(0, "up")
+		b.awaitState("up")
 		load.Record(history.Op{Kind: history.Loss, Key: keys[0], Start: began, End: load.Now()})
 		fleet.awaitCopiesInUse()
 		if violations := history.Check(load.Finish()); len(violations) > 0 {

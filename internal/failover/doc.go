@@ -64,7 +64,9 @@
 // # Hot keys
 //
 // Writes clear copies wherever the owner's keys go. Copies on a server that is out
-// are not read, and get new names before it returns.
+// are not read. They and the copies of its keys get new names before it returns.
+// A pause too short to take a server out can still cost it an invalidation, and
+// then the bound on a copy's staleness applies.
 //
 // # Parts
 //

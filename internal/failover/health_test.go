@@ -58,9 +58,9 @@ func TestOnlyLastingFailureOpensTheBreaker(t *testing.T) {
 
 func TestFlappingLengthensProbation(t *testing.T) {
 	p := newProbed()
-	for _, want := range []time.Duration{50, 500, 1000, 2000, 4000, 8000, 16000, 16000} {
+	for _, want := range []int64{50, 500, 1000, 2000, 4000, 8000, 16000, 16000} {
 		p.until(Down)
-		if got := p.until(Healthy); got != want*time.Millisecond {
+		if got := p.until(Healthy); got.Milliseconds() != want {
 			t.Errorf("readmitted after %v, want %d ms", got, want)
 		}
 	}

@@ -262,15 +262,23 @@ func (t *triage) beginRecovery(o *plan.Outage, executor string, flush bool) {
 	t.renameCopies(o)
 }
 
-// renameCopies disowns the hot-key copies on a server, which may have missed
-// invalidations. Nobody reads them during an outage, so it takes no barrier.
+// renameCopies disowns the hot-key copies on a recovering server, which may have
+// missed invalidations, and the copies of its keys, which may record a stand-in's
+// miss. It takes no barrier: until the next step nobody can fill the new names.
 func (t *triage) renameCopies(o *plan.Outage) {
+	pool := t.table.Pool(o.Pool)
 	keys := slices.Clone(t.next.HotKeys)
 	for i := range keys {
 		key := &keys[i]
-		if at := slices.IndexFunc(key.Copies, func(c plan.Copy) bool { return c.Server == o.Server }); at >= 0 && key.Pool == o.Pool {
-			key.Copies = slices.Clone(key.Copies)
-			key.Copies[at].Promotion = t.token
+		if key.Pool != o.Pool {
+			continue
+		}
+		owned := t.next.Routing == t.Plan.Routing && pool.Servers[pool.Place(key.Key)].Name == o.Server
+		key.Copies = slices.Clone(key.Copies)
+		for j := range key.Copies {
+			if c := &key.Copies[j]; owned || c.Server == o.Server {
+				c.Promotion = t.token
+			}
 		}
 	}
 	t.next.HotKeys = keys
