@@ -54,7 +54,8 @@ func (l serverLoads) lightest(c *candidate) (name string, found bool) {
 	for i := range servers {
 		server := servers[(start+i)%len(servers)]
 		load := (l[serverName{c.Pool, server.Name}] + idleWeight) / float64(server.Weight)
-		if load < least && server != own && !slices.ContainsFunc(c.Copies, func(held plan.Copy) bool { return held.Server == server.Name }) {
+		if load < least && server.Name != own.Name && !slices.Contains(c.out, server.Name) &&
+			!slices.ContainsFunc(c.Copies, func(held plan.Copy) bool { return held.Server == server.Name }) {
 			name, found, least = server.Name, true, load
 		}
 	}

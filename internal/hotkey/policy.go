@@ -43,6 +43,8 @@ type Policy struct {
 	Demand Demand
 	// DefaultMode is that of a pool that sets none.
 	DefaultMode routing.HotKeyMode
+	// Outages are the servers that are out of service, where a copy is no use.
+	Outages []plan.Outage
 	// Nonce is unique to the next plan.
 	Nonce string
 }
@@ -55,7 +57,8 @@ func (p *Policy) mode(pool *routing.Pool) routing.HotKeyMode {
 type candidate struct {
 	plan.HotKey
 	pool   *routing.Pool
-	listed bool // in the present plan
+	out    []string // its pool's servers that are out of service
+	listed bool     // in the present plan
 	heat   float64
 	// weight is its load in units of one server's fair load.
 	weight float64
@@ -134,6 +137,11 @@ func (p *Policy) candidates(current []plan.HotKey) []*candidate {
 	for _, name := range slices.SortedFunc(maps.Keys(byName), compareNames) {
 		c := byName[name]
 		c.Load, c.pool = p.Demand.Keys[name], holder(p.Table, &c.HotKey)
+		for _, outage := range p.Outages {
+			if outage.Pool == c.Pool {
+				c.out = append(c.out, outage.Server)
+			}
+		}
 		all = append(all, c)
 	}
 	return all
@@ -187,7 +195,8 @@ func (p *Policy) assess(c *candidate) {
 	c.want = min(c.want, servers-1)
 }
 
-// advance drops retiring copies, activates announced ones and retires a surplus.
+// advance drops retiring copies, activates announced ones, and retires a surplus
+// and those on servers that are out.
 func (c *candidate) advance() {
 	keep := c.live()
 	if keep > surplus*c.want {
@@ -198,7 +207,7 @@ func (c *candidate) advance() {
 		if held.State == plan.CopyRetiring {
 			continue
 		}
-		if held.State = plan.CopyActive; len(copies) >= keep {
+		if held.State = plan.CopyActive; len(copies) >= keep || slices.Contains(c.out, held.Server) {
 			held.State = plan.CopyRetiring
 		}
 		copies = append(copies, held)

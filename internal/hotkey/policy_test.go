@@ -136,3 +136,15 @@ func TestEveryStepIsSafeUnderChurnAndEdits(t *testing.T) {
 		t.Errorf("only %d copies were made", len(used))
 	}
 }
+
+func TestCopiesLeaveAServerThatIsOut(t *testing.T) {
+	p := policyFor(tableOf(t, 16, ""))
+	p.Demand.Keys[Name{"main", "k"}] = plan.Load{Reads: 9000}
+	before := find(settle(p, nil), "k")
+	out := before.Copies[0].Server
+	p.Outages = []plan.Outage{{Pool: "main", Server: out}}
+	after := find(settle(p, []plan.HotKey{before}), "k")
+	if servers := after.ActiveServers(); len(servers) != len(before.Copies) || slices.Contains(servers, out) {
+		t.Errorf("with %s out, copies went from %v to %v", out, before.ActiveServers(), servers)
+	}
+}

@@ -39,7 +39,7 @@ type Feature interface {
 // A Stage is a feature at work on one pool under one plan.
 type Stage interface {
 	// Screen is asked about every key routed to the pool, perhaps more than
-	// once. It must be quick, allocate nothing and change nothing.
+	// once. It must be quick and allocate nothing.
 	Screen(access *Access) Verdict
 	// Handle also gets ops that only another stage claimed, and passes them on.
 	Handler

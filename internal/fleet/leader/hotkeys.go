@@ -44,6 +44,7 @@ func promoteHotKeys(in *Input, next *plan.Plan) bool {
 		return false
 	}
 	policy := in.hotKeyPolicy(table)
+	policy.Outages = next.Outages
 	policy.Demand = hotkey.Sum(in.Members)
 	keys := policy.Next(next.HotKeys)
 	if slices.EqualFunc(keys, next.HotKeys, plan.HotKey.SameTreatment) {
