@@ -42,6 +42,7 @@ func (g *gate) Apply(view *plan.View) <-chan struct{} {
 	for _, a := range g.agents {
 		a.Follow(view, drained)
 	}
+	drained = afterStragglers(drained, g.agents)
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if g.closed {

@@ -1,5 +1,51 @@
 package daemon
 
-import "go.uber.org/zap"
+import (
+	"context"
+	"time"
 
-func newReshard(*zap.Logger) []agent { return nil }
+	"go.uber.org/zap"
+
+	"github.com/cacheproxy/cacheproxy/internal/fleet"
+	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/reshard"
+	"github.com/cacheproxy/cacheproxy/internal/reshard/memcachemove"
+	"github.com/cacheproxy/cacheproxy/internal/reshard/redismove"
+)
+
+func newReshard(log *zap.Logger) []agent {
+	movers := reshard.Movers{protocol.Redis: redismove.New(), protocol.Memcached: memcachemove.New()}
+	return []agent{reshardAgent{reshard.NewAgent(movers, log)}}
+}
+
+type reshardAgent struct{ *reshard.Agent }
+
+func (a reshardAgent) Run(ctx context.Context, node fleet.Node) { a.Agent.Run(ctx, reshardFleet{node}) }
+
+type reshardFleet struct{ node fleet.Node }
+
+func (f reshardFleet) ID() string               { return f.node.State().ID }
+func (f reshardFleet) AttachedUntil() time.Time { return f.node.State().AttachedUntil }
+
+func (f reshardFleet) Report(report plan.ReshardReport) {
+	f.node.Report(func(m *plan.Member) { m.Reshard = report })
+}
+
+// afterStragglers makes a barrier wait for the sweep of an earlier plan too.
+func afterStragglers(drained <-chan struct{}, agents []agent) <-chan struct{} {
+	for _, a := range agents {
+		if sweeps, ok := a.(reshardAgent); ok {
+			if stopped := sweeps.Straggling(); stopped != nil {
+				both := make(chan struct{})
+				go func() {
+					<-drained
+					<-stopped
+					close(both)
+				}()
+				return both
+			}
+		}
+	}
+	return drained
+}

@@ -38,10 +38,7 @@ type Etcd struct {
 func NewEtcd(cfg config.Etcd, self plan.Member, path DataPath, log *zap.Logger) (*Etcd, error) {
 	e := &Etcd{follower: newFollower(self, path, log), config: cfg, keys: newKeys(cfg.Prefix)}
 	e.state.LastContact = time.Now()
-	e.lease.onChange, e.lease.onDeadline = e.setDetached, func(time.Time) {}
-	if cfg.OnDetach == config.DetachRefuse {
-		e.lease.onDeadline = path.ServeUntil
-	}
+	e.lease.onChange, e.lease.onDeadline = e.setDetached, e.setDeadline
 	_, err := e.password()
 	return e, err
 }
@@ -115,6 +112,13 @@ func (e *Etcd) setDetached(detached bool) {
 		e.log.Warn("detached from the fleet", zap.Bool("refusing_requests", refusing))
 	} else {
 		e.log.Info("attached to the fleet again")
+	}
+}
+
+func (e *Etcd) setDeadline(deadline time.Time) {
+	e.update(func(s *State) { s.AttachedUntil = deadline })
+	if e.config.OnDetach == config.DetachRefuse {
+		e.path.ServeUntil(deadline)
 	}
 }
 

@@ -55,6 +55,9 @@ type State struct {
 	Detached bool
 	// Refusing means that requests fail because the proxy is detached.
 	Refusing bool
+	// AttachedUntil is when the fleet may stop waiting for this proxy. Unlike
+	// Detached it is right just after a pause. It is zero with a routing file.
+	AttachedUntil time.Time
 	// LastContact is when etcd last answered, or when the node started. It is
 	// zero with a routing file.
 	LastContact time.Time

@@ -96,6 +96,7 @@ func (f *follower) logChange(before, after *plan.Plan) {
 	if after.Routing != before.Routing {
 		f.log.Info("routing document in force", zap.Int64("revision", after.Routing.Revision), zap.Int64("plan", after.Generation.Number))
 	}
+	f.logReshard(before.Reshard, after.Reshard)
 	switch r := after.Rejection; {
 	case r == nil || before.Rejection != nil && *r == *before.Rejection:
 	case r.Source.Revision == 0:
@@ -103,5 +104,19 @@ func (f *follower) logChange(before, after *plan.Plan) {
 	default:
 		f.log.Error("routing document rejected", zap.Int64("revision", r.Source.Revision), zap.String("cause", r.Cause),
 			zap.Int64("revision_in_force", after.Routing.Revision))
+	}
+}
+
+func (f *follower) logReshard(before, after *plan.Reshard) {
+	switch {
+	case after == nil && before != nil:
+		f.log.Info("reshard over")
+	case after == nil:
+	case before == nil || before.Phase != after.Phase:
+		f.log.Info("reshard", zap.String("phase", string(after.Phase)), zap.Int64("to_revision", after.To), zap.Strings("abandoned", after.Abandoned))
+	case after.GivenUp && !before.GivenUp:
+		f.log.Warn("reshard abandoned; keys that have not moved stay on their old servers, unread")
+	case len(after.Abandoned) > len(before.Abandoned):
+		f.log.Warn("servers abandoned; keys that have not moved stay on them, unread", zap.Strings("addresses", after.Abandoned))
 	}
 }

@@ -49,9 +49,14 @@ func (s *session) lead(election *concurrency.Election) error {
 		if err := t.act(); err != nil {
 			return err
 		}
+		var alarm <-chan time.Time
+		if wait := t.input.Patience(); wait > 0 {
+			alarm = time.After(wait)
+		}
 		select {
 		case <-s.ctx.Done():
 			return s.ctx.Err()
+		case <-alarm:
 		case response, open := <-fleet.changes:
 			fleet.absorb(response, open)
 		case <-verify.C:

@@ -1,8 +1,66 @@
 package plan
 
+import (
+	"slices"
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/routing"
+)
+
 // A Reshard is a move of keys from one table to the next.
 type Reshard struct {
-	Phase Phase `json:"phase"`
+	// From and To are the revisions of the two documents.
+	From int64 `json:"from_revision"`
+	To   int64 `json:"to_revision"`
+	// Other is the one of them that is not in force.
+	Other Document `json:"other,omitzero"`
+	// Homes are the pools that listeners led to when the reshard began.
+	Homes []string `json:"homes"`
+	// Alone is set on a routing file, where a pool moves keys only if it says so.
+	Alone bool `json:"alone,omitempty"`
+
+	// Phases lists those that this reshard needs, in order.
+	Phases []Phase `json:"phases"`
+	Phase  Phase   `json:"phase"`
+	// Since is when the phase began, by the leader's clock.
+	Since time.Time `json:"since"`
+	// Sweep is the phase's work on the servers, while there is any.
+	Sweep Assignment `json:"sweep,omitzero"`
+	// Swept is set when only the hold and the switch of tables are left of the
+	// work under the old table.
+	Swept bool `json:"swept,omitempty"`
+	// Setbacks counts the holds that were lifted because a proxy was slow.
+	Setbacks int `json:"setbacks,omitempty"`
+
+	// Abandoned has the addresses of the sources that are not swept, nor read once
+	// the new table is in force.
+	Abandoned []string `json:"abandoned,omitempty"`
+	// Abandoning has those whose moving keys are held until no proxy reads them.
+	Abandoning []string `json:"abandoning,omitempty"`
+	// GivenUp is Abandoning for every source, on the operator's order.
+	GivenUp bool `json:"given_up,omitempty"`
+}
+
+// An Assignment gives a sweep to one proxy.
+type Assignment struct {
+	ID     string `json:"id"` // unique, so that no report is taken for another sweep's
+	Member string `json:"member"`
+}
+
+// Switched reports whether the new table is in force.
+func (r *Reshard) Switched() bool { return r.Phase == PhaseMoving || r.Phase == PhasePurging }
+
+// Skips reports whether a sweep must leave the source at an address alone.
+func (r *Reshard) Skips(address string) bool {
+	return r.GivenUp || slices.Contains(r.Abandoned, address) || slices.Contains(r.Abandoning, address)
+}
+
+// Change compares the tables of the two documents.
+func (r *Reshard) Change(from, to *routing.Table) (*routing.Change, error) {
+	if r.Alone {
+		return routing.Diff(from, to, r.Homes, routing.ReshardSwap)
+	}
+	return routing.Diff(from, to, r.Homes, routing.ReshardMove)
 }
 
 // A Phase is a step of a reshard. A barrier follows each. The old table is in
@@ -24,5 +82,24 @@ const (
 	PhasePurging Phase = "purging"
 )
 
-// ReshardReport is what one proxy has done for the reshard.
-type ReshardReport struct{}
+// Sweeps reports whether the phase has work to do on the servers.
+func (p Phase) Sweeps() bool { return p != PhaseAnnounced && p != PhaseHold }
+
+// ReshardReport is how far one proxy has come with its sweep.
+type ReshardReport struct {
+	Sweep string `json:"sweep"` // an Assignment's ID
+	Done  bool   `json:"done,omitempty"`
+
+	Servers     int   `json:"servers"`
+	ServersDone int   `json:"servers_done"`
+	Scanned     int64 `json:"keys_scanned"`
+	Moved       int64 `json:"keys_moved"`
+	Deleted     int64 `json:"keys_deleted"`
+
+	// Dead has the addresses of the sources that the sweep has given up on.
+	Dead []string `json:"dead,omitempty"`
+	// Trouble is a failure that the sweep is trying to get past.
+	Trouble string `json:"trouble,omitempty"`
+	// Refusal says why the edit must be rejected.
+	Refusal string `json:"refusal,omitempty"`
+}

@@ -2,6 +2,7 @@ package plan
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
@@ -11,17 +12,52 @@ import (
 type View struct {
 	Plan  *Plan
 	Table *routing.Table
+	// Change is set during a reshard. Table is one of its two.
+	Change *routing.Change
 }
 
-// Compile builds the view of p. If previous, which may be nil, has the same
-// document, the two share one table.
+// Compile builds the view of p. It shares what it can with previous, which may be nil.
 func Compile(p *Plan, previous *View) (*View, error) {
-	if previous != nil && previous.Plan.Routing.Text == p.Routing.Text {
-		return &View{Plan: p, Table: previous.Table}, nil
-	}
-	table, err := routing.Parse([]byte(p.Routing.Text))
+	table, err := previous.tableOf(p.Routing)
 	if err != nil {
-		return nil, fmt.Errorf("routing document at revision %d: %w", p.Routing.Revision, err)
+		return nil, err
 	}
-	return &View{Plan: p, Table: table}, nil
+	view, r := &View{Plan: p, Table: table}, p.Reshard
+	if r == nil {
+		return view, nil
+	}
+	other, err := previous.tableOf(r.Other)
+	if err != nil {
+		return nil, err
+	}
+	from, to := table, other
+	if r.Switched() {
+		from, to = other, table
+	}
+	if previous != nil && previous.Change != nil && previous.Change.Old == from && previous.Change.New == to &&
+		slices.Equal(previous.Plan.Reshard.Homes, r.Homes) {
+		view.Change = previous.Change
+	} else if view.Change, err = r.Change(from, to); err != nil {
+		return nil, fmt.Errorf("reshard to revision %d: %w", r.To, err)
+	}
+	return view, nil
+}
+
+// tableOf parses a document unless v, which may be nil, has its table.
+func (v *View) tableOf(document Document) (*routing.Table, error) {
+	switch {
+	case v == nil:
+	case v.Plan.Routing.Text == document.Text:
+		return v.Table, nil
+	case v.Change != nil && v.Plan.Reshard.Other.Text == document.Text:
+		if v.Table == v.Change.Old {
+			return v.Change.New, nil
+		}
+		return v.Change.Old, nil
+	}
+	table, err := routing.Parse([]byte(document.Text))
+	if err != nil {
+		return nil, fmt.Errorf("routing document at revision %d: %w", document.Revision, err)
+	}
+	return table, nil
 }

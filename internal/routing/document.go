@@ -89,7 +89,7 @@ func newPool(name string, spec poolSpec, at yamlfile.Position) (*Pool, error) {
 		return nil, hash.Errorf("only ketama and modula take a hash, and the placement is %s", spec.Placement)
 	}
 	pool := &Pool{Name: name, Protocol: spec.Protocol, Placement: spec.Placement, Timeout: spec.Timeout, OnReadError: spec.OnReadError}
-	pool.Reshard = spec.reshard()
+	pool.Reshard, pool.hash = spec.reshard(), spec.Hash
 	switch {
 	case spec.HashTag != nil:
 		pool.hashTag = *spec.HashTag

@@ -47,6 +47,7 @@ type Pool struct {
 
 	prefixes *prefixes // nil if there are none
 	hashTag  string    // an opening and a closing byte, or empty
+	hash     string    // for ketama and modula
 	placer   placer
 }
 

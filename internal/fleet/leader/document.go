@@ -60,19 +60,48 @@ func adoptDocument(in *Input, next *plan.Plan) bool {
 			return false
 		}
 		// This changes no routing, so it need not wait for the barrier.
-		cause := err.Error()
-		cause = strings.ToValidUTF8(cause[:min(len(cause), maxCauseSize)], "?")
-		next.Rejection = &plan.Rejection{Source: in.Newest.Source(), Cause: cause}
+		reject(next, in.Newest.Document, err.Error())
 		return true
 	}
-	if next.Routing.Exists() && !in.barrierPassed() {
-		return false
-	}
-	if vacateCopies(in, next) {
+	if !next.Routing.Exists() {
+		next.Routing, next.Rejection = in.Newest.Document, nil
 		return true
 	}
-	next.Routing, next.Rejection = in.Newest.Document, nil
+	// The rejection was of an earlier document.
+	cleared := next.Rejection != nil
+	next.Rejection = nil
+	if next.Reshard != nil || !in.barrierPassed() {
+		return cleared
+	}
+	return changeTable(in, next) || cleared
+}
+
+// changeTable adopts the newest document if no key has to move first, and else
+// begins a reshard.
+func changeTable(in *Input, next *plan.Plan) bool {
+	if in.InForce.Table != nil {
+		r := &plan.Reshard{From: next.Routing.Revision, To: in.Newest.Revision, Other: in.Newest.Document, Homes: in.homes(), Alone: in.Alone}
+		change, err := r.Change(in.InForce.Table, in.Newest.Table)
+		switch {
+		case err != nil:
+			reject(next, in.Newest.Document, err.Error())
+			return true
+		case awaitsReadmission(next.Outages, change):
+			return false
+		case change.Moves():
+			beginReshard(in, next, r, change)
+			return true
+		case vacateCopies(in, next, in.Newest.Table):
+			return true
+		}
+	}
+	next.Routing = in.Newest.Document
 	return true
+}
+
+func reject(next *plan.Plan, document plan.Document, cause string) {
+	cause = strings.ToValidUTF8(cause[:min(len(cause), maxCauseSize)], "?")
+	next.Rejection = &plan.Rejection{Source: document.Source(), Cause: cause}
 }
 
 // objection says why the newest document must not be put in force. Only a

@@ -16,27 +16,42 @@ func (in *Input) hotKeyPolicy(table *routing.Table) *hotkey.Policy {
 	return policy
 }
 
-// vacateCopies retires the copies that stand in the way of the newest document,
-// and reports whether there were any.
-func vacateCopies(in *Input, next *plan.Plan) bool {
-	if in.InForce.Table == nil {
-		return false
+// vacateCopies retires the copies that stand in the way of another table, and
+// reports whether there were any.
+func vacateCopies(in *Input, next *plan.Plan, other *routing.Table) bool {
+	keys, retired := in.hotKeyPolicy(in.InForce.Table).Vacate(next.HotKeys, other)
+	homes := in.homes()
+	for _, key := range keys {
+		leavesPool := func(home string) bool {
+			before, after := in.InForce.Table.Pool(home), other.Pool(home)
+			return after != nil && before.Route(key.Key).Name == key.Pool && after.Route(key.Key).Name != key.Pool
+		}
+		for i, held := range key.Copies {
+			if held.State != plan.CopyRetiring && slices.ContainsFunc(homes, leavesPool) {
+				key.Copies[i].State, retired = plan.CopyRetiring, true
+			}
+		}
 	}
-	keys, retired := in.hotKeyPolicy(in.InForce.Table).Vacate(next.HotKeys, in.Newest.Table)
 	if retired {
 		next.HotKeys = keys
 	}
 	return retired
 }
 
-// promoteHotKeys takes all hot keys one step on, a barrier after the last. It
-// gives way to a routing edit, which thus waits for one more barrier at most.
-func promoteHotKeys(in *Input, next *plan.Plan) bool {
-	table := in.InForce.Table
-	if next.Routing == in.Newest.Document {
-		table = in.Newest.Table
+// copiesFrozen reports whether copies have been vacated for a table that is not
+// in force yet.
+func copiesFrozen(in *Input, next *plan.Plan) bool {
+	if r := next.Reshard; r != nil {
+		return r.Swept && !r.Switched()
 	}
-	if table == nil || !next.Handled(in.Newest.Document) {
+	return in.Plan != nil && !slices.EqualFunc(in.Plan.HotKeys, next.HotKeys, plan.HotKey.SameTreatment)
+}
+
+// promoteHotKeys takes all hot keys one step on, a barrier after the last. It
+// gives way to a change of table, which thus waits for one more barrier at most.
+func promoteHotKeys(in *Input, next *plan.Plan) bool {
+	table := in.tableOf(next.Routing)
+	if table == nil || copiesFrozen(in, next) {
 		return false
 	}
 	// The first table has no earlier plan to wait for.

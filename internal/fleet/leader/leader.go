@@ -35,7 +35,7 @@ type Input struct {
 // handled waits for in.barrierPassed.
 type step func(in *Input, next *plan.Plan) (changed bool)
 
-var steps = []step{adoptDocument, failOver, promoteHotKeys}
+var steps = []step{adoptDocument, advanceReshard, failOver, promoteHotKeys}
 
 // Next returns the plan to publish, or nil if the published one stands.
 func Next(in *Input) *plan.Plan {

@@ -19,8 +19,8 @@ type Place struct {
 // A Path is the way that one key moves.
 type Path struct{ From, To Place }
 
-// A Map says which keys move. It allocates nothing, and leaves out keys whose
-// old owner is abandoned, since those have nothing to move.
+// A Map says which keys move. It allocates nothing, and leaves out Redis keys
+// whose old owner is abandoned, since those have nothing to move.
 type Map interface {
 	// Path is for a key sent to the listener's pool home, of either table.
 	Path(home *routing.Pool, key []byte) (path Path, moves bool)

@@ -1,0 +1,240 @@
+package reshard
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
+)
+
+const (
+	// patience is how long a server may fail before the sweep gives up on it.
+	patience = 10 * time.Second
+	// briefPatience is for a server that the edit removes and that has never
+	// answered, which is what replacing a dead one looks like.
+	briefPatience = 3 * time.Second
+	// tidyPatience outlasts the placeholders that a tidy would remove.
+	tidyPatience = 62 * time.Second
+	// minFailures keeps a pause of the sweeper from passing for a server's death.
+	minFailures = 3
+	maxMessage  = 1 << 10
+)
+
+// A Task is what a Job does on its server.
+type Task uint8
+
+const (
+	// Check looks for strays on a destination.
+	Check Task = iota
+	// Probe makes sure that a source answers and can reach its destinations.
+	Probe
+	// Copy fills the new owners of a memcached source's keys.
+	Copy
+	// Migrate empties a Redis source of the keys that leave it.
+	Migrate
+	// Purge deletes the keys that have left a memcached source.
+	Purge
+	// Tidy removes what unfinished fills have left on a memcached destination.
+	Tidy
+)
+
+// A Job is one server's part of a sweep. It takes one pass or more over the keys.
+type Job struct {
+	Task  Task
+	Node  *routing.Node
+	Place routing.Place // where to connect
+
+	done, answered bool
+	silent         bool // the last pass could not reach the server
+	failures       int
+	failingSince   time.Duration
+	trouble        string
+}
+
+// A Sweep is the decisions of one proxy's work in one phase. It does no I/O and
+// reads no clock. Only Sort may be called concurrently.
+type Sweep struct {
+	change *routing.Change
+	jobs   []*Job
+	report plan.ReshardReport
+}
+
+// NewSweep returns the work that the view's reshard has assigned.
+func NewSweep(view *plan.View) *Sweep {
+	r := view.Plan.Reshard
+	s := &Sweep{change: view.Change, report: plan.ReshardReport{Sweep: r.Sweep.ID}}
+	for _, node := range view.Change.Nodes {
+		if r.Phase == plan.PhaseChecking && node.Destination {
+			s.jobs = append(s.jobs, &Job{Task: Check, Node: node, Place: node.New})
+		}
+		if r.Phase == plan.PhasePurging && node.Destination && node.Protocol == protocol.Memcached {
+			s.jobs = append(s.jobs, &Job{Task: Tidy, Node: node, Place: node.New})
+		}
+		if task, found := sourceTasks[sourceWork{r.Phase, node.Protocol}]; found && node.Source && !r.Skips(node.Address) {
+			job := &Job{Task: task, Node: node, Place: node.Old}
+			readsOld := node.Protocol == protocol.Memcached && !r.Switched()
+			if !readsOld && node.Old.Address() != node.Address {
+				job.Place = node.New
+			}
+			s.jobs = append(s.jobs, job)
+		}
+	}
+	s.report.Servers = len(s.jobs)
+	return s
+}
+
+type sourceWork struct {
+	phase    plan.Phase
+	protocol protocol.Name
+}
+
+var sourceTasks = map[sourceWork]Task{
+	{plan.PhaseChecking, protocol.Redis}:     Probe,
+	{plan.PhaseChecking, protocol.Memcached}: Probe,
+	{plan.PhaseCopying, protocol.Memcached}:  Copy,
+	{plan.PhaseMoving, protocol.Redis}:       Migrate,
+	{plan.PhasePurging, protocol.Memcached}:  Purge,
+}
+
+// Pending returns the jobs that need another pass. They may run side by side.
+func (s *Sweep) Pending() []*Job {
+	if s.report.Refusal != "" {
+		return nil
+	}
+	return slices.DeleteFunc(slices.Clone(s.jobs), func(j *Job) bool { return j.done })
+}
+
+// A Batch is keys that need the same thing done.
+type Batch struct {
+	To     routing.Place // their owner in the new table
+	Delete bool          // from the job's server; otherwise they are moved
+	Keys   [][]byte
+}
+
+// A Pass is the outcome of one scan of a job's server.
+type Pass struct {
+	// Found counts the keys that were put in batches.
+	Found int
+	// Strays and Clashes count those that stand in the way of the edit.
+	Strays, Clashes int
+	// Answered is set once the server has given keys.
+	Answered bool
+	// ScanErr is a failure of the job's own server, and WorkErr that of a batch
+	// or a probe, which may be a destination's.
+	ScanErr, WorkErr error
+}
+
+// Sort says what to do about keys found on the job's server, and counts them in pass.
+func (s *Sweep) Sort(job *Job, keys [][]byte, pass *Pass) (batches []Batch) {
+	pass.Answered = true
+	for _, key := range keys {
+		fate, to := s.change.Fate(job.Node, key)
+		switch {
+		case job.Task == Check && fate == routing.Clashes:
+			pass.Clashes++
+		case job.Task == Check && fate == routing.Stray && to.Pool.Reshard.Strays == routing.StraysRefuse:
+			pass.Strays++
+		case job.Task == Check && fate == routing.Stray, job.Task != Check && fate == routing.Leaves:
+			i := slices.IndexFunc(batches, func(b Batch) bool { return b.To == to })
+			if i < 0 {
+				i, batches = len(batches), append(batches, Batch{To: to, Delete: job.Task == Check || job.Task == Purge})
+			}
+			batches[i].Keys = append(batches[i].Keys, key)
+			pass.Found++
+		}
+	}
+	return batches
+}
+
+// Count adds to the progress.
+func (s *Sweep) Count(scanned, moved, deleted int) {
+	s.report.Scanned += int64(scanned)
+	s.report.Moved += int64(moved)
+	s.report.Deleted += int64(deleted)
+}
+
+// Finish takes in a pass that ended at now, by a monotonic clock.
+func (s *Sweep) Finish(job *Job, pass Pass, now time.Duration) {
+	job.answered = job.answered || pass.Answered || pass.ScanErr == nil
+	switch {
+	case pass.Strays > 0:
+		s.Refuse(fmt.Sprintf("%s already holds %d stray keys that the edit would hand to it; remove them, or set strays: delete", job.Place, pass.Strays))
+	case pass.Clashes > 0:
+		s.Refuse(fmt.Sprintf("%s holds %d keys for one listener that keys moved for another could collide with; remove them, or use reshard: swap", job.Place, pass.Clashes))
+	case errors.Is(pass.WorkErr, move.ErrImpossible) && job.Task == Probe:
+		s.Refuse(pass.WorkErr.Error())
+	case pass.ScanErr != nil || pass.WorkErr != nil:
+		s.fail(job, pass, now)
+	default:
+		job.failures, job.trouble = 0, ""
+		job.done = job.Task != Migrate || pass.Found == 0
+	}
+}
+
+func (s *Sweep) fail(job *Job, pass Pass, now time.Duration) {
+	silent := unreachable(pass.ScanErr)
+	// Time spent on other trouble does not count towards a server's death.
+	if job.failures++; job.failures == 1 || silent && (!job.silent || pass.Answered) {
+		job.failures, job.failingSince = 1, now
+	}
+	job.silent = silent
+	job.trouble = clip(fmt.Sprintf("%s: %v", job.Place, cmp.Or(pass.ScanErr, pass.WorkErr)))
+	wait := patience
+	switch {
+	case job.Task == Tidy:
+		wait = tidyPatience
+	case job.Task == Probe && silent && !job.answered && job.Node.New.Pool == nil:
+		wait = briefPatience
+	}
+	switch {
+	case job.failures < minFailures || now-job.failingSince < wait:
+	case job.Task == Tidy:
+		job.done, job.trouble = true, ""
+	case silent && job.Task != Check, job.Task == Purge:
+		job.done, job.trouble = true, ""
+		s.report.Dead = append(slices.Clip(s.report.Dead), job.Node.Address)
+	case job.Task != Migrate:
+		s.Refuse("keys cannot be moved: " + job.trouble)
+	}
+}
+
+// unreachable tells a server that does not answer from one that answers with an error.
+func unreachable(err error) bool {
+	var network net.Error
+	return errors.As(err, &network) || errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, context.DeadlineExceeded)
+}
+
+func clip(message string) string {
+	return strings.ToValidUTF8(message[:min(len(message), maxMessage)], "?")
+}
+
+// Refuse ends the sweep, and has the leader reject the edit.
+func (s *Sweep) Refuse(cause string) {
+	if s.report.Refusal == "" {
+		s.report.Refusal = clip(cause)
+	}
+}
+
+// Report returns what the leader needs to know.
+func (s *Sweep) Report() plan.ReshardReport {
+	report := s.report
+	for _, job := range s.jobs {
+		if job.done {
+			report.ServersDone++
+		} else if report.Trouble == "" {
+			report.Trouble = job.trouble
+		}
+	}
+	report.Done = report.ServersDone == report.Servers && report.Refusal == ""
+	return report
+}

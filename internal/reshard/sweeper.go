@@ -1,0 +1,261 @@
+package reshard
+
+import (
+	"bufio"
+	"cmp"
+	"context"
+	"fmt"
+	"io"
+	"sync"
+	"time"
+
+	"golang.org/x/time/rate"
+
+	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
+)
+
+const (
+	maxServersAtOnce = 8
+	maxBatch         = 256
+	// scansPerMove is how many keys can be looked at for the price of moving one.
+	scansPerMove = 10
+	// maxBatchFailures in a row have a pass leave a destination for the next.
+	maxBatchFailures = 3
+	retryPause       = 250 * time.Millisecond
+	pingTimeout      = 2 * time.Second
+	reportInterval   = time.Second
+)
+
+var pings = map[protocol.Name]string{protocol.Redis: "PING\r\n", protocol.Memcached: "version\r\n"}
+
+// A sweeper carries out one Sweep on real servers.
+type sweeper struct {
+	agent   *Agent
+	fleet   Fleet
+	started time.Time
+	pace    *rate.Limiter // in keys scanned
+	batch   int
+	slots   chan struct{}
+
+	mu    sync.Mutex
+	sweep *Sweep
+}
+
+func newSweeper(agent *Agent, fleet Fleet, view *plan.View) *sweeper {
+	perSecond := 0
+	for _, pool := range view.Change.New.Pools {
+		if view.Change.MovesIn(pool) && (perSecond == 0 || pool.Reshard.Rate < perSecond) {
+			perSecond = pool.Reshard.Rate
+		}
+	}
+	batch := min(max(perSecond/10, 1), maxBatch)
+	return &sweeper{
+		agent: agent, fleet: fleet, started: time.Now(), sweep: NewSweep(view), batch: batch,
+		pace:  rate.NewLimiter(rate.Limit(perSecond*scansPerMove), batch*scansPerMove),
+		slots: make(chan struct{}, maxServersAtOnce),
+	}
+}
+
+// run returns once the sweep is over or ctx has ended, and no batch is in flight.
+func (w *sweeper) run(ctx context.Context, phase plan.Phase) {
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	if phase == plan.PhaseChecking {
+		if err := checkAliases(ctx, w.sweep.change); err != nil {
+			w.sweep.Refuse(err.Error())
+		}
+	}
+	var jobs sync.WaitGroup
+	for _, job := range w.sweep.Pending() {
+		jobs.Go(func() {
+			if refused := w.work(ctx, job); refused {
+				stop()
+			}
+		})
+	}
+	over := make(chan struct{})
+	go func() {
+		jobs.Wait()
+		close(over)
+	}()
+	progress := time.NewTicker(reportInterval)
+	defer progress.Stop()
+	for running := true; running; {
+		select {
+		case <-over:
+			running = false
+		case <-progress.C:
+		}
+		w.mu.Lock()
+		report := w.sweep.Report()
+		w.mu.Unlock()
+		w.agent.publish(w.fleet, report)
+	}
+}
+
+func (w *sweeper) work(ctx context.Context, job *Job) (refused bool) {
+	for done := false; !done && !refused; {
+		w.slots <- struct{}{}
+		pass := w.pass(ctx, job)
+		<-w.slots
+		if ctx.Err() != nil {
+			return false
+		}
+		w.mu.Lock()
+		// A proxy that has lost etcd may as well have lost the server.
+		if w.attached() {
+			w.sweep.Finish(job, pass, time.Since(w.started))
+		}
+		done, refused = job.done, w.sweep.report.Refusal != ""
+		w.mu.Unlock()
+		if !done && !refused && (pass.ScanErr != nil || pass.WorkErr != nil || !w.attached()) {
+			pause(ctx)
+		}
+	}
+	return refused
+}
+
+func pause(ctx context.Context) {
+	select {
+	case <-ctx.Done():
+	case <-time.After(retryPause):
+	}
+}
+
+func (w *sweeper) attached() bool {
+	until := w.fleet.AttachedUntil()
+	return until.IsZero() || time.Now().Before(until)
+}
+
+func (w *sweeper) pass(ctx context.Context, job *Job) (pass Pass) {
+	for ctx.Err() == nil && !w.attached() {
+		pause(ctx)
+	}
+	if err := ping(ctx, job); err != nil {
+		return Pass{ScanErr: err}
+	}
+	mover := w.agent.movers[job.Node.Protocol]
+	if prober, ok := mover.(move.Prober); ok && job.Task == Probe {
+		pass.WorkErr = w.probe(ctx, job, prober)
+	}
+	if tidier, ok := mover.(move.Tidier); ok && job.Task == Tidy {
+		pass.ScanErr = tidier.Tidy(ctx, move.Place(job.Place))
+	}
+	if job.Task == Probe || job.Task == Tidy {
+		return pass
+	}
+	source, err := mover.Open(ctx, move.Place(job.Place))
+	if err != nil {
+		return Pass{ScanErr: err}
+	}
+	defer source.Close()
+	failures := map[routing.Place]int{}
+	pass.ScanErr = source.Scan(ctx, func(keys [][]byte) error {
+		w.count(job, len(keys), 0, 0)
+		if err := w.spend(ctx, len(keys)); err != nil {
+			return err
+		}
+		for _, batch := range w.sweep.Sort(job, keys, &pass) {
+			for rest := batch.Keys; len(rest) > 0 && failures[batch.To] < maxBatchFailures; {
+				n := min(len(rest), w.batch)
+				batch.Keys, rest = rest[:n], rest[n:]
+				if err := w.carryOut(ctx, job, source, batch); err != nil {
+					pass.WorkErr = err
+					failures[batch.To]++
+				} else {
+					failures[batch.To] = 0
+				}
+			}
+		}
+		return ctx.Err()
+	})
+	return pass
+}
+
+// ping finds a hung server much sooner than a mover does, which has to allow for
+// slow commands.
+func ping(ctx context.Context, job *Job) error {
+	ctx, cancel := context.WithTimeout(ctx, pingTimeout)
+	defer cancel()
+	conn, err := move.Dial(ctx, move.Place(job.Place))
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	defer conn.Watch(ctx)()
+	if _, err = io.WriteString(conn, pings[job.Node.Protocol]); err == nil {
+		_, err = bufio.NewReader(conn).ReadSlice('\n')
+	}
+	if err != nil {
+		return fmt.Errorf("no answer: %w", cmp.Or(ctx.Err(), err))
+	}
+	return nil
+}
+
+func (w *sweeper) probe(ctx context.Context, job *Job, prober move.Prober) error {
+	for _, to := range w.sweep.change.Destinations(job.Node) {
+		if err := prober.Probe(ctx, move.Path{From: move.Place(job.Place), To: move.Place(to)}); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// spend waits until the pace allows work worth so many scanned keys.
+func (w *sweeper) spend(ctx context.Context, cost int) error {
+	for ; cost > 0; cost -= w.pace.Burst() {
+		if err := w.pace.WaitN(ctx, min(cost, w.pace.Burst())); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// carryOut is the only place where a sweep changes a server. It acts only while
+// barriers wait for this proxy, and so before the fleet has moved on.
+func (w *sweeper) carryOut(ctx context.Context, job *Job, source move.Source, batch Batch) error {
+	if err := w.spend(ctx, len(batch.Keys)*(scansPerMove-1)); err != nil {
+		return err
+	}
+	for ctx.Err() == nil && !w.attached() {
+		pause(ctx)
+	}
+	// In this order: a proxy is attached again only after it has seen the newest plan.
+	until := w.fleet.AttachedUntil()
+	if ctx.Err() != nil {
+		return ctx.Err()
+	}
+	// A batch that was cut short could still land after the barrier.
+	fenced := context.WithoutCancel(ctx)
+	if !until.IsZero() {
+		var cancel context.CancelFunc
+		fenced, cancel = context.WithDeadline(fenced, until)
+		defer cancel()
+		if fenced.Err() != nil {
+			return fenced.Err()
+		}
+	}
+	if batch.Delete {
+		err := source.Delete(fenced, batch.Keys)
+		if err == nil {
+			w.count(job, 0, 0, len(batch.Keys))
+		}
+		return err
+	}
+	moved, err := source.Move(fenced, move.Place(batch.To), batch.Keys)
+	w.count(job, 0, moved, 0)
+	if err != nil {
+		return fmt.Errorf("to %s: %w", batch.To, err)
+	}
+	return nil
+}
+
+func (w *sweeper) count(job *Job, scanned, moved, deleted int) {
+	w.mu.Lock()
+	w.sweep.Count(scanned, moved, deleted)
+	w.mu.Unlock()
+	w.agent.count(job.Place.Pool.Name, scanned, moved, deleted)
+}

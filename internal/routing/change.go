@@ -1,0 +1,301 @@
+package routing
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+)
+
+// A Place is a server of one table. The zero Place stands for none.
+type Place struct {
+	Pool   *Pool
+	Server int // index in Pool.Servers
+}
+
+// Address returns where the server listens.
+func (p Place) Address() string { return p.Pool.Servers[p.Server].Address }
+
+func (p Place) String() string {
+	server := p.Pool.Servers[p.Server]
+	if server.Name == server.Address {
+		return fmt.Sprintf("server %s of pool %q", server.Address, p.Pool.Name)
+	}
+	return fmt.Sprintf("server %q (%s) of pool %q", server.Name, server.Address, p.Pool.Name)
+}
+
+// A Node is one server process, whatever names and pools the two tables give
+// it. A name that stays in its pool is the same node at any address.
+type Node struct {
+	Address  string // in the new table, if it is there
+	Protocol protocol.Name
+	Old, New Place
+	// Source and Destination say whether keys may have to move from it, and to it.
+	Source, Destination bool
+}
+
+// A Change is the difference between two tables, as seen from the pools that
+// clients enter by, the homes. It is immutable.
+type Change struct {
+	Old, New *Table
+	Nodes    []*Node // of every pool that a home leads to
+
+	defaultMode ReshardMode
+	homes       []leg
+	homeNamed   map[string]leg
+	nodes       map[*Pool][]*Node // as in Servers
+	shifts      map[leg]shift
+	moving      map[*Pool]bool
+	moves       []leg
+	affected    map[string]bool
+}
+
+// A leg is a pool of the old table and one of the new that get the same keys.
+type leg struct{ from, to *Pool }
+
+// Diff compares two tables, and fails if the keys that are to move cannot do so
+// safely. It ignores a home that either table lacks. defaultMode is that of
+// pools that set none.
+func Diff(from, to *Table, homes []string, defaultMode ReshardMode) (*Change, error) {
+	c := &Change{
+		Old: from, New: to, defaultMode: defaultMode,
+		homeNamed: map[string]leg{}, nodes: map[*Pool][]*Node{}, shifts: map[leg]shift{},
+		moving: map[*Pool]bool{}, affected: map[string]bool{},
+	}
+	for _, name := range homes {
+		if h := (leg{from.Pool(name), to.Pool(name)}); h.from != nil && h.to != nil && h.from.Protocol == h.to.Protocol {
+			c.homes, c.homeNamed[name] = append(c.homes, h), h
+		}
+	}
+	compared := map[[2]leg]bool{}
+	for _, prefix := range c.keyClasses() {
+		var legs, moves []leg
+		for _, h := range c.homes {
+			l := h.follow([]byte(prefix))
+			if legs = append(legs, l); c.shift(l).empty() {
+				continue
+			}
+			c.affected[l.from.Name], c.affected[l.to.Name] = true, true
+			if c.carries(h, l) {
+				moves = append(moves, l)
+				c.noteMove(l)
+			}
+		}
+		for _, l := range moves {
+			for _, other := range legs {
+				if pair := [2]leg{l, other}; l != other && !compared[pair] {
+					compared[pair] = true
+					if err := c.checkShared(l, other); err != nil {
+						return nil, err
+					}
+				}
+			}
+		}
+	}
+	c.noteStandIns()
+	return c, c.checkAddresses()
+}
+
+// noteStandIns covers the pools that take diverted keys, which need be no home.
+func (c *Change) noteStandIns() {
+	for _, pool := range c.Old.Pools {
+		if pool.Failover == nil || c.affected[pool.Failover.Pool.Name] {
+			continue
+		}
+		if from, to := pool.Failover.Pool, c.New.Pool(pool.Failover.Pool.Name); to != nil {
+			same := func(i, j int) bool { return from.Servers[i].Name == to.Servers[j].Name }
+			c.affected[from.Name] = !shiftBetween(from, to, same).empty()
+		}
+	}
+}
+
+func (l leg) follow(key []byte) leg { return leg{l.from.Route(key), l.to.Route(key)} }
+
+// keyClasses returns one key for each way that prefixes can treat a key.
+func (c *Change) keyClasses() []string {
+	classes := map[string]*Pool{"": nil}
+	for _, pool := range slices.Concat(c.Old.Pools, c.New.Pools) {
+		if pool.prefixes != nil {
+			maps.Copy(classes, pool.prefixes.pools)
+		}
+	}
+	return slices.Sorted(maps.Keys(classes))
+}
+
+// carries reports whether keys are moved along l, rather than left behind.
+func (c *Change) carries(home, l leg) bool {
+	return cmp.Or(l.to.Reshard.Mode, home.to.Reshard.Mode, c.defaultMode) == ReshardMove
+}
+
+func (c *Change) shift(l leg) shift {
+	s, known := c.shifts[l]
+	if !known {
+		from, to := c.nodesOf(l.from), c.nodesOf(l.to)
+		s = shiftBetween(l.from, l.to, func(i, j int) bool { return from[i] == to[j] })
+		c.shifts[l] = s
+	}
+	return s
+}
+
+func (c *Change) nodesOf(pool *Pool) []*Node {
+	if c.nodes[pool] != nil {
+		return c.nodes[pool]
+	}
+	successor := c.New.Pool(pool.Name)
+	for i, server := range pool.Servers {
+		var before, after Place
+		address := server.Address
+		if pool == successor {
+			after = Place{pool, i}
+		} else {
+			before = Place{pool, i}
+			if j := successor.serverNamed(server.Name); j >= 0 && successor.Protocol == pool.Protocol {
+				after, address = Place{successor, j}, successor.Servers[j].Address
+			}
+		}
+		n := slices.IndexFunc(c.Nodes, func(n *Node) bool { return n.Address == address && n.Protocol == pool.Protocol })
+		if n < 0 {
+			n, c.Nodes = len(c.Nodes), append(c.Nodes, &Node{Address: address, Protocol: pool.Protocol})
+		}
+		node := c.Nodes[n]
+		node.Old, node.New = cmp.Or(node.Old, before), cmp.Or(node.New, after)
+		c.nodes[pool] = append(c.nodes[pool], node)
+	}
+	return c.nodes[pool]
+}
+
+func (c *Change) noteMove(l leg) {
+	if slices.Contains(c.moves, l) {
+		return
+	}
+	c.moves, c.moving[l.from], c.moving[l.to] = append(c.moves, l), true, true
+	for i, node := range c.nodes[l.from] {
+		node.Source = node.Source || c.shifts[l].losers[i]
+	}
+	for j, node := range c.nodes[l.to] {
+		node.Destination = node.Destination || c.shifts[l].gainers[j]
+	}
+}
+
+// checkShared compares a leg that moves keys with another that gets the same keys.
+func (c *Change) checkShared(l, other leg) error {
+	sameFrom, sameTo := c.shift(leg{l.from, other.from}).empty(), c.shift(leg{l.to, other.to}).empty()
+	if sameFrom && sameTo {
+		return nil
+	}
+	for i, node := range c.nodes[l.from] {
+		if c.shifts[l].losers[i] && slices.Contains(c.nodes[other.from], node) {
+			return fmt.Errorf("a key on %s would have two destinations, since listeners would look for it in pool %q and in pool %q; "+
+				"change them alike, or use reshard: swap", Place{l.from, i}, l.to.Name, other.to.Name)
+		}
+	}
+	for j, node := range c.nodes[l.to] {
+		if k := slices.Index(c.nodes[other.to], node); c.shifts[l].gainers[j] && k >= 0 && c.shifts[other].gainers[k] {
+			return fmt.Errorf("keys of the same name would reach %s from pool %q and from pool %q; "+
+				"move one pool at a time, or use reshard: swap", Place{l.to, j}, l.from.Name, other.from.Name)
+		}
+	}
+	return nil
+}
+
+// checkAddresses refuses to move keys while an address passes from one server to
+// another, since either might be the one that holds the data.
+func (c *Change) checkAddresses() error {
+	if !c.Moves() {
+		return nil
+	}
+	for _, pool := range c.Old.Pools {
+		for i, node := range c.nodes[pool] {
+			was := Place{pool, i}
+			taken := func(other *Node) bool { return other.Address == was.Address() }
+			if was.Address() != node.Old.Address() || was.Address() != node.Address && slices.ContainsFunc(c.Nodes, taken) {
+				return fmt.Errorf("an address of %s passes to another name in an edit that also moves keys; make these two edits", was)
+			}
+		}
+	}
+	return nil
+}
+
+// Moves reports whether any key has to be brought to another server.
+func (c *Change) Moves() bool { return len(c.moves) > 0 }
+
+// MovesIn reports whether keys move from or to a pool of either table.
+func (c *Change) MovesIn(pool *Pool) bool { return c.moving[pool] }
+
+// Affects reports whether keys change servers, moved or not, from or to the named pool.
+func (c *Change) Affects(pool string) bool { return c.affected[pool] }
+
+// Node returns the node at a place, or nil if no home leads to its pool.
+func (c *Change) Node(place Place) *Node {
+	if nodes := c.nodes[place.Pool]; nodes != nil {
+		return nodes[place.Server]
+	}
+	return nil
+}
+
+// Destinations returns the places that may get keys from a node.
+func (c *Change) Destinations(source *Node) (places []Place) {
+	for _, l := range c.moves {
+		if i := slices.Index(c.nodes[l.from], source); i >= 0 && c.shifts[l].losers[i] {
+			for j, node := range c.nodes[l.to] {
+				if c.shifts[l].gainers[j] && node != source {
+					places = append(places, Place{l.to, j})
+				}
+			}
+		}
+	}
+	return places
+}
+
+// Path returns where each table has a key sent to the named home, and whether
+// it is moved from one to the other. It allocates nothing.
+func (c *Change) Path(home string, key []byte) (from, to Place, moves bool) {
+	if h, found := c.homeNamed[home]; found {
+		return c.path(h, key)
+	}
+	return from, to, false
+}
+
+func (c *Change) path(home leg, key []byte) (from, to Place, moves bool) {
+	l := home.follow(key)
+	from, to = Place{l.from, l.from.Place(key)}, Place{l.to, l.to.Place(key)}
+	return from, to, c.carries(home, l) && c.Node(from) != c.Node(to)
+}
+
+// A Fate is what a change means for a key that a node stores.
+type Fate uint8
+
+const (
+	// Stays is for a key that the change does not concern.
+	Stays Fate = iota
+	// Leaves is for a key that the node owns and must hand over.
+	Leaves
+	// Stray is for a key that the node will own and does not own yet.
+	Stray
+	// Clashes is for a key that the node owns for one home, while a key of the
+	// same name would be moved to it for another.
+	Clashes
+)
+
+// Fate returns what becomes of a key on a node and, unless it stays, its place
+// in the new table.
+func (c *Change) Fate(node *Node, key []byte) (fate Fate, place Place) {
+	owned := false
+	for _, h := range c.homes {
+		from, to, moves := c.path(h, key)
+		switch {
+		case c.Node(from) == node && moves:
+			return Leaves, to
+		case c.Node(from) == node:
+			owned = true
+		case c.Node(to) == node && moves:
+			fate, place = Stray, to
+		}
+	}
+	if fate == Stray && owned {
+		fate = Clashes
+	}
+	return fate, place
+}
