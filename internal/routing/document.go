@@ -45,8 +45,6 @@ type serverSpec struct {
 	Address string  `yaml:"address" required:"true"`
 	Weight  int     `yaml:"weight" default:"1" min:"1" max:"1000000"`
 	Slots   *string `yaml:"slots"`
-
-	MigrateAddress string `yaml:"migrate_address"`
 }
 
 // Parse validates a routing document, in YAML or JSON, and builds its table.
@@ -134,12 +132,8 @@ func newServers(pool poolSpec, list yamlfile.Position) ([]Server, error) {
 		case spec.Slots != nil && pool.Placement != Slots:
 			return nil, at.Key("slots").Errorf("needs placement: slots, and the placement is %s", pool.Placement)
 		}
-		migrateAddress, err := spec.migrateAddress(pool.Protocol, at.Key("migrate_address"))
-		if err != nil {
-			return nil, err
-		}
 		names[spec.Name], addresses[spec.Address] = true, true
-		servers[i] = Server{Name: spec.Name, Address: spec.Address, Weight: spec.Weight, MigrateAddress: migrateAddress}
+		servers[i] = Server{Name: spec.Name, Address: spec.Address, Weight: spec.Weight}
 	}
 	return servers, nil
 }

@@ -2,10 +2,8 @@ package routing
 
 import (
 	"cmp"
-	"strings"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
-	"github.com/cacheproxy/cacheproxy/internal/yamlfile"
 )
 
 // Reshard says how a pool takes in the keys that an edit hands to its servers.
@@ -41,19 +39,4 @@ func (p poolSpec) reshard() Reshard {
 		strays = StraysDelete
 	}
 	return Reshard{Mode: p.Reshard, Strays: cmp.Or(p.Strays, strays), Rate: p.ReshardRate}
-}
-
-func (s serverSpec) migrateAddress(speaks protocol.Name, at yamlfile.Position) (string, error) {
-	switch {
-	case s.MigrateAddress == "":
-		return s.Address, nil
-	case speaks != protocol.Redis:
-		return "", at.Errorf("only Redis servers send keys to each other")
-	case strings.HasPrefix(s.MigrateAddress, "unix:"):
-		return "", at.Errorf("must be host:port, since Redis migrates keys over TCP only")
-	}
-	if err := CheckDialAddress(s.MigrateAddress); err != nil {
-		return "", at.Errorf("%v", err)
-	}
-	return s.MigrateAddress, nil
 }

@@ -56,8 +56,6 @@ type Server struct {
 	Name    string // its identity in placement, so the address can change
 	Address string // host:port or unix:/path
 	Weight  int
-	// MigrateAddress is where other Redis servers reach this one.
-	MigrateAddress string
 }
 
 // Route returns the pool that holds key: the one its longest matching prefix

@@ -1,0 +1,107 @@
+package leader
+
+import (
+	"fmt"
+	"slices"
+	"testing"
+
+	"github.com/cacheproxy/cacheproxy/internal/plan"
+)
+
+func onPorts(revision int64, ports ...int) Parsed {
+	text := "pools: {main: {protocol: redis, failover: {to: next}, servers: ["
+	for _, port := range ports {
+		text += fmt.Sprintf("{name: s%d, address: 'h:%[1]d'},", port)
+	}
+	return Parse(plan.Document{Revision: revision, Text: text + "]}}"})
+}
+
+// drain has every member catch up, and the leader take one step.
+func drain(in *Input) *plan.Reshard {
+	for i := range in.Members {
+		in.Members[i].Drained = in.Plan.Generation
+	}
+	in.Nonce += "x"
+	advance(in)
+	return in.Plan.Reshard
+}
+
+func twoServers() *Input {
+	in := &Input{Newest: onPorts(1, 1, 2), Members: []plan.Member{member("a", "main"), member("b", "main")}}
+	advance(in)
+	return in
+}
+
+// holding returns a fleet that has just published the hold of a third server's arrival.
+func holding(t *testing.T) *Input {
+	in := twoServers()
+	in.Newest = onPorts(2, 1, 2, 3)
+	in.Members[0].Reshard = plan.ReshardReport{Sweep: drain(in).Sweep.ID, Done: true}
+	if r := drain(in); !r.Swept || r.Phase != plan.PhaseChecking {
+		t.Fatalf("no empty barrier before the hold: %+v", r)
+	}
+	if r := drain(in); r.Phase != plan.PhaseHold {
+		t.Fatalf("no hold: %+v", r)
+	}
+	return in
+}
+
+func TestSlowHoldStepsBackAndBacksOff(t *testing.T) {
+	in := holding(t)
+	for setback := range 3 {
+		if in.Now = in.Now.Add(maxHold - 1); advance(in) {
+			t.Fatal("the hold was lifted early")
+		}
+		if in.Now = in.Now.Add(1); !advance(in) || in.Plan.Reshard.Phase == plan.PhaseHold || in.Plan.Routing.Revision != 1 {
+			t.Fatalf("the hold was not lifted: %+v", in.Plan.Reshard)
+		}
+		if in.Now = in.Now.Add(maxHold<<setback - 1); drain(in).Phase == plan.PhaseHold {
+			t.Fatal("the hold came back early")
+		}
+		if in.Now = in.Now.Add(1); drain(in).Phase != plan.PhaseHold {
+			t.Fatal("the hold did not come back")
+		}
+	}
+	if drain(in).Phase != plan.PhaseMoving || in.Plan.Routing.Revision != 2 {
+		t.Fatalf("no switch: %+v", in.Plan)
+	}
+}
+
+func TestDeadSourceIsAbandonedThroughAHold(t *testing.T) {
+	in := holding(t)
+	in.Members[0].Reshard = plan.ReshardReport{Sweep: drain(in).Sweep.ID, Done: true, Dead: []string{"h:1"}}
+	if r := drain(in); len(r.Abandoning) != 1 || len(r.Abandoned) != 0 || advance(in) {
+		t.Fatalf("not held until the barrier: %+v", r)
+	}
+	if r := drain(in); len(r.Abandoning) != 0 || len(r.Abandoned) != 1 || drain(in) != nil {
+		t.Fatalf("not abandoned: %+v", r)
+	}
+}
+
+func TestSweepPassesToAnotherProxyAndASecondEditQueues(t *testing.T) {
+	in := holding(t)
+	first := drain(in).Sweep
+	in.Newest, in.Members = onPorts(3, 1, 3), in.Members[1:]
+	in.Members[0].Reshard = plan.ReshardReport{Sweep: first.ID, Done: true}
+	drain(in)
+	r := drain(in)
+	if r == nil || r.To != 2 || r.Sweep.Member != "b" || r.Sweep.ID == first.ID {
+		t.Fatalf("got %+v", r)
+	}
+	in.Members[0].Reshard.Sweep = r.Sweep.ID
+	if drain(in) != nil || drain(in).To != 3 {
+		t.Fatalf("the second edit did not follow: %+v", in.Plan)
+	}
+}
+
+func TestEditWaitsForAnOutageUnlessItRemovesTheServer(t *testing.T) {
+	in := twoServers()
+	in.Plan.Outages = []plan.Outage{{Pool: "main", Server: "s2", State: plan.OutageDown}}
+	if in.Newest = onPorts(2, 1, 2, 3); drain(in) != nil || in.Plan.Routing.Revision != 1 {
+		t.Fatalf("did not wait: %+v", in.Plan)
+	}
+	in.Newest = onPorts(3, 1, 3)
+	if r := drain(in); r == nil || !slices.Equal(r.Abandoned, []string{"h:2"}) {
+		t.Fatalf("got %+v", r)
+	}
+}
