@@ -75,6 +75,11 @@ func (l *Loop) Attach(socket *Socket, handler Handler) (*Conn, error) {
 		socket.Close()
 		return nil, err
 	}
+	if socket.secure != nil {
+		socket.secure.attach(l, socket)
+		c.transport = socket.secure
+		c.notify(true, false) // the handshake may have read past its end
+	}
 	return c, nil
 }
 

@@ -19,13 +19,13 @@ type Socket struct {
 	fd           int
 	poller       *poller
 	conn         *Conn
-	ending       bool // the peer has closed, so a short read is not the last event
+	secure       *secureConn // nil without TLS
+	ending       bool        // the peer has closed, so a short read is not the last event
 	watchingRoom bool
 }
 
-// Detach takes a TCP or unix connection away from the Go runtime's poller. The
-// caller must not use conn again, even after an error.
-func Detach(conn net.Conn) (*Socket, error) {
+// detach takes a TCP or unix connection away from the Go runtime's poller.
+func detach(conn net.Conn) (*Socket, error) {
 	defer func() { _ = conn.Close() }()
 	source, ok := conn.(syscall.Conn)
 	if !ok {

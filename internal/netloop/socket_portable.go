@@ -19,6 +19,8 @@ type readResult struct {
 type Socket struct {
 	stream   net.Conn
 	conn     *Conn
+	secure   *secureConn // nil without TLS
+	rest     readResult  // what the last read left of a result
 	received chan readResult
 	consumed chan struct{} // the read buffer may be used again
 	outgoing chan []byte
@@ -27,8 +29,7 @@ type Socket struct {
 	closed   chan struct{}
 }
 
-// Detach takes over a connection. The caller must not use conn again.
-func Detach(conn net.Conn) (*Socket, error) {
+func detach(conn net.Conn) (*Socket, error) {
 	return &Socket{
 		stream:   conn,
 		received: make(chan readResult, 1),
@@ -77,17 +78,21 @@ func (s *Socket) raise(events chan<- event, e event) {
 }
 
 func (s *Socket) read(p []byte) (n int, more bool, err error) {
-	select {
-	case result := <-s.received:
-		if len(result.data) == 0 {
-			return 0, false, result.err
+	if len(s.rest.data) == 0 && s.rest.err == nil {
+		select {
+		case s.rest = <-s.received:
+		default:
 		}
-		n = copy(p, result.data)
-		s.consumed <- struct{}{}
-		return n, false, nil
-	default:
-		return 0, false, nil
 	}
+	if len(s.rest.data) == 0 {
+		return 0, false, s.rest.err
+	}
+	n = copy(p, s.rest.data)
+	if s.rest.data = s.rest.data[n:]; len(s.rest.data) > 0 || s.rest.err != nil {
+		return n, true, nil
+	}
+	s.consumed <- struct{}{}
+	return n, false, nil
 }
 
 // write always reports blocked, so that the loop knows when the bytes have left.
