@@ -46,6 +46,7 @@ const (
 
 // Listener is a socket that clients connect to.
 type Listener struct {
+	Users    []string
 	Protocol protocol.Name `yaml:"protocol" required:"true" oneof:"redis memcached"`
 	Address  string        `yaml:"address" required:"true"` // host:port or unix:/path
 	Pool     string        `yaml:"pool" required:"true"`

@@ -39,8 +39,11 @@ type Backend struct {
 	log     *zap.Logger
 	breaker Breaker
 	tripped *Error
-	stats   counters
+	stats   *counters
 	load    load
+
+	release  func() // set for a private backend
+	listener Listener
 
 	link       *link        // nil while there is no connection
 	waiting    callQueue    // calls that wait for a link
@@ -63,6 +66,13 @@ type refusal struct {
 
 // NewBackend returns a backend that has started to connect.
 func NewBackend(options *Options, target Target, codec protocol.Codec, timeout time.Duration) *Backend {
+	b := newBackend(options, target, codec, timeout)
+	b.stats = &counters{}
+	b.dial()
+	return b
+}
+
+func newBackend(options *Options, target Target, codec protocol.Codec, timeout time.Duration) *Backend {
 	b := &Backend{
 		Timeout: timeout,
 		options: options,
@@ -74,12 +84,12 @@ func NewBackend(options *Options, target Target, codec protocol.Codec, timeout t
 	}
 	b.breaker, b.tripped = neverOpen{}, b.failure(Unavailable, "is down")
 	if options.Breakers != nil {
+		target.RESP3 = false
 		b.breaker = options.Breakers(target)
 	}
 	b.deadlines.Fire = b.checkDeadlines
 	b.redial.Fire = b.dial
 	b.upkeep.Fire = b.keepUp
-	b.dial()
 	return b
 }
 
@@ -113,10 +123,16 @@ func (b *Backend) send(call *Call, wire []byte) {
 
 // Close drops the connection for good, failing any calls that remain.
 func (b *Backend) Close() {
+	if b.closed {
+		return
+	}
 	b.closed = true
-	b.down = b.failure(Unavailable, "is no longer in use")
+	b.down = b.failure(Unavailable, "is not connected")
+	if b.release != nil {
+		b.release()
+	}
 	if b.link != nil {
-		b.link.end(b.failure(Disconnected, "is no longer in use"))
+		b.link.end(b.failure(Disconnected, "was disconnected; the request may have taken effect"))
 	}
 	b.failWaiting(b.down)
 	b.loop.Cancel(&b.redial)

@@ -12,6 +12,8 @@ import (
 type Call struct {
 	// Exchange says what reply to expect, and afterwards what it held.
 	Exchange protocol.Exchange
+	// Prelude is how many replies to drop before that one.
+	Prelude int
 	// To hears the outcome exactly once, and never from within Send.
 	To Receiver
 	// Account pays for a reply that arrives in pieces. Without one, a reply may

@@ -18,6 +18,7 @@ type Target struct {
 	Pool, Server     string
 	Network, Address string
 	Protocol         protocol.Name
+	RESP3            bool
 }
 
 // TargetOf describes the server at an index of a pool.
@@ -42,6 +43,18 @@ func Connect(ctx context.Context, target Target) (net.Conn, error) {
 
 // connect also returns the address that a host name led to.
 func connect(ctx context.Context, resolver Resolver, target Target) (net.Conn, netip.Addr, error) {
+	conn, peer, err := reach(ctx, resolver, target)
+	if err != nil {
+		return nil, peer, err
+	}
+	if err := handshake(conn, target); err != nil {
+		_ = conn.Close()
+		return nil, peer, err
+	}
+	return conn, peer, nil
+}
+
+func reach(ctx context.Context, resolver Resolver, target Target) (net.Conn, netip.Addr, error) {
 	dialer := net.Dialer{Timeout: dialTimeout}
 	host, port, named := target.hostName()
 	if !named {

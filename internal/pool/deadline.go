@@ -62,8 +62,8 @@ func (l *link) checkDeadlines(now time.Duration) {
 	}
 	if l.calls.head == nil || now >= l.abandoned.head.queuedAt+2*b.Timeout {
 		b.log.Warn("backend timed out; reconnecting", zap.Duration("timeout", b.Timeout))
-		b.dial()
 		l.end(err)
+		b.reconnect()
 	} else {
 		b.loop.ScheduleBy(&b.deadlines, l.calls.head.queuedAt+b.Timeout)
 	}
@@ -82,7 +82,7 @@ func (l *link) deservesReprieve(now, overdue time.Duration, moved int) bool {
 func (l *link) abandon() *Call {
 	l.dropPartial()
 	call := l.calls.pop()
-	standIn := &Call{Exchange: call.Exchange, queuedAt: call.queuedAt}
+	standIn := &Call{Exchange: call.Exchange, Prelude: call.Prelude, queuedAt: call.queuedAt}
 	standIn.Exchange.Names = slices.Clone(call.Exchange.Names)
 	standIn.Exchange.Sizes = slices.Clone(call.Exchange.Sizes)
 	l.abandoned.push(standIn)

@@ -81,7 +81,7 @@ func (b *Backend) linkLost(l *link, cause error) {
 	if b.attempts++; !stillborn {
 		b.attempts = 0
 	}
-	b.dial()
+	b.reconnect()
 }
 
 // backOff fails calls at once until a later attempt connects.
@@ -90,6 +90,10 @@ func (b *Backend) backOff(cause error) {
 		b.log.Warn("backend unavailable; retrying", zap.Error(cause))
 	}
 	b.breaker.Failed()
+	if b.release != nil {
+		b.reconnect()
+		return
+	}
 	delay := min(minBackOff<<min(b.attempts, 10), maxBackOff)
 	b.attempts++
 	b.loop.Schedule(&b.redial, b.loop.Now()+delay/2+rand.N(delay/2))
@@ -110,7 +114,7 @@ func (b *Backend) keepUp() {
 		heartbeat.Exchange.Expect(protocol.Single)
 		b.send(heartbeat, b.codec.Heartbeat())
 	}
-	if host, _, named := b.target.hostName(); named {
+	if host, _, named := b.target.hostName(); named && b.release == nil {
 		go func() {
 			if peers, err := resolve(context.Background(), b.options.Resolver, host); err == nil && !slices.Contains(peers, l.peer) {
 				b.loop.Post(l.retire)

@@ -8,6 +8,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/buffer"
 	"github.com/cacheproxy/cacheproxy/internal/netloop"
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
 )
 
 var errSurplusReply = errors.New("it sent a reply that nothing asked for")
@@ -22,9 +23,12 @@ type link struct {
 	activeAt time.Duration
 
 	calls     callQueue
-	abandoned callQueue    // stand-ins for timed-out calls, all older than calls
-	partial   buffer.Queue // the reply so far, when it spans reads
-	tooLarge  bool         // that reply is being dropped
+	abandoned callQueue // stand-ins for timed-out calls, all older than calls
+	pushes    callQueue // holds push while one is being read
+	push      Call
+	prelude   protocol.Exchange // for the replies that a call has dropped
+	partial   buffer.Queue      // the reply so far, when it spans reads
+	tooLarge  bool              // that reply is being dropped
 
 	moved        int // bytes read and written since the last deadline check
 	reprievedAt  time.Duration
@@ -38,32 +42,57 @@ func (l *link) Receive(in []byte) (consumed int) {
 	l.activeAt = l.backend.loop.Now()
 	l.moved += len(in)
 	for consumed < len(in) && !l.disconnected {
-		queue := &l.calls
-		if l.abandoned.head != nil {
-			queue = &l.abandoned
-		}
+		queue := l.nextInLine(in[consumed])
 		call := queue.head
 		if call == nil {
 			l.broke(errSurplusReply)
 			break
 		}
-		n, done, err := l.backend.codec.Scan(&call.Exchange, in[consumed:])
+		exchange := &call.Exchange
+		if call.Prelude > 0 {
+			exchange = &l.prelude
+		}
+		n, done, err := l.backend.codec.Scan(exchange, in[consumed:])
 		if err != nil {
 			l.broke(err)
 			break
 		}
 		piece := in[consumed : consumed+n]
 		consumed += n
-		if !done {
+		switch {
+		case call.Prelude > 0:
+			if done {
+				call.Prelude--
+				l.prelude.Expect(protocol.Single)
+			}
+		case done:
+			l.complete(queue.pop(), piece)
+		default:
 			l.keep(call, piece)
+		}
+		if !done {
 			break
 		}
-		l.complete(queue.pop(), piece)
 	}
 	if l.retiring {
 		l.retire()
 	}
 	return consumed
+}
+
+// nextInLine returns the queue whose head owns the next byte of input.
+func (l *link) nextInLine(next byte) *callQueue {
+	queue := &l.calls
+	if l.abandoned.head != nil {
+		queue = &l.abandoned
+	}
+	if l.backend.listener != nil && l.pushes.head == nil {
+		l.expectPush(next, queue.head)
+	}
+	if l.pushes.head != nil {
+		return &l.pushes
+	}
+	return queue
 }
 
 // keep holds a piece of an unfinished reply, if its caller can afford it.
@@ -92,6 +121,9 @@ func (l *link) refund(call *Call) {
 
 // dropPartial forgets the unfinished reply to the oldest call.
 func (l *link) dropPartial() {
+	if l.pushes.head != nil {
+		return
+	}
 	if l.partial.Len() > 0 {
 		l.refund(l.calls.head)
 		l.partial.Reset()
@@ -110,7 +142,9 @@ func (l *link) complete(call *Call, last []byte) {
 		b.fail(call, b.failure(TooLarge, "sent a reply too large for this client's buffer (limits.client_buffer)"))
 		return
 	}
-	b.stats.countReply(call, b.loop.Now()-max(call.queuedAt, l.openedAt))
+	if call != &l.push {
+		b.stats.countReply(call, b.loop.Now()-max(call.queuedAt, l.openedAt))
+	}
 	b.load.amount += uint64(l.partial.Len()+len(last)) / bytesPerLoad
 	if l.partial.Len() == 0 {
 		call.To.Receive(Reply{last: last})
@@ -144,7 +178,7 @@ func (l *link) retire() {
 	l.retiring = true
 	if l.idle() && !l.disconnected {
 		l.end(nil)
-		l.backend.dial()
+		l.backend.reconnect()
 	}
 }
 
@@ -165,5 +199,6 @@ func (l *link) end(err *Error) {
 	l.backend.link = nil
 	l.conn.Reset()
 	l.dropPartial()
+	l.partial.Reset()
 	l.backend.failAll(&l.calls, err)
 }

@@ -39,7 +39,7 @@ func (b *Backend) Requests() uint64 { return b.stats.requests }
 
 // Report adds the backend's counters to a scrape.
 func (b *Backend) Report(sheet *stats.Sheet) {
-	pool, server, c := b.target.Pool, b.target.Server, &b.stats
+	pool, server, c := b.target.Pool, b.target.Server, b.stats
 	sheet.Add(requestsMetric, float64(c.requests), pool, server)
 	sheet.Add(hitsMetric, float64(c.hits), pool, server)
 	sheet.Add(missesMetric, float64(c.misses), pool, server)

@@ -8,6 +8,9 @@ const (
 	Incomplete Action = iota
 	// Forward sends Wire to the server that owns Keys.
 	Forward
+	// Special needs the connection's state or several servers. It has Args and
+	// Wire, and Keys if the command has any.
+	Special
 	// Answer sends Reply, which may be empty, in its turn.
 	Answer
 	// Close sends Reply in its turn and then ends the connection.
@@ -31,6 +34,11 @@ type Request struct {
 	// Wire is the validated request as a backend should see it. It draws
 	// exactly one reply, because backend connections are shared.
 	Wire []byte
+
+	// Prelude is how many commands in Wire come before the one whose reply
+	// counts, as in a transaction. Their replies are dropped. Such a request has
+	// no Args.
+	Prelude int
 
 	// Reply is the proxy's own answer. When set on a forwarded request, it
 	// replaces the backend's.

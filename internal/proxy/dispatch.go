@@ -1,10 +1,25 @@
 package proxy
 
 import (
-	"fmt"
 	"slices"
 
+	"github.com/cacheproxy/cacheproxy/internal/commands"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
+)
+
+// A refusal is why a request is not sent.
+type refusal struct {
+	kind    protocol.ErrorKind
+	message string
+}
+
+var (
+	noPool      = refusal{protocol.ServerError, "the routing table has no pool for this listener"}
+	detached    = refusal{protocol.ServerError, "this proxy has lost contact with its fleet (etcd.on_detach is refuse)"}
+	reservedKey = refusal{protocol.ClientError, "keys that start with " + protocol.ReservedPrefix + " are reserved for the proxy"}
+	crossServer = refusal{protocol.CrossServer, "Keys in request don't hash to the same slot"}
+	heldTooLong = refusal{protocol.ServerError, "timed out waiting for the key to change servers; the request was not sent"}
+	unhandled   = refusal{protocol.ClientError, "this proxy does not support that command here"}
 )
 
 // dispatch starts one request, or reports false if it must be offered again.
@@ -12,21 +27,49 @@ func (s *session) dispatch(req *protocol.Request) bool {
 	if s.routes != s.worker.routes {
 		s.bind()
 	}
-	switch {
-	case req.Action != protocol.Forward:
+	if s.intercepted || req.Action == protocol.Special {
+		if s.homeless && req.Action != protocol.Close {
+			s.reject(req, &noPool)
+			return true
+		}
+		if outcome := s.offer(req); outcome != commands.Pass {
+			return outcome == commands.Done
+		}
+	}
+	switch req.Action {
+	case protocol.Forward:
+		return s.route(req)
+	case protocol.Special:
+		s.reject(req, &unhandled)
+	default:
 		s.answerLocally(req)
-	case s.home == nil:
-		s.reject(req, protocol.ServerError, fmt.Sprintf("the routing table has no %s pool %q", s.listener.Protocol, s.listener.Pool))
-	case s.worker.loop.Now() >= s.worker.serveUntil:
-		s.reject(req, protocol.ServerError, "this proxy has lost contact with its fleet (etcd.on_detach is refuse)")
-	case slices.ContainsFunc(req.Keys, protocol.IsReserved):
-		s.reject(req, protocol.ClientError, "keys that start with "+protocol.ReservedPrefix+" are reserved for the proxy")
-	case s.routes.staged:
+	}
+	return true
+}
+
+// route forwards a request unless it is refused, or must be offered again.
+func (s *session) route(req *protocol.Request) bool {
+	switch refusal := s.objection(req); {
+	case refusal != nil:
+		s.reject(req, refusal)
+	case s.routes.staged || s.via != nil || s.guards > 0:
 		return s.forwardStaged(req)
 	default:
 		s.forward(req, nil)
 	}
 	return true
+}
+
+func (s *session) objection(req *protocol.Request) *refusal {
+	switch {
+	case s.homeless:
+		return &noPool
+	case s.worker.loop.Now() >= s.worker.serveUntil:
+		return &detached
+	case slices.ContainsFunc(req.Keys, protocol.IsReserved):
+		return &reservedKey
+	}
+	return nil
 }
 
 func (s *session) answerLocally(req *protocol.Request) {
@@ -36,7 +79,7 @@ func (s *session) answerLocally(req *protocol.Request) {
 			s.logClose(closedBadInput, req.Cause)
 		}
 	}
-	if s.home != nil {
+	if !s.homeless {
 		s.home.stats.countLocal(req.Rejected)
 	}
 	s.answer(req.Reply)
@@ -45,9 +88,9 @@ func (s *session) answerLocally(req *protocol.Request) {
 // bind moves the session, with nothing in flight, to the newest plan.
 func (s *session) bind() {
 	s.routes = s.worker.routes
-	s.home = s.routes.byName[s.listener.Pool]
-	if s.home != nil && s.home.table.Protocol != s.listener.Protocol {
-		s.home = nil
+	home := s.routes.poolFor(s.listener)
+	if s.homeless = home == nil; !s.homeless {
+		s.home = home
 	}
 }
 
@@ -60,11 +103,13 @@ func (s *session) forward(req *protocol.Request, claimed []bool) {
 	}
 	server := s.sharedServer(req)
 	if server == nil {
+		s.reject(req, &crossServer)
 		return
 	}
 	r := s.begin(req, server.pool)
 	r.pending = 1
 	r.whole.prepare(r, server, req.Keys)
+	r.whole.call.Prelude = req.Prelude
 	r.whole.claimed = claimed != nil
 	for _, key := range req.Keys {
 		r.whole.sample(key, 0)
@@ -73,10 +118,10 @@ func (s *session) forward(req *protocol.Request, claimed []bool) {
 			r.guard(key)
 		}
 	}
-	r.whole.send(req.Wire)
+	r.whole.send(req, req.Wire)
 }
 
-// sharedServer returns the server of all the request's keys, or refuses it.
+// sharedServer returns the server of all the request's keys, or nil.
 func (s *session) sharedServer(req *protocol.Request) *serverRoute {
 	if len(req.Keys) == 0 {
 		return &s.home.servers[0]
@@ -84,7 +129,6 @@ func (s *session) sharedServer(req *protocol.Request) *serverRoute {
 	server := s.routes.locate(s.home, req.Keys[0])
 	for _, key := range req.Keys[1:] {
 		if s.routes.locate(s.home, key) != server {
-			s.reject(req, protocol.CrossServer, "Keys in request don't hash to the same slot")
 			return nil
 		}
 	}
@@ -92,12 +136,12 @@ func (s *session) sharedServer(req *protocol.Request) *serverRoute {
 }
 
 // reject refuses a request that was never sent.
-func (s *session) reject(req *protocol.Request, kind protocol.ErrorKind, message string) {
-	if s.home != nil {
+func (s *session) reject(req *protocol.Request, why *refusal) {
+	if !s.homeless {
 		s.home.stats.countLocal(true)
 	}
 	if !req.Quiet {
-		s.answer(s.errorReply(kind, message))
+		s.answer(s.errorReply(why.kind, why.message))
 	}
 }
 
@@ -109,6 +153,9 @@ func (s *session) errorReply(kind protocol.ErrorKind, message string) []byte {
 
 // answer queues a reply of the proxy's own behind those asked for earlier.
 func (s *session) answer(reply []byte) {
+	if s.dropped {
+		return
+	}
 	if s.head == nil || len(reply) == 0 {
 		s.conn.Out.Append(reply)
 		return

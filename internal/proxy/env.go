@@ -36,6 +36,18 @@ func (r *routes) Derive(from *stage.Op, wire []byte) *stage.Op {
 	return r.worker.newOp(from.Route, from.Client, wire)
 }
 
+// opFor makes an op of wire, which is all of req or, if that is nil, a part.
+func (w *worker) opFor(route stage.Route, client stage.Client, req *protocol.Request, wire []byte) *stage.Op {
+	if req == nil || req.Prelude == 0 {
+		return w.newOp(route, client, wire)
+	}
+	op := &stage.Op{Route: route, Client: client, Command: req.Command, Wire: bytes.Clone(wire), Prelude: req.Prelude}
+	for _, key := range req.Keys {
+		op.Keys = append(op.Keys, bytes.Clone(key))
+	}
+	return op
+}
+
 // newOp parses a copy of wire, so that the op borrows nothing.
 func (w *worker) newOp(route stage.Route, client stage.Client, wire []byte) *stage.Op {
 	var state protocol.ParseState
@@ -52,19 +64,34 @@ func (w *worker) newOp(route stage.Route, client stage.Client, wire []byte) *sta
 // Handle is the end of every chain.
 func (p *poolRoutes) Handle(op *stage.Op, done stage.Done) { p.servers[op.Owner].Forward(op, done) }
 
-func (s *serverRoute) Load() uint64       { return s.backend.Load() }
-func (s *serverRoute) Connection() uint64 { return s.backend.Connection() }
+func (s *serverRoute) Load() uint64 {
+	if s.resp3 != nil {
+		return s.backend.Load() + s.resp3.Load()
+	}
+	return s.backend.Load()
+}
+
 func (s *serverRoute) Available() bool    { return s.backend.Available() }
+func (s *serverRoute) Connection() uint64 { return s.backend.Connection() }
 
 func (s *serverRoute) Forward(op *stage.Op, done stage.Done) {
+	var backend *pool.Backend
+	var err *pool.Error
+	if op.Client.Private == nil {
+		backend = s.connection(op.Client.RESP3)
+	} else if backend, err = op.Client.Private(s.pool.table, s.index); err != nil {
+		s.pool.routes.After(0, func() { done(stage.Result{Err: err}) })
+		return
+	}
 	call := s.newStep(op.Client, done)
 	expect(call, op.Command, op.Keys)
-	s.backend.Send(call, op.Wire)
+	call.Prelude = op.Prelude
+	backend.Send(call, op.Wire)
 }
 
 func (s *serverRoute) Send(client stage.Client, wire []byte, shape protocol.Shape, done stage.Done) {
 	call := s.newStep(client, done)
-	call.Lookup = false
+	call.Lookup, call.Prelude = false, 0
 	call.Exchange.Expect(shape)
 	s.backend.Send(call, wire)
 }

@@ -15,6 +15,8 @@ const (
 	// maxQueued bounds the requests that wait their turn behind a slow one.
 	maxQueued = 4096
 
+	suspendedReadAhead = 64 << 10
+
 	// overdraft is the multiple of limits.client_buffer at which replies that
 	// were already asked for are dropped too.
 	overdraft = 3
@@ -29,6 +31,12 @@ type flow struct {
 	paced       *request // a long multi-get that has parts left to send
 	held        int      // reply bytes not yet in the socket's queue
 
+	budget   int  // of reply bytes, past which requests wait
+	stranger bool // has yet to authenticate
+
+	suspended   bool // a special command has the session to itself
+	awaitsIdle  bool // blocked until nothing is in flight
+	inputEnded  bool
 	stalled     bool
 	blocked     bool // the next request is held, or waits for an earlier one on its key
 	heldSince   time.Duration
@@ -48,7 +56,7 @@ func (s *session) replyBytes() int { return s.flow.held + s.conn.Out.Len() }
 // mayAdmit reports whether the client's next request can start now.
 func (s *session) mayAdmit() bool {
 	f := &s.flow
-	if f.blocked || s.replyBytes() >= s.worker.limits.ClientBuffer {
+	if f.blocked || f.suspended || s.replyBytes() >= f.budget {
 		return false
 	}
 	// Requests under an older plan finish first: the next may go to another
@@ -62,7 +70,10 @@ func (s *session) stall() {
 	if s.flow.stalledAt == 0 {
 		s.flow.stalledAt = s.worker.loop.Now()
 	}
-	s.conn.Pause()
+	// A command may wait for ever, so read on a little, to notice the client leave.
+	if !s.flow.suspended || s.conn.Unread() > suspendedReadAhead {
+		s.conn.Pause()
+	}
 	s.watchForStall()
 }
 
@@ -82,7 +93,7 @@ func (s *session) resumeIfAble() {
 // full or its connection is due to end.
 func (s *session) watchForStall() {
 	w, f := s.worker, &s.flow
-	if unsent := s.conn.Out.Len(); s.dropped || unsent == 0 || !s.ending && s.replyBytes() < w.limits.ClientBuffer {
+	if unsent := s.conn.Out.Len(); s.dropped || unsent == 0 || !s.ending && s.replyBytes() < f.budget {
 		f.unreadSince = 0
 		return
 	}

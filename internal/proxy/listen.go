@@ -83,7 +83,7 @@ func (p *Proxy) accept(socket net.Listener, listener *config.Listener) {
 // admit hands a client to the next worker in turn.
 func (p *Proxy) admit(conn net.Conn, listener *config.Listener) {
 	p.connected.Add(1)
-	if p.clients.Add(1) > p.maxClients.Load() {
+	if p.clients.Add(1)+p.private.Load() > p.maxClients.Load() {
 		p.turnAway(conn, listener.Protocol)
 		p.clientLeft()
 		return
@@ -125,7 +125,7 @@ func (p *Proxy) fitClientsToDescriptors(view *plan.View) {
 	if syscall.Getrlimit(syscall.RLIMIT_NOFILE, &descriptors) == nil {
 		perWorker := 2
 		for _, pool := range view.Table.Pools {
-			perWorker += len(pool.Servers)
+			perWorker += len(pool.Servers) * 2 // RESP2 and RESP3
 		}
 		spare := int64(min(descriptors.Cur, math.MaxInt32)) - int64(otherDescriptors+perWorker*len(p.workers))
 		limit = min(limit, max(spare, 1))

@@ -19,6 +19,7 @@ var (
 	queueTimeMetric      = stats.Durations("queue_duration_seconds", "Time spent waiting in the proxy, by the requests that had to wait.", "pool")
 
 	clientsMetric    = stats.Gauge("client_connections", "Open client connections.")
+	privateMetric    = stats.Gauge("private_connections", "Server connections kept for one client's blocking commands, WATCH, subscriptions or tracking.")
 	acceptedMetric   = stats.Counter("client_connections_total", "Client connections accepted.")
 	turnedAwayMetric = stats.Counter("client_connections_refused_total", "Client connections refused for being over the limit.")
 	closesMetric     = stats.Counter("client_connections_dropped_total", "Client connections that the proxy closed.", "reason")
@@ -109,6 +110,7 @@ func (collector) Describe(chan<- *prometheus.Desc) {}
 func (c collector) Collect(out chan<- prometheus.Metric) {
 	p, sheet := c.proxy, stats.NewSheet()
 	sheet.Add(clientsMetric, float64(p.clients.Load()))
+	sheet.Add(privateMetric, float64(p.private.Load()))
 	sheet.Add(acceptedMetric, float64(p.accepted.Load()))
 	sheet.Add(turnedAwayMetric, float64(p.turnedAway.Load()))
 	requests := serverCounts{}

@@ -18,6 +18,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/cacheproxy/cacheproxy/internal/commands"
 	"github.com/cacheproxy/cacheproxy/internal/config"
 	"github.com/cacheproxy/cacheproxy/internal/netloop"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
@@ -43,6 +44,7 @@ type Proxy struct {
 	limits  config.Limits
 	log     *zap.Logger
 	workers []*worker
+	shared  *commands.Shared
 
 	listenersLock sync.Mutex
 	listeners     []net.Listener
@@ -50,6 +52,7 @@ type Proxy struct {
 
 	connected  sync.WaitGroup // counts clients, for Shutdown
 	clients    atomic.Int64
+	private    atomic.Int64 // backend connections lent to one client, or idle
 	maxClients atomic.Int64
 	accepted   atomic.Uint64
 	turnedAway atomic.Uint64
@@ -58,7 +61,7 @@ type Proxy struct {
 
 // New starts the event loops.
 func New(options Options) (*Proxy, error) {
-	p := &Proxy{limits: options.Limits, log: options.Log}
+	p := &Proxy{limits: options.Limits, log: options.Log, shared: &commands.Shared{}}
 	for range options.Threads {
 		w, err := newWorker(p)
 		if err != nil {

@@ -4,6 +4,7 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/buffer"
+	"github.com/cacheproxy/cacheproxy/internal/commands"
 	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
@@ -14,6 +15,7 @@ type request struct {
 	session *session
 	next    *request
 	command *protocol.Command
+	via     commands.Via
 	stats   *poolCounters
 	since   time.Duration
 
@@ -68,6 +70,7 @@ func (s *session) enqueue() *request {
 func (s *session) begin(req *protocol.Request, to *poolRoutes) *request {
 	r := s.enqueue()
 	r.command, r.stats, r.since = req.Command, to.stats, s.worker.loop.Now()
+	r.via = s.via
 	r.silent = req.Quiet || len(req.Reply) > 0
 	if r.silent && !req.Quiet {
 		r.hold(req.Reply)
@@ -95,18 +98,19 @@ func (p *part) prepare(r *request, server *serverRoute, keys [][]byte) {
 // values is how many the part asks for, counting any other reply as one.
 func (p *part) values() int { return max(p.call.Exchange.Keys, 1) }
 
-// send starts the part, through the stages if they claimed it.
-func (p *part) send(wire []byte) {
+// send starts the part, through the stages if they claimed it. req is nil for a
+// part of a split request.
+func (p *part) send(req *protocol.Request, wire []byte) {
 	p.request.session.flow.awaited += p.values()
 	if p.claimed {
-		p.runStages(wire)
+		p.runStages(req, wire)
 	} else {
-		p.server.backend.Send(&p.call, wire)
+		p.server.connection(p.request.session.resp3).Send(&p.call, wire)
 	}
 }
 
 func expect(call *pool.Call, command *protocol.Command, keys [][]byte) {
-	call.Lookup = command.Is(protocol.Lookup)
+	call.Lookup, call.Prelude = command.Is(protocol.Lookup), 0
 	call.Exchange.Expect(command.Shape)
 	if command.Shape != protocol.Single {
 		for _, key := range keys {
@@ -189,6 +193,9 @@ func (r *request) finish() {
 	f := &s.flow
 	if f.inFlight--; f.inFlight == 0 {
 		w.awaiting--
+		if f.awaitsIdle {
+			f.blocked, f.awaitsIdle = false, false
+		}
 	}
 	s.routes.landed()
 	if r == s.head || f.stalled {

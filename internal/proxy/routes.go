@@ -3,6 +3,7 @@ package proxy
 import (
 	"slices"
 
+	"github.com/cacheproxy/cacheproxy/internal/config"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
@@ -13,6 +14,7 @@ import (
 // admitted under it, which is what a barrier waits for.
 type routes struct {
 	worker   *worker
+	view     *plan.View
 	pools    []*poolRoutes // as in the table
 	byName   map[string]*poolRoutes
 	bound    map[*routing.Pool]*poolRoutes // those, and any of other tables that stages use
@@ -36,7 +38,8 @@ type serverRoute struct {
 	pool    *poolRoutes
 	index   int
 	backend *pool.Backend
-	part    *part // while a request is being split, its part for this server
+	resp3   *pool.Backend // nil until a RESP3 client needs it
+	part    *part         // while a request is being split, its part for this server
 }
 
 // locate finds the server for a key sent to the pool home.
@@ -47,10 +50,30 @@ func (r *routes) locate(home *poolRoutes, key []byte) *serverRoute {
 	return &home.servers[home.table.Place(key)]
 }
 
+// poolFor returns a listener's pool, or nil if the table has none that suits.
+func (r *routes) poolFor(listener *config.Listener) *poolRoutes {
+	if home := r.byName[listener.Pool]; home != nil && home.table.Protocol == listener.Protocol {
+		return home
+	}
+	return nil
+}
+
+// connection picks by protocol version: replies differ in shape between the
+// two, and so pass through untouched.
+func (s *serverRoute) connection(resp3 bool) *pool.Backend {
+	if !resp3 {
+		return s.backend
+	}
+	if s.resp3 == nil {
+		s.resp3 = s.pool.routes.worker.backendFor(s.pool.table, s.index, true)
+	}
+	return s.resp3
+}
+
 // apply switches to a new plan. Connections and counters carry over wherever
 // the server or pool stays the same.
 func (w *worker) apply(view *plan.View, drained func()) {
-	next := &routes{worker: w, byName: map[string]*poolRoutes{}, bound: map[*routing.Pool]*poolRoutes{}}
+	next := &routes{worker: w, view: view, byName: map[string]*poolRoutes{}, bound: map[*routing.Pool]*poolRoutes{}}
 	for _, table := range view.Table.Pools {
 		bound := next.bindPool(table)
 		bound.stats = &poolCounters{}
@@ -70,6 +93,11 @@ func (w *worker) apply(view *plan.View, drained func()) {
 	w.routes = next
 	w.retireRoutes()
 	w.releaseHeld()
+	for s := range w.sessions {
+		if s.commands != nil && !s.dropped {
+			s.commands.Replan()
+		}
+	}
 }
 
 func (r *routes) bindPool(table *routing.Pool) *poolRoutes {
@@ -77,7 +105,7 @@ func (r *routes) bindPool(table *routing.Pool) *poolRoutes {
 	if bound == nil {
 		bound = &poolRoutes{routes: r, table: table}
 		for index := range table.Servers {
-			bound.servers = append(bound.servers, serverRoute{pool: bound, index: index, backend: r.worker.backendFor(table, index)})
+			bound.servers = append(bound.servers, serverRoute{pool: bound, index: index, backend: r.worker.backendFor(table, index, false)})
 		}
 		r.bound[table] = bound
 	}
@@ -106,8 +134,9 @@ func (r *routes) landed() {
 	}
 }
 
-func (w *worker) backendFor(table *routing.Pool, index int) *pool.Backend {
+func (w *worker) backendFor(table *routing.Pool, index int, resp3 bool) *pool.Backend {
 	target := pool.TargetOf(table, index)
+	target.RESP3 = resp3
 	backend := w.backends[target]
 	if backend == nil {
 		backend = pool.NewBackend(&w.poolOptions, target, w.codecs[table.Protocol], table.Timeout)
@@ -140,16 +169,18 @@ func (r *routes) announceAlone() {
 }
 
 func (w *worker) closeUnusedBackends() {
-	used := map[*pool.Backend]bool{}
+	used := map[pool.Target]bool{}
 	for _, bound := range w.routes.bound {
 		for _, server := range bound.servers {
-			used[server.backend] = true
+			used[server.backend.Target()] = true
 		}
 	}
 	for target, backend := range w.backends {
-		if !used[backend] {
+		server := target
+		if server.RESP3 = false; !used[server] {
 			delete(w.backends, target)
 			backend.Close()
 		}
 	}
+	w.closeIdlePrivate()
 }

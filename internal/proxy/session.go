@@ -6,6 +6,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/cacheproxy/cacheproxy/internal/commands"
 	"github.com/cacheproxy/cacheproxy/internal/config"
 	"github.com/cacheproxy/cacheproxy/internal/netloop"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
@@ -27,8 +28,14 @@ type session struct {
 	codec    protocol.Codec
 	parser   protocol.ParseState
 
-	routes *routes     // those that its requests in flight were admitted under
-	home   *poolRoutes // the listener's pool in those routes
+	routes   *routes     // those that its requests in flight were admitted under
+	home     *poolRoutes // the listener's pool in those routes, unless homeless
+	homeless bool
+	resp3    bool
+
+	commands    *commands.Client // nil until a special command comes
+	intercepted bool             // commands sees plain requests too
+	via         commands.Via     // for the request being forwarded
 
 	head, tail *request // not yet delivered, in the order asked
 	queued     int
@@ -43,7 +50,7 @@ type session struct {
 }
 
 func (w *worker) openSession(socket *netloop.Socket, listener *config.Listener, peer net.Addr) {
-	s := &session{worker: w, listener: listener, peer: peer, codec: w.codecs[listener.Protocol], flow: flow{window: firstWindow}}
+	s := &session{worker: w, listener: listener, peer: peer, codec: w.codecs[listener.Protocol], flow: flow{window: firstWindow, budget: w.limits.ClientBuffer}}
 	s.timer.Fire = s.onTimer
 	var err error
 	if s.conn, err = w.loop.Attach(socket, s); err != nil {
@@ -52,6 +59,9 @@ func (w *worker) openSession(socket *netloop.Socket, listener *config.Listener, 
 		return
 	}
 	w.sessions[s] = struct{}{}
+	if len(listener.Users) > 0 {
+		s.commands, s.intercepted = commands.NewClient(s, w.proxy.shared), true
+	}
 }
 
 // Receive dispatches the client's complete requests. One that must wait is left
@@ -79,6 +89,13 @@ func (s *session) Receive(in []byte) (consumed int) {
 	s.receiving = false
 	if !s.flow.stalled {
 		s.flow.stalledAt, s.flow.heldSince = 0, 0
+	}
+	if s.flow.stranger && len(in)-consumed > strangerBudget && !s.ending {
+		s.answer(s.errorReply(protocol.ClientError, "too much input before authentication"))
+		s.Close("it sent too much before it authenticated")
+	}
+	if s.flow.inputEnded && !s.flow.stalled {
+		s.ending = true
 	}
 	if s.ending {
 		consumed = len(in)
@@ -115,7 +132,7 @@ func (s *session) deliver() {
 		s.worker.loop.ScheduleBy(&s.timer, s.sendBy)
 	}
 	s.resumeIfAble()
-	if s.head == nil && (s.ending || s.worker.draining && !s.flow.midRequest) {
+	if s.head == nil && !s.flow.suspended && (s.ending || s.worker.draining && !s.flow.midRequest) {
 		s.ending = true
 		s.conn.Finish()
 		s.watchForStall()
@@ -148,13 +165,24 @@ func (s *session) Sent(int) {
 
 // InputEnded answers what was asked before a half-close.
 func (s *session) InputEnded() {
-	s.ending = true
+	s.flow.inputEnded = true
+	s.ending = s.ending || !s.flow.stalled
+	s.hurry()
 	s.deliver()
+}
+
+func (s *session) hurry() {
+	if s.commands != nil {
+		s.commands.Hurry()
+	}
 }
 
 // Closed implements netloop.Handler. Requests in flight run to their end.
 func (s *session) Closed(error) {
 	s.discardReplies()
+	if s.commands != nil {
+		s.commands.Reset()
+	}
 	s.worker.loop.Cancel(&s.timer)
 	delete(s.worker.sessions, s)
 	s.worker.proxy.clientLeft()

@@ -66,7 +66,7 @@ func (s *session) sendSplit(req *protocol.Request, claimed []bool) {
 		if paced {
 			r.unsent = append(r.unsent, bytes.Clone(wire))
 		} else {
-			p.send(wire)
+			p.send(nil, wire)
 		}
 	}
 	if paced {
@@ -89,7 +89,7 @@ func (r *request) sendPaced() {
 	for len(r.unsent) > 0 && r.failure == nil && (s.flow.hasRoom() || r.pending == len(r.unsent)+1) {
 		p, wire := r.parts[len(r.parts)-len(r.unsent)], r.unsent[0]
 		r.unsent = r.unsent[1:]
-		p.send(wire)
+		p.send(nil, wire)
 	}
 	r.sending = false
 	if len(r.unsent) == 0 || r.failure != nil {

@@ -48,12 +48,16 @@ func (s *session) forwardStaged(req *protocol.Request) bool {
 // they claim.
 func (s *session) screen(req *protocol.Request) stage.Verdict {
 	w := s.worker
-	strongest := stage.Pass
+	least := stage.Pass
+	if s.via != nil {
+		least = stage.Claim
+	}
+	strongest := least
 	w.claimed = w.claimed[:0]
 	for _, key := range req.Keys {
 		server := s.routes.locate(s.home, key)
 		w.access = stage.Access{Route: s.routeTo(server), Command: req.Command, Key: key}
-		verdict := stage.Pass
+		verdict := least
 		for _, st := range server.pool.stages {
 			verdict = max(verdict, st.Screen(&w.access))
 		}
@@ -76,7 +80,7 @@ func (s *session) hold(req *protocol.Request) (consumed bool) {
 	}
 	deadline := f.heldSince + s.home.table.Timeout
 	if w.loop.Now() >= deadline {
-		s.reject(req, protocol.ServerError, "timed out waiting for the key to change servers; the request was not sent")
+		s.reject(req, &heldTooLong)
 		return true
 	}
 	f.blocked = true
@@ -129,13 +133,17 @@ func (r *request) releaseGuards() {
 }
 
 // runStages sends a part down its pool's chain.
-func (p *part) runStages(wire []byte) {
+func (p *part) runStages(req *protocol.Request, wire []byte) {
 	s := p.request.session
 	if p.onResult == nil {
 		p.onResult = p.receiveResult
 	}
-	op := s.worker.newOp(s.routeTo(p.server), stage.Client{Account: s}, wire)
-	p.server.pool.chain.Handle(op, p.onResult)
+	op := s.worker.opFor(s.routeTo(p.server), s.Client(), req, wire)
+	if p.request.via != nil {
+		p.request.via(op, p.server.pool.chain, p.onResult)
+	} else {
+		p.server.pool.chain.Handle(op, p.onResult)
+	}
 }
 
 // receiveResult scans a stage's reply as if the owner had sent it.

@@ -37,13 +37,14 @@ type worker struct {
 	sampling    stage.Sampling
 	poolOptions pool.Options
 
-	routes     *routes   // admits new requests
-	outgoing   []*routes // older ones with requests in flight, oldest first
-	backends   map[pool.Target]*pool.Backend
-	sessions   map[*session]struct{}
-	awaiting   int // sessions with a request in flight
-	serveUntil time.Duration
-	draining   bool
+	routes      *routes   // admits new requests
+	outgoing    []*routes // older ones with requests in flight, oldest first
+	backends    map[pool.Target]*pool.Backend
+	idlePrivate map[pool.Target][]*pool.Backend
+	sessions    map[*session]struct{}
+	awaiting    int // sessions with a request in flight
+	serveUntil  time.Duration
+	draining    bool
 
 	guards    map[guardKey]guard // bounded by the keys of requests in flight
 	held      map[*session]struct{}
@@ -76,11 +77,13 @@ func newWorker(p *Proxy) (*worker, error) {
 			Loop: loop, Log: p.log, Resolver: net.DefaultResolver,
 			MaxUnsent: limits.ProcessBuffer / 4, MaxReplySize: limits.MaxRequestSize,
 		},
-		backends: map[pool.Target]*pool.Backend{},
-		sessions: map[*session]struct{}{},
-		guards:   map[guardKey]guard{},
-		held:     map[*session]struct{}{},
+		backends:    map[pool.Target]*pool.Backend{},
+		idlePrivate: map[pool.Target][]*pool.Backend{},
+		sessions:    map[*session]struct{}{},
+		guards:      map[guardKey]guard{},
+		held:        map[*session]struct{}{},
 	}
+	w.claimed = []bool{} // never nil, which would mean that nothing is claimed
 	w.serveUntil = math.MaxInt64
 	w.memory.trim.Fire = w.trimMemory
 	w.holdTimer.Fire = w.releaseHeld
@@ -109,6 +112,7 @@ func (w *worker) drain() {
 	// Wait for this iteration's reads, so that requests already here are served.
 	w.loop.Schedule(&netloop.Timer{Fire: func() {
 		for s := range w.sessions {
+			s.hurry()
 			s.deliver()
 		}
 	}}, w.loop.Now())
@@ -121,4 +125,6 @@ func (w *worker) closeAll() {
 	for _, backend := range w.backends {
 		backend.Close()
 	}
+	clear(w.backends)
+	w.closeIdlePrivate()
 }

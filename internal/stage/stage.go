@@ -93,12 +93,18 @@ type Op struct {
 	Args    [][]byte
 	Keys    [][]byte
 	Wire    []byte
+	Prelude int // as in protocol.Request
 	Client  Client
 }
 
 // Client is what a backend needs to know of the client that a step is for.
 type Client struct {
 	Account pool.Account // pays for large replies; nil for the proxy's own work
+	// RESP3 has forwarded ops answered in RESP3. Server.Send always gets RESP2.
+	RESP3 bool
+	// Private, if set, gives the connection on which to forward an op, in place
+	// of the shared one.
+	Private func(pool *routing.Pool, index int) (*pool.Backend, *pool.Error)
 }
 
 // Done takes the outcome of an op or a step.
@@ -131,8 +137,8 @@ type Env interface {
 	Derive(from *Op, wire []byte) *Op
 }
 
-// Server is this loop's connection to one server. What is sent for one client
-// arrives in order. done is never called from within a send.
+// Server is this loop's connection to one server. Forwards for one client arrive
+// in order, and so do Sends, but one kind may pass the other. done is never called from within a send.
 type Server interface {
 	// Forward sends an op as it is.
 	Forward(op *Op, done Done)

@@ -1,0 +1,73 @@
+package commands
+
+import (
+	"net"
+
+	"github.com/cacheproxy/cacheproxy/internal/config"
+	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/pool"
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/stage"
+)
+
+// Session is a client connection as commands see it. A command takes one of
+// three ways: it is answered at once; it is forwarded, and pipelines like any
+// other; or it waits until the session is Idle, suspends it, and takes its time.
+type Session interface {
+	Listener() *config.Listener
+	Peer() net.Addr
+	// Codec may make replies, but must not parse.
+	Codec() protocol.Codec
+
+	// View, Home, Locate and Env give the plan that the next request runs under.
+	// Home is the listener's pool. While suspended, they follow the newest plan.
+	View() *plan.View
+	Home() *routing.Pool
+	Locate(key []byte) stage.Route
+	Env() stage.Env
+	// Client goes with whatever is sent for this session.
+	Client() stage.Client
+
+	// Idle reports that nothing is in flight.
+	Idle() bool
+	// Leaving reports that no command should start to wait: the client has sent
+	// its last request, or the proxy is stopping.
+	Leaving() bool
+	// SetRESP3 switches an idle session's backend connections.
+	SetRESP3(on bool)
+	// SetStranger limits the session to a few KiB, or lifts that.
+	SetStranger(on bool)
+
+	// Answer queues a request's reply behind the earlier ones, and counts it.
+	Answer(reply []byte)
+	// Refuse is Answer for an error reply.
+	Refuse(reply []byte)
+	// Push queues a message that nothing asked for, likewise. A client whose
+	// buffer is full is closed instead.
+	Push(message []byte)
+	// Close ends the connection after the replies so far.
+	Close(cause string)
+
+	// Forward routes req like a plain request. With via, it runs as a claimed
+	// request does, through via and then the stages. After false nothing has
+	// happened, and the handler must return Wait having changed nothing.
+	Forward(req *protocol.Request, via Via) bool
+
+	// Suspend keeps an idle session from starting requests until Resume.
+	Suspend()
+	Resume()
+	// Run sends a suspended session's request through the stages of the newest
+	// plan, whole. req must stay unchanged until done. A refusal, such as for
+	// keys on different servers, comes as a failed reply.
+	Run(req *protocol.Request, client stage.Client, done stage.Done)
+
+	// Borrow returns a connection to a server that nothing else uses, or an
+	// error if there are too many. It goes back by Return or by its own Close.
+	Borrow(pool *routing.Pool, index int, resp3 bool) (*pool.Backend, *pool.Error)
+	// Return takes back a connection that has no calls and no state, for reuse.
+	Return(backend *pool.Backend)
+}
+
+// Via is a step of a command's own in front of the stages.
+type Via func(op *stage.Op, next stage.Handler, done stage.Done)

@@ -1,0 +1,148 @@
+package proxy
+
+import (
+	"net"
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/commands"
+	"github.com/cacheproxy/cacheproxy/internal/config"
+	"github.com/cacheproxy/cacheproxy/internal/netloop"
+	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/stage"
+)
+
+// This file is the session as package commands sees it.
+
+const (
+	// strangerBudget is what a client may make the proxy hold before it logs in.
+	strangerBudget = 4 << 10
+	// heldRunRetry is how often a suspended session's held request looks again.
+	heldRunRetry = 5 * time.Millisecond
+)
+
+// offer lets package commands have a request before it is routed.
+func (s *session) offer(req *protocol.Request) commands.Outcome {
+	if s.commands == nil {
+		s.commands = commands.NewClient(s, s.worker.proxy.shared)
+	}
+	outcome := s.commands.Handle(req)
+	s.intercepted = s.commands.Intercepts()
+	if outcome == commands.Wait && !s.flow.blocked {
+		s.flow.blocked, s.flow.awaitsIdle = true, true
+	}
+	return outcome
+}
+
+func (s *session) Listener() *config.Listener { return s.listener }
+func (s *session) Peer() net.Addr             { return s.peer }
+func (s *session) Codec() protocol.Codec      { return s.codec }
+func (s *session) View() *plan.View           { return s.newest().view }
+func (s *session) Env() stage.Env             { return s.newest() }
+func (s *session) Client() stage.Client       { return stage.Client{Account: s, RESP3: s.resp3} }
+func (s *session) Idle() bool                 { return s.flow.inFlight == 0 }
+func (s *session) SetRESP3(on bool)           { s.resp3 = on }
+
+// newest returns the newest routes, which a session with requests in flight has
+// not bound yet.
+func (s *session) newest() *routes { return s.worker.routes }
+
+func (s *session) newestHome() *poolRoutes {
+	if home := s.newest().poolFor(s.listener); home != nil {
+		return home
+	}
+	return s.home // dropped from the table; its requests are refused from now on
+}
+
+func (s *session) Home() *routing.Pool { return s.newestHome().table }
+
+func (s *session) Locate(key []byte) stage.Route {
+	home := s.Home()
+	pool := home.Route(key)
+	return stage.Route{Home: home, Pool: pool, Owner: pool.Place(key)}
+}
+
+func (s *session) SetStranger(on bool) {
+	s.flow.budget = s.worker.limits.ClientBuffer
+	if s.flow.stranger = on; on {
+		s.flow.budget = strangerBudget
+	}
+}
+
+func (s *session) Answer(reply []byte) { s.reply(reply, false) }
+func (s *session) Refuse(reply []byte) { s.reply(reply, true) }
+
+func (s *session) reply(reply []byte, rejected bool) {
+	s.newestHome().stats.countLocal(rejected)
+	s.answer(reply)
+	s.deliver()
+}
+
+func (s *session) Push(message []byte) {
+	if s.ending {
+		return
+	}
+	if s.replyBytes() >= s.flow.budget || s.queued >= 2*maxQueued {
+		s.drop(closedStalled, "its unread messages are over limits.client_buffer")
+		return
+	}
+	s.answer(message)
+	s.deliver()
+}
+
+func (s *session) Close(cause string) {
+	s.logClose(closedBadInput, cause)
+	s.ending = true
+	s.deliver()
+}
+
+func (s *session) Forward(req *protocol.Request, via commands.Via) bool {
+	s.via = via
+	consumed := s.route(req)
+	s.via = nil
+	return consumed
+}
+
+func (s *session) Suspend() { s.flow.suspended = true }
+
+func (s *session) Leaving() bool { return s.flow.inputEnded || s.dropped || s.worker.draining }
+
+func (s *session) Resume() {
+	s.flow.suspended = false
+	s.intercepted = s.commands.Intercepts()
+	s.deliver()
+}
+
+func (s *session) Run(req *protocol.Request, client stage.Client, done stage.Done) {
+	s.runBy(s.worker.loop.Now()+s.Home().Timeout, req, client, done)
+}
+
+func (s *session) runBy(deadline time.Duration, req *protocol.Request, client stage.Client, done stage.Done) {
+	w := s.worker
+	s.bind()
+	refusal := s.objection(req)
+	var server *serverRoute
+	if refusal == nil {
+		if server = s.sharedServer(req); server == nil {
+			refusal = &crossServer
+		}
+	}
+	if refusal == nil && s.screen(req) == stage.Hold {
+		if w.loop.Now() < deadline {
+			w.loop.Schedule(&netloop.Timer{Fire: func() { s.runBy(deadline, req, client, done) }}, w.loop.Now()+heldRunRetry)
+			return
+		}
+		refusal = &heldTooLong
+	}
+	if refusal != nil {
+		done(stage.Result{Reply: s.codec.AppendError(nil, refusal.kind, refusal.message), Failed: true})
+		return
+	}
+	routes := s.routes
+	routes.inFlight++
+	server.pool.chain.Handle(w.opFor(s.routeTo(server), client, req, req.Wire), func(result stage.Result) {
+		done(result)
+		routes.landed()
+	})
+}
