@@ -211,7 +211,6 @@ func TestRedisRequestsThatMustNotRun(t *testing.T) {
 
 	for _, input := range []string{
 		respPipeline("SET z 1", "QUIT", "SET z 2"),
-		respPipeline("SET z 1", "MULTI", "SET z 2", "EXEC"),
 		"SET z 1\n*3\r\n$3\r\nSET\r\n$1\r\nz\r\n$5\r\nab",
 		"SET z 1\nHost: example\r\nSET z 2\n",
 	} {

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"path/filepath"
 	"runtime"
+	"slices"
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
@@ -46,11 +47,25 @@ const (
 
 // Listener is a socket that clients connect to.
 type Listener struct {
-	Users    []string
 	Protocol protocol.Name `yaml:"protocol" required:"true" oneof:"redis memcached"`
 	Address  string        `yaml:"address" required:"true"` // host:port or unix:/path
 	Pool     string        `yaml:"pool" required:"true"`
+	Allow    []Permission  `yaml:"allow" oneof:"flush keys split_transactions"`
+	Users    []string
 }
+
+// A Permission lets a listener's clients do something that is off by default.
+type Permission string
+
+// The values of Permission.
+const (
+	AllowFlush             Permission = "flush"
+	AllowKeys              Permission = "keys"
+	AllowSplitTransactions Permission = "split_transactions"
+)
+
+// Allows reports whether the listener has a permission.
+func (l *Listener) Allows(permission Permission) bool { return slices.Contains(l.Allow, permission) }
 
 // Limits bound what clients can make the process hold. Sizes are in bytes.
 type Limits struct {

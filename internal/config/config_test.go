@@ -20,7 +20,7 @@ func TestDefaultsAndPaths(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	if c.Threads != 3 || c.RoutingFile != "/etc/r.yaml" || c.Listeners[0] != (Listener{"redis", "unix:/etc/r.sock", "main"}) ||
+	if c.Threads != 3 || c.RoutingFile != "/etc/r.yaml" || c.Listeners[0].Protocol != "redis" || c.Listeners[0].Address != "unix:/etc/r.sock" ||
 		c.Limits != (Limits{50000, 64 << 20, 1 << 20, 128 << 20, 1 << 20, 2 << 20, 1 << 30, 10 * time.Second}) {
 		t.Errorf("got %+v", c)
 	}

@@ -62,9 +62,6 @@ type ParseState struct {
 	Pending int // arguments of that request still to come
 	Discard int // bytes of a refused value still to be dropped
 
-	// Refusing is set inside a refused transaction, whose body must not run.
-	Refusing bool
-
 	// Begun is set once the first byte, which tells memcached's text protocol
 	// from its binary one, has been seen.
 	Begun bool

@@ -85,3 +85,19 @@ func (p *Pool) leadsTo(goal *Pool, visited []bool) bool {
 	visited[p.Index] = true
 	return slices.ContainsFunc(p.prefixes.targets, func(next *Pool) bool { return next.leadsTo(goal, visited) })
 }
+
+// Reach returns p and every pool that its prefixes can lead to, always in the
+// same order.
+func (p *Pool) Reach() []*Pool {
+	pools := []*Pool{p}
+	for i := 0; i < len(pools); i++ {
+		if x := pools[i].prefixes; x != nil {
+			for _, target := range x.targets {
+				if !slices.Contains(pools, target) {
+					pools = append(pools, target)
+				}
+			}
+		}
+	}
+	return pools
+}

@@ -79,7 +79,7 @@ func (c *Codec) parseArray(state *protocol.ParseState, in []byte, req *protocol.
 		c.wire = appendRequest(c.wire[:0], args)
 		req.Wire = c.wire
 	}
-	c.classify(state, req)
+	c.classify(req)
 	return at
 }
 

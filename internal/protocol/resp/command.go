@@ -19,14 +19,23 @@ type command struct {
 	handler     handler
 	subcommands []command
 
-	// escapes is set for the few commands heeded inside a refused transaction.
-	escapes bool
+	// action is Forward or Special.
+	action protocol.Action
 }
 
-type handler func(c *Codec, state *protocol.ParseState, req *protocol.Request)
+type handler func(c *Codec, req *protocol.Request)
 
 func routed(name string, arity int, keys keySpec, traits protocol.Traits) command {
-	return command{Command: protocol.Command{Name: name, Traits: traits}, arity: arity, keys: keys}
+	return command{Command: protocol.Command{Name: name, Traits: traits}, arity: arity, keys: keys, action: protocol.Forward}
+}
+
+func special(name string, arity int) command { return keyed(name, arity, noKeys, read) }
+
+// keyed is special, with keys.
+func keyed(name string, arity int, keys keySpec, traits protocol.Traits) command {
+	cmd := routed(name, arity, keys, traits)
+	cmd.action = protocol.Special
+	return cmd
 }
 
 func local(name string, arity int, handler handler) command {
@@ -55,11 +64,6 @@ func (cmd command) splitBy(split protocol.Split) command {
 	return cmd
 }
 
-func (cmd command) escaping() command {
-	cmd.escapes = true
-	return cmd
-}
-
 func (cmd *command) accepts(args int) bool {
 	return args == cmd.arity || cmd.arity < 0 && args >= -cmd.arity
 }
@@ -74,11 +78,11 @@ func (cmd *command) subcommand(word []byte) *command {
 }
 
 // classify decides what becomes of a request whose Args and Wire are set.
-func (c *Codec) classify(state *protocol.ParseState, req *protocol.Request) {
+func (c *Codec) classify(req *protocol.Request) {
 	args := req.Args
 	cmd := lookUp(args[0])
 	if cmd == nil {
-		rejectUnknown(c, state, req)
+		rejectUnknown(c, req)
 		return
 	}
 	if cmd.subcommands != nil && len(args) > 1 {
@@ -95,12 +99,10 @@ func (c *Codec) classify(state *protocol.ParseState, req *protocol.Request) {
 	switch {
 	case !cmd.accepts(len(args)):
 		c.rejectArity(req)
-	case state.Refusing && !cmd.escapes:
-		c.reject(req, "ERR command not run: it follows a refused MULTI, which EXEC or DISCARD ends")
 	case cmd.handler != nil:
-		cmd.handler(c, state, req)
+		cmd.handler(c, req)
 	default:
-		req.Action = protocol.Forward
+		req.Action = cmd.action
 		if cmd.keys.find != nil {
 			cmd.keys.find(c, req)
 		} else {
@@ -116,7 +118,7 @@ func (c *Codec) rejectArity(req *protocol.Request) {
 // maxExcerpt is how much of a request Redis quotes in an error.
 const maxExcerpt = 128
 
-func rejectUnknown(c *Codec, _ *protocol.ParseState, req *protocol.Request) {
+func rejectUnknown(c *Codec, req *protocol.Request) {
 	quoted := ""
 	for _, arg := range req.Args[1:] {
 		if len(quoted) >= maxExcerpt {

@@ -45,7 +45,7 @@ func (c *Codec) parseInline(state *protocol.ParseState, in []byte, req *protocol
 	case !c.rejectOversize(req, longest(c.args), end+1):
 		c.wire = appendRequest(c.wire[:0], c.args)
 		req.Args, req.Wire = c.args, c.wire
-		c.classify(state, req)
+		c.classify(req)
 	}
 	return end + 1
 }

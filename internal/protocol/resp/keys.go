@@ -100,8 +100,8 @@ func findStreams(c *Codec, req *protocol.Request) {
 		case isOption(option, "group"):
 			i += 2
 		case isOption(option, "block"):
-			c.reject(req, unsupported(req.Command.Name+" block", blocks))
-			return
+			req.Action = protocol.Special
+			i++
 		case isOption(option, "streams"):
 			if rest := req.Args[i+1:]; len(rest)%2 == 0 {
 				c.setKeys(req, nil, rest[:len(rest)/2], 1)

@@ -7,35 +7,30 @@ import (
 )
 
 func rejectWith(message string) handler {
-	return func(c *Codec, _ *protocol.ParseState, req *protocol.Request) { c.reject(req, message) }
+	return func(c *Codec, req *protocol.Request) { c.reject(req, message) }
 }
 
-func ping(c *Codec, state *protocol.ParseState, req *protocol.Request) {
+func ping(c *Codec, req *protocol.Request) {
 	switch len(req.Args) {
 	case 1:
 		c.answer(req, redcon.AppendString(c.reply[:0], "PONG"))
 	case 2:
-		echo(c, state, req)
+		echo(c, req)
 	default:
 		c.rejectArity(req)
 	}
 }
 
-func echo(c *Codec, _ *protocol.ParseState, req *protocol.Request) {
+func echo(c *Codec, req *protocol.Request) {
 	c.answer(req, redcon.AppendBulk(c.reply[:0], req.Args[1]))
 }
 
-func quit(c *Codec, _ *protocol.ParseState, req *protocol.Request) {
+func quit(c *Codec, req *protocol.Request) {
 	c.answer(req, redcon.AppendOK(c.reply[:0]))
 	req.Action = protocol.Close
 }
 
-func reset(c *Codec, state *protocol.ParseState, req *protocol.Request) {
-	state.Refusing = false
-	c.answer(req, redcon.AppendString(c.reply[:0], "RESET"))
-}
-
-func selectDatabase(c *Codec, _ *protocol.ParseState, req *protocol.Request) {
+func selectDatabase(c *Codec, req *protocol.Request) {
 	if !c.rejectDatabase(req, req.Args[1]) {
 		c.answer(req, redcon.AppendOK(c.reply[:0]))
 	}
@@ -53,34 +48,9 @@ func (c *Codec) rejectDatabase(req *protocol.Request, number []byte) bool {
 	return req.Rejected
 }
 
-// refuseTransaction also refuses the body, which a pipelining client has sent
-// already and which would otherwise run with no isolation.
-func refuseTransaction(c *Codec, state *protocol.ParseState, req *protocol.Request) {
-	state.Refusing = true
-	c.reject(req, unsupported("multi", ownsConnection+"; commands are refused until EXEC or DISCARD"))
-}
-
-func execTransaction(c *Codec, state *protocol.ParseState, req *protocol.Request) {
-	if state.Refusing {
-		c.reject(req, "EXECABORT Transaction discarded because of previous errors.")
-	} else {
-		c.reject(req, "ERR EXEC without MULTI")
-	}
-	state.Refusing = false
-}
-
-func discardTransaction(c *Codec, state *protocol.ParseState, req *protocol.Request) {
-	if state.Refusing {
-		c.answer(req, redcon.AppendOK(c.reply[:0]))
-	} else {
-		c.reject(req, "ERR DISCARD without MULTI")
-	}
-	state.Refusing = false
-}
-
 // dropHTTP hangs up before the body of a request that a web page made a browser
 // send can run as inline commands.
-func dropHTTP(_ *Codec, _ *protocol.ParseState, req *protocol.Request) {
+func dropHTTP(_ *Codec, req *protocol.Request) {
 	req.Action, req.Wire, req.Rejected = protocol.Close, nil, true
 	req.Cause = "an HTTP request reached a Redis listener"
 }

@@ -21,6 +21,8 @@ func array(words string) string { return testbed.Command(strings.Fields(words)..
 
 func forwarded(wire string, keys ...string) string { return fmt.Sprintf("forward %q %q", wire, keys) }
 
+func handedOver(wire string, keys ...string) string { return fmt.Sprintf("special %q %q", wire, keys) }
+
 // parsePieces parses input as it would arrive in the given pieces and describes
 // what comes of it. Each call gets a new buffer, which is overwritten after it,
 // and another connection uses the Codec in between.
@@ -40,6 +42,8 @@ func parsePieces(t *testing.T, limits protocol.Limits, pieces ...string) (events
 				t.Fatalf("Parse changed %q to %q", held, in)
 			}
 			switch req.Action {
+			case protocol.Special:
+				events = append(events, fmt.Sprintf("special %q %q", req.Wire, req.Keys))
 			case protocol.Incomplete:
 				more = false
 			case protocol.Close:
@@ -86,8 +90,6 @@ var (
 	getA     = forwarded(array("GET a"), "a")
 	overSize = "-ERR value of 21 bytes exceeds the proxy's max_value_size of 20\r\n"
 	overArgs = "-ERR request of 7 arguments exceeds the proxy's max_arguments of 6\r\n"
-	notRun   = "-ERR command not run: it follows a refused MULTI, which EXEC or DISCARD ends\r\n"
-	noMulti  = "-" + unsupported("multi", ownsConnection) + "; commands are refused until EXEC or DISCARD\r\n"
 )
 
 var parseCases = []struct {
@@ -117,19 +119,14 @@ var parseCases = []struct {
 	{"QUIT\nGET a\n", []string{"close +OK\r\n"}},
 	{"POST / HTTP/1.1\r\nGET a\r\n", []string{"close "}},
 	{"Host: x\r\nGET a\r\n", []string{"close "}},
-	{"HELLO 3\n", []string{"-ERR unknown command 'HELLO', with args beginning with: '3' \r\n"}},
 	{"SELECT 0\nSELECT 1\n", []string{"+OK\r\n", "-ERR DB index is out of range\r\n"}},
 	{"COPY a b DB 1\n", []string{"-ERR DB index is out of range\r\n"}},
-	{"EVAL s 2 k\n", []string{forwarded(array("EVAL s 2 k"))}},
-	{"EVAL s 9223372036854775807 k\n", []string{forwarded(array("EVAL s 9223372036854775807 k"))}},
+	{"EVAL s 2 k\n", []string{handedOver(array("EVAL s 2 k"))}},
+	{"EVAL s 9223372036854775807 k\n", []string{handedOver(array("EVAL s 9223372036854775807 k"))}},
 	{"SORT a BY nosort GET #\n", []string{forwarded(array("SORT a BY nosort GET #"), "a")}},
 	{"SORT a GET w*\n", []string{"-" + unsupported("sort by/get pattern", "the keys it names may be on other servers") + "\r\n"}},
-	{"XREAD BLOCK 0 STREAMS a $\n", []string{"-" + unsupported("xread block", blocks) + "\r\n"}},
-	{array("XREAD block\x00x 0 STREAMS a $"), []string{"-" + unsupported("xread block", blocks) + "\r\n"}},
-	{"MULTI\nSET a 1\nPING\nEXEC\nGET a\n", []string{
-		noMulti, notRun, notRun, "-EXECABORT Transaction discarded because of previous errors.\r\n", getA,
-	}},
-	{"MULTI\nDISCARD\nGET a\nEXEC\n", []string{noMulti, "+OK\r\n", getA, "-ERR EXEC without MULTI\r\n"}},
+	{"XREAD BLOCK 0 STREAMS a $\n", []string{handedOver(array("XREAD BLOCK 0 STREAMS a $"), "a")}},
+	{array("XREAD block\x00x 0 STREAMS a $"), []string{handedOver(array("XREAD block\x00x 0 STREAMS a $"), "a")}},
 
 	// A limit is reported on sight, and the rest of that request never runs.
 	{"*3\r\n$3\r\nSET\r\n$21\r\n", []string{overSize}},

@@ -15,11 +15,10 @@ const (
 
 // Why a command is refused.
 const (
-	blocks         = "it would block a connection that clients share"
-	ownsConnection = "it needs a server connection of its own"
-	spansPool      = "it concerns every server in the pool"
-	administers    = "send it to the server itself"
-	leavesPool     = "it moves keys out of the proxy's reach"
+	sharesConnection = "it concerns a server connection, which clients share"
+	spansPool        = "it concerns every server in the pool"
+	administers      = "send it to the server itself"
+	leavesPool       = "it moves keys out of the proxy's reach"
 )
 
 // commands is all that the proxy knows of Redis and Valkey. It is an allow-list:
@@ -28,32 +27,25 @@ var commands = slices.Concat(
 	keyCommands,
 	moduleCommands,
 	localCommands,
-	refused(blocks, "blmove blmpop blpop brpop brpoplpush bzmpop bzpopmax bzpopmin wait waitaof"),
-	refused(ownsConnection, "auth client monitor unwatch watch"),
-	refused(ownsConnection, "psubscribe punsubscribe ssubscribe subscribe sunsubscribe unsubscribe"),
-	refused(spansPool, "clusterscan command dbsize flushall flushdb function info keys randomkey scan script time"),
-	refused(spansPool, "publish pubsub spublish ts.mget ts.mrange ts.mrevrange ts.queryindex"),
+	specialCommands,
+	refused(sharesConnection, "monitor wait waitaof"),
+	refused(spansPool, "ts.mget ts.mrange ts.mrevrange ts.queryindex"),
 	refused(leavesPool, "migrate move swapdb"),
-	refused(administers, `acl bgrewriteaof bgsave commandlog config debug failover hotkeys lastsave latency
-lolwut module pfdebug pfselftest psync replconf replicaof restore-asking role save shutdown
-slaveof slowlog sync trimslots`),
+	refused(administers, `acl bgrewriteaof bgsave commandlog debug failover hotkeys lastsave latency
+lolwut module pfdebug pfselftest psync replconf replicaof restore-asking save shutdown
+slaveof slowlog sync`),
 )
 
 var localCommands = []command{
 	local("ping", -1, ping),
 	local("echo", 2, echo),
 	local("select", 2, selectDatabase),
-	local("quit", -1, quit).escaping(),
-	local("reset", 1, reset).escaping(),
-	local("multi", 1, refuseTransaction),
-	local("exec", 1, execTransaction).escaping(),
-	local("discard", 1, discardTransaction).escaping(),
-	local("post", -1, dropHTTP).escaping(),
-	local("host:", -1, dropHTTP).escaping(),
+	local("quit", -1, quit),
+	local("post", -1, dropHTTP),
+	local("host:", -1, dropHTTP),
 
-	// Clients fall back to RESP2 on the words of a server that predates HELLO,
-	// and to a single address on those of one that is not in a cluster.
-	local("hello", -1, rejectUnknown),
+	// Clients fall back to a single address on the words of a server that is not
+	// in a cluster.
 	local("cluster", -2, notACluster),
 	local("asking", 1, notACluster),
 	local("readonly", 1, notACluster),
@@ -308,12 +300,4 @@ var keyCommands = []command{
 		routed("xinfo|stream", -3, secondArg, read),
 		routed("xinfo|help", 2, noKeys, read),
 	),
-
-	// Scripts, which may write whatever keys they declare
-	routed("eval", -3, countedAt(2), write),
-	routed("evalsha", -3, countedAt(2), write),
-	routed("fcall", -3, countedAt(2), write),
-	routed("eval_ro", -3, countedAt(2), read),
-	routed("evalsha_ro", -3, countedAt(2), read),
-	routed("fcall_ro", -3, countedAt(2), read),
 }

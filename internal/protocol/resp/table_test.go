@@ -14,7 +14,7 @@ import (
 // movableKeyExamples cover the commands whose keys depend on their arguments.
 var movableKeyExamples = []string{
 	"eval s 2 a b c", "evalsha s 1 a b", "eval_ro s 1 a b", "evalsha_ro s 2 a b", "fcall f 1 a b", "fcall_ro f 2 a b c",
-	"lmpop 2 a b left", "zmpop 2 a b min count 2", "sintercard 2 a b limit 1", "zintercard 2 a b limit 1",
+	"blmpop 0 2 a b left", "bzmpop 0 2 a b min", "lmpop 2 a b left", "zmpop 2 a b min count 2", "sintercard 2 a b limit 1", "zintercard 2 a b limit 1",
 	"zdiff 2 a b withscores", "zinter 2 a b weights 1 2", "zunion 1 a withscores",
 	"zdiffstore d 2 a b", "zinterstore d 2 a b aggregate max", "zunionstore d 1 a weights 2",
 	"xread count 1 streams a b 0 0", "xreadgroup group block c noack streams a b > >",
@@ -102,7 +102,7 @@ func TestTableAgreesWithServer(t *testing.T) {
 		if writes := has("write") || slices.Contains(scripts, ours.Name); ours.Is(protocol.Write) != writes {
 			t.Errorf("%s: Write should be %v", ours.Name, writes)
 		}
-		if has("admin") || has("pubsub") || has("blocking") && !strings.HasPrefix(ours.Name, "xread") {
+		if ours.action == protocol.Forward && (has("admin") || has("pubsub") || has("blocking") && !strings.HasPrefix(ours.Name, "xread")) {
 			t.Errorf("%s is forwarded despite its flags %v", ours.Name, theirs.flags)
 		}
 		if ours.Is(protocol.Repeatable) && (!has("readonly") || theirs.last != 1 && ours.Name != "mget") {
@@ -121,7 +121,10 @@ func TestTableAgreesWithServer(t *testing.T) {
 		for _, example := range examples {
 			want := texts(server.Do(strings.Fields("COMMAND GETKEYS " + example)...))
 			req := parse(codec, array(example))
-			if req.Action != protocol.Forward || fmt.Sprintf("%q", req.Keys) != fmt.Sprintf("%q", want) {
+			if strings.Contains(example, "subscribe") || strings.Contains(example, "publish") {
+				want = nil // a channel is no key
+			}
+			if req.Action != ours.action || fmt.Sprintf("%q", req.Keys) != fmt.Sprintf("%q", want) {
 				t.Errorf("%s: keys %q and reply %q, want keys %q", example, req.Keys, req.Reply, want)
 			}
 		}

@@ -1,0 +1,65 @@
+package commands
+
+import (
+	"bytes"
+
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/stage"
+)
+
+// place is one server of the table in force.
+type place struct {
+	pool  *routing.Pool
+	index int
+}
+
+// places lists every server that can hold one of the client's keys, always in
+// the same order for one table.
+func (c *Client) places() (all []place) {
+	for _, pool := range c.Home().Reach() {
+		for index := range pool.Servers {
+			all = append(all, place{pool, index})
+		}
+	}
+	return all
+}
+
+// broadcast sends one request to each server, and gives done their results, in
+// the same order, to keep. RESP replies come in RESP2.
+func (c *Client) broadcast(servers []place, wire []byte, shape protocol.Shape, done func([]stage.Result)) {
+	results, pending := make([]stage.Result, len(servers)), len(servers)
+	for i, at := range servers {
+		c.Env().Server(at.pool, at.index).Send(c.Client(), wire, shape, func(result stage.Result) {
+			result.Reply = bytes.Clone(result.Reply)
+			results[i] = result
+			if pending--; pending == 0 {
+				done(results)
+			}
+		})
+	}
+}
+
+// alone gives a command the session to itself: start runs once nothing is in
+// flight, and must lead to finish.
+func (c *Client) alone(start func()) Outcome {
+	if !c.Idle() {
+		return Wait
+	}
+	c.Suspend()
+	start()
+	return Done
+}
+
+// finish answers a command that ran alone.
+func (c *Client) finish(result stage.Result) {
+	switch {
+	case result.Err != nil:
+		c.Refuse(c.Codec().AppendError(nil, protocol.ServerError, result.Err.Message))
+	case result.Failed:
+		c.Refuse(result.Reply)
+	default:
+		c.Answer(result.Reply)
+	}
+	c.Resume()
+}
