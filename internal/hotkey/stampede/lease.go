@@ -103,12 +103,12 @@ func (q *queue) startRound() {
 				return
 			}
 			if found == won {
-				q.loop.holders.add(grant{batch[0].op.Client, q.lease.name, ends})
+				q.loop.holders.add(grant{batch[0].op.Client.Account, q.lease.name, ends})
 			}
 			staying := batch[:0]
 			for _, w := range batch {
 				switch {
-				case !over && q.loop.holders.has(grant{w.op.Client, q.lease.name, ends}):
+				case !over && q.loop.holders.has(grant{w.op.Client.Account, q.lease.name, ends}):
 					q.answer(w, granted, q.miss)
 				case over || sent >= w.deadline:
 					q.answer(w, expired, q.miss)

@@ -8,6 +8,7 @@ import (
 	"strconv"
 	"time"
 
+	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
@@ -114,7 +115,7 @@ func (r record) send(request []byte, done stage.Done) {
 type holders [1024]uint64
 
 type grant struct {
-	client stage.Client
+	client pool.Account
 	record string
 	ends   stamp
 }
