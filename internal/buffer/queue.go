@@ -12,10 +12,15 @@ type Queue struct {
 	arena      *Arena
 	head, tail *chunk
 	length     int
+	minChunk   int
 }
 
 // NewQueue returns an empty queue that draws on the arena.
 func (a *Arena) NewQueue() Queue { return Queue{arena: a} }
+
+// NewSendQueue returns a queue with room for a whole pipeline in one chunk, which
+// the kernel takes faster than several.
+func (a *Arena) NewSendQueue() Queue { return Queue{arena: a, minChunk: chunkSizes[1]} }
 
 // Len is the number of bytes queued.
 func (q *Queue) Len() int { return q.length }
@@ -26,7 +31,7 @@ func (q *Queue) Append(p []byte) {
 	for len(p) > 0 {
 		c := q.tail
 		if c == nil || len(c.data) == cap(c.data) {
-			c = q.arena.take(min(q.length, maxQueueChunk))
+			c = q.arena.take(min(max(q.length, q.minChunk), maxQueueChunk))
 			q.link(c)
 		}
 		used := len(c.data)

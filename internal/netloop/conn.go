@@ -70,7 +70,7 @@ type Conn struct {
 
 // Attach puts a socket under the loop. On failure the socket is closed.
 func (l *Loop) Attach(socket *Socket, handler Handler) (*Conn, error) {
-	c := &Conn{Out: l.Arena.NewQueue(), in: l.Arena.NewSpan(), loop: l, transport: socket, handler: handler}
+	c := &Conn{Out: l.Arena.NewSendQueue(), in: l.Arena.NewSpan(), loop: l, transport: socket, handler: handler}
 	if err := l.poller.watch(socket, c); err != nil {
 		socket.Close()
 		return nil, err

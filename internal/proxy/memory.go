@@ -60,6 +60,7 @@ func (w *worker) newRequest() *request {
 func (w *worker) recycle(r *request) {
 	r.reply.Reset()
 	r.session, r.next, r.failure, r.failed, r.finished = nil, nil, nil, false, false
+	r.endsBatch = false
 	r.via, r.whole.call.Account, r.whole.server = nil, nil, nil
 	if cap(r.order)+cap(r.guarded) <= maxKeptKeys {
 		w.spare.requests.give(r)

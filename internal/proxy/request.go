@@ -19,12 +19,13 @@ type request struct {
 	stats   *poolCounters
 	since   time.Duration
 
-	pending  int         // parts not yet answered
-	failure  *pool.Error // the first that any part met
-	failed   bool        // a part's reply is an error
-	silent   bool        // the backend's reply is not for the client
-	finished bool
-	reply    buffer.Queue // kept here until earlier requests have finished
+	pending   int         // parts not yet answered
+	failure   *pool.Error // the first that any part met
+	failed    bool        // a part's reply is an error
+	silent    bool        // the backend's reply is not for the client
+	endsBatch bool        // the last of the requests that came in one read
+	finished  bool
+	reply     buffer.Queue // kept here until earlier requests have finished
 
 	guarded []uint64 // hashes of the keys that stages claimed
 

@@ -13,9 +13,9 @@ import (
 )
 
 const (
-	// Replies wait for the rest of their pipeline, to share one send, but for no
-	// longer than maxReplyDelay and only while there are few.
-	maxReplyDelay = time.Millisecond
+	// Requests that came in one read are answered in one send, unless a slow
+	// backend would hold the rest up for maxReplyDelay, or there is much to send.
+	maxReplyDelay = 10 * time.Millisecond
 	eagerSendSize = 32 << 10
 )
 
@@ -90,6 +90,9 @@ func (s *session) Receive(in []byte) (consumed int) {
 	if !s.flow.stalled {
 		s.flow.stalledAt, s.flow.heldSince = 0, 0
 	}
+	if s.tail != nil && (!s.flow.stalled || s.flow.blocked) {
+		s.tail.endsBatch = true
+	}
 	if s.flow.stranger && len(in)-consumed > strangerBudget && !s.ending {
 		s.answer(s.errorReply(protocol.ClientError, "too much input before authentication"))
 		s.Close("it sent too much before it authenticated")
@@ -108,9 +111,11 @@ func (s *session) Receive(in []byte) (consumed int) {
 // deliver passes finished replies to the socket, in order, and decides whether
 // to send them yet, to read on, or to close.
 func (s *session) deliver() {
+	batchEnded := false
 	for r := s.head; r != nil && r.finished; r = s.head {
 		s.head = r.next
 		s.queued--
+		batchEnded = batchEnded || r.endsBatch
 		s.flow.held -= r.reply.Len()
 		if !s.dropped {
 			s.conn.Out.Move(&r.reply, r.reply.Len())
@@ -125,7 +130,7 @@ func (s *session) deliver() {
 	}
 	switch unsent := s.conn.Out.Len(); {
 	case unsent == 0:
-	case s.head == nil || unsent >= eagerSendSize:
+	case s.head == nil || batchEnded || unsent >= eagerSendSize:
 		s.send()
 	case s.sendBy == 0:
 		s.sendBy = s.worker.loop.Now() + maxReplyDelay
