@@ -50,7 +50,7 @@ type Session interface {
 	Close(cause string)
 
 	// Forward routes req like a plain request. With via, it runs as a claimed
-	// request does, through via and then the stages. After false nothing has
+	// request does, through via and then the stages, and must not be one that splits. After false nothing has
 	// happened, and the handler must return Wait having changed nothing.
 	Forward(req *protocol.Request, via Via) bool
 

@@ -10,9 +10,7 @@ import (
 // Call is one request to a backend. Its sender embeds it, so sending allocates
 // nothing, and may reuse it once To has been told the outcome.
 type Call struct {
-	// Exchange says what reply to expect, and afterwards what it held.
-	Exchange protocol.Exchange
-	// Prelude is how many replies to drop before that one.
+	// Prelude is how many replies to drop before the one that counts.
 	Prelude int
 	// To hears the outcome exactly once, and never from within Send.
 	To Receiver
@@ -24,6 +22,9 @@ type Call struct {
 
 	queuedAt time.Duration
 	next     *Call
+
+	// Exchange says what reply to expect, and afterwards what it held.
+	Exchange protocol.Exchange
 }
 
 // Receiver hears how a call ended.

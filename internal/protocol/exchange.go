@@ -18,18 +18,20 @@ const (
 // scan has come, and what it found. It is reused, so its slices keep their
 // capacity.
 type Exchange struct {
-	Shape Shape
-	Keys  int    // keys asked for; Items and NamedItems only
-	Names []byte // those keys, each followed by a space; NamedItems only
+	Shape  Shape
+	Failed bool // the reply is an error, and has no items
+	Keys   int  // keys asked for; Items and NamedItems only
 
 	Progress ScanState
 
-	Failed bool  // the reply is an error, and has no items
 	Hits   int   // values found
 	Misses int   // keys or fields not found
 	Count  int64 // the value of an integer reply
-	Head   int   // bytes before the first item
-	Sizes  []int // bytes of each key's item; zero for a miss that is left out
+
+	// The rest is left untouched from one Single to the next.
+	Head  int    // bytes before the first item
+	Sizes []int  // bytes of each key's item; zero for a miss that is left out
+	Names []byte // the keys asked for, each followed by a space; NamedItems only
 }
 
 // ScanState is a scanner's place in an unfinished reply.
@@ -43,7 +45,10 @@ type ScanState struct {
 
 // Expect readies the exchange for a reply of the given shape.
 func (x *Exchange) Expect(shape Shape) {
-	*x = Exchange{Shape: shape, Names: x.Names[:0], Sizes: x.Sizes[:0]}
+	if x.Shape != Single {
+		x.Head, x.Sizes, x.Names = 0, x.Sizes[:0], x.Names[:0]
+	}
+	x.Shape, x.Failed, x.Keys, x.Progress, x.Hits, x.Misses, x.Count = shape, false, 0, ScanState{}, 0, 0, 0
 }
 
 // AddKey notes the next key that the request asks for.

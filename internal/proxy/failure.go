@@ -15,6 +15,7 @@ type writtenKeys struct {
 
 func (p *part) remember(key []byte) {
 	if p.server.pool.witness != nil && !p.claimed && p.request.command.Is(protocol.Write) {
+		p.watched = true
 		p.written.bytes = append(p.written.bytes, key...)
 		p.written.ends = append(p.written.ends, len(p.written.bytes))
 	}
@@ -29,6 +30,7 @@ func (p *part) settleWrite(err *pool.Error) {
 			start = end
 		}
 	}
+	p.watched = false
 	p.written = writtenKeys{p.written.bytes[:0], p.written.ends[:0]}
 	if cap(p.written.bytes) > maxKeptKeyBytes {
 		p.written = writtenKeys{}

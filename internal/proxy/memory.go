@@ -61,10 +61,16 @@ func (w *worker) recycle(r *request) {
 	r.reply.Reset()
 	r.session, r.next, r.failure, r.failed, r.finished = nil, nil, nil, false, false
 	r.endsBatch = false
-	r.via, r.whole.call.Account, r.whole.server = nil, nil, nil
-	if cap(r.order)+cap(r.guarded) <= maxKeptKeys {
-		w.spare.requests.give(r)
+	r.whole.call.Account, r.whole.server = nil, nil
+	w.spare.requests.give(r)
+}
+
+// emptied keeps a list's room for reuse, unless a huge request grew it.
+func emptied[T *part | int32 | uint64](list []T) []T {
+	if cap(list) > maxKeptKeys {
+		return nil
 	}
+	return list[:0]
 }
 
 func (w *worker) newPart() *part {
@@ -75,9 +81,11 @@ func (w *worker) newPart() *part {
 
 func (w *worker) recyclePart(p *part) {
 	p.reply.Reset()
-	p.settleWrite(nil)
+	if p.watched {
+		p.settleWrite(nil)
+	}
 	p.request, p.server, p.call.Account = nil, nil, nil
-	p.positions, p.samples, p.merged = p.positions[:0], p.samples[:0], 0
+	p.positions, p.samples, p.sampled, p.merged = p.positions[:0], p.samples[:0], false, 0
 	if cap(p.positions) <= maxKeptKeys {
 		w.spare.parts.give(p)
 	}

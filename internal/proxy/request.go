@@ -4,48 +4,52 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/buffer"
-	"github.com/cacheproxy/cacheproxy/internal/commands"
 	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
-// request is a client's place in line for one reply.
+// request is a client's place in line for one reply. With hundreds in flight,
+// cache misses are most of what one costs outside the kernel. So here and in part,
+// what a plain request uses comes first, and a flag says when the rest is in use.
 type request struct {
 	session *session
 	next    *request
 	command *protocol.Command
-	via     commands.Via
 	stats   *poolCounters
 	since   time.Duration
 
-	pending   int         // parts not yet answered
 	failure   *pool.Error // the first that any part met
+	pending   int         // parts not yet answered
 	failed    bool        // a part's reply is an error
 	silent    bool        // the backend's reply is not for the client
 	endsBatch bool        // the last of the requests that came in one read
 	finished  bool
+	split     bool         // it has parts
+	guarding  bool         // it has guarded
 	reply     buffer.Queue // kept here until earlier requests have finished
 
-	guarded []uint64 // hashes of the keys that stages claimed
+	whole part // the only part, unless the request is split
 
-	whole part    // the only part, unless the request is split
-	parts []*part // otherwise, one for each server
-	order []int32 // and for each key, the index of its part
-
+	parts   []*part  // one for each server
+	order   []int32  // for each key, the index of its part
 	unsent  [][]byte // the requests of the last parts, while they are paced
 	sending bool     // inside sendPaced
+	guarded []uint64 // hashes of the keys that stages claimed
 }
 
 // part is what one server is asked for a request.
 type part struct {
-	call     pool.Call
-	request  *request
-	server   *serverRoute
-	claimed  bool
-	written  writtenKeys
-	samples  []sample
+	request *request
+	server  *serverRoute
+	claimed bool
+	sampled bool // it has samples
+	watched bool // it has written
+	call    pool.Call
+
 	onResult stage.Done // receiveResult, bound once
+	samples  []sample
+	written  writtenKeys
 
 	// Only for a split request:
 	index     int32
@@ -71,7 +75,6 @@ func (s *session) enqueue() *request {
 func (s *session) begin(req *protocol.Request, to *poolRoutes) *request {
 	r := s.enqueue()
 	r.command, r.stats, r.since = req.Command, to.stats, s.worker.loop.Now()
-	r.via = s.via
 	r.silent = req.Quiet || len(req.Reply) > 0
 	if r.silent && !req.Quiet {
 		r.hold(req.Reply)
@@ -128,7 +131,7 @@ func (p *part) Receive(reply pool.Reply) {
 	values := p.values()
 	s.flow.awaited -= values
 	s.flow.window = min(s.flow.window+values, maxWindow)
-	if len(p.written.ends) > 0 {
+	if p.watched {
 		p.settleWrite(reply.Err)
 	}
 	if reply.Err != nil {
@@ -145,7 +148,7 @@ func (p *part) Receive(reply pool.Reply) {
 		p.server.pool.stats.hits += uint64(exchange.Hits)
 		p.server.pool.stats.misses += uint64(exchange.Misses)
 	}
-	if len(p.samples) > 0 {
+	if p.sampled {
 		p.weighSamples(reply)
 	}
 	if reply.Err == nil && !r.silent && !s.dropped {
@@ -179,13 +182,13 @@ func (r *request) finish() {
 	case r.silent || s.dropped:
 	case r.failure != nil:
 		r.hold(s.errorReply(protocol.ServerError, r.failure.Message))
-	case len(r.parts) > 0:
+	case r.split:
 		r.merge()
 	}
-	if len(r.parts) > 0 {
+	if r.split {
 		r.releaseParts()
 	}
-	if len(r.guarded) > 0 {
+	if r.guarding {
 		r.releaseGuards()
 	}
 	r.finished = true

@@ -32,7 +32,7 @@ func (p *part) takeSample(key []byte, item int) {
 	ticket, skip := bound.sampler.Sample(bound.routes.Now(), key, write)
 	bound.stats.untilSample = skip
 	if !write {
-		p.samples = append(p.samples, sample{ticket, item})
+		p.sampled, p.samples = true, append(p.samples, sample{ticket, item})
 	}
 }
 
@@ -45,5 +45,5 @@ func (p *part) weighSamples(reply pool.Reply) {
 		}
 		p.server.pool.sampler.Weigh(s.ticket, size)
 	}
-	p.samples = p.samples[:0]
+	p.sampled, p.samples = false, p.samples[:0]
 }

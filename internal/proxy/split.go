@@ -108,7 +108,7 @@ func (r *request) partFor(server *serverRoute, open *part, maxKeys int) *part {
 	p := r.session.worker.newPart()
 	p.prepare(r, server, nil)
 	p.index = int32(len(r.parts))
-	r.parts = append(r.parts, p)
+	r.split, r.parts = true, append(r.parts, p)
 	return p
 }
 
@@ -163,5 +163,5 @@ func (r *request) releaseParts() {
 		s.worker.recyclePart(p)
 		r.parts[i] = nil
 	}
-	r.parts, r.order = r.parts[:0], r.order[:0]
+	r.split, r.parts, r.order = false, emptied(r.parts), emptied(r.order)
 }

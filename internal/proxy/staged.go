@@ -112,7 +112,7 @@ func (r *request) guard(key []byte) {
 	s := r.session
 	id := s.guardKey(key)
 	s.worker.guards[id] = guard{holders: s.worker.guards[id].holders + 1, written: r.command.Is(protocol.Write)}
-	r.guarded = append(r.guarded, id.hash)
+	r.guarding, r.guarded = true, append(r.guarded, id.hash)
 	s.guards++
 }
 
@@ -129,7 +129,7 @@ func (r *request) releaseGuards() {
 		}
 	}
 	s.guards -= len(r.guarded)
-	r.guarded = r.guarded[:0]
+	r.guarding, r.guarded = false, emptied(r.guarded)
 }
 
 // runStages sends a part down its pool's chain.
@@ -139,8 +139,8 @@ func (p *part) runStages(req *protocol.Request, wire []byte) {
 		p.onResult = p.receiveResult
 	}
 	op := s.worker.opFor(s.routeTo(p.server), s.Client(), req, wire)
-	if p.request.via != nil {
-		p.request.via(op, p.server.pool.chain, p.onResult)
+	if s.via != nil {
+		s.via(op, p.server.pool.chain, p.onResult)
 	} else {
 		p.server.pool.chain.Handle(op, p.onResult)
 	}
