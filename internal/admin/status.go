@@ -30,10 +30,51 @@ type Status struct {
 	Plan     plan.Generation `json:"plan"`
 	Pools    []Pool          `json:"pools"`
 
+	Outages []plan.Outage `json:"outages"`
+	Reshard *Reshard      `json:"reshard,omitempty"`
+
 	Leader  string        `json:"leader"`
 	Members []plan.Member `json:"members"`
 	// FleetError says why Leader and Members are unknown.
 	FleetError string `json:"fleet_error,omitempty"`
+}
+
+// Reshard is a move of keys under way.
+type Reshard struct {
+	Phase        plan.Phase `json:"phase"`
+	Since        time.Time  `json:"since"`
+	FromRevision int64      `json:"from_revision"`
+	ToRevision   int64      `json:"to_revision"`
+	Abandoned    []string   `json:"abandoned,omitempty"`
+	// Progress is that of the phase's sweep.
+	Progress plan.ReshardReport `json:"progress"`
+}
+
+// DescribeReshard returns nil if no keys are moving.
+func DescribeReshard(p *plan.Plan, members []plan.Member) *Reshard {
+	if p == nil || p.Reshard == nil {
+		return nil
+	}
+	r := p.Reshard
+	out := &Reshard{Phase: r.Phase, Since: r.Since, FromRevision: r.From, ToRevision: r.To, Abandoned: r.Abandoned}
+	for i := range members {
+		if report := members[i].Reshard; report.Sweep == r.Sweep.ID {
+			out.Progress = report
+		}
+	}
+	return out
+}
+
+// DescribeOutages leaves out the names of keys.
+func DescribeOutages(p *plan.Plan) []plan.Outage {
+	outages := []plan.Outage{}
+	if p != nil {
+		for _, outage := range p.Outages {
+			outage.Bequests = nil
+			outages = append(outages, outage)
+		}
+	}
+	return outages
 }
 
 // Pool is a pool of the table in force.
@@ -61,7 +102,9 @@ func (o Options) serveStatus(w http.ResponseWriter, r *http.Request) {
 	status.Leader, status.Members = survey.Leader, append([]plan.Member{}, survey.Members...)
 	for i := range status.Members {
 		status.Members[i].Reports = nil // /v1/hotkeys has their sum
+		status.Members[i].Failover.Outages = nil
 	}
+	status.Outages, status.Reshard = DescribeOutages(state.Plan), DescribeReshard(state.Plan, survey.Members)
 	status.Settled = survey.Settled() && survey.Plan.Generation == status.Plan
 	if err != nil {
 		status.FleetError = err.Error()
