@@ -25,14 +25,16 @@ func echo(c *Codec, req *protocol.Request) {
 	c.answer(req, redcon.AppendBulk(c.reply[:0], req.Args[1]))
 }
 
+func agree(c *Codec, req *protocol.Request) { c.answer(req, redcon.AppendOK(c.reply[:0])) }
+
 func quit(c *Codec, req *protocol.Request) {
-	c.answer(req, redcon.AppendOK(c.reply[:0]))
+	agree(c, req)
 	req.Action = protocol.Close
 }
 
 func selectDatabase(c *Codec, req *protocol.Request) {
 	if !c.rejectDatabase(req, req.Args[1]) {
-		c.answer(req, redcon.AppendOK(c.reply[:0]))
+		agree(c, req)
 	}
 }
 

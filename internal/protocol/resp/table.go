@@ -48,8 +48,10 @@ var localCommands = []command{
 	// in a cluster.
 	local("cluster", -2, notACluster),
 	local("asking", 1, notACluster),
-	local("readonly", 1, notACluster),
-	local("readwrite", 1, notACluster),
+
+	// Every server is a primary, so both modes are the same.
+	local("readonly", 1, agree),
+	local("readwrite", 1, agree),
 }
 
 var notACluster = rejectWith("ERR This instance has cluster support disabled")
