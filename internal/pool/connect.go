@@ -19,12 +19,13 @@ type Target struct {
 	Network, Address string
 	Protocol         protocol.Name
 	RESP3            bool
+	Access           routing.Access
 }
 
 // TargetOf describes the server at an index of a pool.
 func TargetOf(pool *routing.Pool, index int) Target {
 	server := pool.Servers[index]
-	target := Target{Pool: pool.Name, Server: server.Name, Protocol: pool.Protocol}
+	target := Target{Pool: pool.Name, Server: server.Name, Protocol: pool.Protocol, Access: pool.Access}
 	target.Network, target.Address = routing.SplitAddress(server.Address)
 	return target
 }
@@ -47,11 +48,8 @@ func connect(ctx context.Context, resolver Resolver, target Target) (net.Conn, n
 	if err != nil {
 		return nil, peer, err
 	}
-	if err := handshake(conn, target); err != nil {
-		_ = conn.Close()
-		return nil, peer, err
-	}
-	return conn, peer, nil
+	conn, err = handshake(ctx, conn, target)
+	return conn, peer, err
 }
 
 func reach(ctx context.Context, resolver Resolver, target Target) (net.Conn, netip.Addr, error) {

@@ -30,7 +30,7 @@ func checkAliases(ctx context.Context, change *routing.Change) error {
 		}
 		for _, socket := range resolve(ctx, node.Address) {
 			for _, source := range sources[socket] {
-				if source != node {
+				if source != node && source.Database == node.Database {
 					return fmt.Errorf("%s and %s are one server; to change only an address, keep the name", source.Old, node.New)
 				}
 			}

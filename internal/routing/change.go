@@ -26,11 +26,13 @@ func (p Place) String() string {
 	return fmt.Sprintf("server %q (%s) of pool %q", server.Name, server.Address, p.Pool.Name)
 }
 
-// A Node is one server process, whatever names and pools the two tables give
-// it. A name that stays in its pool is the same node at any address.
+// A Node is one database of one server process, whatever names and pools the
+// two tables give it. A name that stays in its pool is the same node at any
+// address, unless the pool changes its database.
 type Node struct {
 	Address  string // in the new table, if it is there
 	Protocol protocol.Name
+	Database int
 	Old, New Place
 	// Source and Destination say whether keys may have to move from it, and to it.
 	Source, Destination bool
@@ -105,7 +107,9 @@ func (c *Change) noteStandIns() {
 			continue
 		}
 		if from, to := pool.Failover.Pool, c.New.Pool(pool.Failover.Pool.Name); to != nil {
-			same := func(i, j int) bool { return from.Servers[i].Name == to.Servers[j].Name }
+			same := func(i, j int) bool {
+				return from.Servers[i].Name == to.Servers[j].Name && from.Access.Database == to.Access.Database
+			}
 			c.affected[from.Name] = !shiftBetween(from, to, same).empty()
 		}
 	}
@@ -143,7 +147,7 @@ func (c *Change) nodesOf(pool *Pool) []*Node {
 	if c.nodes[pool] != nil {
 		return c.nodes[pool]
 	}
-	successor := c.New.Pool(pool.Name)
+	successor, database := c.New.Pool(pool.Name), pool.Access.Database
 	for i, server := range pool.Servers {
 		var before, after Place
 		address := server.Address
@@ -151,13 +155,15 @@ func (c *Change) nodesOf(pool *Pool) []*Node {
 			after = Place{pool, i}
 		} else {
 			before = Place{pool, i}
-			if j := successor.serverNamed(server.Name); j >= 0 && successor.Protocol == pool.Protocol {
+			if j := successor.serverNamed(server.Name); j >= 0 && successor.Protocol == pool.Protocol && successor.Access.Database == database {
 				after, address = Place{successor, j}, successor.Servers[j].Address
 			}
 		}
-		n := slices.IndexFunc(c.Nodes, func(n *Node) bool { return n.Address == address && n.Protocol == pool.Protocol })
+		n := slices.IndexFunc(c.Nodes, func(n *Node) bool {
+			return n.Address == address && n.Protocol == pool.Protocol && n.Database == database
+		})
 		if n < 0 {
-			n, c.Nodes = len(c.Nodes), append(c.Nodes, &Node{Address: address, Protocol: pool.Protocol})
+			n, c.Nodes = len(c.Nodes), append(c.Nodes, &Node{Address: address, Protocol: pool.Protocol, Database: database})
 		}
 		node := c.Nodes[n]
 		node.Old, node.New = cmp.Or(node.Old, before), cmp.Or(node.New, after)
@@ -209,7 +215,7 @@ func (c *Change) checkAddresses() error {
 	for _, pool := range c.Old.Pools {
 		for i, node := range c.nodes[pool] {
 			was := Place{pool, i}
-			taken := func(other *Node) bool { return other.Address == was.Address() }
+			taken := func(other *Node) bool { return other.Address == was.Address() && other.Database == node.Database }
 			if was.Address() != node.Old.Address() || was.Address() != node.Address && slices.ContainsFunc(c.Nodes, taken) {
 				return fmt.Errorf("an address of %s passes to another name in an edit that also moves keys; make these two edits", was)
 			}

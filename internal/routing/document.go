@@ -38,6 +38,7 @@ type poolSpec struct {
 	Reshard     ReshardMode       `yaml:"reshard" oneof:"move swap"`
 	Strays      Strays            `yaml:"strays" oneof:"refuse delete"`
 	ReshardRate int               `yaml:"reshard_rate" default:"20000" min:"1" max:"10000000"`
+	accessSpec
 }
 
 type serverSpec struct {
@@ -99,6 +100,9 @@ func newPool(name string, spec poolSpec, at yamlfile.Position) (*Pool, error) {
 	}
 	var err error
 	if pool.Servers, err = newServers(spec, at.Key("servers")); err != nil {
+		return nil, err
+	}
+	if pool.Access, err = spec.access(spec.Protocol, pool.Servers, at); err != nil {
 		return nil, err
 	}
 	if pool.placer, err = newPlacer(spec, pool.Servers, at.Key("servers")); err != nil {

@@ -38,6 +38,7 @@ type Pool struct {
 	Placement   Placement
 	Timeout     time.Duration // for each request
 	Servers     []Server      // in the document's order
+	Access      Access
 	HotKeys     HotKeys
 	NearCache   *NearCache // nil if off
 	Stampede    Stampede

@@ -56,16 +56,17 @@ func decodeStruct(at Position, out reflect.Value) error {
 	if err := refuseUnknownKeys(at, out.Type()); err != nil {
 		return err
 	}
-	for field, value := range out.Fields() {
+	for _, field := range reflect.VisibleFields(out.Type()) {
 		name, isKey := field.Tag.Lookup("yaml")
 		if !isKey {
 			continue
 		}
 		var err error
+		value := out.FieldByIndex(field.Index)
 		switch entry := at.Key(name); {
 		case entry.Present():
 			err = decode(entry, value, field.Tag)
-		case field.Tag.Get("required") != "":
+		case field.Tag.Get("required") != "", field.Tag.Get("notnull") != "" && entry.node != nil:
 			err = entry.Errorf("a value is required")
 		case field.Tag.Get("default") != "":
 			err = setScalar(value, field.Tag.Get("default"), field.Tag)
@@ -84,7 +85,7 @@ func refuseUnknownKeys(at Position, section reflect.Type) error {
 		return nil
 	}
 	var known []string
-	for field := range section.Fields() {
+	for _, field := range reflect.VisibleFields(section) {
 		if name, isKey := field.Tag.Lookup("yaml"); isKey {
 			known = append(known, name)
 		}

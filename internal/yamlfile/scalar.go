@@ -18,6 +18,8 @@ func setScalar(out reflect.Value, text string, tag reflect.StructTag) error {
 	switch {
 	case out.Kind() == reflect.String:
 		return setString(out, text, tag)
+	case out.Kind() == reflect.Bool:
+		return setBool(out, text)
 	case out.Type() == reflect.TypeFor[time.Duration]():
 		return setNumber(out, text, tag, parseDuration)
 	case tag.Get("unit") == "bytes":
@@ -35,6 +37,18 @@ func setString(out reflect.Value, text string, tag reflect.StructTag) error {
 		text = choice
 	}
 	out.SetString(text)
+	return nil
+}
+
+func setBool(out reflect.Value, text string) error {
+	switch strings.ToLower(strings.TrimSpace(text)) {
+	case "true", "yes", "on":
+		out.SetBool(true)
+	case "false", "no", "off":
+		out.SetBool(false)
+	default:
+		return fmt.Errorf("%s is not true or false", quote(text))
+	}
 	return nil
 }
 

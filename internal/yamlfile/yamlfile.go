@@ -5,14 +5,15 @@
 //
 //	yaml:"name"       the key; fields without one are left alone
 //	required:"true"   the key must be there
+//	notnull:"true"    the key may be absent, but not there with no value
 //	default:"1s"      the value when the key is absent or null
 //	min:"1" max:"9"   bounds on a number, duration or size
 //	oneof:"a b"       the choices for a string, matched in any letter case
 //	unit:"bytes"      an integer that may be written as 64MiB
 //
-// Fields may be strings, integers, time.Durations, structs, pointers, slices
-// and maps with string keys. Checks that tags cannot express get their line
-// from a Position.
+// Fields may be strings, booleans, integers, time.Durations, structs, pointers,
+// slices and maps with string keys. An embedded struct lends its keys. Checks
+// that tags cannot express get their line from a Position.
 package yamlfile
 
 import (

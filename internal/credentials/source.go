@@ -1,0 +1,176 @@
+// Package credentials keeps the certificates and passwords that settings name,
+// and follows their files. The files belong to the host, so the process has one
+// set of them. No error or log line holds their contents.
+package credentials
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"io"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"go.uber.org/zap"
+)
+
+const (
+	pollInterval = 250 * time.Millisecond
+	maxFileSize  = 4 << 20
+	// maxSources counts all that a process has used since it started.
+	maxSources = 16384
+)
+
+// A Source is a value made from files.
+type Source[T any] struct {
+	paths []string // an empty one stands for a file that is not set
+	parse func(files [][]byte) (T, error)
+	value atomic.Pointer[T]
+
+	// inForce, pending and reported belong to Watch.
+	inForce, pending reading
+	reported         bool
+}
+
+// Current returns the newest good value. It takes no lock and does no I/O.
+func (s *Source[T]) Current() T { return *s.value.Load() }
+
+type reading struct {
+	files [][]byte
+	err   error
+}
+
+func (r reading) equal(other reading) bool {
+	return slices.EqualFunc(r.files, other.files, bytes.Equal) && (r.err == nil) == (other.err == nil)
+}
+
+func (s *Source[T]) read() (r reading) {
+	r.files = make([][]byte, len(s.paths))
+	for i, path := range s.paths {
+		if path != "" && r.err == nil {
+			r.files[i], r.err = readFile(path)
+		}
+	}
+	return r
+}
+
+func readFile(path string) ([]byte, error) {
+	// Opening a pipe could block for ever.
+	if info, err := os.Stat(path); err != nil {
+		return nil, err
+	} else if !info.Mode().IsRegular() || info.Size() > maxFileSize {
+		return nil, fmt.Errorf("%s is not a regular file of up to 4 MiB", path)
+	}
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	return io.ReadAll(io.LimitReader(file, maxFileSize))
+}
+
+func (s *Source[T]) adopt(r reading) error {
+	if r.err != nil {
+		return r.err
+	}
+	value, err := s.parse(r.files)
+	if err == nil {
+		s.inForce = r
+		s.value.Store(&value)
+	}
+	return err
+}
+
+// refresh takes a change once it has held for two polls, since half of a
+// password being written in place is a password too.
+func (s *Source[T]) refresh(log *zap.Logger) {
+	r := s.read()
+	if !r.equal(s.pending) {
+		s.pending, s.reported = r, false
+		return
+	}
+	if s.reported || r.equal(s.inForce) {
+		return
+	}
+	s.reported = true
+	files := zap.Strings("files", slices.DeleteFunc(slices.Clone(s.paths), func(path string) bool { return path == "" }))
+	if err := s.adopt(r); err != nil {
+		log.Error("cannot reload credentials; the old ones stay in force", files, zap.Error(err))
+	} else {
+		log.Info("credentials reloaded", files)
+	}
+}
+
+type refresher interface{ refresh(log *zap.Logger) }
+
+var registry = struct {
+	sync.Mutex
+	directory string
+	sources   map[string]refresher
+}{sources: map[string]refresher{}}
+
+// SetDirectory says where relative paths start.
+func SetDirectory(directory string) {
+	registry.Lock()
+	defer registry.Unlock()
+	registry.directory = directory
+}
+
+// open returns the one source of a kind for some files, reading them the first time.
+func open[T any](kind string, parse func([][]byte) (T, error), paths ...string) (*Source[T], error) {
+	registry.Lock()
+	defer registry.Unlock()
+	for i, path := range paths {
+		paths[i] = Anchor(registry.directory, path)
+	}
+	key := fmt.Sprintf("%q", append([]string{kind}, paths...))
+	if source, found := registry.sources[key].(*Source[T]); found {
+		return source, nil
+	}
+	if len(registry.sources) >= maxSources {
+		return nil, fmt.Errorf("more than %d sets of credentials are in use", maxSources)
+	}
+	source := &Source[T]{paths: paths, parse: parse}
+	if err := source.adopt(source.read()); err != nil {
+		return nil, err
+	}
+	registry.sources[key] = source
+	return source, nil
+}
+
+// Anchor makes a relative path start from a directory. An empty path stays empty.
+func Anchor(directory, path string) string {
+	if path == "" || filepath.IsAbs(path) {
+		return path
+	}
+	return filepath.Join(directory, path)
+}
+
+// Watch keeps every source up to date until ctx ends. It polls by name, and so
+// also sees a rename or a swapped symlink. Only one may run.
+func Watch(ctx context.Context, log *zap.Logger) {
+	poll := time.NewTicker(pollInterval)
+	defer poll.Stop()
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-poll.C:
+			refreshAll(log)
+		}
+	}
+}
+
+func refreshAll(log *zap.Logger) {
+	registry.Lock()
+	sources := slices.Collect(maps.Values(registry.sources))
+	registry.Unlock()
+	for _, source := range sources {
+		source.refresh(log)
+	}
+}

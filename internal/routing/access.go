@@ -1,0 +1,60 @@
+package routing
+
+import (
+	"slices"
+	"strings"
+
+	"github.com/cacheproxy/cacheproxy/internal/credentials"
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/yamlfile"
+)
+
+// Access is what a connection to a server needs beyond its address. It names
+// secrets and holds none. The zero Access is a plain connection to database 0.
+type Access struct {
+	Database int
+	Auth     Auth // zero if there is no AUTH
+	Secure   bool // TLS applies
+	TLS      credentials.ClientTLS
+}
+
+// Auth is a Redis login. With no username it is the default user's.
+type Auth struct {
+	Username string `yaml:"username"`
+	credentials.Secret
+}
+
+// accessSpec may be embedded in a section, or be one.
+type accessSpec struct {
+	Database int                    `yaml:"database" min:"0" max:"2147483647"`
+	Auth     *Auth                  `yaml:"auth" notnull:"true"`
+	TLS      *credentials.ClientTLS `yaml:"tls" notnull:"true"`
+}
+
+// access validates the spec for servers that speak a protocol.
+func (s accessSpec) access(name protocol.Name, servers []Server, at yamlfile.Position) (Access, error) {
+	access := Access{Database: s.Database}
+	switch {
+	case name != protocol.Redis && s.Database != 0:
+		return access, at.Key("database").Errorf("memcached has no databases")
+	case name != protocol.Redis && s.Auth != nil:
+		return access, at.Key("auth").Errorf("only redis pools take auth; for memcached, use tls with a client certificate")
+	}
+	if s.Auth != nil {
+		if access.Auth = *s.Auth; !printable(s.Auth.Username) {
+			return access, at.Key("auth").Key("username").Errorf("must be printable text")
+		}
+		if err := s.Auth.Check(at.Key("auth")); err != nil {
+			return access, err
+		}
+	}
+	if s.TLS == nil {
+		return access, nil
+	}
+	access.Secure, access.TLS = true, *s.TLS
+	hostless := func(server Server) bool { return strings.HasPrefix(server.Address, "unix:") }
+	if s.TLS.ServerName == "" && slices.ContainsFunc(servers, hostless) {
+		return access, at.Key("tls").Errorf("a unix: address has no host to check a certificate against; set server_name")
+	}
+	return access, s.TLS.Check(at.Key("tls"))
+}
