@@ -2,6 +2,7 @@ package commands
 
 import (
 	"net"
+	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/config"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
@@ -50,8 +51,9 @@ type Session interface {
 	Close(cause string)
 
 	// Forward routes req like a plain request. With via, it runs as a claimed
-	// request does, through via and then the stages, and must not be one that splits. After false nothing has
-	// happened, and the handler must return Wait having changed nothing.
+	// request does, through via and then the stages; one that splits, key by key.
+	// After false nothing has happened, and the handler must return Wait having
+	// changed nothing.
 	Forward(req *protocol.Request, via Via) bool
 
 	// Suspend keeps an idle session from starting requests until Resume.
@@ -61,6 +63,9 @@ type Session interface {
 	// plan, whole. req must stay unchanged until done. A refusal, such as for
 	// keys on different servers, comes as a failed reply.
 	Run(req *protocol.Request, client stage.Client, done stage.Done)
+
+	// Later runs task after a delay, unless cancelled. It delays no barrier.
+	Later(delay time.Duration, task func()) (cancel func())
 
 	// Borrow returns a connection to a server that nothing else uses, or an
 	// error if there are too many. It goes back by Return or by its own Close.

@@ -18,8 +18,8 @@ func (s *session) Borrow(table *routing.Pool, index int, resp3 bool) (*pool.Back
 	w, p := s.worker, s.worker.proxy
 	target := pool.TargetOf(table, index)
 	shared := w.backends[target]
-	if shared == nil {
-		return nil, &pool.Error{Failure: pool.Unavailable, Message: "the server has left the routing table"}
+	if shared == nil { // of the table that a reshard leads to or from
+		shared = w.backendFor(table, index, false)
 	}
 	target.RESP3 = resp3
 	if idle := slices.DeleteFunc(w.idlePrivate[target], (*pool.Backend).Closed); len(idle) > 0 {

@@ -4,6 +4,7 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/buffer"
+	"github.com/cacheproxy/cacheproxy/internal/commands"
 	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
@@ -31,11 +32,12 @@ type request struct {
 
 	whole part // the only part, unless the request is split
 
-	parts   []*part  // one for each server
-	order   []int32  // for each key, the index of its part
-	unsent  [][]byte // the requests of the last parts, while they are paced
-	sending bool     // inside sendPaced
-	guarded []uint64 // hashes of the keys that stages claimed
+	parts   []*part      // one for each server
+	order   []int32      // for each key, the index of its part
+	unsent  [][]byte     // the requests of the last parts, while they are paced
+	via     commands.Via // for those
+	sending bool         // inside sendPaced
+	guarded []uint64     // hashes of the keys that stages claimed
 }
 
 // part is what one server is asked for a request.

@@ -104,6 +104,12 @@ func (s *session) Forward(req *protocol.Request, via commands.Via) bool {
 	return consumed
 }
 
+func (s *session) Later(delay time.Duration, task func()) (cancel func()) {
+	loop, timer := s.worker.loop, &netloop.Timer{Fire: task}
+	loop.Schedule(timer, loop.Now()+delay)
+	return func() { loop.Cancel(timer) }
+}
+
 func (s *session) Suspend() { s.flow.suspended = true }
 
 func (s *session) Leaving() bool { return s.flow.inputEnded || s.dropped || s.worker.draining }

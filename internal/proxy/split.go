@@ -70,7 +70,7 @@ func (s *session) sendSplit(req *protocol.Request, claimed []bool) {
 		}
 	}
 	if paced {
-		s.flow.paced = r
+		s.flow.paced, r.via = r, s.via
 		r.sendPaced()
 	}
 	if cap(w.scratch) > maxKeptScratch {
@@ -94,7 +94,7 @@ func (r *request) sendPaced() {
 	r.sending = false
 	if len(r.unsent) == 0 || r.failure != nil {
 		r.pending -= len(r.unsent)
-		r.unsent, s.flow.paced = nil, nil
+		r.unsent, r.via, s.flow.paced = nil, nil, nil
 	}
 }
 

@@ -139,8 +139,12 @@ func (p *part) runStages(req *protocol.Request, wire []byte) {
 		p.onResult = p.receiveResult
 	}
 	op := s.worker.opFor(s.routeTo(p.server), s.Client(), req, wire)
-	if s.via != nil {
-		s.via(op, p.server.pool.chain, p.onResult)
+	via := s.via
+	if p.request.sending {
+		via = p.request.via
+	}
+	if via != nil {
+		via(op, p.server.pool.chain, p.onResult)
 	} else {
 		p.server.pool.chain.Handle(op, p.onResult)
 	}
