@@ -104,7 +104,7 @@ func (d *detour) forwardRedis(server stage.Server, op *stage.Op, done stage.Done
 	server.Forward(op, func(result stage.Result) { heard(result, true) })
 	head := [][]byte{[]byte("EVAL"), []byte(capScript), strconv.AppendInt(nil, int64(len(op.Keys)), 10)}
 	wire := respCommand(append(append(head, op.Keys...), strconv.AppendInt(nil, d.pool.Failover.TTL.Milliseconds(), 10)))
-	server.Send(op.Client, wire, protocol.Single, func(result stage.Result) { heard(result, result.Err != nil || result.Failed) })
+	server.Forward(d.env.Derive(op, wire), func(result stage.Result) { heard(result, result.Err != nil || result.Failed) })
 }
 
 // memcachedRequest caps every expiry time in args at limit seconds.

@@ -3,6 +3,7 @@ package proxy
 import (
 	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
@@ -45,7 +46,11 @@ func (p *part) missInstead(failed pool.Reply) pool.Reply {
 		return failed
 	}
 	codec, exchange := r.session.codec, &p.call.Exchange
-	misses := codec.AppendMisses(nil, exchange.Shape, exchange.Keys)
+	appendMisses := codec.AppendMisses
+	if r.session.resp3 {
+		appendMisses = resp.AppendRESP3Misses
+	}
+	misses := appendMisses(nil, exchange.Shape, exchange.Keys)
 	exchange.Restart()
 	_, _, _ = codec.Scan(exchange, misses) // for the sizes of the items
 	p.call.Lookup = false

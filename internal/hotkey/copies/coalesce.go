@@ -27,7 +27,7 @@ type reader struct {
 func (s *spreader) read(key *hotKey, who reader) {
 	r := key.newest
 	if r != nil && r.iteration == s.env.Iteration() && len(r.joined) < maxJoined &&
-		r.op.Route == who.op.Route && bytes.Equal(r.op.Wire, who.op.Wire) {
+		r.op.Route == who.op.Route && r.op.Client.RESP3 == who.op.Client.RESP3 && bytes.Equal(r.op.Wire, who.op.Wire) {
 		r.joined = append(r.joined, who)
 		return
 	}

@@ -107,7 +107,7 @@ func (s *spreader) Handle(op *stage.Op, done stage.Done) {
 		s.write(op, done)
 		return
 	}
-	if len(op.Keys) == 1 {
+	if op.Shareable() {
 		if key := s.keys.find(op.Keys[0]); key != nil && key.spreads(op.Command) {
 			s.read(key, reader{op, done})
 			return

@@ -105,9 +105,13 @@ func (d *redisDialect) placeholder(t token) []byte {
 	return fmt.Appendf(nil, "%c%s%d", placeholderMark, d.origin, t)
 }
 
-// question is the command without its key, or a digest of that.
+// question is the command without its key, or a digest of that. A reply in RESP3
+// is another record, since only the server knows every command's two shapes.
 func (*redisDialect) question(dst []byte, op *stage.Op) []byte {
 	start := len(dst)
+	if op.Client.RESP3 {
+		dst = append(dst, '3')
+	}
 	dst = append(dst, op.Command.Name...)
 	for _, arg := range op.Args[2:] {
 		dst = redcon.AppendBulk(dst, arg)

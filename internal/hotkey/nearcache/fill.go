@@ -41,9 +41,9 @@ type waiter struct {
 // a key that expired in between would look like one that has no expiry to keep.
 func (s *cacheStage) startFill(op *stage.Op, done stage.Done, e *entry) {
 	f, replies, asked := &fill{entry: e}, s.cache.replies, s.env.Now()
-	s.fills[string(op.Wire)] = f
+	s.fills[op.Request()] = f
 	finish := func(result stage.Result) {
-		delete(s.fills, string(op.Wire))
+		delete(s.fills, op.Request())
 		if result.Err != nil || result.Failed || op.Pool.Stampede.Lease > 0 && stampede.IsMiss(op, result) {
 			e.expires = 0
 		}

@@ -66,7 +66,7 @@ func (f *feature) Bind(env stage.Env, view *plan.View, pool *routing.Pool, next 
 	if cache == nil || len(cache.watches) == 0 {
 		return nil
 	}
-	return &cacheStage{env: env, next: next, cache: cache, watches: cache.watches, fills: map[string]*fill{}}
+	return &cacheStage{env: env, next: next, cache: cache, watches: cache.watches, fills: map[stage.Request]*fill{}}
 }
 
 // follow moves all pools to a new plan at once, since one that has left the

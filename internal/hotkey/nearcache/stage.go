@@ -11,7 +11,7 @@ type cacheStage struct {
 	next    stage.Handler
 	cache   *poolCache
 	watches map[string]*watch
-	fills   map[string]*fill // by request
+	fills   map[stage.Request]*fill
 }
 
 // Screen implements stage.Stage.
@@ -30,11 +30,15 @@ func (w *watch) caches(command *protocol.Command) bool {
 func (s *cacheStage) Handle(op *stage.Op, done stage.Done) {
 	if op.Command.Is(protocol.Write) {
 		s.write(op, done)
-	} else if w := s.watches[string(op.Keys[0])]; w != nil && w.caches(op.Command) {
-		s.read(w, op, done)
-	} else {
-		s.next.Handle(op, done)
+		return
 	}
+	if op.Shareable() {
+		if w := s.watches[string(op.Keys[0])]; w != nil && w.caches(op.Command) {
+			s.read(w, op, done)
+			return
+		}
+	}
+	s.next.Handle(op, done)
 }
 
 // write clears its keys as it starts, in case the answer is slow to come, and
@@ -64,16 +68,16 @@ func (s *cacheStage) clear(keys [][]byte) (cleared uint64) {
 
 func (s *cacheStage) read(w *watch, op *stage.Op, done stage.Done) {
 	now := s.env.Now()
-	if reply := s.cache.replies.get(op.Wire, now); reply != nil {
+	if reply := s.cache.replies.get(op.Wire, op.Client.RESP3, now); reply != nil {
 		s.cache.hits++
 		done(stage.Result{Reply: reply})
 		return
 	}
 	version, fillable := w.current()
-	running := s.fills[string(op.Wire)]
+	running := s.fills[op.Request()]
 	switch {
 	case fillable && running == nil && len(s.fills) < maxFills:
-		s.startFill(op, done, &entry{request: op.Wire, key: w.key, version: version, expires: now + op.Pool.NearCache.TTL})
+		s.startFill(op, done, &entry{request: op.Wire, resp3: op.Client.RESP3, key: w.key, version: version, expires: now + op.Pool.NearCache.TTL})
 	case running != nil && running.entry.fresh(now) && len(running.waiters) < maxWaiters:
 		running.waiters = append(running.waiters, waiter{op, done, now})
 	default:

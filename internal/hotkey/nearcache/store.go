@@ -17,6 +17,7 @@ const (
 // An entry is the reply to one request.
 type entry struct {
 	request, reply []byte
+	resp3          bool
 	key            *sharedKey
 	version        uint64
 	expires        time.Duration
@@ -47,9 +48,18 @@ func newStore(capacity int) *store {
 	})}
 }
 
+// hash differs for one request in the two versions of RESP.
+func (s *store) hash(request []byte, resp3 bool) uint64 {
+	hash := maphash.Bytes(s.seed, request)
+	if resp3 {
+		return ^hash
+	}
+	return hash
+}
+
 // get returns the fresh reply to a request, or nil.
-func (s *store) get(request []byte, now time.Duration) []byte {
-	e, found := s.entries.GetIfPresent(maphash.Bytes(s.seed, request))
+func (s *store) get(request []byte, resp3 bool, now time.Duration) []byte {
+	e, found := s.entries.GetIfPresent(s.hash(request, resp3))
 	if found && e.fresh(now) && bytes.Equal(e.request, request) {
 		return e.reply
 	}
@@ -60,7 +70,7 @@ func (s *store) get(request []byte, now time.Duration) []byte {
 func (s *store) put(e *entry, reply []byte) {
 	if len(reply) <= maxReplySize && weigh(e.request, reply) <= s.capacity {
 		e.reply = bytes.Clone(reply)
-		s.entries.Set(maphash.Bytes(s.seed, e.request), e)
+		s.entries.Set(s.hash(e.request, e.resp3), e)
 	}
 }
 

@@ -52,7 +52,7 @@ func (g *guard) write(op *stage.Op, done stage.Done) {
 // since the last. The winner reads too, because it may have been set just now.
 type queue struct {
 	*guard
-	request string
+	request stage.Request
 	lease   record
 	miss    stage.Result
 	began   time.Duration
@@ -67,9 +67,9 @@ type waiter struct {
 
 func (g *guard) wait(op *stage.Op, done stage.Done, miss []byte) {
 	now := g.env.Now()
-	q := g.queues[string(op.Wire)]
+	q := g.queues[op.Request()]
 	if q == nil {
-		q = &queue{guard: g, request: string(op.Wire), lease: g.record(op, op.Keys[0]), began: now}
+		q = &queue{guard: g, request: op.Request(), lease: g.record(op, op.Keys[0]), began: now}
 		q.miss.Reply = bytes.Clone(miss)
 		g.queues[q.request] = q
 		q.startRound()

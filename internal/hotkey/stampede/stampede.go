@@ -95,7 +95,7 @@ func (f *feature) Bind(env stage.Env, view *plan.View, pool *routing.Pool, next 
 	if f.pools[pool.Name] == nil {
 		f.pools[pool.Name] = &counters{}
 	}
-	return &guard{Stampede: pool.Stampede, loop: f, env: env, next: next, counters: f.pools[pool.Name], queues: map[string]*queue{}}
+	return &guard{Stampede: pool.Stampede, loop: f, env: env, next: next, counters: f.pools[pool.Name], queues: map[stage.Request]*queue{}}
 }
 
 // Report implements stage.Feature.
@@ -116,7 +116,7 @@ type guard struct {
 	env      stage.Env
 	next     stage.Handler
 	counters *counters
-	queues   map[string]*queue // by request, so that one reply suits all in a queue
+	queues   map[stage.Request]*queue // so that one reply suits all in a queue
 }
 
 // Screen implements stage.Stage.
@@ -130,11 +130,11 @@ func (g *guard) Screen(access *stage.Access) stage.Verdict {
 
 // Handle implements stage.Handler.
 func (g *guard) Handle(op *stage.Op, done stage.Done) {
-	if g.TTLJitter > 0 && storesTTL(op.Command) {
+	if g.TTLJitter > 0 && storesTTL(op.Command) && op.Prelude == 0 {
 		op = g.jitter(op)
 	}
 	switch {
-	case g.Lease > 0 && readsValue(op.Command):
+	case g.Lease > 0 && readsValue(op.Command) && op.Shareable():
 		g.read(op, done)
 	case g.Lease > 0 && endsLease(op.Command):
 		g.write(op, done)
@@ -160,7 +160,7 @@ func endsLease(command *protocol.Command) bool {
 // IsMiss reports whether op is a read that a lease covers, and found no value.
 func IsMiss(op *stage.Op, result stage.Result) bool {
 	switch string(result.Reply) {
-	case "$-1\r\n", "*1\r\n$-1\r\n", "END\r\n":
+	case "$-1\r\n", "*1\r\n$-1\r\n", "_\r\n", "*1\r\n_\r\n", "END\r\n":
 		return readsValue(op.Command)
 	}
 	return false
