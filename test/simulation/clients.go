@@ -30,6 +30,7 @@ type request struct {
 	proxy *proxy
 	wire  string
 	held  bool
+	heard func(reply []byte) // if set, checks a reply that is no error
 }
 
 func (w *world) anyOf(choices []string) string { return choices[w.random.IntN(len(choices))] }
@@ -48,7 +49,7 @@ func startRead(w *world) bool {
 }
 
 func startWrite(w *world) bool {
-	key, ttl := w.mostly(keys, w.keyHabit), []time.Duration{0, 0, 0, longTTL, shortTTL}[w.random.IntN(5)]
+	key, ttl := w.mostly(keys, w.keyHabit), w.ttls[w.random.IntN(len(w.ttls))]
 	w.values++
 	value := fmt.Sprint(key, w.values)
 	if ttl == shortTTL && key != hashKey {
@@ -63,16 +64,29 @@ func startDelete(w *world) bool {
 }
 
 func (w *world) start(op history.Op, wire string) bool {
-	p, ok := pick(w, w.proxies, func(p *proxy) bool { return len(p.envs) > 0 })
+	r := w.newRequest(&op, wire)
+	if r != nil {
+		w.ops = append(w.ops, r.Op)
+		r.begin()
+	}
+	return r != nil
+}
+
+// newRequest returns nil if no proxy can take one.
+func (w *world) newRequest(op *history.Op, wire string) *request {
+	p, ok := pick(w, w.proxies, func(p *proxy) bool { return p.started() && !p.stopping })
 	if !ok || len(w.requests) == maxRequests {
-		return false
+		return nil
 	}
 	op.Start, op.Via = w.now, p.id
-	r := &request{Op: w.record(op), proxy: p, wire: wire}
+	return &request{Op: op, proxy: p, wire: wire}
+}
+
+func (r *request) begin() {
+	w := r.proxy.world
 	w.requests = append(w.requests, r)
-	w.logf("%s is asked %s", p.id, brief(wire))
+	w.logf("%s is asked %s", r.proxy.id, brief(r.wire))
 	r.dispatch()
-	return true
 }
 
 // dispatch does what a session does with a request of one key.
@@ -93,6 +107,10 @@ func (r *request) dispatch() {
 	if verdict == stage.Claim {
 		handler = e.chain
 	}
+	diverted := outageOf(e.view, w.owner(e.view, r.Key)) != nil
+	if diverted {
+		w.divert(r, e.view)
+	}
 	e.inFlight++
 	w.cause = r
 	handler.Handle(op, func(result stage.Result) {
@@ -104,8 +122,27 @@ func (r *request) dispatch() {
 		if r.Kind == history.Read && !failed {
 			r.Value = w.value(result.Reply)
 		}
-		r.finish(failed)
+		if r.heard != nil && !failed {
+			r.heard(result.Reply)
+		}
+		if r.Kind != history.Read && result.Err != nil && result.Err.MayHaveRun() {
+			w.losses.doubtful[r.Key] = true
+			w.reviewLosses()
+			if verdict == stage.Pass {
+				e.tellWitness(op)
+			}
+		}
+		// A stand-in's miss says nothing of the key.
+		r.finish(failed || diverted && r.Kind == history.Read && r.Value == "")
 	})
+}
+
+func (e *env) tellWitness(op *stage.Op) {
+	for _, st := range e.stages {
+		if witness, ok := st.(stage.Witness); ok {
+			witness.Unknown(op.Owner, op.Keys[0])
+		}
+	}
 }
 
 func (r *request) finish(failed bool) {
@@ -124,6 +161,9 @@ func timeOutHeld(w *world) bool {
 	if ok {
 		// It was never sent, so it must never take effect.
 		w.ops = slices.DeleteFunc(w.ops, func(op *history.Op) bool { return op == r.Op })
+		if r.Key == counterKey {
+			w.counter.sent--
+		}
 		r.finish(true)
 	}
 	return ok

@@ -19,26 +19,31 @@ type cluster struct {
 	*dialect
 	servers []*server
 	// parsed has the routing documents by text, since one costs more than a run.
-	parsed map[string]leader.Parsed
+	parsed  map[string]leader.Parsed
+	parcels chan *parcel
 }
 
 // A server is one connection to a real one.
 type server struct {
+	name  string
 	addr  string
+	relay string
+	hung  bool // it runs nothing, and keeps its data
 	conn  *testbed.Conn
 	codec protocol.Codec
 	chunk [4 << 10]byte
 }
 
 func startCluster(t testing.TB, d *dialect, size int) *cluster {
-	c := &cluster{dialect: d, parsed: map[string]leader.Parsed{}}
-	for range size {
+	c := &cluster{dialect: d, parsed: map[string]leader.Parsed{}, parcels: make(chan *parcel)}
+	for i := range size {
 		spec := localserver.Redis
 		if d.protocol == protocol.Memcached {
 			spec = localserver.Memcached
 		}
 		addr := testbed.Start(t, spec(testbed.UnixAddr(t))).Addr
-		c.servers = append(c.servers, &server{addr: addr, conn: testbed.Dial(t, addr), codec: d.newCodec()})
+		c.servers = append(c.servers, &server{name: fmt.Sprint("s", i), addr: addr, conn: testbed.Dial(t, addr), codec: d.newCodec()})
+		c.startRelay(t, c.servers[i])
 	}
 	return c
 }
@@ -61,9 +66,21 @@ func (c *cluster) owner(view *plan.View, key string) *server {
 
 func (c *cluster) reset() {
 	for _, s := range c.servers {
-		s.conn.Send(c.wipe)
-		s.conn.Expect(c.wiped)
+		s.hung = false
+		c.empty(s)
 	}
+}
+
+func (c *cluster) empty(s *server) {
+	s.conn.Send(c.wipe)
+	s.conn.Expect(c.wiped)
+}
+
+func (c *cluster) stores(s *server, key string) bool {
+	if c.protocol == protocol.Redis {
+		return string(s.do(testbed.Command("EXISTS", key), protocol.Single)) == ":1\r\n"
+	}
+	return string(s.do("mg "+key+"\r\n", protocol.Meta)) != "EN\r\n"
 }
 
 // exchange makes one round trip.

@@ -20,11 +20,15 @@ var faultMoves = []move{
 // run later. It may stay down for a while.
 func breakLink(w *world) bool {
 	l, ok := pick(w, w.links(), func(l *link) bool { return len(l.requests)+len(l.replies) > 0 })
-	if !ok {
-		return false
+	if ok {
+		w.fail(l, w.oneIn(3))
 	}
+	return ok
+}
+
+func (w *world) fail(l *link, staysDown bool) {
 	w.seen["fault"]++
-	l.down = w.oneIn(3)
+	l.down = staysDown
 	l.breaks++
 	w.logf("%s breaks (stays down: %v)", l.name, l.down)
 	w.abandon(l)
@@ -33,7 +37,6 @@ func breakLink(w *world) bool {
 	for _, c := range l.replies {
 		c.result = stage.Result{Err: &pool.Error{Failure: failure, Message: failure.String()}}
 	}
-	return true
 }
 
 func restoreLink(w *world) bool {
@@ -61,9 +64,10 @@ func (w *world) abandon(l *link) {
 }
 
 func deliverStray(w *world) bool {
-	l, ok := pick(w, w.strays, func(l *link) bool { return len(l.requests) > 0 })
+	l, ok := pick(w, w.strays, func(l *link) bool { return len(l.requests) > 0 && !l.server.hung })
 	if ok {
 		w.seen["late request"]++
+		w.disturbMove()
 		l.deliver(w)
 	}
 	return ok
@@ -76,7 +80,16 @@ func killProxy(w *world) bool {
 	}
 	p, _ := pick(w, w.proxies, nil)
 	w.seen["killed proxy"]++
-	w.logf("%s is killed", p.id)
+	w.disturbMove()
+	w.remove(p)
+	return true
+}
+
+func (w *world) remove(p *proxy) {
+	w.logf("%s is gone", p.id)
+	if p.sweep != nil && p.sweep.errand != nil {
+		w.orphans = append(w.orphans, p.sweep.errand)
+	}
 	w.proxies = slices.DeleteFunc(w.proxies, func(other *proxy) bool { return other == p })
 	for _, l := range p.links {
 		w.abandon(l)
@@ -86,7 +99,6 @@ func killProxy(w *world) bool {
 			r.finish(true)
 		}
 	}
-	return true
 }
 
 func expireLease(w *world) bool {

@@ -26,6 +26,9 @@ var fleetMoves = []move{
 // store is etcd.
 type store struct {
 	pool     testbed.Pool
+	weights  []int // of its servers, if they have any
+	others   []testbed.Pool
+	order    *plan.Order
 	document leader.Parsed
 	plans    []*plan.View // all that were published
 	members  []plan.Member
@@ -40,11 +43,22 @@ type leadership struct {
 
 // edit is the operator putting a routing document.
 func (w *world) edit(pool testbed.Pool) {
-	s, text := &w.store, testbed.Routing(pool)
+	s, text := &w.store, w.reweigh(testbed.Routing(append([]testbed.Pool{pool}, w.store.others...)...))
 	s.pool, s.document = pool, leader.Parse(plan.Document{Revision: s.document.Revision + 1, Text: text}, w.parsed[text])
 	must(s.document.Table, s.document.Err)
 	w.parsed[text] = s.document
-	w.logf("operator sets %q", pool.Settings)
+	w.logf("operator sets %q, weights %v", pool.Settings, s.weights)
+}
+
+// order waits for the answer to the last one.
+func (w *world) order(order plan.Order) bool {
+	if last := w.store.order; last != nil && last.ID != w.store.newest().Plan.Receipt.ID {
+		return false
+	}
+	order.ID = w.now.String()
+	w.store.order = &order
+	w.logf("operator orders %v", order)
+	return true
 }
 
 func (w *world) wallClock() time.Time { return time.Unix(1e9, 0).Add(w.now) }
@@ -63,7 +77,7 @@ func (s *store) member(p *proxy) *plan.Member {
 
 func lead(w *world) bool {
 	in := &leader.Input{
-		Newest: w.store.document, Members: slices.Clone(w.leader.members), Outage: w.leader.outage,
+		Newest: w.store.document, Members: slices.Clone(w.leader.members), Outage: w.leader.outage, Order: w.store.order,
 		Now: w.wallClock(), Nonce: fmt.Sprintf("%08x", w.random.Uint32()),
 	}
 	if previous := w.store.newest(); previous != nil {
@@ -79,10 +93,44 @@ func lead(w *world) bool {
 	stored := must(plan.Decode[plan.Plan]([]byte(plan.Encode(next))))
 	known := w.parsed[stored.Routing.Text]
 	sameTable := &plan.View{Plan: &plan.Plan{Routing: known.Document}, Table: known.Table}
+	if stored.Reshard != nil {
+		sameTable = w.store.newest()
+	}
 	w.store.plans = append(w.store.plans, must(plan.Compile(stored, sameTable)))
 	w.seen["plan"]++
-	w.logf("leader publishes plan %d:%s", next.Generation.Number, describeHotKeys(next))
+	w.logf("leader publishes plan %d:%s", next.Generation.Number, describe(next))
+	w.noteEvents(in.Plan, next)
+	w.reviewLosses()
 	return refreshLeader(w)
+}
+
+func describe(p *plan.Plan) string {
+	text := describeHotKeys(p)
+	for _, o := range p.Outages {
+		text += fmt.Sprintf(" [%s %s, writers %v, diversion %v]", o.Server, o.State, o.Writers, o.Diversion != nil)
+	}
+	if r := p.Reshard; r != nil {
+		text += fmt.Sprintf(" [reshard %s, swept %v, given up %v, abandoned %v %v]", r.Phase, r.Swept, r.GivenUp, r.Abandoned, r.Abandoning)
+	}
+	return text
+}
+
+func (w *world) noteEvents(before, after *plan.Plan) {
+	note := func(event string, happened bool) {
+		if happened {
+			w.seen[event]++
+		}
+	}
+	for _, o := range after.Outages {
+		note("plan with a server "+string(o.State), true)
+	}
+	if r := after.Reshard; r != nil && before.Reshard != nil {
+		note("hold lifted", r.Setbacks > before.Reshard.Setbacks)
+		note("switch of tables", r.Switched() && !before.Reshard.Switched())
+		note("source abandoned", len(r.Abandoned) > len(before.Reshard.Abandoned))
+		note("reshard given up", r.GivenUp)
+		note("outage during a reshard", len(after.Outages) > 0)
+	}
 }
 
 func refreshLeader(w *world) bool {
@@ -108,7 +156,9 @@ func joinProxy(w *world) bool {
 		return false
 	}
 	w.joined++
-	p := &proxy{world: w, id: fmt.Sprint("p", w.joined), features: w.features(), nextPlan: max(0, len(w.store.plans)-1)}
+	p := &proxy{world: w, id: fmt.Sprint("p", w.joined), nextPlan: max(0, len(w.store.plans)-1)}
+	p.watch = newWatch(p.id)
+	p.features = w.features(p)
 	w.proxies = append(w.proxies, p)
 	w.store.members = append(w.store.members, plan.Member{ID: p.id, Needs: []plan.Need{{Pool: poolName, Protocol: w.protocol}}})
 	w.logf("%s registers", p.id)
@@ -137,7 +187,11 @@ func reportDrain(w *world) bool {
 }
 
 func passTime(w *world) bool {
-	w.now += time.Millisecond << w.random.IntN(25) // up to some hours
+	doublings := 25 // up to some hours
+	if w.briskClock && !w.oneIn(10) {
+		doublings = 8
+	}
+	w.now += time.Millisecond << w.random.IntN(doublings)
 	w.logf("time passes")
 	return true
 }

@@ -14,7 +14,7 @@ import (
 func TestHeldRequestsKeepThePromise(t *testing.T) {
 	eachProtocol(t, func(t *testing.T, c *cluster) {
 		s := hotKeyScenario()
-		s.features = func() []stage.Feature { return []stage.Feature{holder{}, copies.New()} }
+		s.features = func(*proxy) []stage.Feature { return []stage.Feature{holder{}, copies.New()} }
 		explore(t, c, s, max(5, *seeds/10), "held request", "hotkey_copy_hits_total")
 	})
 }

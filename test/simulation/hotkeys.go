@@ -5,12 +5,14 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/fleet/leader"
 	"github.com/cacheproxy/cacheproxy/internal/hotkey/copies"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
+	"github.com/cacheproxy/cacheproxy/internal/testbed"
 	"github.com/cacheproxy/cacheproxy/test/history"
 )
 
@@ -24,8 +26,12 @@ var (
 
 func hotKeyScenario() *scenario {
 	return &scenario{
-		features: func() []stage.Feature { return []stage.Feature{copies.New()} },
-		settings: hotKeySettings("copy", nil),
+		features: func(*proxy) []stage.Feature { return []stage.Feature{copies.New()} },
+		setUp: func(w *world) {
+			w.edit(testbed.Pool{Name: poolName, Protocol: string(w.protocol), Servers: w.addrs()[:3], Settings: hotKeySettings("copy", nil)})
+		},
+		steps: 2500,
+		ttls:  []time.Duration{0, 0, 0, longTTL, shortTTL},
 		moves: slices.Concat(faultMoves, []move{
 			{weight: 2, play: changeLoad},
 			{weight: 1, play: editHotKeys, optional: true},
@@ -92,6 +98,10 @@ func watchCopies(w *world, c *call) {
 	h := &w.hotKeys
 	h.recent = append(h.recent[max(0, len(h.recent)-8):], stored)
 	if !clearCopy.Match(c.wire) || c.cause.Kind == history.Read {
+		return
+	}
+	// Once the whole fleet knows that a server is out, its copies are no excuse.
+	if o := outageOf(c.env.view, stored.server); o != nil && o.State != plan.OutageDown {
 		return
 	}
 	done := c.done

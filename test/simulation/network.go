@@ -3,6 +3,7 @@ package simulation
 import (
 	"bytes"
 
+	"github.com/cacheproxy/cacheproxy/internal/failover"
 	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
@@ -54,7 +55,9 @@ func (e endpoint) Load() uint64 {
 	return w.random.Uint64N(1000)
 }
 
-func (e endpoint) Available() bool { return !e.link.down }
+func (e endpoint) Available() bool { return !e.link.refuses() }
+
+func (l *link) refuses() bool { return l.down || l.proxy.verdicts[l.server] == failover.Down }
 
 func (e endpoint) Connection() uint64 { return e.link.breaks }
 
@@ -79,7 +82,7 @@ func (e endpoint) send(c *call) {
 	for _, edit := range w.onSend {
 		edit(w, c)
 	}
-	if l.down {
+	if l.refuses() {
 		c.result.Err = &pool.Error{Failure: pool.Unavailable, Message: "unavailable"}
 		l.replies = append(l.replies, c)
 	} else {
@@ -95,7 +98,7 @@ func (w *world) links() (all []*link) {
 }
 
 func deliverRequest(w *world) bool {
-	l, ok := pick(w, w.links(), func(l *link) bool { return !l.stalled && len(l.requests) > 0 })
+	l, ok := pick(w, w.links(), func(l *link) bool { return !l.stalled && !l.server.hung && len(l.requests) > 0 })
 	if ok {
 		l.proxy.iteration++
 		l.deliver(w)
@@ -129,6 +132,7 @@ func deliverReply(w *world) bool {
 		c := l.replies[0]
 		l.replies = l.replies[1:]
 		if c.result.Err != nil {
+			w.disturbMove()
 			w.logf("%s fails %s", l.name, brief(c.wire))
 		} else {
 			w.logf("%s hears %s", l.name, brief(c.result.Reply))

@@ -21,6 +21,8 @@ type proxy struct {
 	links     []*link
 	timers    []*timer
 	iteration uint64
+	sweep     *sweep
+	watch
 }
 
 // An env is a proxy under one plan.
@@ -50,6 +52,8 @@ func (p *proxy) apply(view *plan.View) {
 		}
 	}
 	p.envs = append(p.envs, e)
+	p.tracker.Follow(view)
+	p.followSweep(view)
 	for _, r := range slices.Clone(p.world.requests) {
 		if r.proxy == p && r.held {
 			r.dispatch()
@@ -96,7 +100,7 @@ func (e *env) Server(pool *routing.Pool, index int) stage.Server {
 	server := e.world.serverAt(target.Address)
 	at := slices.IndexFunc(e.links, func(l *link) bool { return l.server == server })
 	if at < 0 {
-		at, e.links = len(e.links), append(e.links, &link{proxy: e.proxy, server: server, name: e.id + ">" + target.Name})
+		at, e.links = len(e.links), append(e.links, &link{proxy: e.proxy, server: server, name: e.id + ">" + server.name})
 	}
 	return endpoint{e, e.links[at]}
 }
@@ -111,8 +115,8 @@ func (w *world) parse(wire []byte) *stage.Op {
 	var req protocol.Request
 	wire = bytes.Clone(wire)
 	w.newCodec().Parse(&protocol.ParseState{}, wire, &req)
-	if req.Action != protocol.Forward {
-		panic("not a request to forward: " + string(wire))
+	if req.Command == nil || len(req.Keys) == 0 {
+		panic("not a command with keys: " + string(wire))
 	}
 	return &stage.Op{Command: req.Command, Args: req.Args, Keys: req.Keys, Wire: wire}
 }

@@ -25,24 +25,28 @@ var sabotages = map[string]func(s *scenario){
 }
 
 func TestBrokenProtocolsAreCaught(t *testing.T) {
-	const patience = 500 // seeds
 	eachProtocol(t, func(t *testing.T, c *cluster) {
 		for name, sabotage := range sabotages {
 			s := hotKeyScenario()
 			sabotage(s)
-			var err error
-			seed := uint64(0)
-			for err == nil && seed < patience {
-				seed++
-				_, err = s.run(c, seed)
-			}
-			if broken, ok := errors.AsType[*brokenPromise](err); ok {
-				t.Logf("%s: seed %d: %s", name, seed, broken.Anomaly)
-			} else {
-				t.Errorf("%s: no broken promise in %d seeds (error: %v)", name, seed, err)
-			}
+			mustBreak(t, c, name, s)
 		}
 	})
+}
+
+func mustBreak(t *testing.T, c *cluster, name string, s *scenario) {
+	const patience = 500 // seeds
+	var err error
+	seed := uint64(0)
+	for err == nil && seed < patience {
+		seed++
+		_, err = s.run(c, seed)
+	}
+	if broken, ok := errors.AsType[*brokenPromise](err); ok {
+		t.Logf("%s: seed %d: %s", name, seed, broken.Anomaly)
+	} else {
+		t.Errorf("%s: no broken promise in %d seeds (error: %v)", name, seed, err)
+	}
 }
 
 func claimDrained(_ *world, in *leader.Input) {
@@ -97,7 +101,7 @@ func answerFirst(op *stage.Op, done stage.Done, owner stage.Handler, over func(h
 
 func reorderWrites(order writeOrder) func(*scenario) {
 	return func(s *scenario) {
-		s.features = func() []stage.Feature { return []stage.Feature{reordered{copies.New(), order}} }
+		s.features = func(*proxy) []stage.Feature { return []stage.Feature{reordered{copies.New(), order}} }
 	}
 }
 

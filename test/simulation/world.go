@@ -11,6 +11,10 @@
 //
 //	go test ./test/simulation -seeds 5000
 //	go test ./test/simulation -run TestHotKeys/redis -seed 17
+//
+// Long runs of TestEverythingAtOnce/memcached find one real fault: a placeholder
+// that was sent on a connection since given up, and arrives after its server was
+// tidied, is read as an empty value until it expires.
 package simulation
 
 import (
@@ -24,22 +28,26 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/fleet/leader"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 	"github.com/cacheproxy/cacheproxy/internal/stats"
-	"github.com/cacheproxy/cacheproxy/internal/testbed"
 	"github.com/cacheproxy/cacheproxy/test/history"
 )
 
-const (
-	stepsPerRun = 2500
-	// maxSettleSteps is far more than a run's unfinished work needs.
-	maxSettleSteps = 10_000
-)
+// maxSettleSteps is far more than a run's unfinished work needs.
+const maxSettleSteps = 10_000
 
 // A scenario says what runs and what may happen to it.
 type scenario struct {
 	// features makes one proxy's, in the order of its chain.
-	features func() []stage.Feature
-	// settings are the pool's first.
-	settings []string
+	features func(*proxy) []stage.Feature
+	// setUp puts the first routing document.
+	setUp func(w *world)
+	// finish, if set, follows the steps.
+	finish func(w *world) error
+	steps  int
+	ttls   []time.Duration // of writes
+	// briskClock makes most pauses shorter than a hold may last.
+	briskClock bool
+	// skipsChores is sabotage: servers are readmitted uncleaned.
+	skipsChores bool
 	// moves are added to those of the fleet, the network and the clients.
 	moves []move
 	// These may edit what the leader is told and what a server is sent.
@@ -67,7 +75,8 @@ type world struct {
 	leader  leadership
 	proxies []*proxy // the live ones
 	joined  int
-	strays  []*link // connections given up, whose requests may yet arrive
+	orphans []*errand // of sweepers that died
+	strays  []*link   // connections given up, whose requests may yet arrive
 
 	requests            []*request // unanswered
 	cause               *request   // the one whose callback is running
@@ -75,6 +84,8 @@ type world struct {
 	keyHabit, readHabit int
 	ops                 []*history.Op
 	hotKeys             hotKeyState
+	losses              losses
+	counter             counter
 
 	steps []step
 	// seen counts events by name, to show that the runs reach them.
@@ -86,13 +97,16 @@ type world struct {
 func (s *scenario) run(c *cluster, seed uint64) (w *world, err error) {
 	c.reset()
 	w = &world{scenario: s, cluster: c, random: rand.New(rand.NewPCG(seed, 0)), seen: map[string]int{}}
+	w.losses = losses{map[string]*history.Op{}, map[string]bool{}, map[string]bool{}}
+	w.counter.answered = map[int]bool{}
+	defer w.endErrands()
 	defer func() {
 		if cause := recover(); cause != nil {
 			panic(fmt.Sprintf("seed %d: %v\n%s", seed, cause, w.stepsBefore(w.now, 40)))
 		}
 	}()
 	w.keyHabit, w.readHabit = w.random.Int(), w.random.Int()
-	w.edit(testbed.Pool{Name: poolName, Protocol: string(c.protocol), Servers: c.addrs(), Settings: s.settings})
+	s.setUp(w)
 	for range 2 + w.random.IntN(2) {
 		joinProxy(w)
 	}
@@ -109,9 +123,14 @@ func (s *scenario) run(c *cluster, seed uint64) (w *world, err error) {
 			}
 		}
 	}
-	for len(w.steps) < stepsPerRun {
+	for len(w.steps) < s.steps {
 		w.now += time.Microsecond
 		deck[w.random.IntN(len(deck))].play(w)
+	}
+	if s.finish != nil {
+		if err := s.finish(w); err != nil {
+			return w, err
+		}
 	}
 	if !w.settle() {
 		return w, fmt.Errorf("a request or a plan's drain never finished\n%s", w.stepsBefore(w.now, 40))
@@ -124,7 +143,18 @@ func (s *scenario) run(c *cluster, seed uint64) (w *world, err error) {
 	if violations := history.Check(ops); len(violations) > 0 {
 		return w, &brokenPromise{violations[0], w.stepsBefore(violations[0].Read.End, 60)}
 	}
-	return w, nil
+	return w, w.counter.err
+}
+
+func (w *world) endErrands() {
+	for _, p := range w.proxies {
+		if p.sweep != nil {
+			w.cutOff(p.sweep.errand)
+		}
+	}
+	for _, e := range w.orphans {
+		w.cutOff(e)
+	}
 }
 
 type brokenPromise struct {

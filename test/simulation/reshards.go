@@ -1,0 +1,200 @@
+package simulation
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/reshard"
+	"github.com/cacheproxy/cacheproxy/internal/reshard/memcachemove"
+	moving "github.com/cacheproxy/cacheproxy/internal/reshard/move"
+	"github.com/cacheproxy/cacheproxy/internal/reshard/redismove"
+	"github.com/cacheproxy/cacheproxy/internal/stats"
+)
+
+var movers = reshard.Movers{protocol.Redis: redismove.New(), protocol.Memcached: memcachemove.New()}
+
+// moverFeature is the reshard's side of an event loop.
+type moverFeature struct{ reshard.Movers }
+
+func (moverFeature) Report(*stats.Sheet) {}
+
+var reshardEdits = []move{
+	{weight: 1, play: editServers},
+	{weight: 1, play: abandonReshard, optional: true},
+}
+
+var sweepMoves = []move{
+	{weight: 30, play: stepSweep},
+	{weight: 2, play: endOrphan},
+}
+
+// editServers adds, removes or reweights one or two servers. Some edits queue.
+func editServers(w *world) bool {
+	view := w.store.newest()
+	if view == nil || !w.oneIn(2) || view.Plan.Routing != w.store.document.Document && !w.oneIn(15) {
+		return false
+	}
+	weights := slices.Clone(w.store.weights)
+	for range 1 + w.random.IntN(2) {
+		at := w.random.IntN(len(weights))
+		if w.oneIn(3) {
+			at = slices.Index(w.servers, w.owner(view, keys[w.keyHabit%len(keys)]))
+		}
+		weights[at] = []int{0, 0, 1, 8}[w.random.IntN(4)]
+	}
+	if len(slices.DeleteFunc(slices.Clone(weights), func(weight int) bool { return weight == 0 })) < 2 {
+		return false
+	}
+	w.store.weights = weights
+	w.edit(w.store.pool)
+	return true
+}
+
+// reweigh edits a document's main pool. A weight of 0 leaves the server out.
+func (w *world) reweigh(text string) string {
+	for i, weight := range w.store.weights {
+		line := fmt.Sprintf("      - {name: s%d, address: %q}\n", i, w.servers[i].addr)
+		weighted := strings.Replace(line, "}", fmt.Sprintf(", weight: %d}", weight), 1)
+		if weight == 0 {
+			weighted = ""
+		}
+		text = strings.Replace(text, line, weighted, 1)
+	}
+	return text
+}
+
+func abandonReshard(w *world) bool {
+	view := w.store.newest()
+	return view != nil && view.Change != nil && w.oneIn(15) && w.order(plan.Order{Kind: plan.OrderAbandon})
+}
+
+// A sweep is one proxy's assignment. The jobs, what becomes of each key and the
+// steps that move it are real. The scan and the report are modelled.
+type sweep struct {
+	*reshard.Sweep
+	id     string
+	tasks  []task
+	errand *errand // of the first task
+	dead   []string
+}
+
+// A task is one key on one server.
+type task struct {
+	*reshard.Job
+	key string
+}
+
+func (w *world) newSweep(view *plan.View) *sweep {
+	s := &sweep{Sweep: reshard.NewSweep(view), id: view.Plan.Reshard.Sweep.ID}
+	for _, job := range s.Pending() {
+		for _, key := range storedKeys {
+			s.tasks = append(s.tasks, task{job, key})
+		}
+	}
+	w.random.Shuffle(len(s.tasks), func(i, j int) { s.tasks[i], s.tasks[j] = s.tasks[j], s.tasks[i] })
+	return s
+}
+
+// followSweep starts and stops a proxy's sweep as a plan says.
+func (p *proxy) followSweep(view *plan.View) {
+	r := view.Plan.Reshard
+	if p.sweep != nil && (r == nil || r.Sweep.ID != p.sweep.id) {
+		p.world.cutOff(p.sweep.errand)
+		p.sweep = nil
+	}
+	if p.sweep == nil && r != nil && r.Sweep.Member == p.id {
+		p.sweep = p.world.newSweep(view)
+	}
+}
+
+func stepSweep(w *world) bool {
+	p, ok := pick(w, w.proxies, func(p *proxy) bool { return p.sweep != nil })
+	if !ok {
+		return false
+	}
+	s, view := p.sweep, p.current().view
+	switch {
+	case len(s.tasks) == 0:
+		w.store.member(p).Reshard = plan.ReshardReport{Sweep: s.id, Done: true, Dead: s.dead}
+	case s.errand == nil:
+		p.beginTask(view)
+	case s.errand.next != nil:
+		passes := p.reaches(s.errand.next.server)
+		w.logf("the sweep of %s sends %s %s (arrives: %v)", p.id, s.errand.next.server.name, brief(s.errand.next.wire), passes)
+		if w.advance(s.errand, passes); !passes {
+			w.disturbMove()
+		}
+	default:
+		if s.errand.err == nil {
+			s.tasks = s.tasks[1:]
+		}
+		s.errand = nil
+	}
+	return true
+}
+
+func (p *proxy) beginTask(view *plan.View) {
+	w, s, r := p.world, p.sweep, view.Plan.Reshard
+	t, mover := s.tasks[0], movers[w.protocol]
+	server, batch := w.serverAt(t.Node.Address), [][]byte{[]byte(t.key)}
+	asSource := t.Task != reshard.Check && t.Task != reshard.Tidy
+	if asSource && r.Skips(t.Node.Address) {
+		s.tasks = s.tasks[1:]
+		return
+	}
+	if !p.reaches(server) {
+		if asSource && !slices.Contains(s.dead, t.Node.Address) && w.oneIn(10) {
+			s.dead = append(s.dead, t.Node.Address)
+			w.store.member(p).Reshard = plan.ReshardReport{Sweep: s.id, Dead: slices.Clone(s.dead)}
+			w.logf("the sweep of %s gives up on %s", p.id, server.name)
+		}
+		return
+	}
+	use := func(work func(context.Context, moving.Source) error) {
+		s.errand = w.startErrand(func(ctx context.Context) error {
+			source, err := mover.Open(ctx, w.relayed(t.Place))
+			if err != nil {
+				return err
+			}
+			defer source.Close()
+			return work(ctx, source)
+		})
+	}
+	switch sorted := s.Sort(t.Job, batch, &reshard.Pass{}); {
+	case t.Task == reshard.Tidy:
+		if bytes.HasPrefix(server.do("mg "+t.key+" s\r\n", protocol.Meta), []byte("HD s0")) {
+			w.logf("the sweep of %s tidies %s", p.id, server.name)
+			must(0, mover.(moving.Tidier).Tidy(context.Background(), moving.Place(t.Place)))
+		}
+	case t.Task == reshard.Probe, len(sorted) == 0, !w.stores(server, t.key):
+	case sorted[0].Delete:
+		w.seen["key deleted by a sweep"]++
+		use(func(ctx context.Context, source moving.Source) error { return source.Delete(ctx, batch) })
+	default:
+		w.seen["swept key"]++
+		use(func(ctx context.Context, source moving.Source) error {
+			_, err := source.Move(ctx, w.relayed(sorted[0].To), batch)
+			return err
+		})
+	}
+	if s.errand == nil {
+		s.tasks = s.tasks[1:]
+	}
+}
+
+// endOrphan delivers the last request of a sweeper that has died.
+func endOrphan(w *world) bool {
+	e, ok := pick(w, w.orphans, func(e *errand) bool { return e.next != nil && !e.next.server.hung })
+	if ok {
+		w.logf("a dead sweep's request reaches %s: %s", e.next.server.name, brief(e.next.wire))
+		w.disturbMove()
+		w.advance(e, true)
+		w.cutOff(e)
+	}
+	return ok
+}
