@@ -1,7 +1,6 @@
 package e2e
 
 import (
-	"regexp"
 	"strconv"
 	"strings"
 	"testing"
@@ -11,9 +10,6 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/testbed"
 )
-
-// greetingID is the one part of HELLO's reply that differs between servers.
-var greetingID = regexp.MustCompile(`\$2\r\nid\r\n:\d+\r\n`)
 
 func TestHandshakeMatchesRedis(t *testing.T) {
 	t.Parallel()
@@ -28,10 +24,7 @@ func TestHandshakeMatchesRedis(t *testing.T) {
 		"COMMAND COUNT\nCOMMAND INFO get nope\nCOMMAND GETKEYS mset a 1 b 2\nCOMMAND nope\nHELLO 3\nCOMMAND DOCS get\nCOMMAND INFO get\n",
 		"CONFIG GET save\nCONFIG GET appendonl?\nCONFIG GET databases\nCONFIG GET nope\nHELLO 3\nCONFIG GET maxmemory-policy\nCONFIG GET nope\n",
 	} {
-		want := greetingID.ReplaceAllString(twins.play(twins.real, input), "")
-		if got := greetingID.ReplaceAllString(twins.play(twins.proxy, input), ""); got != want {
-			t.Errorf("%q:\nproxy %q\nredis %q", input, got, want)
-		}
+		twins.compare(input, []int{len(input) / 2})
 	}
 }
 

@@ -3,6 +3,7 @@ package e2e
 import (
 	"fmt"
 	"math/rand/v2"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -33,6 +34,9 @@ func startRedisTwins(t *testing.T) *redisTwins {
 	return twins
 }
 
+// greetingID is the one part of HELLO's reply that differs between servers.
+var greetingID = regexp.MustCompile(`\$2\r\nid\r\n:\d+\r\n`)
+
 // play empties the servers, sends the pieces, half-closes, and returns all that comes back.
 func (twins *redisTwins) play(addr string, pieces ...string) string {
 	for _, server := range twins.servers {
@@ -52,7 +56,7 @@ func (twins *redisTwins) play(addr string, pieces ...string) string {
 	if half, ok := conn.Conn.(interface{ CloseWrite() error }); ok {
 		_ = half.CloseWrite() // fails if the peer has closed already
 	}
-	return conn.Rest()
+	return greetingID.ReplaceAllString(conn.Rest(), "")
 }
 
 // compare requires the proxy to answer input as the real server does, whole and
@@ -158,7 +162,7 @@ func TestRedisDifferentialOnLongInput(t *testing.T) {
 var redisTemplates = strings.Split(`GET K,SET K V,SET K N,SET K V NX GET,SET K V EX 1000,APPEND K V,INCRBY K N,GETDEL K,`+
 	`GETRANGE K N N,STRLEN K,TYPE K,PERSIST K,EXPIRE K 1000,MGET K,MGET K K K K K,MSET K V K V K V,DEL K K,UNLINK K K K,`+
 	`EXISTS K K K,TOUCH K K,HSET K V V,HGET K V,HGETALL K,RPUSH K V V,LPOP K N,LRANGE K N N,SADD K N N,SCARD K,`+
-	`ZADD K N V,ZRANGE K 0 -1 WITHSCORES,XADD K N f V,XRANGE K - +,OBJECT ENCODING K,SORT K ALPHA,`+
+	`ZADD K N V,ZSCORE K V,ZPOPMIN K N,SMEMBERS K,HMGET K V V,ZRANGE K 0 -1 WITHSCORES,XADD K N f V,XRANGE K - +,OBJECT ENCODING K,SORT K ALPHA,`+
 	`RENAME T T,COPY T T,MSETNX T V T V,LMOVE T T LEFT RIGHT,SUNIONSTORE T T T,ZUNIONSTORE T 2 T T,LMPOP 2 T T LEFT,`+
 	`XREAD STREAMS T T 0 0,SORT T ALPHA STORE T,EVAL return(KEYS) 2 T T V,PING,ECHO V,NOPE V,GET,MSET K V K`, ",")
 
@@ -192,7 +196,10 @@ func TestRedisDifferentialOnGeneratedCommands(t *testing.T) {
 	for seed := range uint64(40) {
 		random := rand.New(rand.NewPCG(seed, 0))
 		input := ""
-		for range 100 {
+		for i := range 100 {
+			if i%25 == 0 {
+				input += testbed.Command("HELLO", fmt.Sprint(2+random.IntN(2)))
+			}
 			input += randomRedisCommand(random)
 		}
 		twins.compare(input, []int{random.IntN(len(input)), random.IntN(len(input))})
