@@ -90,7 +90,8 @@ func (r *Relay) drop(f *flow) {
 }
 
 func (r *Relay) serve(client net.Conn) {
-	server, err := net.Dial(localserver.Network(r.target))
+	network, address := localserver.Network(r.target)
+	server, err := net.Dial(network, address)
 	if err != nil {
 		_ = client.Close()
 		return
