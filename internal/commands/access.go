@@ -1,19 +1,121 @@
 package commands
 
-import "github.com/cacheproxy/cacheproxy/internal/protocol"
+import (
+	"github.com/cacheproxy/cacheproxy/internal/config"
+	"github.com/cacheproxy/cacheproxy/internal/credentials"
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+)
 
-type access struct{ stateless }
+const defaultUser = "default"
 
-func (*access) handle(*Client, *protocol.Request) Outcome { return Pass }
+// These are Redis's words, which clients recognise.
+const (
+	notLoggedIn      = "NOAUTH Authentication required."
+	helloNotLoggedIn = "NOAUTH HELLO must be called with the client already authenticated, otherwise the " +
+		"HELLO <proto> AUTH <user> <pass> option can be used to authenticate the client and select the RESP protocol version at the same time"
+	wrongPassword = "WRONGPASS invalid username-password pair or user is disabled."
+	noPasswordSet = "ERR AUTH <password> called without any password configured for the default user. Are you sure your configuration is correct?"
+)
 
-// login serves AUTH and HELLO's AUTH option. It returns a RESP error, or "".
-func (*access) login(_ *Client, _, _ []byte) (refusal string) { return "" }
+// access is who a connection is, and sees each request before any other part.
+type access struct {
+	stateless
+	stranger bool         // must log in first
+	account  *config.User // nil for a stranger, and on a listener with no users
+}
+
+// intercepts is false for a user with no restrictions, who so costs nothing.
+func (a *access) intercepts() bool { return a.stranger || a.restricted() }
+
+func (a *access) restricted() bool { return a.confined() || a.account != nil && a.account.ReadOnly }
+
+func (a *access) reset(c *Client) {
+	if len(c.Listener().Users) > 0 {
+		a.stranger, a.account = true, nil
+		c.SetStranger(true)
+	}
+}
+
+func (a *access) handle(c *Client, req *protocol.Request) Outcome {
+	if req.Command == nil || req.Action == protocol.Close {
+		return Pass // the parser has answered, and nothing will run
+	}
+	var refusal string
+	switch name := req.Command.Name; {
+	case name == "auth" && !req.Rejected:
+		if refusal = a.auth(c, req.Args[1:]); refusal == "" {
+			return c.ok()
+		}
+	case name == "auth", name == "reset", name == "hello" && a.stranger:
+	case a.stranger:
+		refusal = notLoggedIn
+	case a.restricted():
+		refusal = a.objection(req, c.transaction.open())
+	}
+	if refusal == "" {
+		return Pass
+	}
+	c.transaction.spoil()
+	return c.refuse(refusal)
+}
+
+func (a *access) auth(c *Client, args [][]byte) (refusal string) {
+	switch {
+	case c.transaction.open():
+		return "ERR Command not allowed inside a transaction"
+	case len(args) > 2:
+		return "ERR syntax error"
+	case len(args) == 2:
+		return a.login(c, args[0], args[1])
+	case len(c.Listener().Users) == 0:
+		return noPasswordSet
+	}
+	return a.login(c, []byte(defaultUser), args[0])
+}
+
+// login serves AUTH and HELLO's AUTH option. It returns a RESP error, or "". As
+// in Redis, a failure leaves an earlier login in force.
+func (a *access) login(c *Client, name, attempt []byte) (refusal string) {
+	users := c.Listener().Users
+	if len(users) == 0 && string(name) == defaultUser {
+		return ""
+	}
+	// An unknown name takes as long as a wrong password.
+	var account *config.User
+	var password credentials.Password
+	for i := range users {
+		if users[i].Name == string(name) {
+			account, password = &users[i], users[i].Password.Current()
+		}
+	}
+	if !password.Matches(attempt) {
+		return wrongPassword
+	}
+	a.stranger, a.account = false, account
+	c.SetStranger(false)
+	return ""
+}
 
 // user names the connection's user.
-func (*access) user() string { return "default" }
-
-// mayTouch reports whether the user may use a key, or learn that it exists.
-func (*access) mayTouch([]byte) bool { return true }
+func (a *access) user() string {
+	if a.account == nil {
+		return defaultUser
+	}
+	return a.account.Name
+}
 
 // confined reports whether there are keys that the user may not use.
-func (*access) confined() bool { return false }
+func (a *access) confined() bool { return a.account != nil && a.account.KeyPrefixes != nil }
+
+// mayTouch reports whether the user may use a key, or learn that it exists.
+func (a *access) mayTouch(key []byte) bool {
+	if !a.confined() {
+		return true
+	}
+	for _, prefix := range a.account.KeyPrefixes {
+		if len(key) >= len(prefix) && string(key[:len(prefix)]) == prefix {
+			return true
+		}
+	}
+	return false
+}

@@ -115,6 +115,9 @@ func (i *identity) hello(c *Client, args [][]byte) Outcome {
 			return c.refuse(refusal)
 		}
 	}
+	if c.access.stranger {
+		return c.refuse(helloNotLoggedIn)
+	}
 	i.name = name
 	c.SetRESP3(resp3)
 	return c.answerFromSurvey(false, func(servers serverFacts) []byte { return i.greeting(c, servers.version) })

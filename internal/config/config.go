@@ -9,6 +9,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/cacheproxy/cacheproxy/internal/credentials"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/yamlfile"
 )
@@ -24,16 +25,19 @@ type Config struct {
 	Limits       Limits        `yaml:"limits"`
 	LogLevel     string        `yaml:"log_level" default:"info" oneof:"debug info warn error"`
 	DrainTimeout time.Duration `yaml:"drain_timeout" default:"10s" min:"0s"`
+
+	routingDir string // where the routing document's relative paths start
 }
 
 // Etcd says where the fleet keeps its routing document.
 type Etcd struct {
-	Endpoints    []string      `yaml:"endpoints" required:"true"`
-	Prefix       string        `yaml:"prefix" default:"/cacheproxy"` // has no trailing slash
-	Username     string        `yaml:"username"`
-	PasswordFile string        `yaml:"password_file"`
-	OnDetach     OnDetach      `yaml:"on_detach" default:"serve" oneof:"serve refuse"`
-	LeaseTTL     time.Duration `yaml:"lease_ttl" default:"5s" min:"2s" max:"1h"`
+	Endpoints    []string               `yaml:"endpoints" required:"true"`
+	Prefix       string                 `yaml:"prefix" default:"/cacheproxy"` // has no trailing slash
+	Username     string                 `yaml:"username"`
+	PasswordFile string                 `yaml:"password_file"`
+	TLS          *credentials.ClientTLS `yaml:"tls" notnull:"true"`
+	OnDetach     OnDetach               `yaml:"on_detach" default:"serve" oneof:"serve refuse"`
+	LeaseTTL     time.Duration          `yaml:"lease_ttl" default:"5s" min:"2s" max:"1h"`
 }
 
 // OnDetach is what a proxy does with requests while it is cut off from etcd.
@@ -47,11 +51,12 @@ const (
 
 // Listener is a socket that clients connect to.
 type Listener struct {
-	Protocol protocol.Name `yaml:"protocol" required:"true" oneof:"redis memcached"`
-	Address  string        `yaml:"address" required:"true"` // host:port or unix:/path
-	Pool     string        `yaml:"pool" required:"true"`
-	Allow    []Permission  `yaml:"allow" oneof:"flush keys split_transactions"`
-	Users    []string
+	Protocol protocol.Name          `yaml:"protocol" required:"true" oneof:"redis memcached"`
+	Address  string                 `yaml:"address" required:"true"` // host:port or unix:/path
+	Pool     string                 `yaml:"pool" required:"true"`
+	Allow    []Permission           `yaml:"allow" oneof:"flush keys split_transactions"`
+	TLS      *credentials.ServerTLS `yaml:"tls" notnull:"true"`
+	Users    []User                 `yaml:"users" notnull:"true"` // if any, clients must log in
 }
 
 // A Permission lets a listener's clients do something that is off by default.

@@ -5,6 +5,7 @@ import (
 	"path/filepath"
 	"strings"
 
+	"github.com/cacheproxy/cacheproxy/internal/credentials"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/yamlfile"
 )
@@ -14,7 +15,10 @@ func (c *Config) resolve(root yamlfile.Position, dir string) error {
 	if err := c.resolveAddresses(root, dir); err != nil {
 		return err
 	}
-	c.RoutingFile = anchor(dir, c.RoutingFile)
+	anchor(dir, &c.RoutingFile)
+	if c.routingDir = dir; c.RoutingFile != "" {
+		c.routingDir = filepath.Dir(c.RoutingFile)
+	}
 	switch {
 	case c.Etcd == nil && c.RoutingFile == "":
 		return root.Errorf("set either etcd or routing_file, to say where the routing document is")
@@ -56,6 +60,9 @@ func (c *Config) resolveAddresses(root yamlfile.Position, dir string) error {
 		if listener.Pool == "" {
 			return at.Key("pool").Errorf("must name a pool of the routing document")
 		}
+		if err := listener.resolveAccess(at, dir); err != nil {
+			return err
+		}
 	}
 	return nil
 }
@@ -70,7 +77,7 @@ func resolveAddress(address *string, dir string) (fixed bool, err error) {
 	if addr == "" {
 		return false, errors.New("unix: must be followed by a path")
 	}
-	*address = "unix:" + anchor(dir, addr)
+	*address = "unix:" + credentials.Anchor(dir, addr)
 	return true, nil
 }
 
@@ -90,13 +97,12 @@ func (e *Etcd) resolve(at yamlfile.Position, dir string) error {
 	if (e.Username == "") != (e.PasswordFile == "") {
 		return at.Errorf("set both username and password_file, or neither")
 	}
-	e.PasswordFile = anchor(dir, e.PasswordFile)
-	return nil
+	anchor(dir, &e.PasswordFile)
+	return e.resolveTLS(at, dir)
 }
 
-func anchor(dir, path string) string {
-	if path == "" || filepath.IsAbs(path) {
-		return path
+func anchor(dir string, paths ...*string) {
+	for _, path := range paths {
+		*path = credentials.Anchor(dir, *path)
 	}
-	return filepath.Join(dir, path)
 }

@@ -32,7 +32,7 @@ type Source[T any] struct {
 	parse func(files [][]byte) (T, error)
 	value atomic.Pointer[T]
 
-	// inForce, pending and reported belong to Watch.
+	refreshing       sync.Mutex // guards the rest
 	inForce, pending reading
 	reported         bool
 }
@@ -89,6 +89,8 @@ func (s *Source[T]) adopt(r reading) error {
 // refresh takes a change once it has held for two polls, since half of a
 // password being written in place is a password too.
 func (s *Source[T]) refresh(log *zap.Logger) {
+	s.refreshing.Lock()
+	defer s.refreshing.Unlock()
 	r := s.read()
 	if !r.equal(s.pending) {
 		s.pending, s.reported = r, false
@@ -152,7 +154,7 @@ func Anchor(directory, path string) string {
 }
 
 // Watch keeps every source up to date until ctx ends. It polls by name, and so
-// also sees a rename or a swapped symlink. Only one may run.
+// also sees a rename or a swapped symlink.
 func Watch(ctx context.Context, log *zap.Logger) {
 	poll := time.NewTicker(pollInterval)
 	defer poll.Stop()

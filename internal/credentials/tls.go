@@ -47,7 +47,7 @@ func (t ClientTLS) Config(host string) (*tls.Config, error) {
 type ServerTLS struct {
 	CertFile     string `yaml:"cert_file" required:"true"`
 	KeyFile      string `yaml:"key_file" required:"true"`
-	ClientCAFile string `yaml:"client_ca_file"` // if set, a client needs a certificate from it
+	ClientCAFile string `yaml:"client_ca_file" notnull:"true"` // if set, a client needs a certificate from it
 }
 
 // Open reads the files.

@@ -19,6 +19,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/admin"
 	"github.com/cacheproxy/cacheproxy/internal/config"
+	"github.com/cacheproxy/cacheproxy/internal/credentials"
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
 	"github.com/cacheproxy/cacheproxy/internal/hotkey"
 	"github.com/cacheproxy/cacheproxy/internal/proxy"
@@ -30,6 +31,9 @@ func Run(ctx context.Context, cfg *config.Config, log *zap.Logger) error {
 	// A busy event loop seldom yields, so everything else needs a processor too.
 	if runtime.GOMAXPROCS(0) <= cfg.Threads {
 		runtime.GOMAXPROCS(cfg.Threads + 1)
+	}
+	if err := cfg.OpenCredentials(); err != nil {
+		return err
 	}
 	reload := make(chan os.Signal, 1)
 	signal.Notify(reload, syscall.SIGHUP)
@@ -98,6 +102,7 @@ func Run(ctx context.Context, cfg *config.Config, log *zap.Logger) error {
 	membership, leave := context.WithCancel(context.WithoutCancel(ctx))
 	var running sync.WaitGroup
 	running.Go(func() { node.Run(membership) })
+	running.Go(func() { credentials.Watch(membership, log) })
 	work, stopWork := context.WithCancel(membership)
 	var working sync.WaitGroup
 	working.Go(func() { reportLoad(work, detector, node) })

@@ -67,6 +67,9 @@ func (c *client) close() {
 
 // reset drops what is unsent, so that fewer chores land late.
 func reset(conn net.Conn) {
+	if secure, ok := conn.(interface{ NetConn() net.Conn }); ok {
+		conn = secure.NetConn()
+	}
 	if tcp, ok := conn.(*net.TCPConn); ok {
 		_ = tcp.SetLinger(0)
 	}

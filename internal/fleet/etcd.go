@@ -4,8 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
-	"strings"
 	"sync/atomic"
 	"time"
 
@@ -14,6 +12,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/cacheproxy/cacheproxy/internal/config"
+	"github.com/cacheproxy/cacheproxy/internal/credentials"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 )
 
@@ -39,7 +38,7 @@ func NewEtcd(cfg config.Etcd, self plan.Member, path DataPath, log *zap.Logger) 
 	e := &Etcd{follower: newFollower(self, path, log), config: cfg, keys: newKeys(cfg.Prefix)}
 	e.state.LastContact = time.Now()
 	e.lease.onChange, e.lease.onDeadline = e.setDetached, e.setDeadline
-	_, err := e.password()
+	_, err := e.clientSettings()
 	return e, err
 }
 
@@ -128,28 +127,34 @@ func (e *Etcd) timeout() time.Duration {
 }
 
 func (e *Etcd) dial(ctx context.Context) (*clientv3.Client, error) {
-	password, err := e.password()
+	settings, err := e.clientSettings()
 	if err != nil {
 		return nil, err
 	}
-	return clientv3.New(clientv3.Config{
-		Context:     ctx,
-		Endpoints:   e.config.Endpoints,
-		Username:    e.config.Username,
-		Password:    password,
-		DialTimeout: e.timeout(),
-		Logger:      zap.NewNop(), // every failure comes back as an error
-	})
+	settings.Context = ctx
+	return clientv3.New(settings)
 }
 
-// password is read for each session, so it can be rotated.
-func (e *Etcd) password() (string, error) {
-	if e.config.PasswordFile == "" {
-		return "", nil
+// clientSettings has the newest password and certificates, so each session does.
+func (e *Etcd) clientSettings() (settings clientv3.Config, err error) {
+	settings = clientv3.Config{
+		Endpoints:   e.config.Endpoints,
+		Username:    e.config.Username,
+		DialTimeout: e.timeout(),
+		Logger:      zap.NewNop(), // every failure comes back as an error
 	}
-	text, err := os.ReadFile(e.config.PasswordFile)
-	if err != nil {
-		return "", fmt.Errorf("etcd password_file: %w", err)
+	if e.config.PasswordFile != "" {
+		password, err := credentials.Secret{PasswordFile: e.config.PasswordFile}.Open()
+		if err != nil {
+			return settings, fmt.Errorf("etcd password_file: %w", err)
+		}
+		settings.Password = password.Current().Reveal()
 	}
-	return strings.TrimRight(string(text), "\r\n"), nil
+	if e.config.TLS != nil {
+		// The client takes the host from each endpoint.
+		if settings.TLS, err = e.config.TLS.Config(""); err != nil {
+			return settings, fmt.Errorf("etcd tls: %w", err)
+		}
+	}
+	return settings, nil
 }

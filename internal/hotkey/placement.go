@@ -84,7 +84,7 @@ func (p *Policy) Vacate(current []plan.HotKey, other *routing.Table) (next []pla
 // survives reports whether proxies on either table would treat a copy alike.
 func (p *Policy) survives(key *plan.HotKey, server string, other *routing.Table) bool {
 	before, after := holder(p.Table, key), holder(other, key)
-	if before == nil || after == nil || before.Protocol != after.Protocol ||
+	if before == nil || after == nil || before.Protocol != after.Protocol || before.Access.Database != after.Access.Database ||
 		p.mode(after) != routing.HotKeysCopy || before.HotKeys.CopyTTL != after.HotKeys.CopyTTL {
 		return false
 	}

@@ -47,6 +47,9 @@ func Detach(conn net.Conn) (*Socket, error) {
 	return socket, err
 }
 
+// NetConn returns the socket underneath.
+func (s *secureConn) NetConn() net.Conn { return s.wire.Conn }
+
 // attach turns the connection non-blocking.
 func (s *secureConn) attach(loop *Loop, socket transport) {
 	s.wire.socket, s.wire.unsent, s.wire.pieces = socket, loop.Arena.NewQueue(), loop.pieces[:]

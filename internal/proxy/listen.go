@@ -2,6 +2,7 @@ package proxy
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"io"
@@ -24,6 +25,9 @@ const (
 	acceptRetryDelay = 20 * time.Millisecond
 	// otherDescriptors covers listeners, etcd, the admin port, logs and dials.
 	otherDescriptors = 24
+	// maxHandshakes bounds the TLS handshakes under way on one listener. Further
+	// clients wait their turn.
+	maxHandshakes = 1024
 )
 
 // Listen starts accepting clients. A plan must have been applied.
@@ -66,6 +70,9 @@ func (p *Proxy) closeListeners() {
 }
 
 func (p *Proxy) accept(socket net.Listener, listener *config.Listener) {
+	open, closed := context.WithCancel(context.Background())
+	defer closed()
+	handshakes := make(chan struct{}, maxHandshakes)
 	for {
 		conn, err := socket.Accept()
 		switch {
@@ -74,20 +81,45 @@ func (p *Proxy) accept(socket net.Listener, listener *config.Listener) {
 		case err != nil:
 			p.log.Warn("cannot accept a client", zap.Error(err))
 			time.Sleep(acceptRetryDelay)
-		default:
+		case !p.clientCame():
+			p.turnAway(conn, listener)
+			p.clientLeft()
+		case listener.TLS == nil:
 			p.admit(conn, listener)
+		default:
+			p.accepting.Go(func() { p.admitSecurely(open, conn, listener, handshakes) })
 		}
 	}
 }
 
-// admit hands a client to the next worker in turn.
-func (p *Proxy) admit(conn net.Conn, listener *config.Listener) {
-	p.connected.Add(1)
-	if p.clients.Add(1)+p.private.Load() > p.maxClients.Load() {
-		p.turnAway(conn, listener.Protocol)
-		p.clientLeft()
+func (p *Proxy) admitSecurely(ctx context.Context, conn net.Conn, listener *config.Listener, handshakes chan struct{}) {
+	ctx, cancel := context.WithTimeout(ctx, p.limits.StallTimeout)
+	defer cancel()
+	var secure net.Conn
+	settings, err := listener.TLS.Open()
+	if err == nil {
+		select {
+		case handshakes <- struct{}{}:
+			secure, err = netloop.Secure(ctx, conn, tls.Server, settings.Current())
+			<-handshakes
+		case <-ctx.Done():
+			err = ctx.Err()
+		}
+	}
+	if err == nil {
+		p.admit(secure, listener)
 		return
 	}
+	// A load balancer's check connects and leaves without a word.
+	if !errors.Is(err, io.EOF) && !errors.Is(err, context.Canceled) {
+		p.log.Warn("TLS handshake failed", zap.Stringer("client", conn.RemoteAddr()), zap.String("listener", listener.Address), zap.Error(err))
+	}
+	_ = conn.Close()
+	p.clientLeft()
+}
+
+// admit hands a client to the next worker in turn.
+func (p *Proxy) admit(conn net.Conn, listener *config.Listener) {
 	peer := conn.RemoteAddr()
 	socket, err := netloop.Detach(conn)
 	if err != nil {
@@ -99,6 +131,12 @@ func (p *Proxy) admit(conn net.Conn, listener *config.Listener) {
 	w.loop.Post(func() { w.openSession(socket, listener, peer) })
 }
 
+// clientCame counts a client, and reports whether there is room for it.
+func (p *Proxy) clientCame() bool {
+	p.connected.Add(1)
+	return p.clients.Add(1)+p.private.Load() <= p.maxClients.Load()
+}
+
 func (p *Proxy) clientLeft() {
 	p.clients.Add(-1)
 	p.connected.Done()
@@ -106,14 +144,16 @@ func (p *Proxy) clientLeft() {
 
 // turnAway says what a full server says. A fresh socket has room, so the write
 // does not block.
-func (p *Proxy) turnAway(conn net.Conn, name protocol.Name) {
+func (p *Proxy) turnAway(conn net.Conn, listener *config.Listener) {
 	p.turnedAway.Add(1)
 	p.log.Warn("client refused: too many clients", zap.Int64("limit", p.maxClients.Load()))
 	message := "-ERR max number of clients reached\r\n"
-	if name == protocol.Memcached {
+	if listener.Protocol == protocol.Memcached {
 		message = "ERROR Too many open connections\r\n"
 	}
-	_, _ = io.WriteString(conn, message)
+	if listener.TLS == nil {
+		_, _ = io.WriteString(conn, message)
+	}
 	_ = conn.Close()
 }
 

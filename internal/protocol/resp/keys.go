@@ -132,12 +132,20 @@ func findSortKeys(c *Codec, req *protocol.Request) {
 }
 
 // findCopyKeys keeps COPY from writing to a database that no client can read.
+// It drops DB 0, since a client's database 0 is whichever one its pool names.
 func findCopyKeys(c *Codec, req *protocol.Request) {
 	req.Keys = twoKeys.within(req.Args)
-	for i := 3; i+1 < len(req.Args); i++ {
-		if isOption(req.Args[i], "db") && c.rejectDatabase(req, req.Args[i+1]) {
+	kept := req.Args[:3]
+	for i := len(kept); i < len(req.Args); i++ {
+		if i+1 == len(req.Args) || !isOption(req.Args[i], "db") {
+			kept = append(kept, req.Args[i])
+		} else if i++; c.rejectDatabase(req, req.Args[i]) {
 			return
 		}
+	}
+	if len(kept) < len(req.Args) {
+		c.wire = appendRequest(c.wire[:0], kept)
+		req.Args, req.Wire = kept, c.wire
 	}
 }
 

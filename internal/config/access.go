@@ -1,0 +1,103 @@
+package config
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/cacheproxy/cacheproxy/internal/credentials"
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/yamlfile"
+)
+
+const maxUserName = 255
+
+// User is someone who may log in to a listener.
+type User struct {
+	Name string `yaml:"name" default:"default"`
+	credentials.Secret
+	ReadOnly    bool     `yaml:"read_only" notnull:"true"`
+	KeyPrefixes []string `yaml:"key_prefixes" notnull:"true"` // nil allows every key
+
+	// Password is set by OpenCredentials.
+	Password *credentials.Source[credentials.Password]
+}
+
+func (l *Listener) resolveAccess(at yamlfile.Position, dir string) error {
+	if l.TLS != nil {
+		if l.TLS.CertFile == "" || l.TLS.KeyFile == "" {
+			return at.Key("tls").Errorf("cert_file and key_file must name files")
+		}
+		if ca := at.Key("tls").Key("client_ca_file"); ca.Present() && l.TLS.ClientCAFile == "" {
+			return ca.Errorf("must name a file; to admit clients with no certificate, leave the key out")
+		}
+		anchor(dir, &l.TLS.CertFile, &l.TLS.KeyFile, &l.TLS.ClientCAFile)
+	}
+	switch at = at.Key("users"); {
+	case !at.Present():
+		return nil
+	case l.Protocol != protocol.Redis:
+		return at.Errorf("only a redis listener takes users; to restrict a memcached one, use tls with client_ca_file")
+	case len(l.Users) == 0:
+		return at.Errorf("there must be at least one user; to admit everyone, leave the key out")
+	}
+	for i := range l.Users {
+		user := &l.Users[i]
+		if slices.ContainsFunc(l.Users[:i], func(other User) bool { return other.Name == user.Name }) {
+			return at.Index(i).Key("name").Errorf("duplicate user %q", user.Name)
+		}
+		if err := user.resolve(at.Index(i), dir); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (u *User) resolve(at yamlfile.Position, dir string) error {
+	if u.Name == "" || len(u.Name) > maxUserName || strings.ContainsFunc(u.Name, func(r rune) bool { return r < '!' || r > '~' }) {
+		return at.Key("name").Errorf("must be 1 to %d printable ASCII characters, with no space", maxUserName)
+	}
+	prefixes := at.Key("key_prefixes")
+	if prefixes.Present() && len(u.KeyPrefixes) == 0 {
+		return prefixes.Errorf("there must be at least one prefix; to allow every key, leave the key out")
+	}
+	for i, prefix := range u.KeyPrefixes {
+		if prefix == "" || strings.HasSuffix(prefix, "*") {
+			return prefixes.Index(i).Errorf(`must be the plain start of a key, such as "app:", not empty and with no * at its end`)
+		}
+	}
+	anchor(dir, &u.PasswordFile)
+	return u.Check(at)
+}
+
+func (e *Etcd) resolveTLS(at yamlfile.Position, dir string) error {
+	if e.TLS == nil {
+		return nil
+	}
+	if i := slices.IndexFunc(e.Endpoints, func(endpoint string) bool { return strings.HasPrefix(endpoint, "http://") }); i >= 0 {
+		return at.Key("endpoints").Index(i).Errorf("http:// would turn tls off; write host:port")
+	}
+	anchor(dir, &e.TLS.CAFile, &e.TLS.CertFile, &e.TLS.KeyFile)
+	return e.TLS.Check(at.Key("tls"))
+}
+
+// OpenCredentials reads the listeners' certificates and passwords, and says
+// where those of the routing document are to be found. Only a daemon needs them.
+func (c *Config) OpenCredentials() error {
+	credentials.SetDirectory(c.routingDir)
+	for _, listener := range c.Listeners {
+		if listener.TLS != nil {
+			if _, err := listener.TLS.Open(); err != nil {
+				return fmt.Errorf("tls of the listener on %s: %w", listener.Address, err)
+			}
+		}
+		for i := range listener.Users {
+			user := &listener.Users[i]
+			var err error
+			if user.Password, err = user.Open(); err != nil {
+				return fmt.Errorf("user %q of the listener on %s: %w", user.Name, listener.Address, err)
+			}
+		}
+	}
+	return nil
+}
