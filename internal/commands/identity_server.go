@@ -96,7 +96,7 @@ func (c *Client) configGet(patterns [][]byte) Outcome {
 	}
 	request := appendBulks(appendBulks(redcon.AppendArray(nil, 2+len(asked)), "CONFIG", "GET"), asked...)
 	return c.alone(func() {
-		c.anyServer().Send(c.Client(), request, protocol.Single, func(result stage.Result) {
+		c.reachableServer().Send(c.Client(), request, protocol.Single, func(result stage.Result) {
 			if result.Err == nil && !result.Failed {
 				_, theirs := redcon.ReadNextRESP(result.Reply)
 				theirs.ForEach(func(word redcon.RESP) bool {
@@ -118,11 +118,11 @@ func (c *Client) describeCommands(req *protocol.Request) Outcome {
 	if len(req.Args) > 1 && !slices.Contains(commandSubcommands, strings.ToLower(string(req.Args[1]))) {
 		return c.refuse(fmt.Sprintf("ERR unknown subcommand '%.128s'. Try COMMAND HELP.", req.Args[1]))
 	}
-	return c.forward(req, func(op *stage.Op, _ stage.Handler, done stage.Done) { c.anyServer().Forward(op, done) })
+	return c.forward(req, func(op *stage.Op, _ stage.Handler, done stage.Done) { c.reachableServer().Forward(op, done) })
 }
 
-// anyServer prefers a server that is within reach.
-func (c *Client) anyServer() stage.Server {
+// reachableServer prefers a server that is within reach.
+func (c *Client) reachableServer() stage.Server {
 	for _, at := range c.places() {
 		if server := c.Env().Server(at.pool, at.index); server.Available() {
 			return server
