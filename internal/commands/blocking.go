@@ -1,7 +1,210 @@
 package commands
 
-import "github.com/cacheproxy/cacheproxy/internal/protocol"
+import (
+	"bytes"
+	"time"
 
-type blocking struct{ stateless }
+	"github.com/tidwall/redcon"
 
-func (*blocking) handle(*Client, *protocol.Request) Outcome { return Pass }
+	"github.com/cacheproxy/cacheproxy/internal/pool"
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/stage"
+)
+
+// unblockPause is the time between tries to wake a command that has yet to block.
+const unblockPause = 2 * time.Millisecond
+
+var (
+	askClientID  = redcon.AppendAny(nil, []string{"CLIENT", "ID"})
+	errWithdrawn = &pool.Error{Failure: pool.Unavailable, Message: "the request was withdrawn before it was sent"}
+)
+
+// blocking runs a command that may wait, such as BLPOP, on a connection of its
+// own. It passes through the stages like any other, and so is in flight. Lest it
+// hold up a barrier, each new plan wakes it and sends it again.
+type blocking struct {
+	stateless
+	command *blockingCommand // nil unless one is running
+	attempt *attempt         // nil unless that is on its way to a server, or there
+	gone    bool             // the client has left
+}
+
+func (b *blocking) handle(c *Client, req *protocol.Request) Outcome {
+	if req.Action != protocol.Special {
+		return Pass
+	}
+	timeoutAt := timeoutPosition(req)
+	if timeoutAt == 0 {
+		return Pass
+	}
+	return c.alone(func() {
+		b.command, b.gone = newBlockingCommand(req, timeoutAt, c.Env().Now()), false
+		b.command.mayBeCached = !req.Command.Is(protocol.Write) && c.tracking.wanted(c)
+		b.command.pinStreamEnds(c, func(failure *stage.Result) {
+			if failure != nil {
+				b.finish(c, *failure)
+			} else {
+				b.issue(c)
+			}
+		})
+	})
+}
+
+func (b *blocking) issue(c *Client) {
+	if b.gone {
+		return
+	}
+	req, blocks := b.command.request(c.Env().Now(), c.Leaving())
+	a := &attempt{client: c, blocks: blocks}
+	a.ended = func(result stage.Result) {
+		b.attempt = nil
+		cutShort := a.interrupted && timedOut(result) && !c.Leaving() && !b.command.overdue(c.Env().Now())
+		if result.Err == errWithdrawn || cutShort {
+			b.issue(c)
+		} else {
+			b.finish(c, result)
+		}
+	}
+	b.attempt = a
+	client := c.Client()
+	client.Private = a.connect
+	c.Run(req, client, a.heard)
+}
+
+func timedOut(result stage.Result) bool {
+	switch string(result.Reply) {
+	case "*-1\r\n", "$-1\r\n", "_\r\n":
+		return true
+	}
+	return false
+}
+
+func (b *blocking) finish(c *Client, result stage.Result) {
+	command := b.command
+	b.command = nil
+	c.finish(result)
+	if command.mayBeCached {
+		c.tracking.disown(c, command.keys)
+	}
+}
+
+func (b *blocking) replan(*Client) { b.interrupt() }
+func (b *blocking) hurry(*Client)  { b.interrupt() }
+
+func (b *blocking) interrupt() {
+	if b.attempt != nil {
+		b.attempt.interrupt()
+	}
+}
+
+func (b *blocking) reset(*Client) {
+	b.gone = true
+	if a := b.attempt; a != nil {
+		a.interrupted = true
+		if a.backend != nil {
+			a.backend.Close()
+		}
+	}
+}
+
+// An attempt is one sending of a blocking command, under one plan.
+type attempt struct {
+	client *Client
+	blocks time.Duration // at most
+	ended  stage.Done
+
+	backend *pool.Backend // nil until the stages let the command through
+	shared  stage.Server  // the same server
+	timeout time.Duration // its pool's
+	id      *stage.Result // the reply to CLIENT ID on backend
+
+	interrupted bool
+	stopWaiting func() // cancels the limit on an interruption
+	unblocking  bool   // a CLIENT UNBLOCK is in flight
+	result      *stage.Result
+}
+
+func (a *attempt) connect(table *routing.Pool, index int) (*pool.Backend, *pool.Error) {
+	if a.interrupted {
+		return nil, errWithdrawn
+	}
+	c := a.client
+	backend, err := c.Borrow(table, index, c.Client().RESP3)
+	if err != nil {
+		return nil, err
+	}
+	a.backend, a.shared, a.timeout = backend, c.Env().Server(table, index), table.Timeout
+	backend.Timeout = a.blocks + table.Timeout + serverTick
+	runErrand(backend, askClientID, func(result stage.Result) {
+		a.id = retained(result)
+		a.unblock()
+	})
+	return backend, nil
+}
+
+func retained(result stage.Result) *stage.Result {
+	result.Reply = bytes.Clone(result.Reply)
+	return &result
+}
+
+// interrupt has the server end the wait as a timeout would, so that an element
+// that it has just popped still arrives. Closing the connection is the last resort.
+func (a *attempt) interrupt() {
+	if a.interrupted {
+		return
+	}
+	a.interrupted = true
+	if a.backend != nil && a.result == nil {
+		a.stopWaiting = a.client.Later(a.timeout, a.backend.Close)
+		a.unblock()
+	}
+}
+
+func (a *attempt) unblock() {
+	if !a.interrupted || a.id == nil || a.id.Err != nil || a.result != nil || a.backend.Closed() {
+		return
+	}
+	if a.id.Failed {
+		a.backend.Close()
+		return
+	}
+	a.unblocking = true
+	wire := redcon.AppendAny(nil, []string{"CLIENT", "UNBLOCK", string(scalarOf(a.id.Reply))})
+	a.shared.Send(stage.Client{}, wire, protocol.Single, a.unblocked)
+}
+
+func (a *attempt) unblocked(result stage.Result) {
+	// One that timed out may yet run, and wake the connection's next user.
+	if result.Failed || result.Err != nil && result.Err.MayHaveRun() {
+		a.backend.Close()
+	}
+	a.unblocking = false
+	if a.result != nil {
+		a.end(*a.result)
+	} else if string(result.Reply) != ":1\r\n" {
+		a.client.Later(unblockPause, a.unblock)
+	}
+}
+
+func (a *attempt) heard(result stage.Result) {
+	if a.unblocking {
+		a.result = retained(result)
+		return
+	}
+	a.result = &stage.Result{}
+	a.end(result)
+}
+
+func (a *attempt) end(result stage.Result) {
+	if a.stopWaiting != nil {
+		a.stopWaiting()
+	}
+	if a.backend != nil {
+		if result.Err != nil {
+			a.backend.Close()
+		}
+		a.client.Return(a.backend)
+	}
+	a.ended(result)
+}

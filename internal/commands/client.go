@@ -77,6 +77,14 @@ func (c *Client) parts() [8]part {
 
 // Handle offers a request to each part in turn.
 func (c *Client) Handle(req *protocol.Request) Outcome {
+	outcome := c.offer(req)
+	if outcome != Wait {
+		c.tracking.served(c, req, outcome)
+	}
+	return outcome
+}
+
+func (c *Client) offer(req *protocol.Request) Outcome {
 	for _, p := range c.parts() {
 		if outcome := p.handle(c, req); outcome != Pass {
 			return outcome

@@ -36,6 +36,14 @@ func (s spelling) pairs(dst []byte, count int) []byte {
 	return redcon.AppendArray(dst, 2*count)
 }
 
+// aggregate opens a set or a push, by its RESP3 type.
+func (s spelling) aggregate(dst []byte, kind byte, count int) []byte {
+	if s == inRESP3 {
+		return fmt.Appendf(dst, "%c%d\r\n", kind, count)
+	}
+	return redcon.AppendArray(dst, count)
+}
+
 // text is a string for people to read.
 func (s spelling) text(dst []byte, text string) []byte {
 	if s == inRESP3 {

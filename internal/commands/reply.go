@@ -24,7 +24,7 @@ func (c *Client) refuse(message string) Outcome {
 
 // forward routes a request, so that it pipelines like a plain one.
 func (c *Client) forward(req *protocol.Request, via Via) Outcome {
-	if c.Forward(req, via) {
+	if c.tracking.forward(c, req, via) {
 		return Done
 	}
 	return Wait
