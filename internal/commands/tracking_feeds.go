@@ -153,7 +153,7 @@ func (t *tracker) broadcasters() []place {
 	if !t.broadcast {
 		return nil
 	}
-	return slices.DeleteFunc(t.client.places(), t.client.outOfService)
+	return t.client.serversInService()
 }
 
 // listen opens a new tracker's first feeds.

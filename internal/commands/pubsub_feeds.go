@@ -1,0 +1,249 @@
+package commands
+
+import (
+	"maps"
+	"slices"
+
+	"github.com/tidwall/redcon"
+
+	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/pool"
+	"github.com/cacheproxy/cacheproxy/internal/stage"
+)
+
+// subscriptions are what one client has subscribed to, and the feeds that carry
+// that out. No feed is shared between clients, so the servers' counts are true.
+type subscriptions struct {
+	client *Client
+	view   *plan.View // the last that they followed
+
+	topics     map[topic]struct{}
+	counts     [topicKinds]int64
+	topicBytes int
+
+	feeds   map[endpoint]*topicFeed
+	missing map[endpoint]place // servers that should have a feed, and have none
+	redial  redial
+	stopped bool
+
+	joining bool           // a subscription has yet to be confirmed
+	early   []earlyMessage // messages that must follow that; the client's account pays
+	leaving bool           // the end of one has yet to be confirmed
+}
+
+type topicFeed struct {
+	*feed
+	at      place
+	topics  map[topic]struct{} // as of the requests sent so far
+	pending int                // rounds of requests not yet confirmed
+}
+
+// changes are one round of requests for a feed: channels by verb.
+type changes map[string][]string
+
+// reconcile has the servers agree with s.topics about the given topics. done hears
+// why a needed server did not. A patient round leaves servers that are known to
+// be down to a later one.
+func (s *subscriptions) reconcile(topics []topic, patient bool, done func(*pool.Error)) {
+	if s.stopped {
+		done(nil)
+		return
+	}
+	var failure *pool.Error
+	rounds, needed := map[*topicFeed]changes{}, map[*topicFeed]bool{}
+	for _, t := range topics {
+		var sources []source
+		if s.has(t) {
+			sources = s.client.sourcesOf(t)
+		}
+		wanted := make(map[*topicFeed]bool, len(sources))
+		for _, from := range sources {
+			f, err := s.feedTo(from.place, patient || !from.needed)
+			if f != nil {
+				wanted[f], needed[f] = true, needed[f] || from.needed
+			} else if from.needed && err != nil {
+				failure = err
+			}
+		}
+		for _, f := range s.feeds {
+			if _, has := f.topics[t]; has || wanted[f] {
+				if rounds[f] == nil {
+					rounds[f] = changes{}
+				}
+				f.change(t, wanted[f], rounds[f])
+			}
+		}
+	}
+	pending := 1
+	heard := func(err *pool.Error) {
+		if err != nil {
+			failure = err
+		}
+		if pending--; pending == 0 {
+			done(failure)
+		}
+	}
+	for f, round := range rounds {
+		if isNeeded, wanted := needed[f]; wanted && !isNeeded && !s.leaving {
+			s.send(f, round, func(*pool.Error) {})
+			continue
+		}
+		pending++
+		s.send(f, round, heard)
+	}
+	heard(nil)
+}
+
+func (f *topicFeed) change(t topic, wanted bool, round changes) {
+	if _, has := f.topics[t]; has == wanted {
+		return
+	}
+	verb := topicVerbs[t.kind].subscribe
+	if wanted {
+		f.topics[t] = struct{}{}
+	} else {
+		verb = topicVerbs[t.kind].unsubscribe
+		delete(f.topics, t)
+	}
+	round[verb] = append(round[verb], swapDatabase(t.name, f.at))
+}
+
+// send follows a round with a PING. The round draws only pushes, unless it is
+// refused, so the next reply tells how it went.
+func (s *subscriptions) send(f *topicFeed, round changes, done func(*pool.Error)) {
+	for verb, names := range round {
+		f.Write(appendBulks(appendBulks(redcon.AppendArray(nil, 1+len(names)), verb), names...))
+	}
+	f.pending++
+	runErrand(f.Backend, s.client.Codec().Heartbeat(), func(result stage.Result) {
+		err := failureOf(result, "the subscription")
+		switch f.pending--; {
+		case err != nil:
+			s.lose(f)
+		case len(f.topics) == 0 && f.pending == 0:
+			delete(s.feeds, endpointOf(f.at))
+			s.client.Return(f.Backend)
+		case len(s.missing) == 0:
+			s.redial.succeeded()
+		}
+		done(err)
+	})
+}
+
+// feedTo returns neither a feed nor an error if it is patient and the server is down.
+func (s *subscriptions) feedTo(at place, patient bool) (*topicFeed, *pool.Error) {
+	if f := s.feeds[endpointOf(at)]; f != nil {
+		return f, nil
+	}
+	if patient && !s.client.worthDialing(at) {
+		s.miss(at)
+		return nil, nil
+	}
+	f := &topicFeed{at: at, topics: map[topic]struct{}{}}
+	var err *pool.Error
+	if f.feed, err = s.client.openFeed(at, func(message []byte) { s.pushed(f.at, message) }, func() { s.lose(f) }); err != nil {
+		s.miss(at)
+		return nil, err
+	}
+	s.feeds[endpointOf(at)] = f
+	return f, nil
+}
+
+func (s *subscriptions) lose(f *topicFeed) {
+	if s.feeds[endpointOf(f.at)] == f {
+		delete(s.feeds, endpointOf(f.at))
+		f.Close()
+		s.miss(f.at)
+	}
+}
+
+func (s *subscriptions) miss(at place) {
+	if s.missing == nil {
+		s.missing = map[endpoint]place{}
+	}
+	s.missing[endpointOf(at)] = at
+	s.redial.schedule(s.client, s.retry)
+}
+
+func (s *subscriptions) retry() {
+	if len(s.topics) == 0 || slices.ContainsFunc(slices.Collect(maps.Values(s.missing)), s.client.worthDialing) {
+		s.restore()
+	} else if len(s.missing) > 0 {
+		s.redial.schedule(s.client, s.retry)
+	}
+}
+
+// restore puts every subscription where it belongs, without a word to the client.
+func (s *subscriptions) restore() {
+	clear(s.missing)
+	s.reconcile(slices.Collect(maps.Keys(s.topics)), true, func(*pool.Error) {})
+}
+
+func (s *subscriptions) follow() {
+	before, view := s.view, s.client.View()
+	if s.view = view; view.Table != before.Table || view.Change != before.Change {
+		s.restore()
+	}
+}
+
+func (s *subscriptions) stop() {
+	s.stopped = true
+	s.redial.stop()
+	feeds := s.feeds
+	s.feeds = nil
+	for _, f := range feeds {
+		f.Close()
+	}
+}
+
+// pushed passes a message on. A server's confirmations carry its own counts, and
+// are dropped.
+func (s *subscriptions) pushed(from place, push []byte) {
+	c := s.client
+	words := c.elementsOf(push)
+	if len(words) < 3 {
+		return
+	}
+	for i, word := range words {
+		words[i] = scalarOf(word)
+	}
+	kind := slices.IndexFunc(topicVerbs[:], func(verbs verbsOfKind) bool { return verbs.message == string(words[0]) })
+	if kind < 0 {
+		return
+	}
+	name, channel := swapDatabase(string(words[1]), from), swapDatabase(string(words[len(words)-2]), from)
+	payload := words[len(words)-1]
+	if !s.leaving && !s.has(topic{topicKind(kind), name}) || !c.mayHear(channel, payload) {
+		return
+	}
+	message := appendBulks(c.spelling().aggregate(make([]byte, 0, len(push)), '>', len(words)), topicVerbs[kind].message, name)
+	if topicKind(kind) == channelPattern {
+		message = appendBulks(message, channel)
+	}
+	message = redcon.AppendBulk(message, payload)
+	switch {
+	case !s.joining:
+		c.Push(message)
+	case c.Client().Account.Charge(len(message)):
+		s.early = append(s.early, earlyMessage{topic{topicKind(kind), name}, message})
+	default:
+		c.Close("its unread messages are over limits.client_buffer")
+		s.stop()
+	}
+}
+
+type earlyMessage struct {
+	topic topic
+	wire  []byte
+}
+
+func (s *subscriptions) releaseEarly() {
+	early := s.early
+	s.joining, s.early = false, nil
+	for _, message := range early {
+		s.client.Client().Account.Refund(len(message.wire))
+		if s.has(message.topic) {
+			s.client.Push(message.wire)
+		}
+	}
+}
