@@ -6,7 +6,7 @@ FUZZTIME ?= 30s
 # keeps nutcracker in /usr/sbin.
 export PATH := $(CURDIR)/.tools/go/bin:$(PATH):/usr/sbin
 
-.PHONY: build demo test lint bench fuzz cross clean
+.PHONY: build demo test docs lint bench fuzz cross clean
 
 build:
 	@scripts/install.sh go
@@ -20,6 +20,10 @@ demo: build
 test:
 	@scripts/install.sh go cc redis-server redis-cli redis-benchmark memcached etcd etcdctl curl
 	go test -race -count=1 ./...
+
+# -p 1 because both packages write to docs/commands.md.
+docs:
+	UPDATE_DOCS=1 go test -p 1 -count=1 -run TestManual ./internal/protocol/...
 
 lint: $(GOLANGCI_LINT)
 	go vet ./...

@@ -17,7 +17,7 @@ const (
 const (
 	sharesConnection = "it concerns a server connection, which clients share"
 	spansPool        = "it concerns every server in the pool"
-	administers      = "send it to the server itself"
+	administers      = "it could harm or expose a shared server; send it to the server itself"
 	leavesPool       = "it moves keys out of the proxy's reach"
 )
 
