@@ -45,6 +45,10 @@ func (p *part) missInstead(failed pool.Reply) pool.Reply {
 		r.command.Is(protocol.Write) || failed.Err.Failure == pool.TooLarge {
 		return failed
 	}
+	// No server would ever tell such a client to forget the miss.
+	if state := r.session.commands; state != nil && state.MayCache() {
+		return failed
+	}
 	codec, exchange := r.session.codec, &p.call.Exchange
 	appendMisses := codec.AppendMisses
 	if r.session.resp3 {
