@@ -116,6 +116,9 @@ func TestFailedReadIsAMissInEitherVersion(t *testing.T) {
 	addr := proxyOver(t, testbed.RedisPool("main", testbed.FreeAddr(t), testbed.FreeAddr(t)).With("on_read_error: miss")).Addr("main")
 	wantRawReplies(t, dialVersion(t, addr, 2).do("GET a", "MGET a b c d"), "$-1 *4 $-1 $-1 $-1 $-1")
 	wantRawReplies(t, dialVersion(t, addr, 3).do("GET a", "MGET a b c d"), "_ *4 _ _ _ _")
+	if got := dialVersion(t, addr, 3).do("CLIENT TRACKING ON", "GET a"); !strings.HasPrefix(got, "+OK -ERR") {
+		t.Errorf("a client that would keep the miss got %q", got)
+	}
 }
 
 func TestDivertedWriteInRESP3Expires(t *testing.T) {
@@ -155,4 +158,35 @@ func TestReshardServesRESP3(t *testing.T) {
 		}
 		return status.Settled && status.RoutingRevision == revision
 	})
+}
+
+func TestReadsThatAServerMustSeeAreNeverShared(t *testing.T) {
+	p := startCopiedPool(t, protocol.Redis, "k", longNearCache, longLease)
+	addr := p.proxy.Addr("main")
+	plain, tracked := dialVersion(t, addr, 3), dialVersion(t, addr, 3)
+	warm := func(want string) {
+		before := p.proxy.Metric(nearHits)
+		testbed.Eventually(t, "a near cache hit", func() bool {
+			wantRawReplies(t, plain.do("GET k"), want)
+			return p.proxy.Metric(nearHits) > before
+		})
+	}
+	plain.do("SET k 1")
+	warm("$1 1")
+	plain.do("MULTI", "SET k 2", "EXEC")
+	warm("$1 2")
+
+	// Only a read that reaches the owner can see this.
+	for _, server := range p.servers {
+		testbed.DialRedis(t, server.Addr).Do("SET", "k", "3", "XX")
+	}
+	wantRawReplies(t, tracked.do("CLIENT TRACKING ON"), "+OK")
+	for range 10 {
+		wantRawReplies(t, tracked.do("GET k"), "$1 3")
+		wantRawReplies(t, plain.do("MULTI", "GET k", "EXEC"), "+OK +QUEUED *1 $1 3")
+	}
+
+	wantRawReplies(t, plain.do("GET leased"), "_")
+	wantRawReplies(t, tracked.do("GET leased"), "_")
+	wantRawReplies(t, tracked.do("MULTI", "EXEC"), "+OK *0")
 }
