@@ -157,19 +157,22 @@ func TestCopyIsNeitherStaleNorColdInAnyOrder(t *testing.T) {
 		random, key, mortal := rand.New(rand.NewPCG(seed, 0)), fmt.Sprint("k", seed), seed%2 == 0
 		b.from.Set(key, "first")
 		var live []*movetest.Request
-		for i := range 1 + random.IntN(3) {
+		for i := range random.IntN(4) {
 			format := []string{"set %s 0 0 1\r\n%d\r\n", "add %s 0 0 1\r\n%d\r\n", "append %s 0 0 1\r\n%d\r\n", "delete %[1]s\r\n"}[random.IntN(4)]
 			live = append(live, b.Start(plan.PhaseCopying, fmt.Sprintf(format, key, i)))
 		}
 		advance := func(steps int) {
-			for ; steps > 0 && len(live) > 0; steps-- {
-				i := random.IntN(len(live))
+			// Steps come in bursts, since a race needs one writer to overtake another.
+			for i := 0; steps > 0 && len(live) > 0; steps-- {
+				if i >= len(live) || random.IntN(3) == 0 {
+					i = random.IntN(len(live))
+				}
 				if !live[i].Step(1).Busy() || mortal && live[i].Reply != "" && random.IntN(3) == 0 {
 					live = slices.Delete(live, i, i+1)
 				}
 			}
 		}
-		if b.MoveOnCue(key, func() bool { advance(random.IntN(4)); return random.IntN(8) > 0 }) != nil {
+		if b.MoveOnCue(key, func() bool { advance(random.IntN(2) * random.IntN(6)); return random.IntN(8) > 0 }) != nil {
 			if err := b.MoveOnCue(key, func() bool { advance(random.IntN(3)); return true }); err != nil {
 				t.Fatalf("seed %d: %v", seed, err)
 			}
