@@ -78,12 +78,9 @@ func (l *lab) storeAll(p peer) error {
 	if err != nil {
 		return err
 	}
-	key := 0
-	_, err = proxy.load.run(func(b *batch) {
-		for end := min(key+balancePipeline, skew.Viral+1); key < end; key++ {
-			b.add(l.protocol.write(item(key, balanceValueSize)))
-		}
-	}, populateLimit)
+	_, err = proxy.load.run(everyKey(skew.Viral+1, func(b *batch, key int) {
+		b.add(l.protocol.write(item(key, balanceValueSize)))
+	}), populateLimit)
 	return err
 }
 

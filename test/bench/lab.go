@@ -33,8 +33,9 @@ type lab struct {
 
 // A subject is a running peer and the connections to it.
 type subject struct {
-	pid  int
-	load *generator
+	pid           int
+	listen, admin string
+	load          *generator
 }
 
 // A sample is what one turn measured.
@@ -125,7 +126,7 @@ func (l *lab) launch(p peer, connections int) (subject, error) {
 		return subject{}, err
 	}
 	l.cleanups = append(l.cleanups, load.close)
-	return subject{pid: server.Pid(), load: load}, nil
+	return subject{pid: server.Pid(), listen: listen, admin: admin, load: load}, nil
 }
 
 func (s subject) measure(script *script, seed uint64, duration time.Duration) (sample, error) {

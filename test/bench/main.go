@@ -26,6 +26,7 @@ type options struct {
 	rounds      int
 	duration    time.Duration
 	connections int
+	keys        int
 	minRate     int
 	binary      string
 }
@@ -70,7 +71,7 @@ func run() error {
 		}
 		return nil
 	}
-	timed := slices.DeleteFunc(slices.Clone(opts.workloads), func(w workload) bool { return w == balance })
+	timed := slices.DeleteFunc(slices.Clone(opts.workloads), func(w workload) bool { return w == balance || w == reshard })
 	if len(timed) > 0 {
 		printMethod(opts, proxyCPU)
 	}
@@ -79,11 +80,17 @@ func run() error {
 			return err
 		}
 	}
-	if !slices.Contains(opts.workloads, balance) {
+	if slices.Contains(opts.workloads, balance) {
+		printBalanceMethod(opts)
+		if err := inLabs(balance.name, (*lab).compareBalance); err != nil {
+			return err
+		}
+	}
+	if !slices.Contains(opts.workloads, reshard) {
 		return nil
 	}
-	printBalanceMethod(opts)
-	return inLabs(balance.name, (*lab).compareBalance)
+	printReshardMethod(opts)
+	return inLabs(reshard.name, (*lab).compareReshards)
 }
 
 func parseFlags() (opts options, err error) {
@@ -93,6 +100,7 @@ func parseFlags() (opts options, err error) {
 	flag.IntVar(&opts.rounds, "rounds", 5, "turns that each proxy takes at each workload")
 	flag.DurationVar(&opts.duration, "duration", time.Second, "length of one turn")
 	flag.IntVar(&opts.connections, "connections", 50, "client connections")
+	flag.IntVar(&opts.keys, "keys", 1_000_000, "keys in the largest reshard")
 	flag.IntVar(&opts.minRate, "min-rate", 0, "hot_keys.min_rate, if not cacheproxy's default")
 	flag.StringVar(&opts.binary, "binary", "", "a cacheproxy binary to measure, instead of building one")
 	flag.Parse()
@@ -102,6 +110,9 @@ func parseFlags() (opts options, err error) {
 	}
 	if opts.rounds < 1 || opts.connections < 1 || opts.duration <= 0 {
 		return opts, errors.New("-rounds, -connections and -duration must be positive")
+	}
+	if opts.keys < 100 {
+		return opts, errors.New("-keys must be at least 100")
 	}
 	if opts.binary != "" {
 		if opts.binary, err = filepath.Abs(opts.binary); err != nil {

@@ -97,7 +97,11 @@ func configureTwemproxy(l *lab, listen, admin string) (localserver.Spec, error) 
 	}, err
 }
 
+// writeFile replaces the file at once, since a running proxy may be watching it.
 func (l *lab) writeFile(name, content string) (path string, err error) {
 	path = filepath.Join(l.dir, name)
-	return path, os.WriteFile(path, []byte(content), 0o600)
+	if err := os.WriteFile(path+".new", []byte(content), 0o600); err != nil {
+		return "", err
+	}
+	return path, os.Rename(path+".new", path)
 }

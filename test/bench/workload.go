@@ -27,6 +27,7 @@ var workloads = []workload{
 	{name: "get20", pipeline: 1, keysPerRead: 20, valueSize: 100, keys: 10_000},
 	{name: "16KiB", pipeline: 1, keysPerRead: 1, valueSize: 16 << 10, keys: 1000},
 	balance,
+	reshard,
 }
 
 func (w workload) String() string { return w.name }
@@ -45,6 +46,9 @@ type dialect struct {
 	readHead func(keys int) text
 	readItem func(key, value string) text
 	readTail text
+
+	// count asks a backend for its number of keys; the reply is a format for one line.
+	count text
 }
 
 func (d dialect) String() string { return d.name }
@@ -63,10 +67,14 @@ var dialects = []dialect{
 			return text{fmt.Sprintf("*%d\r\n", keys+1) + bulk("MGET"), fmt.Sprintf("*%d\r\n", keys)}
 		},
 		readItem: func(key, value string) text { return text{bulk(key), bulk(value)} },
+		count:    text{"DBSIZE\r\n", ":%d"},
 	},
 	{
-		name:    "memcached",
-		backend: localserver.Memcached,
+		name: "memcached",
+		backend: func(addr string, args ...string) localserver.Spec {
+			// The default limit would evict some of a million keys.
+			return localserver.Memcached(addr, append(args, "-m", "4096")...)
+		},
 		write: func(key, value string) text {
 			return text{fmt.Sprintf("set %s 0 0 %d\r\n%s\r\n", key, len(value), value), "STORED\r\n"}
 		},
@@ -75,6 +83,7 @@ var dialects = []dialect{
 			return text{" " + key, fmt.Sprintf("VALUE %s 0 %d\r\n%s\r\n", key, len(value), value)}
 		},
 		readTail: text{"\r\n", "END\r\n"},
+		count:    text{"stats\r\n", "STAT curr_items %d"},
 	},
 }
 
