@@ -76,7 +76,7 @@ func (l *link) expectPush(first byte, next *Call) {
 	const pushType = '>'
 	if next == nil || first == pushType && !next.Exchange.Progress.Started && !l.prelude.Progress.Started {
 		l.push.To = pushReceiver{l.backend}
-		l.push.Exchange.Expect(protocol.Single)
+		l.push.Exchange.Expect(protocol.Unasked)
 		l.pushes.push(&l.push)
 	}
 }

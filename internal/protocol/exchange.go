@@ -12,6 +12,8 @@ const (
 	NamedItems
 	// Meta is the reply to a memcached meta command: a line, and after VA a value.
 	Meta
+	// Unasked is one RESP value that nothing asked for, which may be a push.
+	Unasked
 )
 
 // Exchange follows one reply from a backend: what is expected, how far the

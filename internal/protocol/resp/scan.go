@@ -57,6 +57,9 @@ func (c *Codec) Scan(x *protocol.Exchange, in []byte) (consumed int, done bool, 
 func scanValue(x *protocol.Exchange, in []byte, at int) (next int, err error) {
 	p := &x.Progress
 	kind := in[at]
+	if kind == '>' && x.Shape == protocol.Unasked && !p.Started {
+		kind = '*'
+	}
 	var number int64
 	switch kind {
 	case '$', '*', ':', '=', '!', '%', '~', '|':
