@@ -80,6 +80,10 @@ func Diff(from, to *Table, homes []string, defaultMode ReshardMode) (*Change, er
 				continue
 			}
 			c.affected[l.from.Name], c.affected[l.to.Name] = true, true
+			if c.carries(h, l) && (l.from.Managed() || l.to.Managed()) {
+				return nil, fmt.Errorf("the edit would move keys from pool %q to pool %q, and the proxy moves none in a Cluster or Sentinel pool; "+
+					"set reshard: swap to let them start cold", l.from.Name, l.to.Name)
+			}
 			if c.carries(h, l) {
 				moves = append(moves, l)
 				c.noteMove(l)

@@ -23,29 +23,35 @@ type documentSpec struct {
 }
 
 type poolSpec struct {
-	Protocol    protocol.Name     `yaml:"protocol" required:"true" oneof:"redis memcached"`
-	Placement   Placement         `yaml:"placement" default:"ring" oneof:"ring slots rendezvous jump ketama modula"`
-	Hash        string            `yaml:"hash" default:"fnv1a_64" oneof:"one_at_a_time md5 crc16 crc32 crc32a fnv1_64 fnv1a_64 fnv1_32 fnv1a_32 hsieh murmur jenkins"`
-	HashTag     *string           `yaml:"hash_tag"`
-	Timeout     time.Duration     `yaml:"timeout" default:"1s" min:"1ms" max:"24h"`
-	Servers     []serverSpec      `yaml:"servers" required:"true"`
-	Prefixes    map[string]string `yaml:"prefixes"`
-	HotKeys     HotKeys           `yaml:"hot_keys"`
-	NearCache   *NearCache        `yaml:"near_cache"`
-	Stampede    stampedeSpec      `yaml:"stampede"`
-	Failover    *failoverSpec     `yaml:"failover"`
-	OnReadError OnReadError       `yaml:"on_read_error" default:"error" oneof:"error miss"`
-	Reshard     ReshardMode       `yaml:"reshard" oneof:"move swap"`
-	Strays      Strays            `yaml:"strays" oneof:"refuse delete"`
-	ReshardRate int               `yaml:"reshard_rate" default:"20000" min:"1" max:"10000000"`
+	Protocol       protocol.Name     `yaml:"protocol" required:"true" oneof:"redis memcached"`
+	Placement      Placement         `yaml:"placement" default:"ring" oneof:"ring slots rendezvous jump ketama modula"`
+	Hash           string            `yaml:"hash" default:"fnv1a_64" oneof:"one_at_a_time md5 crc16 crc32 crc32a fnv1_64 fnv1a_64 fnv1_32 fnv1a_32 hsieh murmur jenkins"`
+	HashTag        *string           `yaml:"hash_tag"`
+	Timeout        time.Duration     `yaml:"timeout" default:"1s" min:"1ms" max:"24h"`
+	Servers        []serverSpec      `yaml:"servers"`
+	Cluster        []string          `yaml:"cluster"`
+	Sentinel       []string          `yaml:"sentinel"`
+	ReplicaReads   *ReplicaReads     `yaml:"replica_reads"`
+	Mirror         *mirrorSpec       `yaml:"mirror"`
+	Prefixes       map[string]string `yaml:"prefixes"`
+	HotKeys        HotKeys           `yaml:"hot_keys"`
+	NearCache      *NearCache        `yaml:"near_cache"`
+	Stampede       stampedeSpec      `yaml:"stampede"`
+	Failover       *failoverSpec     `yaml:"failover"`
+	OnReadError    OnReadError       `yaml:"on_read_error" default:"error" oneof:"error miss"`
+	Reshard        ReshardMode       `yaml:"reshard" oneof:"move swap"`
+	Strays         Strays            `yaml:"strays" oneof:"refuse delete"`
+	ReshardRate    int               `yaml:"reshard_rate" default:"20000" min:"1" max:"10000000"`
+	SentinelAccess *accessSpec       `yaml:"sentinel_access"`
 	accessSpec
 }
 
 type serverSpec struct {
-	Name    string  `yaml:"name"`
-	Address string  `yaml:"address" required:"true"`
-	Weight  int     `yaml:"weight" default:"1" min:"1" max:"1000000"`
-	Slots   *string `yaml:"slots"`
+	Name     string   `yaml:"name"`
+	Address  string   `yaml:"address"`
+	Weight   int      `yaml:"weight" default:"1" min:"1" max:"1000000"`
+	Slots    *string  `yaml:"slots"`
+	Replicas []string `yaml:"replicas"`
 }
 
 // Parse validates a routing document, in YAML or JSON, and builds its table.
@@ -77,6 +83,11 @@ func Parse(document []byte) (*Table, error) {
 			return nil, err
 		}
 	}
+	for _, pool := range table.Pools {
+		if err := table.linkMirror(pool, spec.Pools[pool.Name].Mirror, at.Key(pool.Name).Key("mirror")); err != nil {
+			return nil, err
+		}
+	}
 	return table, nil
 }
 
@@ -84,10 +95,14 @@ func newPool(name string, spec poolSpec, at yamlfile.Position) (*Pool, error) {
 	if err := checkName(name, at); err != nil {
 		return nil, err
 	}
+	if err := spec.completeManaged(at); err != nil {
+		return nil, err
+	}
 	if hash := at.Key("hash"); hash.Present() && !spec.Placement.fromTwemproxy() {
 		return nil, hash.Errorf("only ketama and modula take a hash, and the placement is %s", spec.Placement)
 	}
 	pool := &Pool{Name: name, Protocol: spec.Protocol, Placement: spec.Placement, Timeout: spec.Timeout, OnReadError: spec.OnReadError}
+	pool.Cluster, pool.Sentinel = spec.Cluster, spec.Sentinel
 	pool.Reshard, pool.hash = spec.reshard(), spec.Hash
 	switch {
 	case spec.HashTag != nil:
@@ -108,10 +123,19 @@ func newPool(name string, spec poolSpec, at yamlfile.Position) (*Pool, error) {
 	if pool.placer, err = newPlacer(spec, pool.Servers, at.Key("servers")); err != nil {
 		return nil, err
 	}
+	if err := pool.setSentinelAccess(spec.SentinelAccess, at.Key("sentinel_access")); err != nil {
+		return nil, err
+	}
+	if err := pool.setReplicas(spec, at); err != nil {
+		return nil, err
+	}
 	return pool, pool.setHotKeyPolicy(spec, at)
 }
 
 func newServers(pool poolSpec, list yamlfile.Position) ([]Server, error) {
+	if !list.Present() && len(pool.Cluster) == 0 {
+		return nil, list.Errorf("a value is required")
+	}
 	if n := len(pool.Servers); n == 0 || n > maxServers {
 		return nil, list.Errorf("there must be 1 to %d servers, not %d", maxServers, n)
 	}
@@ -119,7 +143,10 @@ func newServers(pool poolSpec, list yamlfile.Position) ([]Server, error) {
 	names, addresses := make(map[string]bool), make(map[string]bool)
 	for i, spec := range pool.Servers {
 		at := list.Index(i)
-		if err := CheckDialAddress(spec.Address); err != nil {
+		if spec.Address == "" && !at.Key("address").Present() {
+			return nil, at.Key("address").Errorf("a value is required")
+		}
+		if err := CheckDialAddress(spec.Address); err != nil && len(pool.Sentinel) == 0 {
 			return nil, at.Key("address").Errorf("%v", err)
 		}
 		if spec.Name == "" {

@@ -58,6 +58,8 @@ func (t *Table) linkFailover(pool *Pool, spec *failoverSpec, at yamlfile.Positio
 	to, standIns := at.Key("to"), t.Pool(spec.To)
 	next := strings.EqualFold(spec.To, failoverNext)
 	switch {
+	case standIns != nil && standIns.Managed():
+		return to.Errorf("a Cluster or Sentinel pool cannot stand in")
 	case next && standIns != nil:
 		return to.Errorf("%q names both a pool and the next server; rename the pool", spec.To)
 	case next && len(pool.Servers) == 1:

@@ -46,17 +46,25 @@ type Pool struct {
 	OnReadError OnReadError
 	Reshard     Reshard
 
+	Cluster        []string // seed addresses, for a Redis Cluster
+	Sentinel       []string // addresses, for a pool of Sentinel masters
+	SentinelAccess Access
+	ReplicaReads   *ReplicaReads // nil if only primaries are read
+	Mirror         *Mirror       // nil if there is none
+
 	prefixes *prefixes // nil if there are none
 	hashTag  string    // an opening and a closing byte, or empty
 	hash     string    // for ketama and modula
+	slotless []string
 	placer   placer
 }
 
 // Server is one backend.
 type Server struct {
-	Name    string // its identity in placement, so the address can change
-	Address string // host:port or unix:/path
-	Weight  int
+	Name     string // its identity in placement, so the address can change
+	Address  string // host:port or unix:/path
+	Weight   int
+	Replicas []Replica
 }
 
 // Route returns the pool that holds key: the one its longest matching prefix
