@@ -1,0 +1,149 @@
+package topology
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"net"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/gomodule/redigo/redis"
+
+	"github.com/cacheproxy/cacheproxy/internal/routing"
+)
+
+// listenTimeout is how long a subscription may be silent before it is made anew.
+const listenTimeout = time.Minute
+
+// sentinelSource resolves master names. A server is used only while it says
+// itself that it is a primary, or cannot be asked and nothing has replaced it.
+type sentinelSource struct {
+	pool               *routing.Pool
+	sentinels, servers *nodes
+	current            []string   // each master's primary, as in pool.Servers
+	replicas           [][]string // likewise
+}
+
+// An opinion is one sentinel's view of one master.
+type opinion struct {
+	epoch    int64
+	primary  string
+	promoted string // the replica that a failover under way has chosen
+	replicas []string
+	troubled bool
+}
+
+func (s *sentinelSource) discover(ctx context.Context) (shards []routing.Shard, troubled bool, err error) {
+	count := len(s.pool.Servers)
+	if s.current == nil {
+		s.current, s.replicas = make([]string, count), make([][]string, count)
+	}
+	shards = make([]routing.Shard, count)
+	troubles, errs := make([]bool, count), make([]error, count)
+	each(count, func(i int) {
+		name := s.pool.Servers[i].Name
+		view, err := s.consult(ctx, name)
+		if errs[i] = err; err != nil {
+			view.primary, view.replicas = s.current[i], s.replicas[i]
+		}
+		s.replicas[i] = view.replicas
+		var confirmed bool
+		s.current[i], confirmed = s.confirm(ctx, view, s.current[i])
+		shards[i], troubles[i] = routing.Shard{Name: name, Address: s.current[i]}, view.troubled || !confirmed
+		for _, address := range view.replicas {
+			if address != s.current[i] {
+				shards[i].Replicas = append(shards[i].Replicas, routing.Replica{Address: address, State: routing.ReplicaUnfit})
+			}
+		}
+	})
+	return shards, slices.Contains(troubles, true), errors.Join(errs...)
+}
+
+// consult asks every sentinel, and believes the newest configuration.
+func (s *sentinelSource) consult(ctx context.Context, name string) (opinion, error) {
+	opinions, errs := make([]opinion, len(s.pool.Sentinel)), make([]error, len(s.pool.Sentinel))
+	each(len(opinions), func(i int) { opinions[i], errs[i] = s.ask(ctx, s.pool.Sentinel[i], name) })
+	if !slices.Contains(errs, nil) {
+		return opinion{}, errs[0]
+	}
+	opinions = slices.DeleteFunc(opinions, func(o opinion) bool { return o.primary == "" })
+	newest := slices.MaxFunc(opinions, func(a, b opinion) int { return cmp.Compare(a.epoch, b.epoch) })
+	for _, o := range opinions {
+		if o.epoch == newest.epoch {
+			newest.promoted, newest.troubled = cmp.Or(newest.promoted, o.promoted), newest.troubled || o.troubled
+		}
+	}
+	return newest, nil
+}
+
+func (s *sentinelSource) ask(ctx context.Context, sentinel, name string) (o opinion, err error) {
+	master, err := redis.StringMap(s.sentinels.ask(ctx, sentinel, "SENTINEL", "MASTER", name))
+	if err != nil {
+		return o, err
+	}
+	o.epoch, _ = strconv.ParseInt(master["config-epoch"], 10, 64)
+	o.troubled = master["flags"] != "master"
+	if o.troubled || s.pool.ReplicaReads != nil {
+		replicas, err := redis.Values(s.sentinels.ask(ctx, sentinel, "SENTINEL", "REPLICAS", name))
+		if err != nil {
+			return o, err
+		}
+		for _, fields := range replicas {
+			replica, _ := redis.StringMap(fields, nil)
+			address := net.JoinHostPort(replica["ip"], replica["port"])
+			if slices.Contains(strings.Split(replica["flags"], ","), "promoted") {
+				o.promoted = address
+			}
+			if s.pool.ReplicaReads != nil {
+				o.replicas = append(o.replicas, address)
+			}
+		}
+		slices.Sort(o.replicas)
+	}
+	o.primary = net.JoinHostPort(master["ip"], master["port"])
+	return o, nil
+}
+
+// confirm picks the primary. The chosen replica counts as soon as it has been
+// promoted, which is up to a second before any sentinel announces the switch.
+func (s *sentinelSource) confirm(ctx context.Context, view opinion, current string) (primary string, confirmed bool) {
+	for _, address := range slices.Compact([]string{view.promoted, view.primary, current}) {
+		if address == "" {
+			continue
+		}
+		switch fields, err := s.servers.info(ctx, address); {
+		case err == nil && fields["role"] == "master":
+			return address, true
+		case err == nil && address == current:
+			current = "" // demoted
+		case err != nil && address == view.primary && address != current && !view.troubled:
+			return "", false // replaced, by a server that we cannot reach
+		}
+	}
+	return current, false
+}
+
+// listen calls alert at each of a sentinel's events, until ctx ends.
+func (n *nodes) listen(ctx context.Context, address string, alert func()) {
+	for ; ctx.Err() == nil; sleep(ctx, calmInterval) {
+		conn, err := n.dial(ctx, address)
+		if err != nil {
+			continue
+		}
+		release := context.AfterFunc(ctx, func() { _ = conn.Close() })
+		events := redis.PubSubConn{Conn: conn}
+		for err = events.PSubscribe("*"); err == nil; {
+			switch event := events.ReceiveWithTimeout(listenTimeout).(type) {
+			case error:
+				err = event
+			case redis.Message:
+				alert()
+			}
+		}
+		release()
+		_ = conn.Close()
+	}
+}

@@ -1,0 +1,229 @@
+// Package topology asks Redis what the routing document leaves open: a Cluster's
+// primaries and slots, the addresses behind Sentinel's names, and which replicas
+// are fit to read. Promotion and slot migration stay Redis's job. Each proxy asks
+// for itself, so it follows them without etcd, and the answers only fill in the
+// table that the one request path routes by.
+package topology
+
+import (
+	"context"
+	"reflect"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/cacheproxy/cacheproxy/internal/routing"
+)
+
+const (
+	// A pool is asked about every calmInterval, and every alertInterval for
+	// alertTime after any sign of trouble.
+	calmInterval  = time.Second
+	alertInterval = 100 * time.Millisecond
+	alertTime     = 5 * time.Second
+
+	// firstAnswerWait is how long a new table waits for its topology.
+	firstAnswerWait = 2 * time.Second
+)
+
+// A source finds one pool's shards, perhaps in spite of an error. troubled asks for another look soon.
+type source interface {
+	discover(ctx context.Context) (shards []routing.Shard, troubled bool, err error)
+}
+
+// A Watcher keeps the topology of one process's pools.
+type Watcher struct {
+	log     *zap.Logger
+	changed chan struct{}
+	watches atomic.Pointer[map[string]*watch] // replaced, never changed
+	running sync.WaitGroup
+
+	mu       sync.Mutex
+	topology routing.Topology // likewise
+}
+
+type watch struct {
+	pool     *routing.Pool
+	stop     context.CancelFunc
+	suspect  chan struct{}
+	answered chan struct{} // closed after the first attempt
+}
+
+// NewWatcher returns a watcher of no pools.
+func NewWatcher(log *zap.Logger) *Watcher {
+	w := &Watcher{log: log, changed: make(chan struct{}, 1)}
+	w.watches.Store(&map[string]*watch{})
+	return w
+}
+
+// Changed signals that Topology has something new.
+func (w *Watcher) Changed() <-chan struct{} { return w.changed }
+
+// Topology returns what is known. It must not be changed.
+func (w *Watcher) Topology() routing.Topology {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return w.topology
+}
+
+// Suspect has a pool looked at again, after a redirect or a failure. It never blocks.
+func (w *Watcher) Suspect(pool string) {
+	if watch := (*w.watches.Load())[pool]; watch != nil {
+		watch.alert()
+	}
+}
+
+func (w *watch) alert() {
+	select {
+	case w.suspect <- struct{}{}:
+	default:
+	}
+}
+
+// Follow watches a table's pools, and waits briefly for the first word on new
+// ones. Calls must not overlap.
+func (w *Watcher) Follow(table *routing.Table) {
+	before, after := *w.watches.Load(), map[string]*watch{}
+	for name, old := range before {
+		if pool := table.Pool(name); pool != nil && sameQuestions(old.pool, pool) {
+			after[name] = old
+		} else {
+			old.stop()
+			w.publish(context.Background(), name, nil)
+		}
+	}
+	for _, pool := range table.Pools {
+		if after[pool.Name] == nil && (pool.Managed() || pool.ReplicaReads != nil) {
+			after[pool.Name] = w.start(pool)
+		}
+	}
+	w.watches.Store(&after)
+
+	ctx, cancel := context.WithTimeout(context.Background(), firstAnswerWait)
+	defer cancel()
+	for _, watch := range after {
+		select {
+		case <-watch.answered:
+		case <-ctx.Done():
+		}
+	}
+}
+
+// Close stops watching.
+func (w *Watcher) Close() {
+	for _, watch := range *w.watches.Load() {
+		watch.stop()
+	}
+	w.running.Wait()
+}
+
+func sameQuestions(a, b *routing.Pool) bool {
+	return slices.Equal(a.Cluster, b.Cluster) && slices.Equal(a.Sentinel, b.Sentinel) && a.Access == b.Access &&
+		a.SentinelAccess == b.SentinelAccess && reflect.DeepEqual(a.Servers, b.Servers) && reflect.DeepEqual(a.ReplicaReads, b.ReplicaReads)
+}
+
+func (w *Watcher) start(pool *routing.Pool) *watch {
+	ctx, stop := context.WithCancel(context.Background())
+	watch := &watch{pool: pool, stop: stop, suspect: make(chan struct{}, 1), answered: make(chan struct{})}
+	servers := newNodes(pool, pool.Access)
+	var from source = staticSource{pool}
+	if pool.IsCluster() {
+		from = &clusterSource{nodes: servers, seeds: pool.Cluster}
+	} else if pool.Managed() {
+		sentinels := newNodes(pool, pool.SentinelAccess)
+		from = &sentinelSource{pool: pool, sentinels: sentinels, servers: servers}
+		context.AfterFunc(ctx, sentinels.close)
+		for _, address := range pool.Sentinel {
+			w.running.Go(func() { sentinels.listen(ctx, address, watch.alert) })
+		}
+	}
+	w.running.Go(func() {
+		defer servers.close()
+		w.run(ctx, watch, from, &replicaChecker{nodes: servers, policy: pool.ReplicaReads})
+	})
+	return watch
+}
+
+func (w *Watcher) run(ctx context.Context, watch *watch, from source, replicas *replicaChecker) {
+	log := w.log.With(zap.String("pool", watch.pool.Name))
+	answered := sync.OnceFunc(func() { close(watch.answered) })
+	var alertUntil time.Time
+	for failing := false; ctx.Err() == nil; {
+		shards, troubled, err := from.discover(ctx)
+		if len(shards) > 0 {
+			replicas.check(ctx, shards)
+			if w.publish(ctx, watch.pool.Name, shards) {
+				log.Info("topology changed", zap.Strings("primaries", primaries(shards)))
+			}
+		}
+		if err != nil && !failing && ctx.Err() == nil {
+			log.Warn("cannot learn the topology; what was last known stays", zap.Error(err))
+		}
+		answered()
+		replicas.nodes.closeUnused()
+		if failing = err != nil; troubled || failing {
+			alertUntil = time.Now().Add(alertTime)
+		}
+		sleep(ctx, alertInterval)
+		if time.Now().Before(alertUntil) {
+			continue
+		}
+		select {
+		case <-ctx.Done():
+		case <-time.After(calmInterval - alertInterval):
+		case <-watch.suspect:
+			alertUntil = time.Now().Add(alertTime)
+		}
+	}
+}
+
+// publish ignores a watch that has been stopped, whose ctx has ended.
+func (w *Watcher) publish(ctx context.Context, pool string, shards []routing.Shard) (changed bool) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if ctx.Err() != nil || slices.EqualFunc(w.topology[pool], shards, routing.Shard.Equal) {
+		return false
+	}
+	next := routing.Topology{pool: shards}
+	for name, known := range w.topology {
+		if name != pool {
+			next[name] = known
+		}
+	}
+	if shards == nil {
+		delete(next, pool)
+	}
+	w.topology = next
+	select {
+	case w.changed <- struct{}{}:
+	default:
+	}
+	return true
+}
+
+func primaries(shards []routing.Shard) (addresses []string) {
+	for _, shard := range shards {
+		addresses = append(addresses, shard.Address)
+	}
+	return addresses
+}
+
+func sleep(ctx context.Context, d time.Duration) {
+	select {
+	case <-ctx.Done():
+	case <-time.After(d):
+	}
+}
+
+// staticSource is for a pool whose document lists its servers and replicas.
+type staticSource struct{ pool *routing.Pool }
+
+func (s staticSource) discover(context.Context) (shards []routing.Shard, troubled bool, err error) {
+	for _, server := range s.pool.Servers {
+		shards = append(shards, routing.Shard{Name: server.Name, Address: server.Address, Replicas: slices.Clone(server.Replicas)})
+	}
+	return shards, false, nil
+}
