@@ -14,6 +14,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
+	"github.com/cacheproxy/cacheproxy/internal/plan"
 )
 
 // Fleet is the part of a fleet.Node that is reported on.
@@ -25,6 +26,8 @@ type Fleet interface {
 // Options say what a server reports on.
 type Options struct {
 	Fleet Fleet
+	// View is the plan in force with the topology filled in, or nil.
+	View func() *plan.View
 	// Ready returns why the proxy should get no traffic, or nil.
 	Ready    func() error
 	DataPath prometheus.Collector

@@ -12,6 +12,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
 // surveyTimeout keeps /v1/status answering while etcd does not.
@@ -86,9 +87,10 @@ type Pool struct {
 
 // Server is one backend of a Pool.
 type Server struct {
-	Name    string `json:"name"`
-	Address string `json:"address"`
-	Weight  int    `json:"weight"`
+	Name     string            `json:"name"`
+	Address  string            `json:"address"`
+	Weight   int               `json:"weight"`
+	Replicas []routing.Replica `json:"replicas,omitempty"`
 }
 
 func (o Options) serveStatus(w http.ResponseWriter, r *http.Request) {
@@ -98,7 +100,7 @@ func (o Options) serveStatus(w http.ResponseWriter, r *http.Request) {
 	state := o.Fleet.State()
 
 	status := localStatus(state)
-	status.Pools = pools(state.View)
+	status.Pools = pools(o.View())
 	status.Leader, status.Members = survey.Leader, append([]plan.Member{}, survey.Members...)
 	for i := range status.Members {
 		status.Members[i].Reports = nil // /v1/hotkeys has their sum
@@ -148,7 +150,7 @@ func pools(view *plan.View) []Pool {
 	for _, p := range view.Table.Pools {
 		pool := Pool{Name: p.Name, Protocol: p.Protocol}
 		for _, s := range p.Servers {
-			pool.Servers = append(pool.Servers, Server{Name: s.Name, Address: s.Address, Weight: s.Weight})
+			pool.Servers = append(pool.Servers, Server{Name: s.Name, Address: s.Address, Weight: s.Weight, Replicas: s.Replicas})
 		}
 		pools = append(pools, pool)
 	}

@@ -134,6 +134,10 @@ func (a *attempt) connect(table *routing.Pool, index int) (*pool.Backend, *pool.
 	if err != nil {
 		return nil, err
 	}
+	if a.backend != nil { // a Cluster has redirected the command
+		c.Later(0, a.backend.Close)
+		a.id = nil
+	}
 	a.backend, a.shared, a.timeout = backend, c.Env().Server(table, index), table.Timeout
 	backend.Timeout = a.blocks + table.Timeout + serverTick
 	runErrand(backend, askClientID, func(result stage.Result) {

@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strings"
+	"time"
 
 	"github.com/tidwall/redcon"
 
@@ -122,7 +124,7 @@ func (s *subscriptions) subscribe(asked []topic) {
 		return
 	}
 	s.joining = true
-	s.reconcile(asked, false, func(err *pool.Error) {
+	s.join(asked, c.Env().Now()+c.Home().Timeout, func(err *pool.Error) {
 		if err != nil {
 			undo()
 			s.reconcile(added, true, func(*pool.Error) {})
@@ -130,6 +132,23 @@ func (s *subscriptions) subscribe(asked []topic) {
 		c.finish(stage.Result{Reply: confirmations, Err: err})
 		s.releaseEarly()
 	})
+}
+
+// join waits for the table to catch up if a Cluster has moved a channel's slot.
+func (s *subscriptions) join(asked []topic, deadline time.Duration, done func(*pool.Error)) {
+	c, moved := s.client, false
+	var try func()
+	try = func() {
+		s.reconcile(asked, false, func(err *pool.Error) {
+			moved = err != nil && (moved || strings.Contains(err.Message, ": MOVED "))
+			if moved && c.Env().Now() < deadline {
+				c.Later(minRedial, try)
+			} else {
+				done(err)
+			}
+		})
+	}
+	try()
 }
 
 // unsubscribe confirms after the last message that a server counted as delivered.

@@ -112,7 +112,13 @@ func (f *topicFeed) change(t topic, wanted bool, round changes) {
 // refused, so the next reply tells how it went.
 func (s *subscriptions) send(f *topicFeed, round changes, done func(*pool.Error)) {
 	for verb, names := range round {
-		f.Write(appendBulks(appendBulks(redcon.AppendArray(nil, 1+len(names)), verb), names...))
+		perRequest := len(names)
+		if f.at.pool.IsCluster() {
+			perRequest = 1 // sharded channels need not share a slot
+		}
+		for some := range slices.Chunk(names, perRequest) {
+			f.Write(appendBulks(appendBulks(redcon.AppendArray(nil, 1+len(some)), verb), some...))
+		}
 	}
 	f.pending++
 	runErrand(f.Backend, s.client.Codec().Heartbeat(), func(result stage.Result) {
@@ -141,7 +147,7 @@ func (s *subscriptions) feedTo(at place, patient bool) (*topicFeed, *pool.Error)
 	}
 	f := &topicFeed{at: at, topics: map[topic]struct{}{}}
 	var err *pool.Error
-	if f.feed, err = s.client.openFeed(at, func(message []byte) { s.pushed(f.at, message) }, func() { s.lose(f) }); err != nil {
+	if f.feed, err = s.client.openFeed(at, func(message []byte) { s.pushed(f, message) }, func() { s.lose(f) }); err != nil {
 		s.miss(at)
 		return nil, err
 	}
@@ -198,8 +204,8 @@ func (s *subscriptions) stop() {
 
 // pushed passes a message on. A server's confirmations carry its own counts, and
 // are dropped.
-func (s *subscriptions) pushed(from place, push []byte) {
-	c := s.client
+func (s *subscriptions) pushed(f *topicFeed, push []byte) {
+	c, from := s.client, f.at
 	words := c.elementsOf(push)
 	if len(words) < 3 {
 		return
@@ -209,11 +215,18 @@ func (s *subscriptions) pushed(from place, push []byte) {
 	}
 	kind := slices.IndexFunc(topicVerbs[:], func(verbs verbsOfKind) bool { return verbs.message == string(words[0]) })
 	if kind < 0 {
+		// Unasked, a Cluster server says this when a channel's slot has left it.
+		if f.pending == 0 && string(words[0]) == topicVerbs[shardChannel].unsubscribe {
+			delete(f.topics, topic{shardChannel, string(words[1])})
+		}
 		return
 	}
 	name, channel := swapDatabase(string(words[1]), from), swapDatabase(string(words[len(words)-2]), from)
 	payload := words[len(words)-1]
 	if !s.leaving && !s.has(topic{topicKind(kind), name}) || !c.mayHear(channel, payload) {
+		return
+	}
+	if topicKind(kind) == channelPattern && c.isEcho(channel, from) {
 		return
 	}
 	message := appendBulks(c.spelling().aggregate(make([]byte, 0, len(push)), '>', len(words)), topicVerbs[kind].message, name)

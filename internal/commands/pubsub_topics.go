@@ -56,6 +56,12 @@ func (c *Client) channelServer(channel []byte) place {
 	return place{route.Pool, route.Owner}
 }
 
+// isEcho reports whether a message only came to a server over a Cluster's bus.
+// A pattern is on every server, and must hear each message once.
+func (c *Client) isEcho(channel string, from place) bool {
+	return from.pool.IsCluster() && !isNotification(channel) && endpointOf(c.channelServer([]byte(channel))) != endpointOf(from)
+}
+
 // A source is a server on which a subscription belongs.
 type source struct {
 	place

@@ -22,6 +22,7 @@ var (
 	wireMulti   = encodeWords("MULTI")
 	wireExec    = encodeWords("EXEC")
 	wireUnwatch = encodeWords("UNWATCH")
+	wireAsking  = encodeWords("ASKING")
 )
 
 // transaction collects the commands between MULTI and EXEC. No server hears of

@@ -6,6 +6,7 @@ import (
 	"github.com/tidwall/redcon"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
 // A share is the part of a transaction that one server runs atomically.
@@ -22,10 +23,20 @@ type piece struct {
 	positions []int // of keys among the command's; nil for all of them
 }
 
-// unitOf says which keys can be in one atomic step: those with the same result.
-func (c *Client) unitOf(key []byte) place {
+// A unit is where keys must be to share an atomic step: one server or, in a
+// Cluster, one slot.
+type unit struct {
+	place
+	slot int
+}
+
+func (c *Client) unitOf(key []byte) unit {
 	route := c.Locate(key)
-	return place{route.Pool, route.Owner}
+	u := unit{place: place{route.Pool, route.Owner}}
+	if route.Pool.IsCluster() {
+		u.slot = routing.Slot(key)
+	}
+	return u
 }
 
 // divide groups a transaction under the newest plan. The watched keys' share
@@ -41,14 +52,14 @@ func (c *Client) divide(queue []queuedCommand, w *watch) (shares []*share, divis
 }
 
 func (c *Client) dividePieces(pieces []piece, w *watch) (shares []*share, divisible bool) {
-	byUnit := map[place]*share{}
+	byUnit := map[unit]*share{}
 	shareOf := func(key []byte) *share {
-		unit := c.unitOf(key)
-		if byUnit[unit] == nil {
-			byUnit[unit] = &share{at: unit}
-			shares = append(shares, byUnit[unit])
+		u := c.unitOf(key)
+		if byUnit[u] == nil {
+			byUnit[u] = &share{at: u.place}
+			shares = append(shares, byUnit[u])
 		}
-		return byUnit[unit]
+		return byUnit[u]
 	}
 	if w != nil && len(w.keys) > 0 {
 		shareOf(w.keys[0]).watch = w

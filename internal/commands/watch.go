@@ -50,8 +50,13 @@ func (t *transaction) startWatching(c *Client, req *protocol.Request) {
 		finish(stage.Result{Reply: replyOK}) // EXEC will abort, as after any change
 		return
 	}
-	// Only a request with a prelude keeps the command that it is given.
-	wire := slices.Concat(c.Codec().Heartbeat(), req.Wire)
+	// Only a request with a prelude keeps the command that it is given. In a
+	// Cluster, any other prelude would use up the ASKING of a redirect.
+	prelude := c.Codec().Heartbeat()
+	if c.Locate(keys[0]).Pool.IsCluster() {
+		prelude = wireAsking
+	}
+	wire := slices.Concat(prelude, req.Wire)
 	w.run(c, &protocol.Request{Action: protocol.Forward, Command: watchAsWrite, Keys: keys, Wire: wire, Prelude: 1}, func(result stage.Result) {
 		w.keys = append(w.keys, keys...)
 		w.check(c)
@@ -80,6 +85,10 @@ func (w *watch) objection(c *Client, keys [][]byte) string {
 func (w *watch) run(c *Client, req *protocol.Request, done stage.Done) {
 	client := c.Client()
 	client.Private = func(table *routing.Pool, index int) (backend *pool.Backend, err *pool.Error) {
+		if w.backend != nil && len(w.keys) == 0 { // a Cluster redirects the first WATCH
+			c.Later(0, w.backend.Close)
+			w.backend = nil
+		}
 		switch {
 		case w.backend == nil:
 			w.backend, err = c.Borrow(table, index, client.RESP3)

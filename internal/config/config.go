@@ -23,6 +23,7 @@ type Config struct {
 	RoutingFile  string        `yaml:"routing_file"`
 	Listeners    []Listener    `yaml:"listeners" required:"true"`
 	Limits       Limits        `yaml:"limits"`
+	Zone         string        `yaml:"zone"` // for replica reads
 	LogLevel     string        `yaml:"log_level" default:"info" oneof:"debug info warn error"`
 	DrainTimeout time.Duration `yaml:"drain_timeout" default:"10s" min:"0s"`
 

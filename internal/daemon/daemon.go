@@ -23,6 +23,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
 	"github.com/cacheproxy/cacheproxy/internal/hotkey"
 	"github.com/cacheproxy/cacheproxy/internal/proxy"
+	"github.com/cacheproxy/cacheproxy/internal/topology"
 )
 
 // Run serves until ctx ends, then drains and leaves the fleet. It returns an
@@ -50,15 +51,18 @@ func Run(ctx context.Context, cfg *config.Config, log *zap.Logger) error {
 	detector := hotkey.NewDetector(time.Now())
 	failover, breakers := newFailover(log)
 	agents := append(newReshard(log), failover...)
+	watcher := topology.NewWatcher(log)
+	defer watcher.Close()
 	dataPath, err := proxy.New(proxy.Options{
 		Threads: cfg.Threads, Limits: cfg.Limits, Log: log,
 		Sampling: detector.Sampling, Features: features(agents), Breakers: breakers,
+		Suspect: watcher.Suspect, Zone: cfg.Zone,
 	})
 	if err != nil {
 		return err
 	}
 	failed := make(chan error, 2) // one from the gate, one from the admin server
-	gate := newGate(dataPath, agents, cfg.Listeners, failed, log)
+	gate := newGate(dataPath, watcher, agents, cfg.Listeners, failed, log)
 	drain := func() {
 		gate.close()
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), cfg.DrainTimeout)
@@ -89,7 +93,7 @@ func Run(ctx context.Context, cfg *config.Config, log *zap.Logger) error {
 		}
 		return gate.ready()
 	}
-	server := admin.NewServer(admin.Options{Fleet: node, Ready: ready, DataPath: dataPath.Collector(), Log: log})
+	server := admin.NewServer(admin.Options{Fleet: node, View: gate.View, Ready: ready, DataPath: dataPath.Collector(), Log: log})
 	defer server.Close()
 	go func() {
 		if err := server.Serve(adminSocket); !errors.Is(err, http.ErrServerClosed) {
@@ -105,7 +109,8 @@ func Run(ctx context.Context, cfg *config.Config, log *zap.Logger) error {
 	running.Go(func() { credentials.Watch(membership, log) })
 	work, stopWork := context.WithCancel(membership)
 	var working sync.WaitGroup
-	working.Go(func() { reportLoad(work, detector, node) })
+	working.Go(func() { reportLoad(work, detector, node, gate.View) })
+	working.Go(func() { gate.followTopology(work) })
 	for _, a := range agents {
 		working.Go(func() { a.Run(work, node) })
 	}

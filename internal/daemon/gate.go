@@ -4,12 +4,14 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 
 	"go.uber.org/zap"
 
 	"github.com/cacheproxy/cacheproxy/internal/config"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/proxy"
+	"github.com/cacheproxy/cacheproxy/internal/topology"
 )
 
 // A gate stands between the fleet and the data path. It opens the listeners at
@@ -22,14 +24,20 @@ type gate struct {
 	failed    chan<- error
 	log       *zap.Logger
 
+	watcher  *topology.Watcher
+	view     atomic.Pointer[plan.View]
+	routing  sync.Mutex // orders plans and changes of topology
+	planned  *plan.View
+	resolver resolver
+
 	mu       sync.Mutex
 	opened   bool
 	closed   bool
 	notReady error
 }
 
-func newGate(dataPath *proxy.Proxy, agents []agent, listeners []config.Listener, failed chan<- error, log *zap.Logger) *gate {
-	g := &gate{Proxy: dataPath, agents: agents, listeners: listeners, failed: failed, log: log, notReady: errors.New("not listening yet")}
+func newGate(dataPath *proxy.Proxy, watcher *topology.Watcher, agents []agent, listeners []config.Listener, failed chan<- error, log *zap.Logger) *gate {
+	g := &gate{Proxy: dataPath, watcher: watcher, agents: agents, listeners: listeners, failed: failed, log: log, notReady: errors.New("not listening yet")}
 	for _, l := range listeners {
 		g.needs = append(g.needs, plan.Need{Pool: l.Pool, Protocol: l.Protocol})
 	}
@@ -38,11 +46,11 @@ func newGate(dataPath *proxy.Proxy, agents []agent, listeners []config.Listener,
 
 // Apply implements fleet.DataPath.
 func (g *gate) Apply(view *plan.View) <-chan struct{} {
-	drained := g.Proxy.Apply(view)
-	for _, a := range g.agents {
-		a.Follow(view, drained)
-	}
-	drained = afterStragglers(drained, g.agents)
+	g.routing.Lock()
+	g.watcher.Follow(view.Table)
+	drained := g.route(view)
+	g.routing.Unlock()
+
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if g.closed {

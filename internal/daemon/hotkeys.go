@@ -26,7 +26,7 @@ func features(agents []agent) func() []stage.Feature {
 }
 
 // reportLoad passes what the detector finds to the fleet, until ctx ends.
-func reportLoad(ctx context.Context, detector *hotkey.Detector, node fleet.Node) {
+func reportLoad(ctx context.Context, detector *hotkey.Detector, node fleet.Node, routedBy func() *plan.View) {
 	harvest := time.NewTicker(hotkey.HarvestInterval)
 	defer harvest.Stop()
 	for {
@@ -35,8 +35,8 @@ func reportLoad(ctx context.Context, detector *hotkey.Detector, node fleet.Node)
 			return
 		case <-harvest.C:
 		}
-		if state := node.State(); state.View != nil {
-			if reports, changed := detector.Harvest(time.Now(), state.View, state.Proxies); changed {
+		if view := routedBy(); view != nil {
+			if reports, changed := detector.Harvest(time.Now(), view, node.State().Proxies); changed {
 				node.Report(func(m *plan.Member) { m.Reports = reports })
 			}
 		}

@@ -185,6 +185,9 @@ func (a *Agent) settle(view *plan.View) {
 	for _, p := range view.Table.Pools {
 		for index := range p.Servers {
 			inUse[pool.TargetOf(p, index)] = true
+			for _, replica := range p.Servers[index].Replicas {
+				inUse[pool.ReplicaOf(p, index, replica.Address)] = true
+			}
 		}
 	}
 	a.mu.Lock()

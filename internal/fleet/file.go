@@ -106,7 +106,7 @@ func (f *File) accept(r reading) {
 func (f *File) lead() {
 	in := &f.input
 	in.Members = []plan.Member{f.member}
-	if next := decide(in); next != nil {
+	if next := f.decide(in); next != nil {
 		in.Plan = next
 		if err := f.take(next); err != nil {
 			f.log.Error("cannot follow the plan", zap.Error(err))

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
 // DataPath is what a node steers.
@@ -19,6 +20,8 @@ type DataPath interface {
 	// ServeUntil makes requests fail from the deadline on. The data path checks
 	// it itself, since a timer can fire late in a process that was paused.
 	ServeUntil(deadline time.Time)
+	// Topology is what this proxy knows of Cluster and Sentinel pools.
+	Topology() routing.Topology
 }
 
 // A Node is one proxy's part in a fleet.

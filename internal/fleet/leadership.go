@@ -101,7 +101,7 @@ func (t *term) act() error {
 	if !in.Newest.Exists() {
 		in.Newest.Err = fmt.Errorf("%w at %s in etcd", in.Newest.Err, t.keys.routing)
 	}
-	next := decide(in)
+	next := t.decide(in)
 	if in.MembersTrusted() {
 		t.roster = make([]string, len(in.Members))
 		for i := range in.Members {
@@ -127,8 +127,8 @@ func (t *term) publish(next *plan.Plan) error {
 }
 
 // decide gives the leader's logic what it cannot fetch for itself, and runs it.
-func decide(in *leader.Input) *plan.Plan {
-	in.Now, in.Nonce = time.Now(), nonce()
+func (f *follower) decide(in *leader.Input) *plan.Plan {
+	in.Now, in.Nonce, in.Topology = time.Now(), nonce(), f.path.Topology()
 	if in.Plan != nil {
 		in.InForce = leader.Parse(in.Plan.Routing, in.InForce, in.Newest)
 	}

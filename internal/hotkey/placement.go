@@ -62,6 +62,30 @@ func (l serverLoads) lightest(c *candidate) (name string, found bool) {
 	return name, found
 }
 
+// tagFor returns the hash tag that puts a copy on a Cluster's server.
+func (c *candidate) tagFor(server string) string {
+	if !c.pool.IsCluster() {
+		return ""
+	}
+	return c.pool.TagFor(server, crc32.ChecksumIEEE(c.Key))
+}
+
+// followSlots notes where a Cluster's copies are now, and retires those that have
+// come to share a server with their key or with each other.
+func (c *candidate) followSlots() {
+	if c.pool == nil || !c.pool.IsCluster() {
+		return
+	}
+	taken := []string{owner(c.pool, c.Key).Name}
+	for i := range c.Copies {
+		held := &c.Copies[i]
+		if held.Server = owner(c.pool, []byte(held.Tag)).Name; slices.Contains(taken, held.Server) {
+			held.State = plan.CopyRetiring
+		}
+		taken = append(taken, held.Server)
+	}
+}
+
 func owner(pool *routing.Pool, key []byte) routing.Server { return pool.Servers[pool.Place(key)] }
 
 // Vacate retires the copies that cannot stay when the policy's table gives way

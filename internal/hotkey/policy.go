@@ -57,7 +57,7 @@ func (p *Policy) mode(pool *routing.Pool) routing.HotKeyMode {
 type candidate struct {
 	plan.HotKey
 	pool   *routing.Pool
-	out    []string // its pool's servers that are out of service
+	out    []string // its pool's servers that can hold no copy
 	listed bool     // in the present plan
 	heat   float64
 	// weight is its load in units of one server's fair load.
@@ -75,6 +75,7 @@ func (p *Policy) Next(current []plan.HotKey) []plan.HotKey {
 	for _, c := range candidates {
 		p.assess(c)
 		c.advance()
+		c.followSlots()
 		if c.listed {
 			room -= c.size()
 		}
@@ -98,7 +99,9 @@ func (p *Policy) Next(current []plan.HotKey) []plan.HotKey {
 			}
 			room -= copySize(server)
 			promotions++
-			loads.add(c, plan.Copy{Server: server, Promotion: p.Nonce + strconv.FormatInt(int64(promotions), 36), State: plan.CopyAnnounced})
+			loads.add(c, plan.Copy{
+				Server: server, Tag: c.tagFor(server), Promotion: p.Nonce + strconv.FormatInt(int64(promotions), 36), State: plan.CopyAnnounced,
+			})
 		}
 		if c.hot || len(c.Copies) > 0 {
 			next = append(next, c.HotKey)
@@ -141,6 +144,9 @@ func (p *Policy) candidates(current []plan.HotKey) []*candidate {
 			if outage.Pool == c.Pool {
 				c.out = append(c.out, outage.Server)
 			}
+		}
+		if c.pool != nil && c.pool.IsCluster() {
+			c.out = c.pool.Slotless()
 		}
 		all = append(all, c)
 	}
@@ -272,7 +278,7 @@ func (c *candidate) size() int {
 
 // copySize bounds what a copy takes in a plan.
 func copySize(server string) int {
-	const fields = 64
+	const fields = 80
 	return fields + quotedSize(server)
 }
 

@@ -111,7 +111,7 @@ func TestEveryStepIsSafeUnderChurnAndEdits(t *testing.T) {
 		for _, key := range keys {
 			for _, held := range key.Copies {
 				kept := slices.ContainsFunc(find(next, string(key.Key)).Copies, func(c plan.Copy) bool { return c.Promotion == held.Promotion })
-				sameTerms := owner(before, key.Key) == owner(after, key.Key) && before.HotKeys.CopyTTL == after.HotKeys.CopyTTL
+				sameTerms := owner(before, key.Key).Name == owner(after, key.Key).Name && before.HotKeys.CopyTTL == after.HotKeys.CopyTTL
 				if held.State == plan.CopyActive && (!kept || !sameTerms) {
 					t.Fatalf("step %d: %+v is read by some proxies and not cleared by others", step, held)
 				}

@@ -48,6 +48,9 @@ func (k HotKey) Changing() bool {
 // key gains and loses copies while the others stay in use.
 type Copy struct {
 	Server string `json:"server"`
+	// Tag is set in a Redis Cluster. It goes in the name as a hash tag, so the copy
+	// follows its slot, and Server only says where that last was.
+	Tag string `json:"tag,omitempty"`
 	// Promotion is unique to this copy's life and is part of its name, so a key
 	// that cools and heats again never meets an earlier copy.
 	Promotion string    `json:"promotion"`

@@ -61,3 +61,21 @@ func (v *View) tableOf(document Document) (*routing.Table, error) {
 	}
 	return table, nil
 }
+
+// Resolve returns the view with a topology filled in.
+func (v *View) Resolve(topology routing.Topology) (*View, error) {
+	if len(topology) == 0 {
+		return v, nil
+	}
+	if v.Change == nil {
+		return &View{Plan: v.Plan, Table: v.Table.Resolve(topology)}, nil
+	}
+	change, err := v.Plan.Reshard.Change(v.Change.Old.Resolve(topology), v.Change.New.Resolve(topology))
+	if err != nil {
+		return nil, err
+	}
+	if v.Plan.Reshard.Switched() {
+		return &View{Plan: v.Plan, Table: change.New, Change: change}, nil
+	}
+	return &View{Plan: v.Plan, Table: change.Old, Change: change}, nil
+}

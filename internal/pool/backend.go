@@ -22,6 +22,7 @@ type Options struct {
 	Loop         *netloop.Loop
 	Log          *zap.Logger
 	Resolver     Resolver
+	Follower     Follower             // may be nil
 	Breakers     func(Target) Breaker // may be nil
 	MaxUnsent    int                  // bytes of requests waiting to be written to one server
 	MaxReplySize int                  // bytes in a reply that no client's account pays for
@@ -97,6 +98,9 @@ func newBackend(options *Options, target Target, codec protocol.Codec, timeout t
 func (b *Backend) Send(call *Call, wire []byte) {
 	b.stats.requests++
 	b.load.amount++
+	if b.target.Cluster && call.To != nil {
+		b.keep(call, wire)
+	}
 	b.send(call, wire)
 }
 
@@ -167,6 +171,7 @@ func (b *Backend) failAll(queue *callQueue, err *Error) {
 }
 
 func (b *Backend) fail(call *Call, err *Error) {
+	call.forget()
 	if call.To != nil {
 		b.stats.failures[err.Failure]++
 		call.To.Receive(Reply{Err: err})

@@ -20,11 +20,13 @@ type Call struct {
 	// Lookup has the reply counted as hits and misses.
 	Lookup bool
 
+	kept     bool // Detour is in use
 	queuedAt time.Duration
 	next     *Call
 
 	// Exchange says what reply to expect, and afterwards what it held.
 	Exchange protocol.Exchange
+	Detour   Detour
 }
 
 // Receiver hears how a call ended.

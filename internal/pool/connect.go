@@ -18,6 +18,8 @@ type Target struct {
 	Pool, Server     string
 	Network, Address string
 	Protocol         protocol.Name
+	// Cluster has calls kept for redirects, and Replica has them read a replica.
+	Cluster, Replica bool
 	RESP3            bool
 	Access           routing.Access
 }
@@ -26,7 +28,16 @@ type Target struct {
 func TargetOf(pool *routing.Pool, index int) Target {
 	server := pool.Servers[index]
 	target := Target{Pool: pool.Name, Server: server.Name, Protocol: pool.Protocol, Access: pool.Access}
+	target.Cluster = pool.IsCluster()
 	target.Network, target.Address = routing.SplitAddress(server.Address)
+	return target
+}
+
+// ReplicaOf describes a replica of the server at an index of a pool.
+func ReplicaOf(pool *routing.Pool, index int, address string) Target {
+	target := TargetOf(pool, index)
+	target.Server, target.Replica = address, true
+	target.Network, target.Address = routing.SplitAddress(address)
 	return target
 }
 

@@ -23,7 +23,7 @@ func (b *Backend) checkDeadlines() {
 	b.failRefused()
 	now := b.loop.Now()
 	if head := b.waiting.head; head != nil && now >= head.queuedAt+b.Timeout {
-		b.breaker.Failed()
+		b.failed()
 		b.failWaiting(b.failure(Unavailable, "did not accept a connection in time"))
 	}
 	if b.link != nil {
@@ -55,7 +55,7 @@ func (l *link) checkDeadlines(now time.Duration) {
 		return
 	}
 	err := b.failure(Timeout, "timed out; the request may still take effect")
-	b.breaker.Failed()
+	b.failed()
 	var expired callQueue
 	for l.calls.head != nil && now >= l.calls.head.queuedAt+b.Timeout {
 		expired.push(l.abandon())

@@ -75,7 +75,7 @@ func (b *Backend) linkLost(l *link, cause error) {
 		return
 	}
 	if !l.idle() || errors.Is(cause, errSurplusReply) {
-		b.breaker.Failed()
+		b.failed()
 		b.log.Warn("backend connection lost", zap.Error(cause))
 	}
 	if b.attempts++; !stillborn {
@@ -89,7 +89,7 @@ func (b *Backend) backOff(cause error) {
 	if b.down == nil {
 		b.log.Warn("backend unavailable; retrying", zap.Error(cause))
 	}
-	b.breaker.Failed()
+	b.failed()
 	if b.release != nil {
 		b.reconnect()
 		return

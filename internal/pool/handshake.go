@@ -28,7 +28,7 @@ func (r *Refusal) Error() string { return fmt.Sprintf("%s was refused: %q", r.Co
 // handshake puts a new connection in the state that its target calls for. On
 // failure it closes conn.
 func handshake(ctx context.Context, conn net.Conn, target Target) (net.Conn, error) {
-	if !target.RESP3 && target.Access == (routing.Access{}) {
+	if !target.RESP3 && !target.Replica && target.Access == (routing.Access{}) {
 		return conn, nil
 	}
 	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
@@ -111,6 +111,9 @@ func setUpCommands(target Target) (commands [][]string, err error) {
 	}
 	if database := target.Access.Database; database != 0 {
 		commands = append(commands, []string{"SELECT", strconv.Itoa(database)})
+	}
+	if target.Cluster && target.Replica {
+		commands = append(commands, []string{"READONLY"})
 	}
 	return commands, nil
 }

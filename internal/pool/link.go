@@ -27,6 +27,7 @@ type link struct {
 	pushes    callQueue // holds push while one is being read
 	push      Call
 	prelude   protocol.Exchange // for the replies that a call has dropped
+	dropped   []byte            // the start of one of those
 	partial   buffer.Queue      // the reply so far, when it spans reads
 	tooLarge  bool              // that reply is being dropped
 
@@ -61,6 +62,7 @@ func (l *link) Receive(in []byte) (consumed int) {
 		consumed += n
 		switch {
 		case call.Prelude > 0:
+			l.noteDropped(call, piece, done)
 			if done {
 				call.Prelude--
 				l.prelude.Expect(protocol.Single)
@@ -142,6 +144,10 @@ func (l *link) complete(call *Call, last []byte) {
 		b.fail(call, b.failure(TooLarge, "sent a reply too large for this client's buffer (limits.client_buffer)"))
 		return
 	}
+	if call.Exchange.Failed && l.redirected(call, last) {
+		return
+	}
+	call.forget()
 	if call != &l.push {
 		b.stats.countReply(call, b.loop.Now()-max(call.queuedAt, l.openedAt))
 	}

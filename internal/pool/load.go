@@ -23,6 +23,15 @@ func (b *Backend) Load() uint64 {
 	return b.load.amount
 }
 
+// Backlog is how many calls wait for a reply, and how many bytes to be written.
+func (b *Backend) Backlog() (calls, bytes int) {
+	calls, bytes = b.waiting.length, b.unsent.Len()
+	if l := b.link; l != nil {
+		calls, bytes = calls+l.calls.length+l.abandoned.length, bytes+l.conn.Out.Len()
+	}
+	return calls, bytes
+}
+
 // Connection changes when a connection ends.
 func (b *Backend) Connection() uint64 { return b.linksEnded }
 

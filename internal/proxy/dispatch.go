@@ -99,6 +99,7 @@ func (s *session) bind() {
 func (s *session) forward(req *protocol.Request, claimed []bool) {
 	if len(req.Keys) > 1 && req.Command.Split != protocol.NoSplit {
 		s.sendSplit(req, claimed)
+		s.mirror(req)
 		return
 	}
 	server := s.sharedServer(req)
@@ -114,11 +115,12 @@ func (s *session) forward(req *protocol.Request, claimed []bool) {
 	for _, key := range req.Keys {
 		r.whole.sample(key, 0)
 		r.whole.remember(key)
-		if claimed != nil {
+		if claimed != nil || len(req.Keys) > 1 && server.pool.table.IsCluster() {
 			r.guard(key)
 		}
 	}
 	r.whole.send(req, req.Wire)
+	s.mirror(req)
 }
 
 // sharedServer returns the server of all the request's keys, or nil.

@@ -90,6 +90,7 @@ func (s *serverRoute) Forward(op *stage.Op, done stage.Done) {
 }
 
 func (s *serverRoute) Send(client stage.Client, wire []byte, shape protocol.Shape, done stage.Done) {
+	client.Private = nil
 	call := s.newStep(client, done)
 	call.Lookup, call.Prelude = false, 0
 	call.Exchange.Expect(shape)
@@ -98,15 +99,16 @@ func (s *serverRoute) Send(client stage.Client, wire []byte, shape protocol.Shap
 
 // step is one backend request that a stage made.
 type step struct {
-	call   pool.Call
-	routes *routes
-	done   stage.Done
+	call    pool.Call
+	routes  *routes
+	done    stage.Done
+	private func(*routing.Pool, int) (*pool.Backend, *pool.Error) // for following a redirect
 }
 
 func (s *serverRoute) newStep(client stage.Client, done stage.Done) *pool.Call {
 	r := s.pool.routes
 	st := r.worker.spare.steps.take()
-	st.routes, st.done = r, done
+	st.routes, st.done, st.private = r, done, client.Private
 	st.call.To, st.call.Account = st, client.Account
 	r.inFlight++
 	return &st.call
@@ -116,7 +118,7 @@ func (s *serverRoute) newStep(client stage.Client, done stage.Done) *pool.Call {
 func (st *step) Receive(reply pool.Reply) {
 	r := st.routes
 	st.done(stage.Result{Reply: reply.Bytes(), Failed: reply.Err == nil && st.call.Exchange.Failed, Err: reply.Err})
-	st.routes, st.done, st.call.Account = nil, nil, nil
+	st.routes, st.done, st.private, st.call.Account = nil, nil, nil, nil
 	r.worker.spare.steps.give(st)
 	r.landed()
 }

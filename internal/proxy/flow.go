@@ -28,6 +28,7 @@ type flow struct {
 	awaited     int // values that they ask for
 	window      int
 	typicalSize int      // of a recent value; rises at once, falls slowly
+	parked      int      // parts that wait to follow a redirect
 	paced       *request // a long multi-get that has parts left to send
 	held        int      // reply bytes not yet in the socket's queue
 
@@ -62,7 +63,7 @@ func (s *session) mayAdmit() bool {
 	// Requests under an older plan finish first: the next may go to another
 	// server, and would overtake them.
 	return f.inFlight == 0 || s.routes == s.worker.routes &&
-		f.hasRoom() && f.inFlight < maxInFlight && f.paced == nil && s.queued < maxQueued
+		f.hasRoom() && f.inFlight < maxInFlight && f.paced == nil && f.parked == 0 && s.queued < maxQueued
 }
 
 func (s *session) stall() {

@@ -59,7 +59,7 @@ func (w *worker) newRequest() *request {
 
 func (w *worker) recycle(r *request) {
 	r.reply.Reset()
-	r.session, r.next, r.failure, r.failed, r.finished = nil, nil, nil, false, false
+	r.session, r.next, r.command, r.failure, r.failed, r.finished = nil, nil, nil, nil, false, false
 	r.endsBatch = false
 	r.whole.call.Account, r.whole.server = nil, nil
 	w.spare.requests.give(r)

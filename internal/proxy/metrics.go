@@ -14,6 +14,9 @@ var (
 	hitsMetric           = stats.Counter("hits_total", "Values that clients asked for and got.", "pool")
 	missesMetric         = stats.Counter("misses_total", "Values that clients asked for and that do not exist.", "pool")
 	failedAsMissesMetric = stats.Counter("failed_reads_as_misses_total", "Values reported missing because their server failed, under on_read_error: miss.", "pool")
+	redirectsMetric      = stats.Counter("cluster_redirects_total", "MOVED, ASK and TRYAGAIN replies that the proxy followed.", "pool")
+	mirroredMetric       = stats.Counter("mirror_requests_total", "Requests sent to a pool's mirror.", "pool")
+	mirrorDropsMetric    = stats.Counter("mirror_dropped_total", "Requests not mirrored, because the mirror was down or behind, or had their keys on several servers.", "pool")
 	errorsMetric         = stats.Counter("errors_total", "Client requests that failed; \"reply\" is a server's own error, \"rejected\" the proxy's refusal.", "pool", "reason")
 	durationMetric       = stats.Durations("request_duration_seconds", "Time from reading a routed request until its reply is ready.", "pool")
 	queueTimeMetric      = stats.Durations("queue_duration_seconds", "Time spent waiting in the proxy, by the requests that had to wait.", "pool")
@@ -38,12 +41,13 @@ const (
 var closeReasonLabels = [closeReasons]string{"protocol", "stalled", "memory"}
 
 type poolCounters struct {
-	requests, hits, misses uint64
-	rejected, errorReplies uint64
-	failedAsMisses         uint64
-	failures               [pool.Failures]uint64
-	duration, queueTime    stats.Histogram
-	untilSample            int // keys to let pass before the next is sampled
+	requests, hits, misses           uint64
+	rejected, errorReplies           uint64
+	redirects, mirrored, mirrorDrops uint64
+	failedAsMisses                   uint64
+	failures                         [pool.Failures]uint64
+	duration, queueTime              stats.Histogram
+	untilSample                      int // keys to let pass before the next is sampled
 }
 
 func (c *poolCounters) countLocal(rejected bool) {
@@ -68,6 +72,9 @@ func (c *poolCounters) report(sheet *stats.Sheet, name string) {
 	sheet.Add(hitsMetric, float64(c.hits), name)
 	sheet.Add(missesMetric, float64(c.misses), name)
 	sheet.Add(failedAsMissesMetric, float64(c.failedAsMisses), name)
+	sheet.Add(redirectsMetric, float64(c.redirects), name)
+	sheet.Add(mirroredMetric, float64(c.mirrored), name)
+	sheet.Add(mirrorDropsMetric, float64(c.mirrorDrops), name)
 	sheet.Add(errorsMetric, float64(c.rejected), name, "rejected")
 	sheet.Add(errorsMetric, float64(c.errorReplies), name, "reply")
 	for failure, count := range c.failures {

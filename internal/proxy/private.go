@@ -19,7 +19,7 @@ func (s *session) Borrow(table *routing.Pool, index int, resp3 bool) (*pool.Back
 	target := pool.TargetOf(table, index)
 	shared := w.backends[target]
 	if shared == nil { // of the table that a reshard leads to or from
-		shared = w.backendFor(table, index, false)
+		shared = w.backendFor(target, table.Timeout)
 	}
 	target.RESP3 = resp3
 	if idle := slices.DeleteFunc(w.idlePrivate[target], (*pool.Backend).Closed); len(idle) > 0 {

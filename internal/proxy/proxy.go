@@ -35,6 +35,10 @@ type Options struct {
 	Features func() []stage.Feature
 	// Breakers gives each server's breaker. Every event loop calls it.
 	Breakers func(pool.Target) pool.Breaker
+	// Suspect hears that a pool's topology may be out of date. It must not block.
+	Suspect func(pool string)
+	// Zone is where this proxy runs, for replica reads.
+	Zone string
 	// Sampling makes one event loop's source of samplers.
 	Sampling func() stage.Sampling
 }
@@ -43,6 +47,7 @@ type Options struct {
 type Proxy struct {
 	limits  config.Limits
 	log     *zap.Logger
+	zone    string
 	workers []*worker
 	shared  *commands.Shared
 
@@ -61,7 +66,7 @@ type Proxy struct {
 
 // New starts the event loops.
 func New(options Options) (*Proxy, error) {
-	p := &Proxy{limits: options.Limits, log: options.Log, shared: &commands.Shared{}}
+	p := &Proxy{limits: options.Limits, log: options.Log, zone: options.Zone, shared: &commands.Shared{}}
 	for range options.Threads {
 		w, err := newWorker(p)
 		if err != nil {
@@ -69,6 +74,10 @@ func New(options Options) (*Proxy, error) {
 			return nil, err
 		}
 		w.poolOptions.Breakers = options.Breakers
+		if options.Suspect != nil {
+			w.detours = detours{worker: w, suspect: options.Suspect}
+			w.detours.timer.Fire, w.poolOptions.Follower = w.detours.retry, &w.detours
+		}
 		if options.Features != nil {
 			w.features = options.Features()
 		}

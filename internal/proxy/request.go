@@ -54,6 +54,7 @@ type part struct {
 	written  writtenKeys
 
 	// Only for a split request:
+	open      **part // where it is noted while keys may still join it
 	index     int32
 	positions []int // of its keys among the request's
 	merged    int   // items already moved to the request's reply
@@ -107,12 +108,17 @@ func (p *part) values() int { return max(p.call.Exchange.Keys, 1) }
 // send starts the part, through the stages if they claimed it. req is nil for a
 // part of a split request.
 func (p *part) send(req *protocol.Request, wire []byte) {
-	p.request.session.flow.awaited += p.values()
+	s := p.request.session
+	s.flow.awaited += p.values()
 	if p.claimed {
 		p.runStages(req, wire)
-	} else {
-		p.server.connection(p.request.session.resp3).Send(&p.call, wire)
+		return
 	}
+	server := p.server
+	if server.readers != nil && p.call.Prelude == 0 {
+		server = server.reader(p.request.command, s.number)
+	}
+	server.connection(s.resp3).Send(&p.call, wire)
 }
 
 func expect(call *pool.Call, command *protocol.Command, keys [][]byte) {

@@ -2,6 +2,7 @@ package proxy
 
 import (
 	"slices"
+	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/config"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
@@ -19,6 +20,8 @@ type routes struct {
 	byName   map[string]*poolRoutes
 	bound    map[*routing.Pool]*poolRoutes // those, and any of other tables that stages use
 	staged   bool                          // some pool has stages
+	mirrored bool                          // some pool has a mirror
+	replicas []pool.Target
 	inFlight int
 	onAlone  []func() // called once no older routes have requests in flight
 }
@@ -31,6 +34,7 @@ type poolRoutes struct {
 	chain   stage.Handler
 	witness stage.Witness // nil unless a stage is one
 	sampler stage.Sampler // nil if the pool is not sampled
+	mirror  *poolRoutes   // nil if there is none
 	stats   *poolCounters
 }
 
@@ -39,6 +43,7 @@ type serverRoute struct {
 	index   int
 	backend *pool.Backend
 	resp3   *pool.Backend // nil until a RESP3 client needs it
+	readers *readers      // nil unless the pool reads replicas
 	part    *part         // while a request is being split, its part for this server
 }
 
@@ -65,7 +70,9 @@ func (s *serverRoute) connection(resp3 bool) *pool.Backend {
 		return s.backend
 	}
 	if s.resp3 == nil {
-		s.resp3 = s.pool.routes.worker.backendFor(s.pool.table, s.index, true)
+		target := s.backend.Target()
+		target.RESP3 = true
+		s.resp3 = s.pool.routes.worker.backendFor(target, s.pool.table.Timeout)
 	}
 	return s.resp3
 }
@@ -85,6 +92,12 @@ func (w *worker) apply(view *plan.View, drained func()) {
 	}
 	for _, bound := range next.pools {
 		bound.chainStages(view)
+		for i := range bound.servers {
+			next.bindReplicas(&bound.servers[i])
+		}
+		if mirror := bound.table.Mirror; mirror != nil {
+			bound.mirror, next.mirrored = next.byName[mirror.To], true
+		}
 	}
 	next.AfterOlderPlans(drained)
 	if w.routes != nil {
@@ -105,7 +118,7 @@ func (r *routes) bindPool(table *routing.Pool) *poolRoutes {
 	if bound == nil {
 		bound = &poolRoutes{routes: r, table: table}
 		for index := range table.Servers {
-			bound.servers = append(bound.servers, serverRoute{pool: bound, index: index, backend: r.worker.backendFor(table, index, false)})
+			bound.servers = append(bound.servers, serverRoute{pool: bound, index: index, backend: r.worker.backendFor(pool.TargetOf(table, index), table.Timeout)})
 		}
 		r.bound[table] = bound
 	}
@@ -134,15 +147,13 @@ func (r *routes) landed() {
 	}
 }
 
-func (w *worker) backendFor(table *routing.Pool, index int, resp3 bool) *pool.Backend {
-	target := pool.TargetOf(table, index)
-	target.RESP3 = resp3
+func (w *worker) backendFor(target pool.Target, timeout time.Duration) *pool.Backend {
 	backend := w.backends[target]
 	if backend == nil {
-		backend = pool.NewBackend(&w.poolOptions, target, w.codecs[table.Protocol], table.Timeout)
+		backend = pool.NewBackend(&w.poolOptions, target, w.codecs[target.Protocol], timeout)
 		w.backends[target] = backend
 	}
-	backend.Timeout = table.Timeout
+	backend.Timeout = timeout
 	return backend
 }
 
@@ -174,6 +185,9 @@ func (w *worker) closeUnusedBackends() {
 		for _, server := range bound.servers {
 			used[server.backend.Target()] = true
 		}
+	}
+	for _, target := range w.routes.replicas {
+		used[target] = true
 	}
 	for target, backend := range w.backends {
 		server := target

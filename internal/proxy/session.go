@@ -31,6 +31,7 @@ type session struct {
 	routes   *routes     // those that its requests in flight were admitted under
 	home     *poolRoutes // the listener's pool in those routes, unless homeless
 	homeless bool
+	number   uint16 // spreads sessions over replicas
 	resp3    bool
 
 	commands    *commands.Client // nil until a special command comes
@@ -51,6 +52,8 @@ type session struct {
 
 func (w *worker) openSession(socket *netloop.Socket, listener *config.Listener, peer net.Addr) {
 	s := &session{worker: w, listener: listener, peer: peer, codec: w.codecs[listener.Protocol], flow: flow{window: firstWindow, budget: w.limits.ClientBuffer}}
+	w.opened++
+	s.number = w.opened
 	s.timer.Fire = s.onTimer
 	var err error
 	if s.conn, err = w.loop.Attach(socket, s); err != nil {

@@ -37,8 +37,9 @@ func (s *session) sendSplit(req *protocol.Request, claimed []bool) {
 		}
 		var p *part
 		if claimed == nil || !claimed[position] {
-			p = r.partFor(server, server.part, partKeys)
-			server.part = p
+			open := w.openPart(server, key)
+			p = r.partFor(server, *open, partKeys)
+			*open, p.open = p, open
 		} else {
 			p = r.partFor(server, written[string(key)], partKeys)
 			p.claimed = true
@@ -57,7 +58,14 @@ func (s *session) sendSplit(req *protocol.Request, claimed []bool) {
 	}
 	r.pending = len(r.parts) + 1 // a stage may answer at once
 	for _, p := range r.parts {
-		p.server.part = nil
+		if p.open != nil {
+			*p.open, p.open = nil, nil
+		}
+		if len(p.positions) > 1 && !p.claimed && p.server.pool.table.IsCluster() {
+			for _, position := range p.positions {
+				r.guard(req.Keys[position])
+			}
+		}
 		wire := req.Wire
 		if len(r.parts) > 1 {
 			w.scratch = s.codec.AppendSubset(w.scratch[:0], req, p.positions)

@@ -13,6 +13,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
@@ -46,6 +47,9 @@ type worker struct {
 	serveUntil  time.Duration
 	draining    bool
 
+	detours   detours
+	slotParts *[routing.SlotCount]*part // nil until a request to a Cluster is split
+	opened    uint16
 	guards    map[guardKey]guard // bounded by the keys of requests in flight
 	held      map[*session]struct{}
 	holdTimer netloop.Timer

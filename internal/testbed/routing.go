@@ -43,7 +43,9 @@ func Routing(pools ...Pool) string {
 		for _, setting := range p.Settings {
 			lines = append(lines, "    "+setting)
 		}
-		lines = append(lines, "    servers:")
+		if len(p.Servers) > 0 {
+			lines = append(lines, "    servers:")
+		}
 		for i, addr := range p.Servers {
 			lines = append(lines, fmt.Sprintf("      - {name: s%d, address: %q}", i, addr))
 		}

@@ -9,7 +9,7 @@ import (
 )
 
 func (in *Input) hotKeyPolicy(table *routing.Table) *hotkey.Policy {
-	policy := &hotkey.Policy{Table: table, DefaultMode: routing.HotKeysCopy, Nonce: in.Nonce}
+	policy := &hotkey.Policy{Table: table.Resolve(in.Topology), DefaultMode: routing.HotKeysCopy, Nonce: in.Nonce}
 	if in.Alone {
 		policy.DefaultMode = routing.HotKeysDetect
 	}
@@ -19,7 +19,7 @@ func (in *Input) hotKeyPolicy(table *routing.Table) *hotkey.Policy {
 // vacateCopies retires the copies that stand in the way of another table, and
 // reports whether there were any.
 func vacateCopies(in *Input, next *plan.Plan, other *routing.Table) bool {
-	keys, retired := in.hotKeyPolicy(in.InForce.Table).Vacate(next.HotKeys, other)
+	keys, retired := in.hotKeyPolicy(in.InForce.Table).Vacate(next.HotKeys, other.Resolve(in.Topology))
 	homes := in.homes()
 	for _, key := range keys {
 		leavesPool := func(home string) bool {

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
 // Input is all that the leader knows at one moment.
@@ -21,6 +22,8 @@ type Input struct {
 	Outage  Outage
 	// Order is the operator's newest, or nil.
 	Order *plan.Order
+	// Topology is the leader's own, and only guides where copies go.
+	Topology routing.Topology
 	// Alone is set for a proxy on a routing file, which cannot know of others.
 	Alone bool
 

@@ -30,7 +30,7 @@ type feature struct {
 // poolState is what a pool keeps from plan to plan.
 type poolState struct {
 	counters counters
-	health   map[routing.Server]*health
+	health   map[string]*health // by address
 }
 
 // New returns the feature for one event loop.
@@ -83,10 +83,10 @@ func newSpreader(env stage.Env, pool *routing.Pool, state *poolState, next stage
 		s.dialect = newMemcachedDialect(ttl)
 	}
 	known := state.health
-	state.health = map[routing.Server]*health{}
+	state.health = map[string]*health{}
 	for index, server := range pool.Servers {
-		h := cmp.Or(known[server], &health{})
-		state.health[server] = h
+		h := cmp.Or(known[server.Address], &health{})
+		state.health[server.Address] = h
 		s.hosts = append(s.hosts, host{Server: env.Server(pool, index), health: h})
 	}
 	return s

@@ -49,10 +49,15 @@ func (s *spreader) newHotKey(p *plan.Plan, pool *routing.Pool, planned plan.HotK
 	key := &hotKey{}
 	for _, c := range planned.Copies {
 		index := slices.IndexFunc(pool.Servers, func(server routing.Server) bool { return server.Name == c.Server })
+		name := copyName(pool.Name, planned.Key, c.Promotion)
+		if c.Tag != "" {
+			name = fmt.Appendf(name, "{%s}", c.Tag)
+			index = pool.Place(name)
+		}
 		if index < 0 {
 			continue
 		}
-		r := &replica{host: &s.hosts[index], name: copyName(pool.Name, planned.Key, c.Promotion)}
+		r := &replica{host: &s.hosts[index], name: name}
 		key.copies = append(key.copies, r)
 		// A server that is out misses invalidations. Its copies get new names before it returns.
 		if c.State == plan.CopyActive && p.Outage(pool.Name, c.Server) == nil {

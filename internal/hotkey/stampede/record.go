@@ -39,11 +39,11 @@ type record struct {
 
 func (g *guard) record(op *stage.Op, key []byte) record {
 	digest := sha256.Sum256(key)
-	return record{
-		owner:     g.env.Server(op.Pool, op.Owner),
-		name:      fmt.Sprintf("%slease:%x", protocol.ReservedPrefix, digest[:16]),
-		memcached: op.Pool.Protocol == protocol.Memcached,
+	name, owner := fmt.Sprintf("%slease:%x", protocol.ReservedPrefix, digest[:16]), op.Owner
+	if op.Pool.IsCluster() { // where a server takes only the names of its own slots
+		owner = op.Pool.Place([]byte(name))
 	}
+	return record{owner: g.env.Server(op.Pool, owner), name: name, memcached: op.Pool.Protocol == protocol.Memcached}
 }
 
 // standing is what an attempt to take a lease found.
