@@ -52,6 +52,7 @@ func serve(ctx context.Context, path string) error {
 // newServeLogger writes JSON lines to standard error, unbuffered.
 func newServeLogger(level string) (*zap.Logger, error) {
 	settings := zap.NewProductionConfig()
+	settings.Sampling = nil // the daemon limits the rate
 	settings.DisableCaller, settings.DisableStacktrace = true, true
 	settings.EncoderConfig.EncodeTime = zapcore.ISO8601TimeEncoder
 	settings.EncoderConfig.EncodeDuration = zapcore.StringDurationEncoder

@@ -6,6 +6,7 @@ import (
 	"context"
 	"fmt"
 	"net/http"
+	"net/http/pprof"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -32,13 +33,18 @@ type Options struct {
 	Ready    func() error
 	DataPath prometheus.Collector
 	Log      *zap.Logger
+	// DroppedLogLines counts those past the log's rate limit.
+	DroppedLogLines func() uint64
+	// HideKeys keeps the names of keys out of every answer.
+	HideKeys bool
+	Pprof    bool
 }
 
 // NewServer returns a server for the caller to run on a listener.
 func NewServer(o Options) *http.Server {
 	errorLog := zap.NewStdLog(o.Log)
 	registry := prometheus.NewRegistry()
-	registry.MustRegister(o.DataPath, fleetCollector{o.Fleet}, collectors.NewGoCollector(),
+	registry.MustRegister(o.DataPath, collector{o}, collectors.NewGoCollector(),
 		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 
 	mux := http.NewServeMux()
@@ -53,6 +59,15 @@ func NewServer(o Options) *http.Server {
 		}
 		fmt.Fprintln(w, "ok")
 	})
+	if o.Pprof {
+		mux.HandleFunc("GET /debug/pprof/", pprof.Index)
+		mux.HandleFunc("GET /debug/pprof/profile", pprof.Profile)
+		mux.HandleFunc("GET /debug/pprof/trace", pprof.Trace)
+	} else {
+		mux.HandleFunc("GET /debug/pprof/", func(w http.ResponseWriter, _ *http.Request) {
+			http.Error(w, "profiling is off; set pprof: true in the process file", http.StatusNotFound)
+		})
+	}
 	return &http.Server{
 		Handler:        mux,
 		ErrorLog:       errorLog,

@@ -2,12 +2,12 @@ package admin
 
 import (
 	"cmp"
-	"context"
 	"net/http"
 	"slices"
 	"strconv"
 	"unicode/utf8"
 
+	"github.com/cacheproxy/cacheproxy/internal/fleet"
 	"github.com/cacheproxy/cacheproxy/internal/hotkey"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 )
@@ -31,25 +31,36 @@ type HotKey struct {
 	Servers []string `json:"servers"`
 }
 
-// serveHotKeys answers from the store, so that every proxy says the same, or
-// failing that from the plan in force.
 func (o Options) serveHotKeys(w http.ResponseWriter, r *http.Request) {
-	ctx, cancel := context.WithTimeout(r.Context(), surveyTimeout)
-	defer cancel()
 	keys := []HotKey{}
-	if survey, err := o.Fleet.Survey(ctx); err == nil && survey.Plan != nil {
+	for _, key := range o.hotKeys(o.survey(r.Context())) {
+		keys = append(keys, o.showHotKey(key))
+	}
+	o.sendJSON(w, keys)
+}
+
+// hotKeys answers from a survey, so that every proxy says the same, or failing
+// that from the plan in force. The busiest come first.
+func (o Options) hotKeys(survey fleet.Survey, err error) []plan.HotKey {
+	var keys []plan.HotKey
+	if err == nil && survey.Plan != nil {
 		demand := hotkey.Sum(survey.Members)
 		for _, key := range survey.Plan.HotKeys {
 			key.Load = demand.Keys[hotkey.NameOf(&key)]
-			keys = append(keys, describeHotKey(key))
+			keys = append(keys, key)
 		}
 	} else if own := o.Fleet.State().Plan; own != nil {
-		for _, key := range own.HotKeys {
-			keys = append(keys, describeHotKey(key))
-		}
+		keys = slices.Clone(own.HotKeys)
 	}
-	slices.SortStableFunc(keys, func(a, b HotKey) int { return cmp.Compare(b.Rate, a.Rate) })
-	o.sendJSON(w, keys)
+	slices.SortStableFunc(keys, func(a, b plan.HotKey) int { return cmp.Compare(b.Load.Requests(), a.Load.Requests()) })
+	return keys
+}
+
+func (o Options) showHotKey(key plan.HotKey) HotKey {
+	if o.HideKeys {
+		key.Key = []byte(alias(key.Key))
+	}
+	return describeHotKey(key)
 }
 
 func describeHotKey(key plan.HotKey) HotKey {

@@ -10,12 +10,14 @@ import (
 )
 
 var (
-	routingRevision = describe("routing_revision", "Revision of the routing document in force; 0 before the first.")
-	routingRejected = describe("routing_rejected", "1 while the newest routing document is rejected or missing.")
-	planNumber      = describe("plan_number", "Number of the plan in force.")
-	leading         = describe("leader", "1 on the proxy that leads the fleet.")
-	detached        = describe("detached", "1 while the fleet may be changing plans without this proxy.")
-	etcdContactAge  = describe("etcd_contact_age_seconds", "Time since etcd last answered.")
+	routingRevision = stats.Gauge("routing_revision", "Revision of the routing document in force; 0 before the first.")
+	routingRejected = stats.Gauge("routing_rejected", "1 while the newest routing document is rejected or missing.")
+	planNumber      = stats.Gauge("plan_number", "Number of the plan in force.")
+	leading         = stats.Gauge("leader", "1 on the proxy that leads the fleet.")
+	detached        = stats.Gauge("detached", "1 while the fleet may be changing plans without this proxy.")
+	etcdContactAge  = stats.Gauge("etcd_contact_age_seconds", "Time since etcd last answered; absent with a routing file.")
+	resharding      = stats.Gauge("resharding", "1 while a reshard is under way.")
+	droppedLogLines = stats.Counter("log_lines_dropped_total", "Log lines left out by the rate limit.")
 
 	hotKeys      = stats.Gauge("hotkeys", "Hot and pinned keys in the plan in force.", "pool")
 	hotKeyCopies = stats.Gauge("hotkey_copies", "Copies of hot keys that are being read.", "pool")
@@ -23,45 +25,40 @@ var (
 	demotions    = stats.Counter("hotkey_demotions_total", "Times a key ceased to be read from copies.", "pool")
 )
 
-func describe(name, help string) *prometheus.Desc {
-	return prometheus.NewDesc("cacheproxy_"+name, help, nil, nil)
-}
+// collector reports from memory, so a scrape never waits for etcd.
+type collector struct{ Options }
 
-// fleetCollector reports from memory, so a scrape never waits for etcd.
-type fleetCollector struct{ fleet Fleet }
+// Describe lists nothing, because the series follow the plan.
+func (collector) Describe(chan<- *prometheus.Desc) {}
 
-func (c fleetCollector) Describe(out chan<- *prometheus.Desc) {
-	prometheus.DescribeByCollect(c, out)
-}
-
-func (c fleetCollector) Collect(out chan<- prometheus.Metric) {
-	gauge := func(desc *prometheus.Desc, value float64) {
-		out <- prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, value)
-	}
-	flag := func(desc *prometheus.Desc, on bool) {
+func (c collector) Collect(out chan<- prometheus.Metric) {
+	sheet := stats.NewSheet()
+	flag := func(metric *stats.Metric, on bool) {
 		if on {
-			gauge(desc, 1)
+			sheet.Add(metric, 1)
 		} else {
-			gauge(desc, 0)
+			sheet.Add(metric, 0)
 		}
 	}
-	state := c.fleet.State()
+	state := c.Fleet.State()
 	status := localStatus(state)
-	gauge(routingRevision, float64(status.RoutingRevision))
-	gauge(planNumber, float64(status.Plan.Number))
+	sheet.Add(routingRevision, float64(status.RoutingRevision))
+	sheet.Add(planNumber, float64(status.Plan.Number))
 	flag(routingRejected, status.RoutingError != "")
 	flag(leading, state.Leading)
 	flag(detached, state.Detached)
+	flag(resharding, state.Plan != nil && state.Plan.Reshard != nil)
+	sheet.Add(droppedLogLines, float64(c.DroppedLogLines()))
 	if !state.LastContact.IsZero() {
-		gauge(etcdContactAge, time.Since(state.LastContact).Seconds())
+		sheet.Add(etcdContactAge, time.Since(state.LastContact).Seconds())
 	}
 	if state.View != nil {
-		hotKeySheet(state).Collect(out)
+		reportHotKeys(sheet, state)
 	}
+	sheet.Collect(out)
 }
 
-func hotKeySheet(state fleet.State) *stats.Sheet {
-	sheet := stats.NewSheet()
+func reportHotKeys(sheet *stats.Sheet, state fleet.State) {
 	for pool, turnover := range state.Turnover {
 		sheet.Add(promotions, float64(turnover.Promotions), pool)
 		sheet.Add(demotions, float64(turnover.Demotions), pool)
@@ -72,5 +69,4 @@ func hotKeySheet(state fleet.State) *stats.Sheet {
 		sheet.Add(hotKeys, 1, key.Pool)
 		sheet.Add(hotKeyCopies, float64(len(key.ActiveServers())), key.Pool)
 	}
-	return sheet
 }

@@ -94,9 +94,17 @@ type Server struct {
 }
 
 func (o Options) serveStatus(w http.ResponseWriter, r *http.Request) {
-	ctx, cancel := context.WithTimeout(r.Context(), surveyTimeout)
+	o.sendJSON(w, o.status(o.survey(r.Context())))
+}
+
+func (o Options) survey(ctx context.Context) (fleet.Survey, error) {
+	ctx, cancel := context.WithTimeout(ctx, surveyTimeout)
 	defer cancel()
-	survey, err := o.Fleet.Survey(ctx)
+	return o.Fleet.Survey(ctx)
+}
+
+// status takes the outcome of a survey.
+func (o Options) status(survey fleet.Survey, err error) Status {
 	state := o.Fleet.State()
 
 	status := localStatus(state)
@@ -116,7 +124,10 @@ func (o Options) serveStatus(w http.ResponseWriter, r *http.Request) {
 	} else {
 		status.Ready = true
 	}
-	o.sendJSON(w, status)
+	if o.HideKeys {
+		status.hideQuotes()
+	}
+	return status
 }
 
 func (o Options) sendJSON(w http.ResponseWriter, body any) {

@@ -26,6 +26,9 @@ type Config struct {
 	Zone         string        `yaml:"zone"` // for replica reads
 	LogLevel     string        `yaml:"log_level" default:"info" oneof:"debug info warn error"`
 	DrainTimeout time.Duration `yaml:"drain_timeout" default:"10s" min:"0s"`
+	SlowLog      time.Duration `yaml:"slow_log" min:"0s"` // zero is off
+	HideKeys     bool          `yaml:"hide_keys"`
+	Pprof        bool          `yaml:"pprof"`
 
 	routingDir string // where the routing document's relative paths start
 }

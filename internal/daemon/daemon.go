@@ -12,6 +12,7 @@ import (
 	"os/signal"
 	"runtime"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -33,6 +34,8 @@ func Run(ctx context.Context, cfg *config.Config, log *zap.Logger) error {
 	if runtime.GOMAXPROCS(0) <= cfg.Threads {
 		runtime.GOMAXPROCS(cfg.Threads + 1)
 	}
+	var droppedLogLines atomic.Uint64
+	log = limitRate(log, func() { droppedLogLines.Add(1) })
 	if err := cfg.OpenCredentials(); err != nil {
 		return err
 	}
@@ -55,6 +58,7 @@ func Run(ctx context.Context, cfg *config.Config, log *zap.Logger) error {
 	defer watcher.Close()
 	dataPath, err := proxy.New(proxy.Options{
 		Threads: cfg.Threads, Limits: cfg.Limits, Log: log,
+		SlowLog:  proxy.SlowLog{Threshold: cfg.SlowLog, HideKeys: cfg.HideKeys},
 		Sampling: detector.Sampling, Features: features(agents), Breakers: breakers,
 		Suspect: watcher.Suspect, Zone: cfg.Zone,
 	})
@@ -93,7 +97,10 @@ func Run(ctx context.Context, cfg *config.Config, log *zap.Logger) error {
 		}
 		return gate.ready()
 	}
-	server := admin.NewServer(admin.Options{Fleet: node, View: gate.View, Ready: ready, DataPath: dataPath.Collector(), Log: log})
+	server := admin.NewServer(admin.Options{
+		Fleet: node, View: gate.View, Ready: ready, DataPath: dataPath.Collector(), Log: log,
+		DroppedLogLines: droppedLogLines.Load, HideKeys: cfg.HideKeys, Pprof: cfg.Pprof,
+	})
 	defer server.Close()
 	go func() {
 		if err := server.Serve(adminSocket); !errors.Is(err, http.ErrServerClosed) {

@@ -7,6 +7,7 @@ import (
 	"io"
 	"runtime"
 	"testing"
+	"time"
 
 	"go.uber.org/zap"
 
@@ -18,13 +19,13 @@ import (
 )
 
 // serve runs a proxy in this process, and returns a connection to its one pool.
-func serve(t *testing.T, pool testbed.Pool) *testbed.Conn {
+func serve(t *testing.T, pool testbed.Pool, slowLog proxy.SlowLog) *testbed.Conn {
 	t.Helper()
 	view, err := plan.Compile(&plan.Plan{Routing: plan.Document{Revision: 1, Text: testbed.Routing(pool)}}, nil)
 	if err != nil {
 		t.Fatal(err)
 	}
-	p, err := proxy.New(proxy.Options{Threads: 1, Limits: config.DefaultLimits(), Log: zap.NewNop()})
+	p, err := proxy.New(proxy.Options{Threads: 1, Limits: config.DefaultLimits(), Log: zap.NewNop(), SlowLog: slowLog})
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -60,15 +61,18 @@ func allocationsPerRound(t *testing.T, conn *testbed.Conn, request, want string)
 }
 
 func TestRedisGetAndSetAllocateNothing(t *testing.T) {
-	conn := serve(t, testbed.RedisPool("main", testbed.Redis(t).Addr, testbed.Redis(t).Addr))
+	pool := testbed.RedisPool("main", testbed.Redis(t).Addr, testbed.Redis(t).Addr)
 	request := testbed.Command("SET", "a", "1") + testbed.Command("GET", "a") + testbed.Command("MGET", "a", "b", "c", "d")
-	if n := allocationsPerRound(t, conn, request, "+OK\r\n$1\r\n1\r\n*4\r\n$1\r\n1\r\n$-1\r\n$-1\r\n$-1\r\n"); n > 0 {
-		t.Errorf("%d allocations a round", n)
+	for _, slowLog := range []proxy.SlowLog{{}, {Threshold: time.Minute}} {
+		conn := serve(t, pool, slowLog)
+		if n := allocationsPerRound(t, conn, request, "+OK\r\n$1\r\n1\r\n*4\r\n$1\r\n1\r\n$-1\r\n$-1\r\n$-1\r\n"); n > 0 {
+			t.Errorf("%d allocations a round, with slow log %+v", n, slowLog)
+		}
 	}
 }
 
 func TestMemcachedGetAndSetAllocateNothing(t *testing.T) {
-	conn := serve(t, testbed.MemcachedPool("pages", testbed.Memcached(t).Addr, testbed.Memcached(t).Addr))
+	conn := serve(t, testbed.MemcachedPool("pages", testbed.Memcached(t).Addr, testbed.Memcached(t).Addr), proxy.SlowLog{})
 	const hit = "VALUE a 0 1\r\n1\r\nEND\r\n"
 	if n := allocationsPerRound(t, conn, "set a 0 0 1\r\n1\r\nget a\r\nget a b c d\r\n", "STORED\r\n"+hit+hit); n > 0 {
 		t.Errorf("%d allocations a round", n)

@@ -31,6 +31,7 @@ type Options struct {
 	Threads int
 	Limits  config.Limits
 	Log     *zap.Logger
+	SlowLog SlowLog
 	// Features makes one event loop's features, from the client's side inwards.
 	Features func() []stage.Feature
 	// Breakers gives each server's breaker. Every event loop calls it.
@@ -73,6 +74,7 @@ func New(options Options) (*Proxy, error) {
 			p.stopWorkers()
 			return nil, err
 		}
+		w.slowLog = options.SlowLog
 		w.poolOptions.Breakers = options.Breakers
 		if options.Suspect != nil {
 			w.detours = detours{worker: w, suspect: options.Suspect}

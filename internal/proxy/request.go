@@ -19,6 +19,7 @@ type request struct {
 	command *protocol.Command
 	stats   *poolCounters
 	since   time.Duration
+	trace   *trace // nil while the slow log is off
 
 	failure   *pool.Error // the first that any part met
 	pending   int         // parts not yet answered
@@ -82,6 +83,9 @@ func (s *session) begin(req *protocol.Request, to *poolRoutes) *request {
 	if r.silent && !req.Quiet {
 		r.hold(req.Reply)
 	}
+	if s.worker.slowLog.Threshold > 0 {
+		r.startTrace(req)
+	}
 	f := &s.flow
 	if f.stalledAt != 0 {
 		to.stats.queueTime.Observe(r.since - f.stalledAt)
@@ -139,6 +143,9 @@ func (p *part) Receive(reply pool.Reply) {
 	values := p.values()
 	s.flow.awaited -= values
 	s.flow.window = min(s.flow.window+values, maxWindow)
+	if r.trace != nil {
+		r.trace.server = p.server
+	}
 	if p.watched {
 		p.settleWrite(reply.Err)
 	}
@@ -201,6 +208,9 @@ func (r *request) finish() {
 	}
 	r.finished = true
 	r.stats.countRouted(r, w.loop.Now()-r.since)
+	if r.trace != nil {
+		r.endTrace()
+	}
 
 	f := &s.flow
 	if f.inFlight--; f.inFlight == 0 {

@@ -31,6 +31,7 @@ type worker struct {
 	proxy       *Proxy
 	limits      *config.Limits
 	log         *zap.Logger
+	slowLog     SlowLog
 	loop        *netloop.Loop
 	codecs      map[protocol.Name]protocol.Codec
 	opCodecs    map[protocol.Name]protocol.Codec // leave the request being dispatched intact

@@ -156,6 +156,7 @@ func (f feature) Bind(env stage.Env, view *plan.View, pool *routing.Pool, next s
 var (
 	phaseMetric   = stats.Gauge("reshard_phase", "1 for the phase of the reshard under way.", "phase")
 	pendingMetric = stats.Gauge("reshard_servers_pending", "Servers that this proxy's sweep has yet to finish.")
+	heldUpMetric  = stats.Gauge("reshard_held_up", "1 while this proxy's sweep is retrying after a failure.")
 	scannedMetric = stats.Counter("reshard_keys_scanned_total", "Keys that this proxy's sweeps looked at.", "pool")
 	movedMetric   = stats.Counter("reshard_keys_moved_total", "Keys that this proxy's sweeps brought to their new server.", "pool")
 	deletedMetric = stats.Counter("reshard_keys_deleted_total", "Strays and leftovers that this proxy's sweeps deleted.", "pool")
@@ -171,6 +172,10 @@ func (f feature) Report(sheet *stats.Sheet) {
 	if a.view != nil && a.view.Plan.Reshard != nil {
 		sheet.Add(phaseMetric, 1, string(a.view.Plan.Reshard.Phase))
 		sheet.Add(pendingMetric, float64(a.report.Servers-a.report.ServersDone))
+		sheet.Add(heldUpMetric, 0)
+		if a.report.Trouble != "" && a.report.Sweep == a.view.Plan.Reshard.Sweep.ID {
+			sheet.Add(heldUpMetric, 1)
+		}
 	}
 	for pool, t := range a.totals {
 		sheet.Add(scannedMetric, float64(t.scanned), pool)
