@@ -21,7 +21,8 @@ func newServeCommand() *cobra.Command {
 		Use:   "serve --config FILE",
 		Short: "Run the proxy",
 		Long: "Run the proxy. SIGTERM or SIGINT drains and stops it, and a second one stops it at once.\n" +
-			"SIGHUP reads the routing_file again.",
+			"SIGHUP reads the routing_file again. SIGUSR2 restarts it from the program and the process\n" +
+			"file now on disk, without closing its sockets.",
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if path == "" {
@@ -46,7 +47,9 @@ func serve(ctx context.Context, path string) error {
 	ctx, stop := signal.NotifyContext(ctx, os.Interrupt, syscall.SIGTERM)
 	defer stop()
 	context.AfterFunc(ctx, stop) // a second signal has its default effect
-	return daemon.Run(ctx, cfg, log)
+	restart := make(chan os.Signal, 1)
+	signal.Notify(restart, syscall.SIGUSR2)
+	return daemon.Run(ctx, cfg, restart, log)
 }
 
 // newServeLogger writes JSON lines to standard error, unbuffered.

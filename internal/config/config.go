@@ -29,6 +29,8 @@ type Config struct {
 	SlowLog      time.Duration `yaml:"slow_log" min:"0s"` // zero is off
 	HideKeys     bool          `yaml:"hide_keys"`
 	Pprof        bool          `yaml:"pprof"`
+	RestartGrace time.Duration `yaml:"restart_grace" default:"5s" min:"0s"`
+	PIDFile      string        `yaml:"pid_file"`
 
 	routingDir string // where the routing document's relative paths start
 }

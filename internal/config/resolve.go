@@ -15,7 +15,7 @@ func (c *Config) resolve(root yamlfile.Position, dir string) error {
 	if err := c.resolveAddresses(root, dir); err != nil {
 		return err
 	}
-	anchor(dir, &c.RoutingFile)
+	anchor(dir, &c.RoutingFile, &c.PIDFile)
 	if c.routingDir = dir; c.RoutingFile != "" {
 		c.routingDir = filepath.Dir(c.RoutingFile)
 	}

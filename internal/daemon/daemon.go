@@ -5,9 +5,6 @@ package daemon
 import (
 	"context"
 	"errors"
-	"fmt"
-	"net"
-	"net/http"
 	"os"
 	"os/signal"
 	"runtime"
@@ -22,14 +19,18 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/config"
 	"github.com/cacheproxy/cacheproxy/internal/credentials"
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
+	"github.com/cacheproxy/cacheproxy/internal/handover"
 	"github.com/cacheproxy/cacheproxy/internal/hotkey"
 	"github.com/cacheproxy/cacheproxy/internal/proxy"
 	"github.com/cacheproxy/cacheproxy/internal/topology"
 )
 
+const readyPollInterval = 5 * time.Millisecond
+
 // Run serves until ctx ends, then drains and leaves the fleet. It returns an
-// error if the proxy could not start or could not go on.
-func Run(ctx context.Context, cfg *config.Config, log *zap.Logger) error {
+// error if the proxy could not start or could not go on. A signal on restart
+// has it hand its sockets to a new process first. A process may call it once.
+func Run(ctx context.Context, cfg *config.Config, restart <-chan os.Signal, log *zap.Logger) error {
 	// A busy event loop seldom yields, so everything else needs a processor too.
 	if runtime.GOMAXPROCS(0) <= cfg.Threads {
 		runtime.GOMAXPROCS(cfg.Threads + 1)
@@ -43,13 +44,15 @@ func Run(ctx context.Context, cfg *config.Config, log *zap.Logger) error {
 	signal.Notify(reload, syscall.SIGHUP)
 	defer signal.Stop(reload)
 
-	// The admin socket is the first thing taken and the last given up: the
-	// fleet takes holding it as proof that its previous holder is gone.
-	adminSocket, err := net.Listen("tcp", cfg.Admin)
+	process, err := handover.New(cfg.PIDFile, log)
 	if err != nil {
-		return fmt.Errorf("admin address: %w", err)
+		return err
 	}
-	defer adminSocket.Close()
+	adminPort, err := openAdminPort(process, cfg.Admin)
+	if err != nil {
+		return err
+	}
+	defer adminPort.close()
 
 	detector := hotkey.NewDetector(time.Now())
 	failover, breakers := newFailover(log)
@@ -66,9 +69,8 @@ func Run(ctx context.Context, cfg *config.Config, log *zap.Logger) error {
 		return err
 	}
 	failed := make(chan error, 2) // one from the gate, one from the admin server
-	gate := newGate(dataPath, watcher, agents, cfg.Listeners, failed, log)
+	gate := newGate(dataPath, process, watcher, agents, cfg.Listeners, failed, log)
 	drain := func() {
-		gate.close()
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), cfg.DrainTimeout)
 		defer cancel()
 		if err := dataPath.Shutdown(ctx); err != nil {
@@ -77,9 +79,13 @@ func Run(ctx context.Context, cfg *config.Config, log *zap.Logger) error {
 	}
 
 	var node fleet.Node
-	self := fleet.NewMember(adminSocket.Addr().String(), gate.needs)
+	self := fleet.NewMember(adminPort.socket.Addr().String(), gate.needs)
 	if cfg.Etcd != nil {
-		node, err = fleet.NewEtcd(*cfg.Etcd, self, gate, log)
+		var member *fleet.Etcd
+		if member, err = fleet.NewEtcd(*cfg.Etcd, self, gate, log); err == nil && process.IsSuccessor() {
+			member.ShareSeat()
+		}
+		node = member
 	} else {
 		node, err = fleet.NewFile(cfg.RoutingFile, reload, self, gate, log)
 	}
@@ -90,6 +96,8 @@ func Run(ctx context.Context, cfg *config.Config, log *zap.Logger) error {
 
 	ready := func() error {
 		switch state := node.State(); {
+		case process.IsReplaced():
+			return nil // the address is served, if not by this process
 		case state.View == nil:
 			return errors.New("no routing table yet")
 		case state.Refusing:
@@ -101,13 +109,7 @@ func Run(ctx context.Context, cfg *config.Config, log *zap.Logger) error {
 		Fleet: node, View: gate.View, Ready: ready, DataPath: dataPath.Collector(), Log: log,
 		DroppedLogLines: droppedLogLines.Load, HideKeys: cfg.HideKeys, Pprof: cfg.Pprof,
 	})
-	defer server.Close()
-	go func() {
-		if err := server.Serve(adminSocket); !errors.Is(err, http.ErrServerClosed) {
-			failed <- fmt.Errorf("admin server: %w", err)
-		}
-	}()
-	log.Info("started", zap.Stringer("admin", adminSocket.Addr()), zap.Int("threads", cfg.Threads))
+	log.Info("started", zap.Int("pid", os.Getpid()), zap.Stringer("admin", adminPort.socket.Addr()), zap.Int("threads", cfg.Threads))
 
 	// The node outlives ctx: the fleet must wait for this proxy while it drains.
 	membership, leave := context.WithCancel(context.WithoutCancel(ctx))
@@ -122,10 +124,35 @@ func Run(ctx context.Context, cfg *config.Config, log *zap.Logger) error {
 		working.Go(func() { a.Run(work, node) })
 	}
 
-	select {
-	case <-ctx.Done():
-	case err = <-failed:
+	mayRestart, endRestarts := context.WithCancel(ctx)
+	var restarting sync.WaitGroup
+	restarting.Go(func() { restartOnRequest(mayRestart, restart, process, node, cfg.Etcd == nil, log) })
+
+	// Until a successor is ready, probes are for its predecessor to answer.
+	for process.IsSuccessor() && ready() != nil && err == nil && ctx.Err() == nil {
+		select {
+		case <-time.After(readyPollInterval):
+		case <-ctx.Done():
+		case err = <-failed:
+		}
 	}
+	if err == nil && ctx.Err() == nil {
+		adminPort.serve(server, failed)
+		select {
+		case <-process.Replaced():
+		case <-ctx.Done():
+		case err = <-failed:
+		}
+	}
+	if process.IsReplaced() {
+		log.Info("a successor has taken over", zap.Duration("grace", cfg.RestartGrace))
+		retire(ctx, cfg.RestartGrace, adminPort, dataPath)
+	}
+	gate.close()
+	endRestarts()
+	process.Abort()
+	restarting.Wait()
+	process.Stopping()
 	log.Info("draining", zap.Duration("timeout", cfg.DrainTimeout))
 	drain()
 	stopWork()

@@ -3,14 +3,17 @@ package daemon
 import (
 	"errors"
 	"fmt"
+	"net"
 	"sync"
 	"sync/atomic"
 
 	"go.uber.org/zap"
 
 	"github.com/cacheproxy/cacheproxy/internal/config"
+	"github.com/cacheproxy/cacheproxy/internal/handover"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/proxy"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/topology"
 )
 
@@ -18,6 +21,7 @@ import (
 // the first plan that has all their pools, and knows whether the proxy is ready.
 type gate struct {
 	*proxy.Proxy
+	process   *handover.Process
 	agents    []agent
 	listeners []config.Listener
 	needs     []plan.Need
@@ -36,8 +40,8 @@ type gate struct {
 	notReady error
 }
 
-func newGate(dataPath *proxy.Proxy, watcher *topology.Watcher, agents []agent, listeners []config.Listener, failed chan<- error, log *zap.Logger) *gate {
-	g := &gate{Proxy: dataPath, watcher: watcher, agents: agents, listeners: listeners, failed: failed, log: log, notReady: errors.New("not listening yet")}
+func newGate(dataPath *proxy.Proxy, process *handover.Process, watcher *topology.Watcher, agents []agent, listeners []config.Listener, failed chan<- error, log *zap.Logger) *gate {
+	g := &gate{Proxy: dataPath, process: process, watcher: watcher, agents: agents, listeners: listeners, failed: failed, log: log, notReady: errors.New("not listening yet")}
 	for _, l := range listeners {
 		g.needs = append(g.needs, plan.Need{Pool: l.Pool, Protocol: l.Protocol})
 	}
@@ -58,6 +62,10 @@ func (g *gate) Apply(view *plan.View) <-chan struct{} {
 	}
 	if g.notReady = plan.CheckNeeds(g.needs, view.Table); g.notReady != nil {
 		g.log.Error("not ready: the routing document does not suit this proxy", zap.Error(g.notReady))
+		if !g.opened && g.process.IsSuccessor() { // whoever asked for the restart is waiting to hear
+			g.closed = true
+			g.failed <- g.notReady
+		}
 	} else if !g.opened {
 		g.opened = true
 		if g.notReady = g.listen(); g.notReady != nil {
@@ -68,13 +76,30 @@ func (g *gate) Apply(view *plan.View) <-chan struct{} {
 	return drained
 }
 
-func (g *gate) listen() error {
-	for _, l := range g.listeners {
-		address, err := g.Listen(l)
+// listen accepts nobody until nothing can fail any more, so that a successor
+// that gives up has taken no client from its predecessor.
+func (g *gate) listen() (err error) {
+	var sockets []net.Listener
+	defer func() {
 		if err != nil {
-			return fmt.Errorf("%s listener on %s: %w", l.Protocol, l.Address, err)
+			for _, socket := range sockets {
+				_ = socket.Close()
+			}
 		}
-		g.log.Info("listening", zap.String("protocol", string(l.Protocol)), zap.Stringer("address", address), zap.String("pool", l.Pool))
+	}()
+	for _, l := range g.listeners {
+		socket, err := g.process.Listen(routing.SplitAddress(l.Address))
+		if err != nil {
+			return fmt.Errorf("%s listener on %s, for pool %q: %w", l.Protocol, l.Address, l.Pool, err)
+		}
+		sockets = append(sockets, socket)
+	}
+	if err := g.process.Ready(); err != nil {
+		return err
+	}
+	for i, l := range g.listeners {
+		g.Serve(sockets[i], l)
+		g.log.Info("listening", zap.String("protocol", string(l.Protocol)), zap.Stringer("address", sockets[i].Addr()), zap.String("pool", l.Pool))
 	}
 	return nil
 }

@@ -158,7 +158,7 @@ func (d *demo) serve(ctx context.Context, log *zap.Logger) error {
 	defer stop()
 	stopped := make(chan error, 1)
 	go func() {
-		stopped <- daemon.Run(running, cfg, log)
+		stopped <- daemon.Run(running, cfg, nil, log)
 		stop()
 	}()
 

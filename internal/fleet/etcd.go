@@ -42,6 +42,10 @@ func NewEtcd(cfg config.Etcd, self plan.Member, path DataPath, log *zap.Logger) 
 	return e, err
 }
 
+// ShareSeat says, before Run, that the seat came from a predecessor that is
+// still serving, whose lease must therefore be left alone.
+func (e *Etcd) ShareSeat() { e.seatCleared = true }
+
 // Run implements Node.
 func (e *Etcd) Run(ctx context.Context) {
 	retry := backoff.NewExponentialBackOff()

@@ -13,8 +13,8 @@ type Member struct {
 	ID    string `json:"id"`
 	Host  string `json:"host"`
 	Admin string `json:"admin"`
-	// Seat names something that only one live process can hold. A proxy that
-	// finds its own seat in another record knows that record's owner is dead.
+	// Seat names something that only one line of restarts can hold. A proxy that
+	// took its seat anew and finds it in another record knows that owner is dead.
 	Seat string `json:"seat,omitempty"`
 
 	// Needs lists the pools that the proxy's listeners lead to.

@@ -5,6 +5,7 @@ package proxy_test
 import (
 	"bytes"
 	"io"
+	"net"
 	"runtime"
 	"testing"
 	"time"
@@ -31,11 +32,12 @@ func serve(t *testing.T, pool testbed.Pool, slowLog proxy.SlowLog) *testbed.Conn
 	}
 	t.Cleanup(func() { _ = p.Shutdown(t.Context()) })
 	<-p.Apply(view)
-	address, err := p.Listen(config.Listener{Protocol: protocol.Name(pool.Protocol), Address: "127.0.0.1:0", Pool: pool.Name})
+	socket, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
 		t.Fatal(err)
 	}
-	return testbed.Dial(t, address.String())
+	p.Serve(socket, config.Listener{Protocol: protocol.Name(pool.Protocol), Pool: pool.Name})
+	return testbed.Dial(t, socket.Addr().String())
 }
 
 // allocationsPerRound counts for the whole process, since the loop has its own

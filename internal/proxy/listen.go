@@ -4,11 +4,9 @@ import (
 	"context"
 	"crypto/tls"
 	"errors"
-	"fmt"
 	"io"
 	"math"
 	"net"
-	"os"
 	"syscall"
 	"time"
 
@@ -18,7 +16,6 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/netloop"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
-	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
 const (
@@ -30,34 +27,13 @@ const (
 	maxHandshakes = 1024
 )
 
-// Listen starts accepting clients. A plan must have been applied.
-func (p *Proxy) Listen(listener config.Listener) (net.Addr, error) {
-	network, address := routing.SplitAddress(listener.Address)
-	if network == "unix" {
-		removeDeadSocket(address)
-	}
-	socket, err := new(net.ListenConfig).Listen(context.Background(), network, address)
-	if err != nil {
-		return nil, fmt.Errorf("listener for pool %q: %w", listener.Pool, err)
-	}
+// Serve starts accepting a listener's clients from socket, which it comes to
+// own. A plan must have been applied.
+func (p *Proxy) Serve(socket net.Listener, listener config.Listener) {
 	p.listenersLock.Lock()
 	defer p.listenersLock.Unlock()
 	p.listeners = append(p.listeners, socket)
 	p.accepting.Go(func() { p.accept(socket, &listener) })
-	return socket.Addr(), nil
-}
-
-// removeDeadSocket clears away the socket file of a process that was killed.
-func removeDeadSocket(path string) {
-	if info, err := os.Lstat(path); err != nil || info.Mode().Type() != os.ModeSocket {
-		return
-	}
-	conn, err := new(net.Dialer).DialContext(context.Background(), "unix", path)
-	if err == nil {
-		_ = conn.Close()
-	} else if errors.Is(err, syscall.ECONNREFUSED) {
-		_ = os.Remove(path)
-	}
 }
 
 func (p *Proxy) closeListeners() {
@@ -70,8 +46,6 @@ func (p *Proxy) closeListeners() {
 }
 
 func (p *Proxy) accept(socket net.Listener, listener *config.Listener) {
-	open, closed := context.WithCancel(context.Background())
-	defer closed()
 	handshakes := make(chan struct{}, maxHandshakes)
 	for {
 		conn, err := socket.Accept()
@@ -87,7 +61,7 @@ func (p *Proxy) accept(socket net.Listener, listener *config.Listener) {
 		case listener.TLS == nil:
 			p.admit(conn, listener)
 		default:
-			p.accepting.Go(func() { p.admitSecurely(open, conn, listener, handshakes) })
+			p.handshaking.Go(func() { p.admitSecurely(p.open, conn, listener, handshakes) })
 		}
 	}
 }

@@ -55,6 +55,9 @@ type Proxy struct {
 	listenersLock sync.Mutex
 	listeners     []net.Listener
 	accepting     sync.WaitGroup
+	handshaking   sync.WaitGroup
+	open          context.Context // ends at Shutdown, and TLS handshakes with it
+	shut          context.CancelFunc
 
 	connected  sync.WaitGroup // counts clients, for Shutdown
 	clients    atomic.Int64
@@ -68,6 +71,7 @@ type Proxy struct {
 // New starts the event loops.
 func New(options Options) (*Proxy, error) {
 	p := &Proxy{limits: options.Limits, log: options.Log, zone: options.Zone, shared: &commands.Shared{}}
+	p.open, p.shut = context.WithCancel(context.Background())
 	for range options.Threads {
 		w, err := newWorker(p)
 		if err != nil {
@@ -119,19 +123,32 @@ func (p *Proxy) ServeUntil(deadline time.Time) {
 	}
 }
 
+// Retire stops accepting, and serves the clients it has until they have all left
+// or ctx ends. Shutdown must follow.
+func (p *Proxy) Retire(ctx context.Context) {
+	p.closeListeners()
+	_ = p.awaitClients(ctx)
+}
+
 // Shutdown stops accepting, answers what clients have sent and closes them.
 // When ctx ends first, it drops the rest and returns ctx's error.
 func (p *Proxy) Shutdown(ctx context.Context) error {
 	p.closeListeners()
+	p.shut()
+	p.handshaking.Wait()
 	for _, w := range p.workers {
 		w.loop.Post(w.drain)
 	}
+	defer p.stopWorkers()
+	return p.awaitClients(ctx)
+}
+
+func (p *Proxy) awaitClients(ctx context.Context) error {
 	gone := make(chan struct{})
 	go func() {
 		p.connected.Wait()
 		close(gone)
 	}()
-	defer p.stopWorkers()
 	select {
 	case <-gone:
 		return nil

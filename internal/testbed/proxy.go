@@ -44,6 +44,7 @@ type Proxy struct {
 	*Server
 	Admin       string // the admin address
 	RoutingFile string
+	ProcessFile string
 
 	listeners []Listener
 }
@@ -56,12 +57,12 @@ func StartProxy(t testing.TB, config ProxyConfig) *Proxy {
 	if config.Etcd == "" {
 		writeFile(t, p.RoutingFile, config.Routing)
 	}
-	processFile := filepath.Join(dir, "cacheproxy.yaml")
-	writeFile(t, processFile, p.processFile(config))
+	p.ProcessFile = filepath.Join(dir, "cacheproxy.yaml")
+	writeFile(t, p.ProcessFile, p.processFile(config))
 
 	spec := localserver.Spec{
 		Program: Binary(t),
-		Args:    []string{"serve", "--config", processFile},
+		Args:    []string{"serve", "--config", p.ProcessFile},
 		Env:     append([]string{"GORACE=atexit_sleep_ms=0"}, config.Env...),
 		Ready:   localserver.ServesOK("http://" + p.Admin + "/readyz"),
 	}
