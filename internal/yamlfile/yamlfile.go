@@ -29,6 +29,8 @@ import (
 	"strings"
 
 	"go.yaml.in/yaml/v3"
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
 )
 
 // MaxSize is the longest document in bytes; it fits in one etcd request.
@@ -48,14 +50,20 @@ func (e *Error) Error() string {
 	return fmt.Sprintf("line %d: %s: %s", e.Line, e.Path, e.Cause)
 }
 
-// ReadFile reads a document, stopping as soon as it is too long for Decode.
+// ReadFile is Read for a file.
 func ReadFile(path string) ([]byte, error) {
 	file, err := os.Open(path)
 	if err != nil {
 		return nil, err
 	}
 	defer file.Close()
-	return io.ReadAll(io.LimitReader(file, MaxSize+1))
+	return Read(file)
+}
+
+// Read returns a document as UTF-8 with no byte order mark, whichever it has. It
+// stops as soon as the document is too long for Decode.
+func Read(r io.Reader) ([]byte, error) {
+	return io.ReadAll(io.LimitReader(transform.NewReader(r, unicode.BOMOverride(transform.Nop)), MaxSize+1))
 }
 
 // Decode fills the struct out from data and returns the document's root.
