@@ -9,9 +9,10 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 )
 
-// keys is a fleet's layout in etcd. They sort in this order, so one range holds
-// them all, and one watch delivers their changes in the order they happened.
+// keys is a fleet's layout in etcd. Those under root sort in this order, so one
+// range holds them all, and one watch delivers their changes as they happened.
 type keys struct {
+	root     string
 	election string // a prefix
 	members  string // a prefix
 	order    string
@@ -21,7 +22,7 @@ type keys struct {
 
 func newKeys(prefix string) keys {
 	prefix = strings.TrimRight(prefix, "/")
-	return keys{election: prefix + "/election/", members: prefix + "/members/", order: prefix + "/order", plan: prefix + "/plan", routing: prefix + "/routing"}
+	return keys{root: prefix, election: prefix + "/election/", members: prefix + "/members/", order: prefix + "/order", plan: prefix + "/plan", routing: prefix + "/routing"}
 }
 
 // through returns the end of a range whose last key is key.

@@ -70,6 +70,7 @@ func (s *session) lead(election *concurrency.Election) error {
 // A term is the state of one spell as leader.
 type term struct {
 	*session
+	historian
 	election *concurrency.Election
 	fleet    *mirror
 	census   census
@@ -95,6 +96,7 @@ func (t *term) act() error {
 		return nil // the mirror lags, or putBack is about to mend the plan
 	}
 
+	t.keepHistory()
 	in := &t.input
 	in.Plan, in.Members, in.Order = t.census.Plan, t.census.Members, t.census.Order
 	in.Newest = leader.Parse(t.census.Document, in.Newest, in.InForce)

@@ -15,9 +15,17 @@ import (
 )
 
 const (
-	operatorPoll = 100 * time.Millisecond
+	operatorPoll    = 100 * time.Millisecond
+	operatorTimeout = 5 * time.Second // for one call
 	// orderLifetime keeps an order that no leader took from being obeyed much later.
 	orderLifetime = 30 * time.Second
+)
+
+var (
+	// ErrEtcd marks a call that etcd did not answer, or refused.
+	ErrEtcd = errors.New("etcd")
+	// ErrConflict marks an edit that somebody else's has overtaken.
+	ErrConflict = errors.New("the routing document has changed")
 )
 
 // An Operator looks at a fleet and steers it from outside, without joining.
@@ -41,7 +49,7 @@ func (o *Operator) Close() { _ = o.client.Close() }
 
 // Survey reads the whole fleet.
 func (o *Operator) Survey(ctx context.Context) (Survey, error) {
-	ctx, cancel := context.WithTimeout(ctx, o.etcd.timeout())
+	ctx, cancel := context.WithTimeout(ctx, operatorTimeout)
 	defer cancel()
 	keys := o.etcd.keys
 	response, err := o.client.Get(ctx, keys.election, clientv3.WithRange(through(keys.routing)))
@@ -55,6 +63,23 @@ func (o *Operator) Survey(ctx context.Context) (Survey, error) {
 	c := census{keys: keys}
 	c.refresh(stored)
 	return c.Survey, c.planErr
+}
+
+// Replace stores a routing document if the stored one is still at a revision,
+// which is 0 for none.
+func (o *Operator) Replace(ctx context.Context, revision int64, text string) (plan.Document, error) {
+	ctx, cancel := context.WithTimeout(ctx, operatorTimeout)
+	defer cancel()
+	key := o.etcd.keys.routing
+	response, err := o.client.Txn(ctx).If(clientv3.Compare(clientv3.ModRevision(key), "=", revision)).
+		Then(clientv3.OpPut(key, text)).Commit()
+	switch {
+	case err != nil:
+		return plan.Document{}, fmt.Errorf("%w; the write may have happened, so check status", o.explain(err))
+	case !response.Succeeded:
+		return plan.Document{}, fmt.Errorf("%w since revision %d, so nothing was written; run plan again", ErrConflict, revision)
+	}
+	return plan.Document{Revision: response.Header.Revision, Text: text}, nil
 }
 
 // Await surveys the fleet until done says so.
@@ -110,8 +135,11 @@ func (o *Operator) Give(ctx context.Context, order plan.Order) error {
 }
 
 func (o *Operator) explain(err error) error {
+	if err == nil {
+		return nil
+	}
 	if errors.Is(err, context.DeadlineExceeded) {
 		err = errors.New("no answer")
 	}
-	return fmt.Errorf("etcd at %s: %w", strings.Join(o.etcd.config.Endpoints, ","), err)
+	return fmt.Errorf("%w at %s: %w", ErrEtcd, strings.Join(o.etcd.config.Endpoints, ","), err)
 }

@@ -15,7 +15,7 @@ const Format = 1
 var ErrNewerFormat = errors.New("written by a newer cacheproxy: upgrade this one")
 
 // A Record is a value that the fleet stores.
-type Record interface{ Plan | Member | Order }
+type Record interface{ Plan | Member | Order | Version }
 
 type envelope[R Record] struct {
 	Format int `json:"format"`
