@@ -2,43 +2,77 @@ package main
 
 import (
 	"fmt"
+	"strings"
 
 	"github.com/spf13/cobra"
 
+	"github.com/cacheproxy/cacheproxy/internal/config"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
-	"github.com/cacheproxy/cacheproxy/internal/yamlfile"
+	"github.com/cacheproxy/cacheproxy/internal/terminal"
 )
 
 func newCheckCommand() *cobra.Command {
-	return &cobra.Command{
-		Use:   "check ROUTING",
-		Short: "Validate a routing document",
-		Long:  "Validate a routing document without contacting any server. A fault exits 1 with its line and cause.",
-		Args:  cobra.ExactArgs(1),
+	var configPath string
+	cmd := &cobra.Command{
+		Use:   "check [ROUTING] [--config FILE]",
+		Short: "Validate a routing document or a process file",
+		Long: "Validate a routing document, a process file, or that the two fit, without contacting any server.\n" +
+			"A process file's routing_file is checked with it. A fault exits 1 with its line and cause.",
+		Example:           "  cacheproxy check routing.yaml\n  cacheproxy check --config cacheproxy.yaml",
+		Args:              cobra.MaximumNArgs(1),
+		ValidArgsFunction: completeDocument,
 		RunE: func(cmd *cobra.Command, args []string) error {
-			table, err := loadRoutingTable(args[0])
-			if err != nil {
-				return err
+			if len(args) == 0 && configPath == "" {
+				return fmt.Errorf("%w: name a routing document, or pass --config", errUsage)
 			}
-			report := args[0] + ": ok\n"
-			for _, pool := range table.Pools {
-				report += fmt.Sprintf("  %s: protocol %s, placement %s, timeout %s, servers %d\n",
-					pool.Name, pool.Protocol, pool.Placement, pool.Timeout, len(pool.Servers))
+			report, err := check(cmd, configPath, strings.Join(args, ""))
+			if err == nil {
+				_, err = fmt.Fprint(cmd.OutOrStdout(), terminal.Text(report))
 			}
-			_, err = fmt.Fprint(cmd.OutOrStdout(), report)
 			return err
 		},
 	}
+	cmd.Flags().StringVarP(&configPath, "config", "c", "", "a process `FILE`")
+	return cmd
 }
 
-func loadRoutingTable(path string) (*routing.Table, error) {
-	document, err := yamlfile.ReadFile(path)
-	if err != nil {
-		return nil, err
+func check(cmd *cobra.Command, configPath, routingPath string) (report string, err error) {
+	if configPath != "" {
+		cfg, err := config.Load(configPath)
+		if err != nil {
+			return "", err
+		}
+		report = configPath + ": ok\n"
+		for _, l := range cfg.Listeners {
+			report += fmt.Sprintf("  %s: protocol %s, pool %q\n", l.Address, l.Protocol, l.Pool)
+		}
+		if routingPath == "" {
+			routingPath = cfg.RoutingFile
+		}
+		if routingPath == "" {
+			return report, nil
+		}
 	}
-	table, err := routing.Parse(document)
+	draft, table, err := readValidDraft(cmd, routingPath)
 	if err != nil {
-		return nil, fmt.Errorf("%s: %w", path, err)
+		return "", err
 	}
-	return table, nil
+	if configPath != "" {
+		if err := config.CheckPools(configPath, table); err != nil {
+			return "", fmt.Errorf("%s: %w", configPath, err)
+		}
+	}
+	report += draft.Name + ": ok\n"
+	for _, pool := range table.Pools {
+		report += fmt.Sprintf("  %s: protocol %s, placement %s, timeout %s, %s\n",
+			pool.Name, pool.Protocol, pool.Placement, pool.Timeout, countServers(pool))
+	}
+	return report, nil
+}
+
+func countServers(pool *routing.Pool) string {
+	if pool.IsCluster() {
+		return fmt.Sprint("cluster seeds ", len(pool.Cluster))
+	}
+	return fmt.Sprint("servers ", len(pool.Servers))
 }

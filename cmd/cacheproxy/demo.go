@@ -19,7 +19,8 @@ func newDemoCommand() *cobra.Command {
 		Short: "Run etcd, backends and a proxy on this machine, and show what to try",
 		Long: "Run an embedded etcd, real redis-server and memcached backends and a proxy, and print\n" +
 			"the lines to paste to try them. A default port that is taken gives way to a free one.",
-		Args: cobra.NoArgs,
+		Example: "  cacheproxy demo\n  cacheproxy demo --redis 127.0.0.1:7380",
+		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			log, err := newServeLogger("warn")
 			if err != nil {

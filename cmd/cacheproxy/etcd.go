@@ -2,7 +2,9 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -24,11 +26,16 @@ func addFleetFlags(cmd *cobra.Command) *fleetFlags {
 	cmd.Flags().StringVar(&f.prefix, "prefix", "/cacheproxy", "the fleet's `PREFIX` in etcd")
 	cmd.MarkFlagsMutuallyExclusive("config", "etcd")
 	cmd.MarkFlagsMutuallyExclusive("config", "prefix")
+	cobra.CheckErr(errors.Join(cmd.MarkFlagFilename("config", documentExtensions...),
+		cmd.RegisterFlagCompletionFunc("etcd", cobra.NoFileCompletions), cmd.RegisterFlagCompletionFunc("prefix", cobra.NoFileCompletions)))
 	return f
 }
 
 func (f *fleetFlags) connect(ctx context.Context) (*fleet.Operator, error) {
 	if f.configPath == "" {
+		if err := f.check(); err != nil {
+			return nil, fmt.Errorf("%w: %w", errUsage, err)
+		}
 		return fleet.NewOperator(ctx, config.Etcd{Endpoints: f.endpoints, Prefix: f.prefix})
 	}
 	cfg, err := config.Load(f.configPath)
@@ -39,4 +46,31 @@ func (f *fleetFlags) connect(ctx context.Context) (*fleet.Operator, error) {
 		return nil, fmt.Errorf("%s has a routing_file, and this command needs etcd", f.configPath)
 	}
 	return fleet.NewOperator(ctx, *cfg.Etcd)
+}
+
+func (f *fleetFlags) check() error {
+	if len(f.endpoints) == 0 || strings.TrimRight(f.prefix, "/") == "" {
+		return errors.New("--etcd and --prefix must not be empty")
+	}
+	for i := range f.endpoints {
+		f.endpoints[i] = strings.TrimSpace(f.endpoints[i])
+		if err := config.CheckEndpoint(f.endpoints[i]); err != nil {
+			return fmt.Errorf("--etcd: %w", err)
+		}
+	}
+	return nil
+}
+
+// withSurvey connects, reads the fleet and hands both to use.
+func (f *fleetFlags) withSurvey(ctx context.Context, use func(*fleet.Operator, fleet.Survey) error) error {
+	operator, err := f.connect(ctx)
+	if err != nil {
+		return err
+	}
+	defer operator.Close()
+	survey, err := operator.Survey(ctx)
+	if err != nil {
+		return err
+	}
+	return use(operator, survey)
 }

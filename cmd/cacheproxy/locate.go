@@ -10,6 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/terminal"
 )
 
 // maxLocateLine bounds one key on standard input.
@@ -22,31 +23,42 @@ func newLocateCommand() *cobra.Command {
 		Short: "Print the server that holds each key",
 		Long: "Print one line a key: the key, a tab and the name of its server, after following prefixes.\n" +
 			"With no keys, read one a line from standard input. No server is contacted.",
+		Example: "  cacheproxy locate --routing routing.yaml --pool main user:1 user:2\n" +
+			"  redis-cli -p 7001 --scan | cacheproxy locate --routing routing.yaml --pool main",
+		ValidArgsFunction: cobra.NoFileCompletions,
 		RunE: func(cmd *cobra.Command, keys []string) error {
-			if path == "" {
-				return errors.New("--routing is required")
-			}
 			table, err := loadRoutingTable(path)
 			if err != nil {
 				return err
 			}
 			pool := table.Pool(poolName)
 			if pool == nil {
-				return fmt.Errorf("--pool must be one of %s, not %q", strings.Join(table.Names(), ", "), poolName)
+				return fmt.Errorf("--pool must be one of %s, not %.64q", strings.Join(table.Names(), ", "), poolName)
 			}
 			return locateKeys(pool, keys, cmd.InOrStdin(), cmd.OutOrStdout())
 		},
 	}
 	cmd.Flags().StringVar(&path, "routing", "", "the routing document's `file`")
 	cmd.Flags().StringVar(&poolName, "pool", "", "`name` of the pool that the keys are sent to")
+	cobra.CheckErr(errors.Join(cmd.MarkFlagRequired("routing"), cmd.MarkFlagFilename("routing", documentExtensions...),
+		cmd.RegisterFlagCompletionFunc("pool", func(*cobra.Command, []string, string) ([]string, cobra.ShellCompDirective) {
+			return completePools(path)
+		})))
 	return cmd
 }
 
 func locateKeys(pool *routing.Pool, keys []string, in io.Reader, out io.Writer) error {
-	buffered := bufio.NewWriter(out)
+	buffered, onTerminal := bufio.NewWriter(out), terminal.Is(out)
 	locate := func(key []byte) error {
 		holder := pool.Route(key)
-		_, err := fmt.Fprintf(buffered, "%s\t%s\n", key, holder.Servers[holder.Place(key)].Name)
+		server := holder.Servers[holder.Place(key)].Name
+		if holder.IsCluster() {
+			server = fmt.Sprint("slot ", routing.Slot(key)) // only the Cluster knows who has it
+		}
+		if onTerminal {
+			key = []byte(terminal.Key(key))
+		}
+		_, err := fmt.Fprintf(buffered, "%s\t%s\n", key, server)
 		return err
 	}
 	for _, key := range keys {

@@ -16,16 +16,15 @@ func main() {
 	root := &cobra.Command{
 		Use:           "cacheproxy",
 		Short:         "A routing proxy for Redis and memcached",
+		Long:          "A routing proxy for Redis and memcached.\n\n" + exitCodesHelp,
 		Version:       buildVersion(),
 		SilenceUsage:  true,
 		SilenceErrors: true,
 	}
 	root.AddCommand(newServeCommand(), newDemoCommand(), newCheckCommand(), newLocateCommand(), newVersionCommand())
 	root.AddCommand(newOrderCommands()...)
-	if err := root.Execute(); err != nil {
-		fmt.Fprintln(os.Stderr, "cacheproxy:", err)
-		os.Exit(1)
-	}
+	root.AddCommand(newPlanCommand(), newApplyCommand(), newHistoryCommand(), newRollbackCommand())
+	os.Exit(execute(root))
 }
 
 func newVersionCommand() *cobra.Command {

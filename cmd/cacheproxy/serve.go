@@ -23,7 +23,8 @@ func newServeCommand() *cobra.Command {
 		Long: "Run the proxy. SIGTERM or SIGINT drains and stops it, and a second one stops it at once.\n" +
 			"SIGHUP reads the routing_file again. SIGUSR2 restarts it from the program and the process\n" +
 			"file now on disk, without closing its sockets.",
-		Args: cobra.NoArgs,
+		Example: "  cacheproxy serve --config /etc/cacheproxy/cacheproxy.yaml",
+		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if path == "" {
 				return errors.New("serve needs --config FILE")

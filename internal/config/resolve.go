@@ -86,8 +86,7 @@ func (e *Etcd) resolve(at yamlfile.Position, dir string) error {
 		return at.Key("endpoints").Errorf("there must be at least one endpoint")
 	}
 	for i, endpoint := range e.Endpoints {
-		address := strings.TrimPrefix(strings.TrimPrefix(endpoint, "http://"), "https://")
-		if err := routing.CheckDialAddress(address); err != nil {
+		if err := CheckEndpoint(endpoint); err != nil {
 			return at.Key("endpoints").Index(i).Errorf("%v", err)
 		}
 	}
@@ -99,6 +98,34 @@ func (e *Etcd) resolve(at yamlfile.Position, dir string) error {
 	}
 	anchor(dir, &e.PasswordFile)
 	return e.resolveTLS(at, dir)
+}
+
+// CheckEndpoint says what is wrong with an address of etcd.
+func CheckEndpoint(endpoint string) error {
+	return routing.CheckDialAddress(strings.TrimPrefix(strings.TrimPrefix(endpoint, "http://"), "https://"))
+}
+
+// CheckPools reports, at its line, a listener of the process file at path that a
+// table cannot serve.
+func CheckPools(path string, table *routing.Table) error {
+	data, err := yamlfile.ReadFile(path)
+	if err != nil {
+		return err
+	}
+	var c Config
+	root, err := yamlfile.Decode(data, &c)
+	if err != nil {
+		return err
+	}
+	for i, listener := range c.Listeners {
+		switch pool, at := table.Pool(listener.Pool), root.Key("listeners").Index(i); {
+		case pool == nil:
+			return at.Key("pool").Errorf("the routing document has no pool %.64q; the nearest is %q", listener.Pool, yamlfile.Nearest(listener.Pool, table.Names()))
+		case pool.Protocol != listener.Protocol:
+			return at.Key("protocol").Errorf("pool %q speaks %s, not %s", pool.Name, pool.Protocol, listener.Protocol)
+		}
+	}
+	return nil
 }
 
 func anchor(dir string, paths ...*string) {

@@ -1,0 +1,105 @@
+package routing
+
+import (
+	"math/rand/v2"
+	"strconv"
+)
+
+// flowSamples puts an estimated share within 0.2 points, 19 times in 20.
+const flowSamples = 1 << 18
+
+// A Flow estimates how the keys that one pool held are shared out after an edit.
+type Flow struct {
+	// Home and Prefix are set for keys that the edit sends to another pool: those
+	// that enter by Home and start with Prefix. Otherwise From and To are one
+	// pool in the two tables.
+	Home, Prefix string
+	From, To     *Pool
+
+	// Share is the part of the keys that change servers.
+	Share float64
+	// Before and After have each server's part, as in From.Servers and To.Servers.
+	// They are nil for a Cluster, where Redis decides.
+	Before, After []float64
+	// Retagged means that keys with a hash tag move too, beyond Share.
+	Retagged bool
+	// Carried means that a fleet brings keys along; otherwise they start cold.
+	Carried bool
+}
+
+// Flows lists every way in which keys change servers between two tables.
+func Flows(from, to *Table) []Flow {
+	c, _ := Diff(from, to, nil, ReshardMove) // with no homes there is nothing to refuse
+	var flows []Flow
+	classes, measured := c.keyClasses(), map[leg]Flow{}
+	for _, pool := range from.Pools {
+		home := leg{pool, to.Pool(pool.Name)}
+		if home.to == nil || home.to.Protocol != pool.Protocol {
+			continue
+		}
+		for _, prefix := range classes {
+			l := home.follow([]byte(prefix))
+			// A class that only extends a shorter one, or that stays with its pool, is covered already.
+			covered := prefix != "" && (l.from.Name == l.to.Name || l == home.follow([]byte(prefix[:len(prefix)-1])))
+			if covered || l.from.IsCluster() == l.to.IsCluster() && c.shift(l).empty() {
+				continue
+			}
+			flow, known := measured[l]
+			if !known {
+				flow = c.measure(l)
+				measured[l] = flow
+			}
+			if flow.Carried = c.carries(home, l) && !l.from.Managed() && !l.to.Managed(); prefix != "" {
+				flow.Home, flow.Prefix = pool.Name, prefix
+			}
+			flows = append(flows, flow)
+		}
+	}
+	return flows
+}
+
+// measure counts the positions of two rings or two slot tables. Otherwise it
+// places the same made-up keys by both pools.
+func (c *Change) measure(l leg) Flow {
+	flow := Flow{From: l.from, To: l.to, Retagged: l.from.hashTag != l.to.hashTag}
+	flow.Before, flow.After = make([]float64, len(l.from.Servers)), make([]float64, len(l.to.Servers))
+	before, after := c.nodesOf(l.from), c.nodesOf(l.to)
+	count := func(i, j int, share float64) {
+		flow.Before[i] += share
+		flow.After[j] += share
+		if before[i] != after[j] {
+			flow.Share += share
+		}
+	}
+	if from, to := positions(l.from.placer), positions(l.to.placer); from != nil && to != nil && l.from.Placement == l.to.Placement {
+		for position := range from {
+			count(int(from[position]), int(to[position]), 1/float64(len(from)))
+		}
+	} else {
+		random, key := rand.NewPCG(1, 1), make([]byte, 0, 16)
+		for range flowSamples {
+			key = strconv.AppendUint(key[:0], random.Uint64(), 32)
+			count(l.from.placer.place(key), l.to.placer.place(key), 1.0/flowSamples)
+		}
+	}
+	if l.from.IsCluster() {
+		flow.Before, flow.Share = nil, 1
+	}
+	if l.to.IsCluster() {
+		flow.After, flow.Share = nil, 1
+	}
+	return flow
+}
+
+// Readdressed names the servers that keep their name and keys at another address.
+func Readdressed(from, to *Pool) (names []string) {
+	if from.Managed() || to.Managed() {
+		return nil
+	}
+	for _, server := range to.Servers {
+		if i := from.serverNamed(server.Name); i >= 0 && from.Servers[i].Address != server.Address {
+			names = append(names, server.Name)
+		}
+	}
+	return names
+}
