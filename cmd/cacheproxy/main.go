@@ -23,7 +23,7 @@ func main() {
 	}
 	root.AddCommand(newServeCommand(), newDemoCommand(), newCheckCommand(), newLocateCommand(), newVersionCommand())
 	root.AddCommand(newOrderCommands()...)
-	root.AddCommand(newPlanCommand(), newApplyCommand(), newHistoryCommand(), newRollbackCommand())
+	root.AddCommand(newPlanCommand(), newApplyCommand(), newHistoryCommand(), newRollbackCommand(), newRebalanceCommand())
 	os.Exit(execute(root))
 }
 

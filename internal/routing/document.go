@@ -62,6 +62,10 @@ func Parse(document []byte) (*Table, error) {
 	if err != nil {
 		return nil, err
 	}
+	return newTable(spec, root)
+}
+
+func newTable(spec documentSpec, root yamlfile.Position) (*Table, error) {
 	at := root.Key("pools")
 	if n := len(spec.Pools); n == 0 || n > maxPools {
 		return nil, at.Errorf("there must be 1 to %d pools, not %d", maxPools, n)

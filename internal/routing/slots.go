@@ -20,9 +20,11 @@ type slotTable [SlotCount]uint16
 
 func (t *slotTable) place(key []byte) int { return int(t[crc16(key)%SlotCount]) }
 
-// assignSlots builds the table that the servers spell out.
-func assignSlots(servers []serverSpec, list yamlfile.Position) (*slotTable, error) {
-	const unowned = maxServers
+// unowned stands for no server in a table that is being built.
+const unowned = maxServers
+
+// claimSlots returns the owners that the servers spell out, gaps and all.
+func claimSlots(servers []serverSpec, list yamlfile.Position) ([]uint16, error) {
 	table := slices.Repeat([]uint16{unowned}, SlotCount)
 	for i, server := range servers {
 		at := list.Index(i).Key("slots")
@@ -44,6 +46,15 @@ func assignSlots(servers []serverSpec, list yamlfile.Position) (*slotTable, erro
 				table[slot] = uint16(i)
 			}
 		}
+	}
+	return table, nil
+}
+
+// assignSlots builds the table that the servers spell out.
+func assignSlots(servers []serverSpec, list yamlfile.Position) (*slotTable, error) {
+	table, err := claimSlots(servers, list)
+	if err != nil {
+		return nil, err
 	}
 	if first := slices.Index(table, unowned); first >= 0 {
 		last := first
