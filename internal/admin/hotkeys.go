@@ -42,16 +42,35 @@ func (o Options) serveHotKeys(w http.ResponseWriter, r *http.Request) {
 // hotKeys answers from a survey, so that every proxy says the same, or failing
 // that from the plan in force. The busiest come first.
 func (o Options) hotKeys(survey fleet.Survey, err error) []plan.HotKey {
-	var keys []plan.HotKey
 	if err == nil && survey.Plan != nil {
-		demand := hotkey.Sum(survey.Members)
-		for _, key := range survey.Plan.HotKeys {
-			key.Load = demand.Keys[hotkey.NameOf(&key)]
-			keys = append(keys, key)
-		}
-	} else if own := o.Fleet.State().Plan; own != nil {
-		keys = slices.Clone(own.HotKeys)
+		return surveyedHotKeys(survey)
 	}
+	if own := o.Fleet.State().Plan; own != nil {
+		return busiestFirst(slices.Clone(own.HotKeys))
+	}
+	return nil
+}
+
+// DescribeHotKeys lists a fleet's hot keys, busiest first.
+func DescribeHotKeys(survey fleet.Survey) []HotKey {
+	keys := []HotKey{}
+	if survey.Plan != nil {
+		for _, key := range surveyedHotKeys(survey) {
+			keys = append(keys, describeHotKey(key))
+		}
+	}
+	return keys
+}
+
+func surveyedHotKeys(survey fleet.Survey) []plan.HotKey {
+	keys, demand := slices.Clone(survey.Plan.HotKeys), hotkey.Sum(survey.Members)
+	for i := range keys {
+		keys[i].Load = demand.Keys[hotkey.NameOf(&keys[i])]
+	}
+	return busiestFirst(keys)
+}
+
+func busiestFirst(keys []plan.HotKey) []plan.HotKey {
 	slices.SortStableFunc(keys, func(a, b plan.HotKey) int { return cmp.Compare(b.Load.Requests(), a.Load.Requests()) })
 	return keys
 }
