@@ -18,12 +18,12 @@ demo: build
 
 # -count=1 because Go's test cache cannot see that test/ runs the binary.
 test:
-	@scripts/install.sh go cc redis-server redis-cli redis-benchmark memcached etcd etcdctl curl
+	@scripts/install.sh go cc redis-server redis-cli redis-benchmark memcached etcd etcdctl curl nutcracker
 	go test -race -count=1 ./...
 
 # -p 1 because both packages write to docs/commands.md.
 docs:
-	UPDATE_DOCS=1 go test -p 1 -count=1 -run TestManual ./internal/protocol/...
+	UPDATE_DOCS=1 go test -p 1 -count=1 -run TestManual ./internal/protocol/... ./schemas
 
 lint: $(GOLANGCI_LINT)
 	go vet ./...
