@@ -24,7 +24,7 @@ func main() {
 	root.AddCommand(newServeCommand(), newDemoCommand(), newCheckCommand(), newLocateCommand(), newVersionCommand())
 	root.AddCommand(newOrderCommands()...)
 	root.AddCommand(newPlanCommand(), newApplyCommand(), newHistoryCommand(), newRollbackCommand(), newRebalanceCommand())
-	root.AddCommand(newStatusCommand(), newHotKeysCommand(), newSchemaCommand())
+	root.AddCommand(newStatusCommand(), newHotKeysCommand(), newImportCommand(), newSchemaCommand())
 	os.Exit(execute(root))
 }
 

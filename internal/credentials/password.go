@@ -11,8 +11,8 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/yamlfile"
 )
 
-// maxPassword leaves room for a login in what a stranger may send.
-const maxPassword = 2048
+// MaxPassword leaves room for a login in what a stranger may send.
+const MaxPassword = 2048
 
 // Secret says where a password is. The zero Secret stands for none.
 type Secret struct {
@@ -41,8 +41,8 @@ func (s Secret) Open() (*Source[Password], error) {
 			text, origin = []byte(os.Getenv(s.PasswordEnv)), "environment variable "+s.PasswordEnv
 		}
 		text = bytes.TrimRight(bytes.TrimPrefix(text, []byte("\uFEFF")), "\r\n")
-		if len(text) == 0 || len(text) > maxPassword || bytes.ContainsAny(text, "\r\n") {
-			return Password{}, fmt.Errorf("%s must hold one line of 1 to %d bytes", origin, maxPassword)
+		if len(text) == 0 || len(text) > MaxPassword || bytes.ContainsAny(text, "\r\n") {
+			return Password{}, fmt.Errorf("%s must hold one line of 1 to %d bytes", origin, MaxPassword)
 		}
 		return Password{text: string(text), digest: sha256.Sum256(text)}, nil
 	}, s.PasswordFile)

@@ -20,6 +20,7 @@ var installHints = map[string]string{
 	"redis-benchmark": "apt-get install redis-tools (macOS: brew install redis)",
 	"memcached":       "apt-get install memcached (macOS: brew install memcached)",
 	"etcd":            "apt-get install etcd-server (macOS: brew install etcd)",
+	"nutcracker":      "apt-get install nutcracker, which puts it in /usr/sbin (macOS: brew install nutcracker)",
 	"etcdctl":         "apt-get install etcd-client (macOS: brew install etcd)",
 }
 

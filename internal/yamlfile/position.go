@@ -42,7 +42,10 @@ func (p Position) Index(i int) Position {
 func (p Position) Present() bool { return p.node != nil && !isNull(p.node) }
 
 // Errorf returns an *Error at this position.
-func (p Position) Errorf(format string, args ...any) error {
+func (p Position) Errorf(format string, args ...any) error { return p.Remark(format, args...) }
+
+// Remark is Errorf for something that is worth a line of output, but is no fault.
+func (p Position) Remark(format string, args ...any) *Error {
 	return &Error{Line: p.line, Path: p.path, Cause: fmt.Sprintf(format, args...)}
 }
 
