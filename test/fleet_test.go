@@ -286,6 +286,7 @@ func TestFleetWritesNothingWhenIdle(t *testing.T) {
 		response, err := f.etcd.Client.Get(t.Context(), testbed.Prefix+"/election/", clientv3.WithPrefix())
 		return err == nil && response.Count == 2
 	})
+	f.awaitVersions(2)
 	before := f.etcdRevision()
 	for range 2 { // the age falls each time the proxy checks on etcd
 		previous := 0.0
