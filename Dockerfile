@@ -6,7 +6,9 @@ RUN go mod download
 COPY cmd cmd
 COPY internal internal
 ARG TARGETOS TARGETARCH
-RUN CGO_ENABLED=0 GOOS=$TARGETOS GOARCH=$TARGETARCH go build -trimpath -o /cacheproxy ./cmd/cacheproxy
+ARG VERSION=dev
+RUN CGO_ENABLED=0 GOOS=$TARGETOS GOARCH=$TARGETARCH \
+    go build -trimpath -ldflags "-s -w -X main.version=$VERSION" -o /cacheproxy ./cmd/cacheproxy
 
 # Mount a directory holding cacheproxy.yaml at /etc/cacheproxy. Its addresses
 # must be 0.0.0.0:PORT to be reachable from outside the container.

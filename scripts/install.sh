@@ -1,7 +1,7 @@
 #!/bin/sh
 # Usage: scripts/install.sh PROGRAM...
 # Installs those of the programs that are missing, from Debian's packages.
-# Elsewhere it says what to install.
+# Elsewhere it says what to install. A few come from conda-forge instead.
 set -eu
 cd "$(dirname "$0")/.."
 
@@ -14,6 +14,9 @@ as_root() {
 debian_packages() {
 	case $1 in
 	go) echo golang-go ca-certificates ;;
+	dpkg-deb) echo dpkg ;;
+	systemd-analyze) echo systemd ;;
+	promtool) echo prometheus ;;
 	cc) echo gcc libc6-dev ;; # the race detector needs cgo
 	redis-cli | redis-benchmark) echo redis-tools ;;
 	etcd) echo etcd-server ;;
@@ -24,6 +27,7 @@ debian_packages() {
 
 brew_formula() {
 	case $1 in
+	dpkg-deb) echo dpkg ;;
 	redis-*) echo redis ;;
 	etcdctl) echo etcd ;;
 	cc) echo llvm ;;
@@ -61,6 +65,16 @@ install_programs() {
 	for program; do turn_off_service "$program"; done
 }
 
+# Debian has no API server, and its kubectl and Compose are too old for deploy/.
+install_cluster_tools() {
+	if ! have micromamba; then
+		echo "Missing: docker-compose 2, kubectl or kube-apiserver. Install them, or micromamba to fetch them." >&2
+		exit 1
+	fi
+	echo "Installing docker-compose, kubectl and kube-apiserver into .tools/conda"
+	micromamba create -q -y -p "$PWD/.tools/conda" -c conda-forge docker-compose kubernetes-client kubernetes-server
+}
+
 # From 1.21, Go fetches the toolchain that go.mod names by itself. An older one,
 # such as Debian 12's, can still download it as a module, checksum verified.
 upgrade_old_go() {
@@ -80,10 +94,13 @@ upgrade_old_go() {
 	mv .tools/go.new .tools/go
 }
 
-PATH=$PWD/.tools/go/bin:$PATH:/usr/sbin
+PATH=$PWD/.tools/go/bin:$PATH:/usr/sbin:$PWD/.tools/conda/bin
 missing=
 for program; do
-	have "$program" || missing="$missing $program"
+	case $program in
+	docker-compose | kubectl | kube-apiserver) have "$program" || install_cluster_tools ;;
+	*) have "$program" || missing="$missing $program" ;;
+	esac
 done
 # shellcheck disable=SC2086 # a list of words
 [ -z "$missing" ] || install_programs $missing

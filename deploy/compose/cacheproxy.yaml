@@ -1,0 +1,7 @@
+admin: 0.0.0.0:9150
+threads: 2
+etcd:
+  endpoints: [etcd:2379]
+listeners:
+  - {protocol: redis, address: 0.0.0.0:6380, pool: main}
+  - {protocol: memcached, address: 0.0.0.0:11212, pool: pages}
