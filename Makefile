@@ -1,10 +1,12 @@
 GOLANGCI_LINT_VERSION := v2.15.0
 GOLANGCI_LINT ?= .tools/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-lint
 FUZZTIME ?= 30s
+PREFIX ?= /usr/local
+PLATFORMS ?= linux/amd64 linux/arm64 darwin/amd64 darwin/arm64
 
 # scripts/install.sh puts Go in .tools when the system's is too old, and Debian
 # keeps nutcracker in /usr/sbin.
-export PATH := $(CURDIR)/.tools/go/bin:$(PATH):/usr/sbin
+export PATH := $(CURDIR)/.tools/go/bin:$(PATH):/usr/sbin:$(CURDIR)/.tools/conda/bin
 
 .PHONY: build demo test docs lint bench fuzz cross clean
 
@@ -44,5 +46,23 @@ cross:
 	GOOS=darwin GOARCH=arm64 CGO_ENABLED=0 go build -gcflags='all=-N -l' -o /dev/null ./cmd/cacheproxy
 	GOOS=linux GOARCH=arm64 CGO_ENABLED=0 go build -gcflags='all=-N -l' -o /dev/null ./cmd/cacheproxy
 
+.PHONY: install dist test-dist check-deploy
+
+install: build
+	install -d "$(DESTDIR)$(PREFIX)/bin"
+	install bin/cacheproxy "$(DESTDIR)$(PREFIX)/bin"
+
+dist:
+	@scripts/install.sh go git dpkg-deb
+	scripts/dist.sh dist $(PLATFORMS)
+
+test-dist:
+	@scripts/install.sh go git dpkg-deb redis-server redis-cli redis-benchmark memcached etcd etcdctl curl
+	scripts/test-dist.sh
+
+check-deploy:
+	@scripts/install.sh docker-compose kubectl kube-apiserver etcd openssl promtool systemd-analyze
+	scripts/check-deploy.sh
+
 clean:
-	rm -rf bin .tools
+	rm -rf bin dist .tools
