@@ -2,6 +2,7 @@ package yamlfile
 
 import (
 	"fmt"
+	"regexp"
 
 	"go.yaml.in/yaml/v3"
 )
@@ -13,6 +14,8 @@ const (
 	maxText  = 16 * MaxSize
 	maxDepth = 32
 )
+
+var curlyQuoted = regexp.MustCompile(`^[“‘„].*[”’“]$`)
 
 // expander copies a tree, leaving no aliases, merge keys or duplicate keys.
 type expander struct{ nodes, text int }
@@ -27,6 +30,8 @@ func (e *expander) expand(node *yaml.Node, depth int) (*yaml.Node, error) {
 		return nil, &Error{Line: node.Line, Cause: fmt.Sprintf("values or aliases are nested more than %d deep", maxDepth)}
 	case node.Kind == yaml.AliasNode:
 		return e.expand(node.Alias, depth+1)
+	case node.Kind == yaml.ScalarNode && node.Style == 0 && curlyQuoted.MatchString(node.Value):
+		return nil, &Error{Line: node.Line, Cause: `curly quotes would become part of the text; use straight ones (")`}
 	case node.Kind == yaml.ScalarNode:
 		return node, nil
 	}

@@ -109,6 +109,18 @@ func parse(data []byte) ([]*yaml.Node, error) {
 
 var syntaxMessage = regexp.MustCompile(`(?s)^(?:yaml: )?(?:line (\d+): )?(.*)$`)
 
+// slips are what pasting and editors do to a line, which the library's errors do
+// not name. A late one can stop the parser some lines further on.
+var slips = []struct {
+	pattern *regexp.Regexp
+	late    bool
+	cause   string
+}{
+	{regexp.MustCompile(`^ *\t`), false, "YAML is indented with spaces, not tabs"},
+	{regexp.MustCompile("^ *```"), false, "remove the Markdown code fence"},
+	{regexp.MustCompile(`^[ -]*([\w-]+:)?\x{A0}`), true, "replace the no-break space (U+00A0) with a plain one"},
+}
+
 // syntaxError finds the line of a parser error. The library gives none for some
 // faults and the start of the enclosing block for others, so this looks for the
 // shortest run of lines that fails in the same way.
@@ -127,8 +139,13 @@ func syntaxError(data []byte, err error) error {
 	reported, _ := strconv.Atoi(parts[1]) // zero if there is none
 	line = max(line, min(reported, len(ends)))
 	cause := "not valid YAML or JSON: " + parts[2]
-	if lines := bytes.Split(data, []byte("\n")); line <= len(lines) && bytes.HasPrefix(bytes.TrimLeft(lines[line-1], " "), []byte("\t")) {
-		cause += " (YAML is indented with spaces, not tabs)"
+	lines := bytes.Split(data, []byte("\n"))
+	for at := min(line, len(lines)); at > 0; at-- {
+		for _, slip := range slips {
+			if (at == line || slip.late) && slip.pattern.Match(lines[at-1]) {
+				return &Error{Line: at, Cause: "not valid YAML or JSON: " + slip.cause}
+			}
+		}
 	}
 	return &Error{Line: line, Cause: strings.ToValidUTF8(cause, "?")}
 }
