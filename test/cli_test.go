@@ -119,6 +119,7 @@ func TestCLIWrongUsageExits2(t *testing.T) {
 	unused := testbed.FreeAddr(t)
 	for line, want := range map[string]string{
 		"staus":                                 "this?\n    status",
+		"serve":                                 "needs --config",
 		"check":                                 "name a routing document",
 		"completion bsh":                        `unknown command "bsh"`,
 		"import":                                "one of: twemproxy",

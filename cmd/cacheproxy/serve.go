@@ -2,7 +2,7 @@ package main
 
 import (
 	"context"
-	"errors"
+	"fmt"
 	"os"
 	"os/signal"
 	"syscall"
@@ -27,7 +27,7 @@ func newServeCommand() *cobra.Command {
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if path == "" {
-				return errors.New("serve needs --config FILE")
+				return fmt.Errorf("%w: serve needs --config FILE", errUsage)
 			}
 			return serve(cmd.Context(), path)
 		},
