@@ -3,6 +3,7 @@ package e2e
 import (
 	"fmt"
 	"net"
+	"os"
 	"os/exec"
 	"path/filepath"
 	"strings"
@@ -25,6 +26,9 @@ func startNutcracker(t *testing.T, pools []nutcrackerPool) (server *testbed.Serv
 	t.Helper()
 	var config strings.Builder
 	for _, p := range pools {
+		if strings.HasPrefix(p.listen, "unix:") {
+			p.listen += " 0662"
+		}
 		fmt.Fprintf(&config, "%s:\n  listen: %s\n  %s\n  servers:\n   - %s\n", p.name, p.listen, strings.Join(p.settings, "\n  "), strings.Join(p.servers, "\n   - "))
 	}
 	// Its addresses have no scheme.
@@ -113,4 +117,7 @@ func TestImportFindsEveryKeyThatTwemproxyWrote(t *testing.T) {
 			t.Errorf("%s is not found", key)
 		}
 	})
+	if socket, err := os.Stat(strings.TrimPrefix(pools[2].listen, "unix:")); err != nil || socket.Mode().Perm() != 0o662 {
+		t.Errorf("the socket's mode is not kept: %v, %v", socket, err)
+	}
 }

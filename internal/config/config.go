@@ -4,9 +4,12 @@ package config
 
 import (
 	"fmt"
+	"io/fs"
 	"path/filepath"
 	"runtime"
 	"slices"
+	"strconv"
+	"strings"
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/credentials"
@@ -63,6 +66,17 @@ type Listener struct {
 	Allow    []Permission           `yaml:"allow" oneof:"flush keys split_transactions"`
 	TLS      *credentials.ServerTLS `yaml:"tls" notnull:"true"`
 	Users    []User                 `yaml:"users" notnull:"true"` // if any, clients must log in
+
+	SocketMode string `yaml:"socket_mode"` // octal; see Mode
+}
+
+// Mode returns the permissions of a unix socket, or 0 to leave them to the umask.
+func (l *Listener) Mode() fs.FileMode {
+	mode, err := strconv.ParseUint(strings.TrimPrefix(l.SocketMode, "0o"), 8, 9)
+	if err != nil {
+		return 0
+	}
+	return fs.FileMode(mode)
 }
 
 // A Permission lets a listener's clients do something that is off by default.

@@ -57,6 +57,9 @@ func (c *Config) resolveAddresses(root yamlfile.Position, dir string) error {
 		if err := claim(&listener.Address, at.Key("address")); err != nil {
 			return err
 		}
+		if mode := at.Key("socket_mode"); mode.Present() && (listener.Mode() == 0 || !strings.HasPrefix(listener.Address, "unix:")) {
+			return mode.Errorf("needs a unix: address, and octal permissions from 0001 to 0777, such as 0660")
+		}
 		if listener.Pool == "" {
 			return at.Key("pool").Errorf("must name a pool of the routing document")
 		}

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"os"
 	"sync"
 	"sync/atomic"
 
@@ -88,7 +89,7 @@ func (g *gate) listen() (err error) {
 		}
 	}()
 	for _, l := range g.listeners {
-		socket, err := g.process.Listen(routing.SplitAddress(l.Address))
+		socket, err := g.open(&l)
 		if err != nil {
 			return fmt.Errorf("%s listener on %s, for pool %q: %w", l.Protocol, l.Address, l.Pool, err)
 		}
@@ -102,6 +103,18 @@ func (g *gate) listen() (err error) {
 		g.log.Info("listening", zap.String("protocol", string(l.Protocol)), zap.Stringer("address", sockets[i].Addr()), zap.String("pool", l.Pool))
 	}
 	return nil
+}
+
+func (g *gate) open(l *config.Listener) (net.Listener, error) {
+	network, address := routing.SplitAddress(l.Address)
+	socket, err := g.process.Listen(network, address)
+	if err != nil || l.Mode() == 0 {
+		return socket, err
+	}
+	if err := os.Chmod(address, l.Mode()); err != nil {
+		return nil, errors.Join(err, socket.Close())
+	}
+	return socket, nil
 }
 
 // close ends readiness, and makes sure that no listener opens later.

@@ -67,7 +67,7 @@ func Convert(source []byte, admin string) (*Conversion, error) {
 		if err != nil {
 			return nil, err
 		}
-		l, err := c.convertListener(name, pools[name], p, at)
+		l, err := convertListener(name, pools[name], p, at)
 		if err != nil {
 			return nil, err
 		}
@@ -202,15 +202,12 @@ func (c *Conversion) convertAuth(name string, from sourcePool, at yamlfile.Posit
 	return login{file}, nil
 }
 
-func (c *Conversion) convertListener(name string, from sourcePool, p pool, at yamlfile.Position) (listener, error) {
+func convertListener(name string, from sourcePool, p pool, at yamlfile.Position) (listener, error) {
 	address, mode, err := parseListen(from.Listen)
 	if err != nil {
 		return listener{}, at.Key("listen").Errorf("%v", err)
 	}
-	if mode != "" {
-		c.note(at.Key("listen"), "the socket's mode %.8q has no equivalent; it follows the process's umask", mode)
-	}
-	l := listener{Protocol: p.Protocol, Address: address, Pool: name}
+	l := listener{Protocol: p.Protocol, Address: address, SocketMode: mode, Pool: name}
 	if p.Auth != (login{}) {
 		l.Users = []login{p.Auth}
 	}

@@ -50,6 +50,7 @@ listeners:
     pool: carts
   - protocol: memcached
     address: unix:/run/pages.sock
+    socket_mode: "0660"
     pool: pages
   - protocol: redis
     address: 127.0.0.1:22121
@@ -104,7 +105,7 @@ listeners:
 
 func TestNoSettingIsDroppedInSilence(t *testing.T) {
 	notes := strings.Join(mustConvert(t, sample(t)).Notes, "\n")
-	carried := []string{"servers", "hash", "hash_tag", "distribution", "redis", "redis_db"}
+	carried := []string{"listen", "servers", "hash", "hash_tag", "distribution", "redis", "redis_db"}
 	for _, field := range reflect.VisibleFields(reflect.TypeFor[sourcePool]()) {
 		if key := field.Tag.Get("yaml"); strings.Contains(notes, "."+key+": ") == slices.Contains(carried, key) {
 			t.Errorf("%s must either carry over or have a line in:\n%s", key, notes)
@@ -127,6 +128,7 @@ func TestFaultsHaveALineAndACause(t *testing.T) {
 		{"/run/redis.sock:1", "127.0.0.1:7001:1 two", `line 15: sessions.servers[1]: "127.0.0.1:7001" is listed twice`},
 		{":22122", "127.0.0.1:22121", "line 3: sessions.listen: another pool listens on"},
 		{":22122", admin, "line 18: carts.listen: is the admin address"},
+		{"0660", "0880", `line 27: pages.listen: "0880" is not octal`},
 		{"backlog", "redis_auth", "line 28: pages.redis_auth: needs redis: true"},
 		{"pages:", "next:", "line 26: next: rename this pool"},
 	} {

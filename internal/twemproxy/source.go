@@ -3,6 +3,7 @@
 package twemproxy
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net"
@@ -59,7 +60,13 @@ func cutLast(text, separator string) (before, after string, found bool) {
 // parseListen reads "host:port" or "/path [mode]".
 func parseListen(text string) (address, mode string, err error) {
 	if text = strings.TrimSpace(text); strings.HasPrefix(text, "/") {
-		path, mode, _ := cutLast(text, " ")
+		path, digits, _ := cutLast(text, " ")
+		switch bits, err := strconv.ParseUint(cmp.Or(digits, "0"), 8, 9); {
+		case err != nil:
+			return "", "", fmt.Errorf("%.8q is not octal permissions, such as 0660", digits)
+		case bits != 0:
+			mode = fmt.Sprintf("%04o", bits)
+		}
 		return "unix:" + strings.TrimSpace(path), mode, nil
 	}
 	if strings.LastIndex(text, ":") == 0 {

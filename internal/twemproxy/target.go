@@ -11,10 +11,11 @@ type processFile struct {
 }
 
 type listener struct {
-	Protocol protocol.Name `yaml:"protocol"`
-	Address  string        `yaml:"address"`
-	Pool     string        `yaml:"pool"`
-	Users    []login       `yaml:"users,omitempty"`
+	Protocol   protocol.Name `yaml:"protocol"`
+	Address    string        `yaml:"address"`
+	SocketMode string        `yaml:"socket_mode,omitempty"`
+	Pool       string        `yaml:"pool"`
+	Users      []login       `yaml:"users,omitempty"`
 }
 
 type login struct {
