@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"runtime"
 	"strconv"
 	"strings"
 	"sync"
@@ -309,4 +310,25 @@ func TestSystemdHearsWhoServesAndWhen(t *testing.T) {
 	}
 	l.signal(syscall.SIGTERM, `"stopped"`)
 	expect("STOPPING=1")
+}
+
+// After a reload, systemd kills whatever is left when ExecStop returns.
+func TestSystemdUnitStopsOnlyOnceTheProxyHasDrained(t *testing.T) {
+	f := newFileBed(t)
+	if runtime.GOOS != "linux" {
+		t.Skip("systemd runs only on Linux")
+	}
+	unit, err := os.ReadFile("../deploy/systemd/cacheproxy.service")
+	f.must(err)
+	_, command, _ := strings.Cut(string(unit), "\nExecStop=-")
+	command, _, _ = strings.Cut(strings.ReplaceAll(command, "$$", "$"), "\n")
+
+	proxy := testbed.StartProxy(t, testbed.ProxyConfig{Routing: f.routingTo("a"), Extra: "drain_timeout: 300ms"})
+	slow := testbed.DialRedis(t, proxy.Addr("main"))
+	slow.Send("PING\r\n*1\r\n") // half a request makes the drain last
+	slow.Expect("+PONG\r\n")
+	pasteIntoShell(t, fmt.Sprintf("MAINPID=%d %s", proxy.Pid(), command))
+	if !strings.Contains(proxy.Log(), `"stopped"`) {
+		t.Error("ExecStop returned before the proxy had stopped")
+	}
 }
