@@ -64,7 +64,7 @@ func (s *session) objection(req *protocol.Request) *refusal {
 	switch {
 	case s.homeless:
 		return &noPool
-	case s.worker.loop.Now() >= s.worker.serveUntil:
+	case s.worker.refusing():
 		return &detached
 	case slices.ContainsFunc(req.Keys, protocol.IsReserved):
 		return &reservedKey

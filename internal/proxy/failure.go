@@ -7,6 +7,13 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
+// errDetachedInFlight replaces a reply that comes after the lease has ended. The
+// fleet no longer waits for this proxy, so the key may have another server by then.
+var errDetachedInFlight = &pool.Error{Failure: pool.Disconnected, Message: detached.message + "; the request may have taken effect"}
+
+// refusing reports whether the lease has ended under on_detach: refuse.
+func (w *worker) refusing() bool { return w.loop.Now() >= w.serveUntil }
+
 // writtenKeys are the keys of a write on the plain path, kept only for a pool
 // that has a stage.Witness.
 type writtenKeys struct {

@@ -146,6 +146,9 @@ func (p *part) Receive(reply pool.Reply) {
 	if r.trace != nil {
 		r.trace.server = p.server
 	}
+	if reply.Err == nil && s.worker.refusing() {
+		reply = pool.NewReply(nil, errDetachedInFlight)
+	}
 	if p.watched {
 		p.settleWrite(reply.Err)
 	}

@@ -147,7 +147,12 @@ func (s *session) runBy(deadline time.Duration, req *protocol.Request, client st
 	}
 	routes := s.routes
 	routes.inFlight++
+	// A blocking command keeps its reply, or what it popped would be lost.
+	mayBlock := client.Private != nil && req.Prelude == 0
 	server.pool.chain.Handle(w.opFor(s.routeTo(server), client, req, req.Wire), func(result stage.Result) {
+		if result.Err == nil && !mayBlock && w.refusing() {
+			result = stage.Result{Err: errDetachedInFlight}
+		}
 		done(result)
 		routes.landed()
 	})

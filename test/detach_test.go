@@ -1,0 +1,46 @@
+package e2e
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/cacheproxy/cacheproxy/internal/testbed"
+)
+
+// The fleet stops waiting for a proxy whose lease is over, so a write that it has
+// in flight can land on a server that no longer owns the key.
+func TestARefusingProxyAcknowledgesNothingAfterItsLease(t *testing.T) {
+	f := newFleetBed(t)
+	slow := testbed.StartRelay(t, f.servers["a"].Addr)
+	f.etcd.PutRouting(testbed.Routing(testbed.RedisPool("main", slow.Addr)))
+	toEtcd := testbed.StartRelay(t, f.etcd.Addr)
+	refusing := testbed.StartProxy(t, testbed.ProxyConfig{Etcd: toEtcd.Addr, EtcdExtra: "lease_ttl: 4s, on_detach: refuse"})
+	connected := f.join(neverExpires)
+	plain, transaction := testbed.DialRedis(t, refusing.Addr("main")), testbed.DialRedis(t, refusing.Addr("main"))
+	consumer := testbed.DialRedis(t, refusing.Addr("main"))
+	consumer.Send(testbed.Command("BLPOP", "jobs", "0"))
+	old := testbed.DialRedis(t, f.servers["a"].Addr)
+	testbed.Eventually(t, "the consumer to block", func() bool { return old.Info("blocked_clients") == "1" })
+	transaction.Want("OK", "MULTI")
+	transaction.Want("QUEUED", "SET", "whereami", "written")
+
+	slow.Stall()
+	sent := refusing.Metric("cacheproxy_server_requests_total")
+	plain.Send(testbed.Command("SET", "whereami", "written"))
+	transaction.Send(testbed.Command("EXEC"))
+	refusing.AwaitMetric(sent+2, "cacheproxy_server_requests_total")
+	toEtcd.Cut()
+	f.moveTo("b", connected)
+	slow.Heal()
+
+	for _, c := range []*testbed.RedisConn{plain, transaction} {
+		if reply := c.Reply(); !reply.IsError() || !strings.Contains(reply.Text, "may have taken effect") {
+			t.Errorf("a write that no reader will see was answered %q", reply)
+		}
+	}
+	// An error here would lose the job.
+	old.Want("1", "RPUSH", "jobs", "last")
+	if reply := consumer.Reply().String(); reply != "[jobs last]" {
+		t.Errorf("the consumer got %q", reply)
+	}
+}
