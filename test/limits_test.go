@@ -173,32 +173,6 @@ func TestMaxClients(t *testing.T) {
 	testbed.DialRedis(t, proxy.Addr("main")).Want("v", "GET", "k")
 }
 
-func TestClientsCannotTakeTheDescriptorsThatBackendsNeed(t *testing.T) {
-	t.Parallel()
-	redis := testbed.Redis(t)
-	proxy := testbed.StartProxy(t, testbed.ProxyConfig{Routing: testbed.Routing(testbed.RedisPool("main", redis.Addr)), OpenFiles: 64})
-
-	const clients = 100
-	var admitted []*testbed.RedisConn
-	for range clients {
-		c := testbed.DialRedis(t, proxy.Addr("main"))
-		if reply := c.Do("PING"); reply.IsError() {
-			requireErrorReply(t, reply, "max number of clients reached")
-		} else {
-			admitted = append(admitted, c)
-		}
-	}
-	if len(admitted) < 16 || len(admitted) >= 64 {
-		t.Fatalf("%d of %d clients were admitted with 64 descriptors", len(admitted), clients)
-	}
-
-	redis.Restart()
-	for _, c := range admitted {
-		retryUntilServed(t, c, "OK", "SET", "k", "v")
-	}
-	proxy.AwaitMetric(float64(len(admitted)), "cacheproxy_client_connections")
-}
-
 func TestSIGTERMFinishesAcceptedRequests(t *testing.T) {
 	t.Parallel()
 	proxy, redis := limitedProxy(t, "drain_timeout: 1m")

@@ -2,13 +2,23 @@ package proxy
 
 import (
 	"slices"
+	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
-// maxIdlePrivate is how many returned connections a worker keeps to one server.
-const maxIdlePrivate = 16
+// A worker keeps so many returned connections to one server, for so long. Each
+// takes a client's place under the limit.
+const (
+	maxIdlePrivate  = 16
+	idlePrivateLife = 5 * time.Second
+)
+
+type idleBackend struct {
+	*pool.Backend
+	expires time.Duration
+}
 
 var errNoPrivate = &pool.Error{Failure: pool.Overloaded, Message: "too many connections are open (limits.max_clients)"}
 
@@ -22,8 +32,8 @@ func (s *session) Borrow(table *routing.Pool, index int, resp3 bool) (*pool.Back
 		shared = w.backendFor(target, table.Timeout)
 	}
 	target.RESP3 = resp3
-	if idle := slices.DeleteFunc(w.idlePrivate[target], (*pool.Backend).Closed); len(idle) > 0 {
-		backend := idle[len(idle)-1]
+	if idle := slices.DeleteFunc(w.idlePrivate[target], idleBackend.Closed); len(idle) > 0 {
+		backend := idle[len(idle)-1].Backend
 		w.idlePrivate[target] = idle[:len(idle)-1]
 		backend.Timeout = table.Timeout
 		return backend, nil
@@ -45,7 +55,9 @@ func (s *session) Return(backend *pool.Backend) {
 		return
 	}
 	backend.Timeout = s.Home().Timeout
-	w.idlePrivate[target] = append(w.idlePrivate[target], backend)
+	expires := w.loop.Now() + idlePrivateLife
+	w.idlePrivate[target] = append(w.idlePrivate[target], idleBackend{backend, expires})
+	w.loop.ScheduleBy(&w.idleExpiry, expires)
 }
 
 func (w *worker) connectsTo(target pool.Target) bool {
@@ -53,14 +65,18 @@ func (w *worker) connectsTo(target pool.Target) bool {
 	return w.backends[target] != nil
 }
 
-// closeIdlePrivate closes the idle connections to servers no longer in use.
+// closeIdlePrivate closes the idle connections that have expired, or whose server
+// is no longer in use.
 func (w *worker) closeIdlePrivate() {
 	for target, idle := range w.idlePrivate {
-		if !w.connectsTo(target) {
+		for len(idle) > 0 && (idle[0].expires <= w.loop.Now() || !w.connectsTo(target)) {
+			idle[0].Close()
+			idle = slices.Delete(idle, 0, 1)
+		}
+		if w.idlePrivate[target] = idle; len(idle) == 0 {
 			delete(w.idlePrivate, target)
-			for _, backend := range idle {
-				backend.Close()
-			}
+		} else {
+			w.loop.ScheduleBy(&w.idleExpiry, idle[0].expires)
 		}
 	}
 }

@@ -42,7 +42,8 @@ type worker struct {
 	routes      *routes   // admits new requests
 	outgoing    []*routes // older ones with requests in flight, oldest first
 	backends    map[pool.Target]*pool.Backend
-	idlePrivate map[pool.Target][]*pool.Backend
+	idlePrivate map[pool.Target][]idleBackend
+	idleExpiry  netloop.Timer
 	sessions    map[*session]struct{}
 	awaiting    int // sessions with a request in flight
 	serveUntil  time.Duration
@@ -83,7 +84,7 @@ func newWorker(p *Proxy) (*worker, error) {
 			MaxUnsent: limits.ProcessBuffer / 4, MaxReplySize: limits.MaxRequestSize,
 		},
 		backends:    map[pool.Target]*pool.Backend{},
-		idlePrivate: map[pool.Target][]*pool.Backend{},
+		idlePrivate: map[pool.Target][]idleBackend{},
 		sessions:    map[*session]struct{}{},
 		guards:      map[guardKey]guard{},
 		held:        map[*session]struct{}{},
@@ -92,6 +93,7 @@ func newWorker(p *Proxy) (*worker, error) {
 	w.serveUntil = math.MaxInt64
 	w.memory.trim.Fire = w.trimMemory
 	w.holdTimer.Fire = w.releaseHeld
+	w.idleExpiry.Fire = w.closeIdlePrivate
 	return w, nil
 }
 
