@@ -26,7 +26,7 @@ type Listener struct {
 // ProxyConfig describes a proxy. Set either Routing or Etcd.
 type ProxyConfig struct {
 	Routing   string // the content of the routing_file
-	Etcd      string // an etcd endpoint
+	Etcd      string // etcd's endpoints, with commas between them
 	EtcdExtra string // further keys of the etcd section, such as "on_detach: refuse"
 	// Listeners defaults to one for each pool of Routing or, with Etcd, to a
 	// Redis listener on the pool "main".
@@ -125,7 +125,8 @@ func (p *Proxy) processFile(config ProxyConfig) string {
 	if config.Etcd == "" {
 		lines = append(lines, "routing_file: "+filepath.Base(p.RoutingFile))
 	} else {
-		lines = append(lines, fmt.Sprintf("etcd: {endpoints: [%q], prefix: %s, %s}", config.Etcd, Prefix, config.EtcdExtra))
+		endpoints := strings.ReplaceAll(config.Etcd, ",", `", "`)
+		lines = append(lines, fmt.Sprintf(`etcd: {endpoints: ["%s"], prefix: %s, %s}`, endpoints, Prefix, config.EtcdExtra))
 	}
 	lines = append(lines, "listeners:")
 	for _, l := range p.listeners {

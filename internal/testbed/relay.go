@@ -4,6 +4,7 @@ import (
 	"net"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/localserver"
 )
@@ -16,6 +17,7 @@ type Relay struct {
 	mu      sync.Mutex
 	changed *sync.Cond
 	state   linkState
+	delay   time.Duration
 	flows   map[*flow]struct{}
 }
 
@@ -32,6 +34,7 @@ const (
 type flow struct {
 	client, server net.Conn
 	lost           bool // it has been black-holed, and stays silent for good
+	stalled        bool // alone, by StallSome
 }
 
 // StartRelay forwards connections to the target until told otherwise.
@@ -63,13 +66,41 @@ func (r *Relay) Stall() { r.set(stalled) }
 // touches stay silent even after Heal, like flows a firewall has forgotten.
 func (r *Relay) BlackHole() { r.set(blackHoled) }
 
+// StallSome is Stall for about half of the open connections, and no new one. So
+// some clients lose the server while others go on.
+func (r *Relay) StallSome() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	chosen := true
+	for f := range r.flows {
+		f.stalled, chosen = chosen, !chosen
+	}
+}
+
+// Delay holds each piece of data back for a time, in both directions.
+func (r *Relay) Delay(delay time.Duration) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.delay = delay
+}
+
+// Reset aborts the open connections, and lets new ones pass.
+func (r *Relay) Reset() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for f := range r.flows {
+		_ = f.client.(*net.TCPConn).SetLinger(0)
+		r.drop(f)
+	}
+}
+
 // Heal forwards again.
 func (r *Relay) Heal() { r.set(passing) }
 
 func (r *Relay) set(state linkState) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.state = state
+	r.state, r.delay = state, 0
 	for f := range r.flows {
 		r.apply(f)
 	}
@@ -77,6 +108,7 @@ func (r *Relay) set(state linkState) {
 }
 
 func (r *Relay) apply(f *flow) {
+	f.stalled = false
 	f.lost = f.lost || r.state == blackHoled
 	if r.state == cut {
 		r.drop(f)
@@ -87,6 +119,7 @@ func (r *Relay) drop(f *flow) {
 	_ = f.client.Close()
 	_ = f.server.Close()
 	delete(r.flows, f)
+	f.stalled = false
 }
 
 func (r *Relay) serve(client net.Conn) {
@@ -110,10 +143,10 @@ func (r *Relay) pump(f *flow, from, to net.Conn) {
 	for {
 		n, err := from.Read(buf)
 		r.mu.Lock()
-		for r.state == stalled {
+		for r.state == stalled || f.stalled {
 			r.changed.Wait()
 		}
-		lost := f.lost
+		lost, delay := f.lost, r.delay
 		if err != nil && !lost {
 			r.drop(f)
 		}
@@ -122,6 +155,7 @@ func (r *Relay) pump(f *flow, from, to net.Conn) {
 			return
 		}
 		if !lost {
+			time.Sleep(delay)
 			_, _ = to.Write(buf[:n]) // the opposite pump sees a broken peer
 		}
 	}

@@ -1,0 +1,36 @@
+package chaos
+
+import (
+	"flag"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/testbed"
+)
+
+var (
+	seed      = flag.Uint64("seed", 1, "decides the faults and the requests")
+	duration  = flag.Duration("duration", 12*time.Second, "how long to go on starting rounds of faults, up to an hour")
+	protocols = flag.String("protocol", "redis,memcached", "the protocols to run, each with a fleet of its own")
+	onDetach  = flag.String("on-detach", "refuse", "the proxies' etcd.on_detach; serve needs an excuse that refuse does not")
+)
+
+func TestMain(m *testing.M) { testbed.Main(m) }
+
+func TestChaos(t *testing.T) {
+	t.Parallel()
+	if *duration > time.Hour {
+		t.Fatal("the history is kept in memory: run for an hour at most, and again with another seed")
+	}
+	for name := range strings.SplitSeq(*protocols, ",") {
+		if name != string(protocol.Redis) && name != string(protocol.Memcached) {
+			t.Fatalf("-protocol %q: want redis or memcached", name)
+		}
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			run(t, options{protocol: protocol.Name(name), seed: *seed, duration: *duration, onDetach: *onDetach})
+		})
+	}
+}
