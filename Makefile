@@ -46,6 +46,24 @@ cross:
 	GOOS=darwin GOARCH=arm64 CGO_ENABLED=0 go build -gcflags='all=-N -l' -o /dev/null ./cmd/cacheproxy
 	GOOS=linux GOARCH=arm64 CGO_ENABLED=0 go build -gcflags='all=-N -l' -o /dev/null ./cmd/cacheproxy
 
+.PHONY: chaos soak bench-fleet
+
+SEED ?= 1
+DURATION ?= 5m
+PROTOCOL ?= redis,memcached
+
+chaos:
+	@scripts/install.sh go redis-server memcached etcd
+	go test ./test/chaos -v -count=1 -timeout 0 -run 'TestChaos$$' -seed $(SEED) -duration $(DURATION) -protocol $(PROTOCOL) $(ARGS)
+
+soak:
+	@scripts/install.sh go redis-server memcached etcd
+	go test ./test -v -count=1 -timeout 0 -run 'TestSoak$$' -soak $(DURATION)
+
+bench-fleet:
+	@scripts/install.sh go etcd
+	go run ./test/fleetbench $(ARGS)
+
 .PHONY: install dist test-dist check-deploy
 
 install: build
