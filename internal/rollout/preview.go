@@ -28,7 +28,7 @@ type Preview struct {
 	Revision int64 `json:"revision"`
 	// Changed is false if the draft is stored already, and not rejected.
 	Changed bool `json:"changed"`
-	// Diff is from the document in force.
+	// Diff is from the document in force, or the one that keys are moving to.
 	Diff     string   `json:"diff"`
 	Moves    []Move   `json:"moves"`
 	Warnings []string `json:"warnings"`
@@ -59,10 +59,7 @@ type ServerShare struct {
 // Compare previews a draft against a fleet. It fails if the draft is invalid or
 // the fleet would reject it on sight.
 func Compare(survey fleet.Survey, draft Draft) (Preview, error) {
-	base := survey.Document
-	if survey.Plan != nil && survey.Plan.Routing.Exists() {
-		base = survey.Plan.Routing
-	}
+	base := baseOf(survey)
 	in := &leader.Input{InForce: leader.Parse(base), Members: survey.Members}
 	in.Newest = leader.Parse(plan.Document{Revision: survey.Document.Revision + 1, Text: draft.Text}, in.InForce)
 	if in.Newest.Err != nil {
@@ -75,7 +72,7 @@ func Compare(survey fleet.Survey, draft Draft) (Preview, error) {
 	p := Preview{
 		Revision: survey.Document.Revision,
 		Changed:  draft.Text != survey.Document.Text || rejection(survey, survey.Document) != nil,
-		Diff:     diff("in force", base.Text, draft.Name, draft.Text),
+		Diff:     diff(fmt.Sprint("revision ", base.Revision), base.Text, draft.Name, draft.Text),
 		Moves:    []Move{}, Warnings: []string{},
 	}
 	p.warnOfFleet(survey, base)
@@ -95,6 +92,18 @@ func Compare(survey fleet.Survey, draft Draft) (Preview, error) {
 	}
 	p.warnOfPools(from, to)
 	return p, nil
+}
+
+// baseOf returns the document that will be in force when an edit's turn comes.
+func baseOf(survey fleet.Survey) plan.Document {
+	switch p := survey.Plan; {
+	case p == nil || !p.Routing.Exists():
+		return survey.Document
+	case p.Reshard != nil && !p.Reshard.Switched():
+		return p.Reshard.Other
+	default:
+		return p.Routing
+	}
 }
 
 // CompareFiles previews the step from one document to another, as a fleet would take it.
@@ -129,7 +138,7 @@ func (p *Preview) warnOfFleet(survey fleet.Survey, base plan.Document) {
 	case stored.Exists() && stored != base && p.Changed:
 		p.warn("the stored document, revision %d, is not in force yet, and this edit replaces it", stored.Revision)
 	}
-	if survey.Plan != nil && survey.Plan.Reshard != nil && survey.Plan.Reshard.Switched() && p.Changed {
+	if survey.Plan != nil && survey.Plan.Reshard != nil && p.Changed {
 		p.warn("keys are still moving for revision %d, and this edit waits for them", survey.Plan.Reshard.To)
 	}
 }
