@@ -95,6 +95,9 @@ type ReshardReport struct {
 	Scanned     int64 `json:"keys_scanned"`
 	Moved       int64 `json:"keys_moved"`
 	Deleted     int64 `json:"keys_deleted"`
+	// Expected is about how many keys one pass over the sources scans, or 0 if
+	// that is not known.
+	Expected int64 `json:"keys_expected,omitempty"`
 
 	// Dead has the addresses of the sources that the sweep has given up on.
 	Dead []string `json:"dead,omitempty"`
@@ -102,4 +105,14 @@ type ReshardReport struct {
 	Trouble string `json:"trouble,omitempty"`
 	// Refusal says why the edit must be rejected.
 	Refusal string `json:"refusal,omitempty"`
+}
+
+// Share estimates how much of the sweep is done, from 0 to 1.
+func (r ReshardReport) Share() float64 {
+	const firstPass = 0.9 // another may follow, to find what it missed
+	share := float64(r.ServersDone) / float64(max(r.Servers, 1))
+	if r.Expected > 0 {
+		share = max(share, firstPass*min(float64(r.Scanned)/float64(r.Expected), 1))
+	}
+	return share
 }

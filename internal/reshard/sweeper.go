@@ -69,7 +69,9 @@ func (w *sweeper) run(ctx context.Context, phase plan.Phase) {
 		}
 	}
 	var jobs sync.WaitGroup
-	for _, job := range w.sweep.Pending() {
+	pending := w.sweep.Pending()
+	go w.estimate(ctx, pending)
+	for _, job := range pending {
 		jobs.Go(func() {
 			if refused := w.work(ctx, job); refused {
 				stop()

@@ -88,11 +88,29 @@ func TestProgressFollowsPhasesAndServers(t *testing.T) {
 		To: 7, Phases: []plan.Phase{plan.PhaseChecking, plan.PhaseHold, plan.PhaseMoving}, Phase: plan.PhaseMoving, Sweep: plan.Assignment{ID: "x"},
 	}
 	survey.Members[0].Reshard = plan.ReshardReport{Sweep: "x", Servers: 2, ServersDone: 1, Moved: 40}
-	if got := progressOf(survey); got.Done != 0.625 || got.String() != "moving: 1/2 servers, 40 keys moved" {
+	if got := progressOf(survey); int(100*got.Done) != 52 || got.String() != "moving: 1/2 servers, 40 keys moved" {
 		t.Errorf("got %v at %v", got, got.Done)
+	}
+	survey.Members[0].Reshard.Scanned, survey.Members[0].Reshard.Expected = 80, 100
+	if got := progressOf(survey).Done; int(100*got) != 71 {
+		t.Errorf("with most keys scanned: got %v", got)
 	}
 	survey.Members[0].Reshard.Trouble = "server said \x1b[2J"
 	if got := progressOf(survey).String(); got != `moving: server said \x1b[2J` {
 		t.Errorf("got %q", got)
+	}
+}
+
+// A reshard runs to its end whatever is stored meanwhile, so undoing it moves keys.
+func TestPreviewStartsWhereAReshardEnds(t *testing.T) {
+	t.Parallel()
+	survey := fleetOn(base)
+	survey.Document = plan.Document{Revision: 9, Text: edited("8191", "4095", "8192", "4096").Text}
+	survey.Plan.Reshard = &plan.Reshard{From: 7, To: 9, Other: survey.Document, Phase: plan.PhaseChecking}
+	preview, err := Compare(survey, edited())
+	for _, want := range []string{"--- revision 9", "25.0% of keys move", "this edit waits"} {
+		if err != nil || !strings.Contains(preview.String(), want) {
+			t.Errorf("got %v and\n%s\nwant %s", err, preview, want)
+		}
 	}
 }

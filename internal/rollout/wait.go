@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"slices"
 	"time"
 
 	"github.com/schollz/progressbar/v3"
@@ -22,6 +21,8 @@ const (
 	absencePatience = 20 * time.Second
 	// logInterval spaces out lines of progress within one step.
 	logInterval = 5 * time.Second
+	// lastStep is the progress when only the last barrier is left.
+	lastStep = 0.95
 )
 
 // ErrUnsettled marks a wait that ended before the fleet had settled.
@@ -82,8 +83,7 @@ func progressOf(survey fleet.Survey) Progress {
 		return Progress{Step: fmt.Sprint("waiting for the reshard to revision ", p.Reshard.To)}
 	case p.Reshard != nil:
 		sweep := admin.DescribeReshard(p, survey.Members).Progress
-		phases := float64(slices.Index(p.Reshard.Phases, p.Reshard.Phase)) + float64(sweep.ServersDone)/float64(max(sweep.Servers, 1))
-		progress := Progress{Done: phases / float64(len(p.Reshard.Phases)+1), Step: string(p.Reshard.Phase), Detail: sweep.Trouble}
+		progress := Progress{Done: lastStep * shareOf(p.Reshard, sweep), Step: string(p.Reshard.Phase), Detail: sweep.Trouble}
 		if sweep.Trouble == "" && sweep.Servers > 0 {
 			progress.Detail = fmt.Sprintf("%d/%d servers, %d keys moved", sweep.ServersDone, sweep.Servers, sweep.Moved)
 		}
@@ -99,7 +99,23 @@ func progressOf(survey fleet.Survey) Progress {
 			switched++
 		}
 	}
-	return Progress{Done: 0.9, Step: "switching", Detail: fmt.Sprintf("%d/%d proxies", switched, len(survey.Members))}
+	return Progress{Done: lastStep, Step: "switching", Detail: fmt.Sprintf("%d/%d proxies", switched, len(survey.Members))}
+}
+
+// shareOf weighs a phase that goes through every key far above one that does not.
+func shareOf(r *plan.Reshard, sweep plan.ReshardReport) float64 {
+	var done, total float64
+	for _, phase := range r.Phases {
+		weight := 1.0
+		if phase.Sweeps() && phase != plan.PhaseChecking {
+			weight = 18
+		}
+		if phase == r.Phase {
+			done = total + weight*sweep.Share()
+		}
+		total += weight
+	}
+	return done / max(total, 1)
 }
 
 func (p Progress) String() string {
