@@ -46,7 +46,7 @@ func TestDemoLinesWorkAsPrinted(t *testing.T) {
 		output.WriteString(pasteIntoShell(t, strings.Replace(line[1], "-n 100000", "-n 1000", 1)))
 	}
 	for _, want := range []string{
-		"the servers evened out", `"demo:viral"`,
+		"the servers evened out", "of keys move", "Routing revision", `"demo:viral"`,
 		"OK\nhello\n", "GET: ", "requests per second", "VALUE greeting 0 5\r\nhello", "routing_revision", "cacheproxy_server_requests_total",
 	} {
 		if !strings.Contains(output.String(), want) {

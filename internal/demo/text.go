@@ -72,10 +72,12 @@ Make one key go viral, and watch the servers even out:
 
 Add one more Redis server ({spare}), even while that runs:
 
+    '{program}' plan '{dir}/{grown file}' --etcd {etcd}
     etcdctl --endpoints {etcd} put {routing key} < '{dir}/{grown file}'
 
 See the routing revision, and each server's share of the requests:
 
+    '{program}' status --etcd {etcd}
     curl -s http://{admin}/v1/status
     curl -s http://{admin}/metrics | grep ^cacheproxy_server_requests_total
 
