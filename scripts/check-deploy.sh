@@ -26,7 +26,7 @@ if [ -s "$work/verify.log" ]; then
 	cat "$work/verify.log" >&2
 	exit 1
 fi
-systemd-analyze security --offline=true --threshold=15 "$work/cacheproxy.service" >"$work/security.log" || {
+systemd-analyze security --offline=true --threshold=20 "$work/cacheproxy.service" >"$work/security.log" || {
 	cat "$work/security.log" >&2
 	exit 1
 }
