@@ -21,8 +21,7 @@ const (
 	balanceRow = "%-10s %-11s %11v %9s %13s %13s %13s\n"
 )
 
-// balance stands in the list of workloads, though it measures other things.
-var balance = workload{name: "balance"}
+var withNearCache = ours{pool: "near_cache: {ttl: 1s}"}.named("near cache")
 
 // A spread is how evenly one proxy loaded the servers.
 type spread struct {
@@ -32,10 +31,10 @@ type spread struct {
 	after    time.Duration // until the viral key was spread, or 0 if it was not
 }
 
-func printBalanceMethod(opts options) {
+func printBalanceHeading(opts options) {
 	fmt.Printf("\nBalance: %d backends; %d%% of reads for one viral key, the rest Zipf over %d keys; pipelines of %d.\n",
 		skew.Shards, skew.ViralPercent, skew.Keys, balancePipeline)
-	fmt.Printf("cacheproxy has %s; near cache adds %s.\n", opts.hotKeys(), nearCache)
+	fmt.Printf("cacheproxy has hot_keys: {%s}.\n", opts.hotKeys())
 	fmt.Printf("Commands are the backends' own counts over %v, from %v after the key turns viral.\n", opts.balanceTime(), settleTime)
 	fmt.Printf("It is spread once no backend runs half as many commands as it has reads, over %v.\n\n", glance)
 	fmt.Printf(balanceRow, "protocol", "proxy", "connections", "req/s", "commands/req", "busiest/mean", "spread after")
@@ -45,16 +44,17 @@ func (o options) balanceTime() time.Duration { return time.Duration(o.rounds) * 
 
 // compareBalance prints a row for each proxy and number of connections.
 func (l *lab) compareBalance() error {
-	if err := l.startBackends(skew.Shards); err != nil {
+	backends, err := l.startBackends(skew.Shards)
+	if err != nil {
 		return err
 	}
 	for _, samePlacement := range [][]peer{{cacheproxy, withNearCache}, {twemproxy}} {
-		if err := l.storeAll(samePlacement[0]); err != nil {
+		if err := l.storeAll(samePlacement[0], backends); err != nil {
 			return fmt.Errorf("%s: %w", samePlacement[0].name, err)
 		}
 		for _, p := range samePlacement {
 			for _, connections := range slices.Compact([]int{1, l.connections}) {
-				s, err := l.measureSpread(p, connections)
+				s, err := l.measureSpread(p, backends, connections)
 				if err != nil {
 					return fmt.Errorf("%s: %w", p.name, err)
 				}
@@ -72,9 +72,9 @@ func (l *lab) compareBalance() error {
 	return nil
 }
 
-func (l *lab) storeAll(p peer) error {
+func (l *lab) storeAll(p peer, backends []string) error {
 	defer l.closeFrom(len(l.cleanups))
-	proxy, err := l.launch(p, l.connections)
+	proxy, err := l.launch(p, backends, l.connections)
 	if err != nil {
 		return err
 	}
@@ -85,9 +85,9 @@ func (l *lab) storeAll(p peer) error {
 }
 
 // measureSpread starts a proxy of its own, which knows of no hot key yet.
-func (l *lab) measureSpread(p peer, connections int) (s spread, err error) {
+func (l *lab) measureSpread(p peer, backends []string, connections int) (s spread, err error) {
 	defer l.closeFrom(len(l.cleanups))
-	proxy, err := l.launch(p, connections)
+	proxy, err := l.launch(p, backends, connections)
 	if err != nil {
 		return s, err
 	}
@@ -110,7 +110,7 @@ func (l *lab) measureSpread(p peer, connections int) (s spread, err error) {
 }
 
 func (l *lab) observe(proxy subject, load source, duration time.Duration) (spread, error) {
-	before, err := skew.Count(l.protocol.name, l.backends)
+	before, err := skew.Count(l.protocol.name, proxy.backends)
 	if err != nil {
 		return spread{}, err
 	}
@@ -120,7 +120,7 @@ func (l *lab) observe(proxy subject, load source, duration time.Duration) (sprea
 		return spread{}, err
 	}
 	elapsed := time.Since(start)
-	after, err := skew.Count(l.protocol.name, l.backends)
+	after, err := skew.Count(l.protocol.name, proxy.backends)
 	if err != nil {
 		return spread{}, err
 	}

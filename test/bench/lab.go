@@ -3,161 +3,96 @@
 package main
 
 import (
-	"fmt"
+	"os"
+	"path/filepath"
 	"slices"
 	"strconv"
-	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/localserver"
 )
 
-const (
-	backendCount = 4
-	warmUp       = 200 * time.Millisecond
+const backendCount = 4
 
-	// populateLimit is far more than writing every key takes.
-	populateLimit = time.Minute
-)
-
-// A lab runs one workload on fresh backends and proxies, so that no workload
-// inherits another's memory.
+// A lab starts the processes of a study, and ends them.
 type lab struct {
 	options
 	dir      string
 	proxyCPU int
 	protocol dialect
+	bars     *chart
 
-	backends []string
 	cleanups []func()
+}
+
+// A site is where one proxy runs.
+type site struct {
+	dir           string
+	listen, admin string
+	backends      []string
 }
 
 // A subject is a running peer and the connections to it.
 type subject struct {
-	pid           int
-	listen, admin string
-	load          *generator
+	site
+	pid  int // 0 without a proxy
+	load *generator
 }
 
-// A sample is what one turn measured.
-type sample struct {
-	throughput float64 // requests a second
-	p50, p99   float64 // µs from sending a batch to its last reply byte
-	cpu        float64 // µs of the proxy's CPU a request
-	rss        float64 // MiB at the end of the turn
-}
-
-func (l *lab) startBackends(count int) error {
+func (l *lab) startBackends(count int) (addrs []string, err error) {
 	for range count {
 		addr, err := l.reserve()
 		if err != nil {
-			return err
+			return nil, err
 		}
 		if _, err := l.start(l.protocol.backend(addr)); err != nil {
-			return err
+			return nil, err
 		}
-		l.backends = append(l.backends, addr)
+		addrs = append(addrs, addr)
 	}
-	return nil
+	return addrs, nil
 }
 
-// compare prints a row for each peer, from a sample of each round.
-func (l *lab) compare(work workload) error {
-	if err := l.startBackends(backendCount); err != nil {
-		return err
-	}
-	script := newScript(l.protocol, work)
-	subjects := make([]subject, len(peers))
-	for i, peer := range peers {
-		var err error
-		if subjects[i], err = l.prepare(peer, script); err != nil {
-			return fmt.Errorf("%s: %w", peer.name, err)
+func (l *lab) launch(p peer, backends []string, connections int) (s subject, err error) {
+	s.backends, s.listen = backends, backends[0]
+	if p.configure != nil {
+		if s.pid, err = l.startProxy(p, &s.site); err != nil {
+			return s, err
 		}
 	}
-
-	samples := make([][]sample, len(peers))
-	for round := range l.rounds {
-		for turn := range peers {
-			i := (round + turn) % len(peers) // no peer always goes first
-			measured, err := subjects[i].measure(script, uint64(round), l.duration)
-			if err != nil {
-				return fmt.Errorf("%s: %w", peers[i].name, err)
-			}
-			samples[i] = append(samples[i], measured)
-		}
-	}
-	printComparison(l.protocol, work, samples)
-	return nil
-}
-
-// prepare starts a peer and warms it up. Each peer places keys in its own way,
-// so each writes them all.
-func (l *lab) prepare(p peer, script *script) (subject, error) {
-	s, err := l.launch(p, l.connections)
-	if err != nil {
-		return s, err
-	}
-	if _, err = s.load.run(script.populate(), populateLimit); err == nil {
-		_, err = s.load.run(script.mix(0), warmUp)
-	}
+	s.load, err = l.connect(s.listen, p.manners, connections)
 	return s, err
 }
 
-func (l *lab) launch(p peer, connections int) (subject, error) {
-	listen, err := l.reserve()
-	if err != nil {
-		return subject{}, err
+func (l *lab) startProxy(p peer, at *site) (pid int, err error) {
+	if at.dir, err = os.MkdirTemp(l.dir, ""); err != nil {
+		return 0, err
 	}
-	admin, err := l.reserve()
-	if err != nil {
-		return subject{}, err
+	if at.listen, err = l.reserve(); err != nil {
+		return 0, err
 	}
-	spec, err := p.configure(l, listen, admin)
+	if at.admin, err = l.reserve(); err != nil {
+		return 0, err
+	}
+	spec, err := p.configure(l, *at)
 	if err != nil {
-		return subject{}, err
+		return 0, err
 	}
 	spec.Args = append([]string{"--cpu-list", strconv.Itoa(l.proxyCPU), spec.Program}, spec.Args...)
 	spec.Program = "taskset"
 	server, err := l.start(spec)
 	if err != nil {
-		return subject{}, err
+		return 0, err
 	}
-	load, err := newGenerator(listen, connections)
-	if err != nil {
-		return subject{}, err
-	}
-	l.cleanups = append(l.cleanups, load.close)
-	return subject{pid: server.Pid(), listen: listen, admin: admin, load: load}, nil
+	return server.Pid(), nil
 }
 
-func (s subject) measure(script *script, seed uint64, duration time.Duration) (sample, error) {
-	cpuBefore, err := cpuTime(s.pid)
-	if err != nil {
-		return sample{}, err
+func (l *lab) connect(addr string, how manners, connections int) (*generator, error) {
+	load, err := newGenerator(addr, how, connections)
+	if err == nil {
+		l.cleanups = append(l.cleanups, load.close)
 	}
-	start := time.Now()
-	latencies, err := s.load.run(script.mix(seed), duration)
-	if err != nil {
-		return sample{}, err
-	}
-	elapsed := time.Since(start)
-	cpuAfter, err := cpuTime(s.pid)
-	if err != nil {
-		return sample{}, err
-	}
-	rss, err := residentBytes(s.pid)
-
-	slices.Sort(latencies)
-	requests := float64(len(latencies) * script.pipeline)
-	return sample{
-		throughput: requests / elapsed.Seconds(),
-		p50:        microseconds(latencies[len(latencies)/2]),
-		p99:        microseconds(latencies[len(latencies)*99/100]),
-		cpu:        microseconds(cpuAfter-cpuBefore) / requests,
-		rss:        float64(rss) / (1 << 20),
-	}, err
+	return load, err
 }
-
-func microseconds(d time.Duration) float64 { return float64(d) / float64(time.Microsecond) }
 
 func (l *lab) reserve() (addr string, err error) {
 	port, err := localserver.ReservePort()
@@ -183,4 +118,13 @@ func (l *lab) closeFrom(kept int) {
 		cleanup()
 	}
 	l.cleanups = l.cleanups[:kept]
+}
+
+// writeFile replaces the file at once, since a running proxy may be watching it.
+func (s site) writeFile(name, content string) (path string, err error) {
+	path = filepath.Join(s.dir, name)
+	if err := os.WriteFile(path+".new", []byte(content), 0o600); err != nil {
+		return "", err
+	}
+	return path, os.Rename(path+".new", path)
 }

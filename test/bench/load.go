@@ -3,152 +3,160 @@
 package main
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
-	"io"
 	"net/netip"
 	"time"
 
 	"golang.org/x/sys/unix"
 )
 
-// patience is how long the load waits for any reply at all.
-const patience = 10 * time.Second
+const (
+	// patience is how long the load waits for any reply at all.
+	patience = 10 * time.Second
+	// tick stands for the pacing timer among the clients' numbers.
+	tick = -1
+)
 
-// A generator keeps one batch in flight on each of its connections, and compares
-// every reply byte with what is due. It is a single epoll loop that spends one
-// write and one read on a batch, since it shares its cores with the backends.
+// A generator keeps at most one batch in flight on each of its connections, and
+// compares every reply byte with what is due. It is a single epoll loop that
+// spends one write and one read on a batch, since it shares its cores with the
+// backends.
 type generator struct {
-	epoll   int
-	clients []client
-	input   []byte
+	epoll, timer int
+	clients      []*client
+	events       []unix.EpollEvent
+	input        []byte
+
+	idle      []*client
+	latencies []time.Duration
 }
 
-type client struct {
-	fd int
-	batch
-	received int
-	sentAt   time.Time
-}
-
-func newGenerator(addr string, connections int) (*generator, error) {
+func newGenerator(addr string, how manners, connections int) (*generator, error) {
 	target, err := netip.ParseAddrPort(addr)
 	if err != nil {
 		return nil, err
 	}
-	epoll, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
-	if err != nil {
-		return nil, err
+	epoll, epollErr := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
+	timer, timerErr := unix.TimerfdCreate(unix.CLOCK_MONOTONIC, unix.TFD_CLOEXEC)
+	g := &generator{epoll: epoll, timer: timer, events: make([]unix.EpollEvent, connections+1), input: make([]byte, 64<<10)}
+	err = errors.Join(epollErr, timerErr, g.watch(timer, tick))
+	for len(g.clients) < connections && err == nil {
+		err = g.connect(target, how)
 	}
-	g := &generator{epoll: epoll, input: make([]byte, 64<<10)}
-	for range connections {
-		if err := g.connect(target); err != nil {
-			g.close()
-			return nil, fmt.Errorf("connecting to %s: %w", addr, err)
-		}
+	if err != nil {
+		g.close()
+		return nil, fmt.Errorf("connecting to %s: %w", addr, err)
 	}
 	return g, nil
 }
 
-// connect adds a blocking socket: a batch is small enough to write at once, and
-// a read follows only epoll's word.
-func (g *generator) connect(target netip.AddrPort) error {
+func (g *generator) watch(fd, number int) error {
+	return unix.EpollCtl(g.epoll, unix.EPOLL_CTL_ADD, fd, &unix.EpollEvent{Events: unix.EPOLLIN, Fd: int32(number)})
+}
+
+func (g *generator) connect(target netip.AddrPort, how manners) error {
 	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
 		return err
 	}
-	event := unix.EpollEvent{Events: unix.EPOLLIN, Fd: int32(len(g.clients))}
-	g.clients = append(g.clients, client{fd: fd})
-	return errors.Join(
-		unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_NODELAY, 1),
-		unix.Connect(fd, &unix.SockaddrInet4{Addr: target.Addr().As4(), Port: int(target.Port())}),
-		unix.EpollCtl(g.epoll, unix.EPOLL_CTL_ADD, fd, &event),
-	)
+	c := &client{socket: socket{fd: fd}}
+	g.clients, g.idle = append(g.clients, c), append(g.idle, c)
+	return errors.Join(c.connect(target, how), g.watch(fd, len(g.clients)-1))
 }
 
 func (g *generator) close() {
 	for _, c := range g.clients {
 		_ = unix.Close(c.fd)
 	}
+	_ = unix.Close(g.timer)
 	_ = unix.Close(g.epoll)
 }
 
-// run sends batches until the source or the time runs out, waits for the last
-// replies, and returns how long each batch took.
+// run keeps every connection busy until the source or the time runs out, waits
+// for the last replies, and returns how long each batch took.
 func (g *generator) run(next source, limit time.Duration) ([]time.Duration, error) {
 	deadline := time.Now().Add(limit)
-	inFlight := 0
-	send := func(c *client) error {
-		c.requests, c.replies, c.received = c.requests[:0], c.replies[:0], 0
-		if next(&c.batch); len(c.requests) == 0 {
-			return nil
+	g.latencies = nil
+	more := true
+	refill := func() (err error) {
+		for more && len(g.idle) > 0 && err == nil {
+			more, err = g.send(next, time.Now())
 		}
-		inFlight++
-		c.sentAt = time.Now()
-		return c.write()
+		more = more && time.Now().Before(deadline)
+		return err
 	}
-	for i := range g.clients {
-		if err := send(&g.clients[i]); err != nil {
-			return nil, err
-		}
+	err := refill()
+	for err == nil && len(g.idle) < len(g.clients) {
+		err = g.receive(refill)
 	}
-
-	var latencies []time.Duration
-	events := make([]unix.EpollEvent, len(g.clients))
-	for inFlight > 0 {
-		ready, err := unix.EpollWait(g.epoll, events, int(patience.Milliseconds()))
-		switch {
-		case errors.Is(err, unix.EINTR):
-			continue
-		case err != nil:
-			return nil, err
-		case ready == 0:
-			return nil, fmt.Errorf("no reply for %v", patience)
-		}
-		for _, event := range events[:ready] {
-			c := &g.clients[event.Fd]
-			if err := c.read(g.input); err != nil {
-				return nil, err
-			}
-			if c.received < len(c.replies) {
-				continue
-			}
-			now := time.Now()
-			latencies = append(latencies, now.Sub(c.sentAt))
-			inFlight--
-			if now.Before(deadline) {
-				if err := send(c); err != nil {
-					return nil, err
-				}
-			}
-		}
-	}
-	return latencies, nil
+	return g.latencies, err
 }
 
-func (c *client) write() error {
-	for rest := c.requests; len(rest) > 0; {
-		n, err := unix.Write(c.fd, rest)
-		if err != nil {
-			return fmt.Errorf("sending a request: %w", err)
+// runAtRate sends batches on a fixed schedule, and times each from when it was
+// due, so that a stall counts against every batch that it held up.
+func (g *generator) runAtRate(next source, rate float64, limit time.Duration) ([]time.Duration, error) {
+	gap := time.Duration(float64(time.Second) / rate)
+	due, total, sent := time.Now(), max(int(limit/gap), 1), 0
+	g.latencies = nil
+	refill := func() error {
+		for ; sent < total && len(g.idle) > 0 && time.Since(due) >= 0; sent, due = sent+1, due.Add(gap) {
+			if _, err := g.send(next, due); err != nil {
+				return err
+			}
 		}
-		rest = rest[n:]
+		return nil
 	}
-	return nil
+	err := refill()
+	for err == nil && len(g.latencies) < total {
+		var alarm unix.ItimerSpec // setting the timer also clears its last tick
+		if sent < total && len(g.idle) > 0 {
+			alarm.Value = unix.NsecToTimespec(max(time.Until(due), 1).Nanoseconds())
+		}
+		err = errors.Join(unix.TimerfdSettime(g.timer, 0, &alarm, nil), g.receive(refill))
+	}
+	return g.latencies, errors.Join(err, unix.TimerfdSettime(g.timer, 0, &unix.ItimerSpec{}, nil))
 }
 
-func (c *client) read(buffer []byte) error {
-	n, err := unix.Read(c.fd, buffer)
-	if n == 0 {
-		err = io.ErrUnexpectedEOF
+// send puts a batch on the connection that has been idle the longest.
+func (g *generator) send(next source, since time.Time) (more bool, err error) {
+	c := g.idle[0]
+	c.requests, c.replies, c.received, c.since = c.requests[:0], c.replies[:0], 0, since
+	if next(&c.batch); len(c.requests) == 0 {
+		return false, nil
 	}
-	if err != nil {
-		return fmt.Errorf("reading a reply: %w", err)
+	g.idle = g.idle[1:]
+	if _, err := c.stream.Write(c.requests); err != nil {
+		return false, fmt.Errorf("sending a request: %w", err)
 	}
-	if due := c.replies[c.received:]; !bytes.HasPrefix(due, buffer[:n]) {
-		return fmt.Errorf("wrong reply: got %.200q, want %.200q", buffer[:n], due)
+	return true, nil
+}
+
+// receive waits for events, and calls refill after each.
+func (g *generator) receive(refill func() error) error {
+	ready, err := unix.EpollWait(g.epoll, g.events, int(patience.Milliseconds()))
+	switch {
+	case errors.Is(err, unix.EINTR):
+		return nil
+	case err != nil:
+		return err
+	case ready == 0:
+		return fmt.Errorf("no reply for %v", patience)
 	}
-	c.received += n
+	for _, event := range g.events[:ready] {
+		if event.Fd != tick {
+			c := g.clients[event.Fd]
+			done, err := c.read(g.input)
+			if err != nil {
+				return err
+			}
+			if done {
+				g.latencies, g.idle = append(g.latencies, time.Since(c.since)), append(g.idle, c)
+			}
+		}
+		if err := refill(); err != nil {
+			return err
+		}
+	}
 	return nil
 }

@@ -22,13 +22,36 @@ import (
 
 type options struct {
 	protocols   []dialect
+	studies     []study
 	workloads   []workload
 	rounds      int
 	duration    time.Duration
 	connections int
 	keys        int
 	minRate     int
-	binary      string
+	chart       string
+
+	// Paths of programs.
+	binary, baseline, predixy, memcachedProxy string
+}
+
+// A study answers one question, for one protocol at a time.
+type study struct {
+	name    string
+	heading func(options)
+	run     func(*lab) error
+}
+
+func (s study) String() string { return s.name }
+
+var studies = []study{
+	{"cpu", printCPUHeading, (*lab).compareCPU},
+	{"features", printFeaturesHeading, (*lab).compareFeatures},
+	{"latency", printLatencyHeading, (*lab).compareLatency},
+	{"memory", printMemoryHeading, (*lab).compareMemory},
+	{"scale", printScaleHeading, (*lab).compareScales},
+	{"balance", printBalanceHeading, (*lab).compareBalance},
+	{"reshard", printReshardHeading, (*lab).compareReshards},
 }
 
 func main() {
@@ -60,49 +83,47 @@ func run() error {
 	if err != nil {
 		return err
 	}
-	inLabs := func(name string, compare func(*lab) error) error {
+	fmt.Printf("The proxy runs on CPU %d and all else off it.\n", proxyCPU)
+	fmt.Printf("Figures are medians (quartiles) of %d interleaved rounds of %v, and ratios are taken within a round.\n", opts.rounds, opts.duration)
+	bars := &chart{}
+	for _, s := range opts.studies {
+		s.heading(opts)
 		for _, protocol := range opts.protocols {
-			lab := &lab{options: opts, dir: dir, proxyCPU: proxyCPU, protocol: protocol}
-			err := compare(lab)
+			lab := &lab{options: opts, dir: dir, proxyCPU: proxyCPU, protocol: protocol, bars: bars}
+			err := s.run(lab)
 			lab.closeFrom(0)
 			if err != nil {
-				return fmt.Errorf("%s, %s: %w", protocol.name, name, err)
+				return fmt.Errorf("%s, %s: %w", s, protocol, err)
 			}
 		}
+	}
+	if opts.chart == "" {
 		return nil
 	}
-	timed := slices.DeleteFunc(slices.Clone(opts.workloads), func(w workload) bool { return w == balance || w == reshard })
-	if len(timed) > 0 {
-		printMethod(opts, proxyCPU)
-	}
-	for _, work := range timed {
-		if err := inLabs(work.name, func(l *lab) error { return l.compare(work) }); err != nil {
-			return err
-		}
-	}
-	if slices.Contains(opts.workloads, balance) {
-		printBalanceMethod(opts)
-		if err := inLabs(balance.name, (*lab).compareBalance); err != nil {
-			return err
-		}
-	}
-	if !slices.Contains(opts.workloads, reshard) {
-		return nil
-	}
-	printReshardMethod(opts)
-	return inLabs(reshard.name, (*lab).compareReshards)
+	return os.WriteFile(opts.chart, bars.svg(), 0o644)
 }
 
 func parseFlags() (opts options, err error) {
-	protocolNames, workloadNames := names(dialects), names(workloads)
+	protocolNames, studyNames, workloadNames := names(dialects), names(studies), names(workloads)
 	flag.StringVar(&protocolNames, "protocol", protocolNames, "protocols to run, separated by commas")
-	flag.StringVar(&workloadNames, "workload", workloadNames, "workloads to run, separated by commas")
-	flag.IntVar(&opts.rounds, "rounds", 5, "turns that each proxy takes at each workload")
-	flag.DurationVar(&opts.duration, "duration", time.Second, "length of one turn")
+	flag.StringVar(&studyNames, "study", studyNames, "studies to run, separated by commas")
+	flag.StringVar(&workloadNames, "workload", workloadNames, "workloads of the cpu and features studies, separated by commas")
+	flag.IntVar(&opts.rounds, "rounds", 11, "turns that each proxy takes")
+	flag.DurationVar(&opts.duration, "duration", 250*time.Millisecond, "length of one turn")
 	flag.IntVar(&opts.connections, "connections", 50, "client connections")
 	flag.IntVar(&opts.keys, "keys", 1_000_000, "keys in the largest reshard")
 	flag.IntVar(&opts.minRate, "min-rate", 0, "hot_keys.min_rate, if not cacheproxy's default")
-	flag.StringVar(&opts.binary, "binary", "", "a cacheproxy binary to measure, instead of building one")
+	flag.StringVar(&opts.chart, "chart", "", "an SVG file to draw the cpu study in")
+	absolute := func(path *string) func(string) error {
+		return func(given string) (err error) {
+			*path, err = filepath.Abs(given)
+			return err
+		}
+	}
+	flag.Func("binary", "a cacheproxy to measure, instead of building one", absolute(&opts.binary))
+	flag.Func("baseline", "another cacheproxy to compare with", absolute(&opts.baseline))
+	flag.Func("predixy", "a Predixy to compare with", absolute(&opts.predixy))
+	flag.Func("memcached-proxy", "a memcached built with its proxy, to compare with", absolute(&opts.memcachedProxy))
 	flag.Parse()
 
 	if flag.NArg() > 0 {
@@ -114,16 +135,11 @@ func parseFlags() (opts options, err error) {
 	if opts.keys < 100 {
 		return opts, errors.New("-keys must be at least 100")
 	}
-	if opts.binary != "" {
-		if opts.binary, err = filepath.Abs(opts.binary); err != nil {
-			return opts, err
-		}
-	}
-	if opts.protocols, err = choose(dialects, protocolNames); err != nil {
-		return opts, err
-	}
-	opts.workloads, err = choose(workloads, workloadNames)
-	return opts, err
+	var errs [3]error
+	opts.protocols, errs[0] = choose(dialects, protocolNames)
+	opts.studies, errs[1] = choose(studies, studyNames)
+	opts.workloads, errs[2] = choose(workloads, workloadNames)
+	return opts, errors.Join(errs[:]...)
 }
 
 func names[T fmt.Stringer](all []T) string {

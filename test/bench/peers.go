@@ -6,70 +6,54 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"os"
-	"path/filepath"
 	"strings"
 
 	"github.com/cacheproxy/cacheproxy/internal/localserver"
 )
 
 // A peer is a proxy under test. configure writes its files and says how to run
-// it, listening on loopback only.
+// it, on one thread and listening on loopback only.
 type peer struct {
 	name      string
-	configure func(l *lab, listen, admin string) (localserver.Spec, error)
+	configure func(*lab, site) (localserver.Spec, error)
+	manners   manners
 }
-
-const nearCache = "near_cache: {ttl: 1s}"
 
 var (
-	cacheproxy = peer{"cacheproxy", func(l *lab, listen, admin string) (localserver.Spec, error) {
-		return configureCacheproxy(l, listen, admin, l.hotKeys())
-	}}
-	withNearCache = peer{"near cache", func(l *lab, listen, admin string) (localserver.Spec, error) {
-		return configureCacheproxy(l, listen, admin, l.hotKeys(), nearCache)
-	}}
-	withoutSampling = peer{"no sampling", func(l *lab, listen, admin string) (localserver.Spec, error) {
-		return configureCacheproxy(l, listen, admin, "hot_keys: {mode: off}")
-	}}
-	twemproxy = peer{"twemproxy", configureTwemproxy}
-
-	// peers starts with the one that the others are compared with.
-	peers = []peer{cacheproxy, withoutSampling, twemproxy}
+	cacheproxy     = ours{}.named("cacheproxy")
+	baseline       = ours{baseline: true}.named("baseline")
+	twemproxy      = peer{name: "twemproxy", configure: configureTwemproxy}
+	predixy        = peer{name: "Predixy", configure: configurePredixy}
+	memcachedProxy = peer{name: "memcached proxy", configure: configureMemcachedProxy}
+	direct         = peer{name: "direct"}
 )
 
-// hotKeys sets the mode that a fleet has by default.
-func (o options) hotKeys() string {
-	if o.minRate == 0 {
-		return "hot_keys: {mode: copy}"
+// proxies lists those at hand for the protocol, cacheproxy first.
+func (l *lab) proxies() []peer {
+	peers := []peer{cacheproxy, twemproxy}
+	if l.predixy != "" && l.protocol.name == "redis" {
+		peers = append(peers, predixy)
 	}
-	return fmt.Sprintf("hot_keys: {mode: copy, min_rate: %d}", o.minRate)
+	if l.memcachedProxy != "" && l.protocol.name == "memcached" {
+		peers = append(peers, memcachedProxy)
+	}
+	if l.baseline != "" {
+		peers = append(peers, baseline)
+	}
+	return peers
 }
 
-func configureCacheproxy(l *lab, listen, admin string, settings ...string) (localserver.Spec, error) {
-	routing := fmt.Sprintf("pools:\n  main:\n    protocol: %s\n    timeout: 5s\n    %s\n    servers:\n",
-		l.protocol.name, strings.Join(settings, "\n    "))
-	// Names keep placement the same from run to run, whatever the ports.
-	for i, backend := range l.backends {
-		routing += fmt.Sprintf("      - {name: s%d, address: %q}\n", i, backend)
+// each formats every backend, given its number, address, host and port.
+func (s site) each(format string) string {
+	var all strings.Builder
+	for i, addr := range s.backends {
+		host, port, _ := net.SplitHostPort(addr)
+		fmt.Fprintf(&all, format, i, addr, host, port)
 	}
-	process := fmt.Sprintf(`admin: %s
-threads: 1
-routing_file: routing.yaml
-listeners:
-  - {protocol: %s, address: %q, pool: main}
-`, admin, l.protocol.name, listen)
-
-	_, routingErr := l.writeFile("routing.yaml", routing)
-	path, err := l.writeFile("cacheproxy.yaml", process)
-	return localserver.Spec{
-		Program: l.binary,
-		Args:    []string{"serve", "--config", path},
-		Ready:   localserver.ServesOK("http://" + admin + "/readyz"),
-	}, errors.Join(routingErr, err)
+	return all.String()
 }
 
-func configureTwemproxy(l *lab, listen, admin string) (localserver.Spec, error) {
+func configureTwemproxy(l *lab, at site) (localserver.Spec, error) {
 	program, err := localserver.Find("nutcracker")
 	if err != nil {
 		// Debian puts it where only root's PATH looks.
@@ -77,31 +61,54 @@ func configureTwemproxy(l *lab, listen, admin string) (localserver.Spec, error) 
 			return localserver.Spec{}, errors.New("twemproxy is missing; install it with: apt-get install nutcracker")
 		}
 	}
-	config := fmt.Sprintf(`main:
+	path, err := at.writeFile("nutcracker.yml", fmt.Sprintf(`main:
   listen: %s
   redis: %t
   hash: fnv1a_64
   distribution: ketama
   timeout: 5000
   servers:
-`, listen, l.protocol.name == "redis")
-	for i, backend := range l.backends {
-		config += fmt.Sprintf("    - %s:1 s%d\n", backend, i)
-	}
-	path, err := l.writeFile("nutcracker.yml", config)
-	host, port, _ := net.SplitHostPort(admin)
+%s`, at.listen, l.protocol.name == "redis", at.each("    - %[2]s:1 s%[1]d\n")))
+	host, port, _ := net.SplitHostPort(at.admin)
 	return localserver.Spec{
 		Program: program,
 		Args:    []string{"--conf-file", path, "--stats-addr", host, "--stats-port", port},
-		Addr:    listen,
+		Addr:    at.listen,
 	}, err
 }
 
-// writeFile replaces the file at once, since a running proxy may be watching it.
-func (l *lab) writeFile(name, content string) (path string, err error) {
-	path = filepath.Join(l.dir, name)
-	if err := os.WriteFile(path+".new", []byte(content), 0o600); err != nil {
-		return "", err
-	}
-	return path, os.Rename(path+".new", path)
+func configurePredixy(l *lab, at site) (localserver.Spec, error) {
+	path, err := at.writeFile("predixy.conf", fmt.Sprintf(`Bind %s
+WorkerThreads 1
+LogInfoSample 0
+LogNoticeSample 0
+StandaloneServerPool {
+  Hash crc16
+  Distribution modula
+  RefreshMethod fixed
+  ServerTimeout 5
+%s}
+`, at.listen, at.each("  Group s%[1]d {\n    + %[2]s\n  }\n")))
+	return localserver.Spec{Program: l.predixy, Args: []string{path}, Addr: at.listen}, err
+}
+
+func configureMemcachedProxy(l *lab, at site) (localserver.Spec, error) {
+	path, err := at.writeFile("proxy.lua", fmt.Sprintf(`function mcp_config_pools()
+  mcp.backend_read_timeout(5)
+  return mcp.pool({
+%s  })
+end
+
+function mcp_config_routes(pool)
+  local route = mcp.funcgen_new()
+  local handle = route:new_handle(pool)
+  route:ready({f = function(context)
+    return function(request) return context:enqueue_and_wait(request, handle) end
+  end})
+  mcp.attach(mcp.CMD_ANY_STORAGE, route)
+end
+`, at.each("    mcp.backend('s%[1]d', '%[3]s', %[4]s),\n")))
+	spec := localserver.Memcached(at.listen, "-c", fmt.Sprint(idleClients*3/2), "-o", "proxy_config="+path)
+	spec.Program = l.memcachedProxy
+	return spec, err
 }

@@ -4,16 +4,11 @@ package main
 
 import (
 	"bufio"
-	"context"
-	"encoding/json"
 	"fmt"
 	"math/rand/v2"
 	"net"
-	"net/http"
 	"slices"
 	"time"
-
-	"github.com/cacheproxy/cacheproxy/internal/localserver"
 )
 
 const (
@@ -25,14 +20,9 @@ const (
 	reshardRow = "%-10s %9v %9v %8s %9s %11s %11s %12s %12s\n"
 )
 
-// reshard stands in the list of workloads, though it measures other things.
-var reshard = workload{name: "reshard"}
+var movingKeys = ours{pool: "reshard: move"}.named("cacheproxy")
 
-var movingKeys = peer{"cacheproxy", func(l *lab, listen, admin string) (localserver.Spec, error) {
-	return configureCacheproxy(l, listen, admin, l.hotKeys(), "reshard: move")
-}}
-
-func printReshardMethod(opts options) {
+func printReshardHeading(opts options) {
 	fmt.Printf("\nReshard: from %d backends to %d; values of %d bytes; one proxy, which also sweeps.\n",
 		reshardServers, reshardServers+1, reshardValueSize)
 	fmt.Printf("%d connections read (%d%%) and write random keys without pause, and check every reply.\n", opts.connections, readPercent)
@@ -52,11 +42,11 @@ func (l *lab) compareReshards() error {
 
 func (l *lab) measureReshard(keys int) error {
 	defer l.closeFrom(len(l.cleanups))
-	l.backends = nil
-	if err := l.startBackends(reshardServers); err != nil {
+	backends, err := l.startBackends(reshardServers + 1)
+	if err != nil {
 		return err
 	}
-	proxy, err := l.launch(movingKeys, l.connections)
+	proxy, err := l.launch(movingKeys, backends[:reshardServers], l.connections)
 	if err != nil {
 		return err
 	}
@@ -72,7 +62,7 @@ func (l *lab) measureReshard(keys int) error {
 		}
 	}
 	start := time.Now()
-	rest, err := proxy.watch(mix, func() (bool, error) { return time.Since(start) >= l.duration, nil })
+	rest, err := proxy.watch(mix, func() (bool, error) { return time.Since(start) >= time.Second, nil })
 	if err != nil {
 		return err
 	}
@@ -81,10 +71,8 @@ func (l *lab) measureReshard(keys int) error {
 	if err != nil {
 		return err
 	}
-	if err := l.startBackends(1); err != nil {
-		return err
-	}
-	if _, err := movingKeys.configure(l, proxy.listen, proxy.admin); err != nil {
+	proxy.backends = backends
+	if _, err := movingKeys.configure(l, proxy.site); err != nil {
 		return err
 	}
 	start = time.Now()
@@ -97,7 +85,7 @@ func (l *lab) measureReshard(keys int) error {
 	}
 	seconds := time.Since(start).Seconds()
 
-	moved, err := l.countKeys(l.backends[reshardServers])
+	moved, err := l.countKeys(backends[reshardServers])
 	if err != nil {
 		return err
 	}
@@ -138,47 +126,29 @@ func (s subject) watch(load source, over func() (bool, error)) (sample, error) {
 		if err != nil {
 			return sample{}, err
 		}
-		rss, err := residentBytes(s.pid)
+		used, err := usageOf(s.pid)
 		if err != nil {
 			return sample{}, err
 		}
-		latencies, highest = append(latencies, some...), max(highest, rss)
+		latencies, highest = append(latencies, some...), max(highest, used.resident)
 		if done, err = over(); err != nil {
 			return sample{}, err
 		}
 	}
 	slices.Sort(latencies)
-	return sample{p99: microseconds(latencies[len(latencies)*99/100]), rss: float64(highest) / (1 << 20)}, nil
+	return sample{p99: microseconds(latencies[len(latencies)*99/100]), rss: mebibytes(highest)}, nil
 }
 
 // settledRevision is 0 while a change is under way.
 func (s subject) settledRevision() (int64, error) {
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
-	defer cancel()
-	request, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://"+s.admin+"/v1/status", nil)
-	if err != nil {
-		return 0, err
-	}
-	response, err := http.DefaultClient.Do(request)
-	if err != nil {
-		return 0, err
-	}
-	defer response.Body.Close()
-	var status struct {
-		Revision int64  `json:"routing_revision"`
-		Settled  bool   `json:"settled"`
-		Error    string `json:"routing_error"`
-	}
-	if err := json.NewDecoder(response.Body).Decode(&status); err != nil {
-		return 0, err
-	}
+	status, err := fetch[adminReply](s.site, "/v1/status")
 	if status.Error != "" {
 		return 0, fmt.Errorf("the edit was rejected: %s", status.Error)
 	}
 	if !status.Settled {
-		return 0, nil
+		return 0, err
 	}
-	return status.Revision, nil
+	return status.Revision, err
 }
 
 // countKeys asks a backend how many keys it holds.

@@ -49,25 +49,29 @@ func vacateCPU() (int, error) {
 	return cpu - 1, nil
 }
 
-// cpuTime returns the user and system time of all a process's threads, living or
-// ended. It is the scheduler's own count in nanoseconds, where /proc/PID/stat has
-// only ticks.
-func cpuTime(pid int) (time.Duration, error) {
+// usage is what a process has cost so far.
+type usage struct {
+	// cpu is the user and system time of all its threads, living or ended. It is the
+	// scheduler's own count in nanoseconds, where /proc/PID/stat has only ticks.
+	cpu      time.Duration
+	resident int // bytes
+}
+
+func usageOf(pid int) (usage, error) {
+	if pid == 0 {
+		return usage{}, nil
+	}
 	const schedulerClock = 2
 	var used unix.Timespec
 	// The clock's id is made as clock_getcpuclockid(3) makes it.
 	if err := unix.ClockGettime(^int32(pid)<<3|schedulerClock, &used); err != nil {
-		return 0, fmt.Errorf("reading the CPU time of process %d: %w", pid, err)
+		return usage{}, fmt.Errorf("reading the CPU time of process %d: %w", pid, err)
 	}
-	return time.Duration(used.Nano()), nil
-}
-
-func residentBytes(pid int) (int, error) {
 	statm, err := os.ReadFile(fmt.Sprintf("/proc/%d/statm", pid))
 	if err != nil {
-		return 0, err
+		return usage{}, err
 	}
 	var mapped, resident int
 	_, err = fmt.Sscan(string(statm), &mapped, &resident)
-	return resident * os.Getpagesize(), err
+	return usage{time.Duration(used.Nano()), resident * os.Getpagesize()}, err
 }

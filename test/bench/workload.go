@@ -19,16 +19,18 @@ type workload struct {
 	keysPerRead int
 	valueSize   int
 	keys        int
+	connections int // 0 for -connections
+	hotPercent  int // of reads that start with key 0, which the mix never writes
 }
 
-var workloads = []workload{
-	{name: "plain", pipeline: 1, keysPerRead: 1, valueSize: 100, keys: 10_000},
-	{name: "pipeline16", pipeline: 16, keysPerRead: 1, valueSize: 100, keys: 10_000},
-	{name: "get20", pipeline: 1, keysPerRead: 20, valueSize: 100, keys: 10_000},
-	{name: "16KiB", pipeline: 1, keysPerRead: 1, valueSize: 16 << 10, keys: 1000},
-	balance,
-	reshard,
-}
+var (
+	plain       = workload{name: "plain", pipeline: 1, keysPerRead: 1, valueSize: 100, keys: 10_000}
+	pipeline16  = workload{name: "pipeline16", pipeline: 16, keysPerRead: 1, valueSize: 100, keys: 10_000}
+	get20       = workload{name: "get20", pipeline: 1, keysPerRead: 20, valueSize: 100, keys: 10_000}
+	largeValues = workload{name: "16KiB", pipeline: 1, keysPerRead: 1, valueSize: 16 << 10, keys: 1000}
+
+	workloads = []workload{plain, pipeline16, get20, largeValues}
+)
 
 func (w workload) String() string { return w.name }
 
@@ -107,8 +109,10 @@ func newScript(d dialect, w workload) *script {
 	return s
 }
 
+func keyName(number int) string { return fmt.Sprintf("key:%08d", number) }
+
 func item(number, valueSize int) (key, value string) {
-	key = fmt.Sprintf("key:%08d", number)
+	key = keyName(number)
 	return key, strings.Repeat(key, valueSize/len(key)+1)[:valueSize]
 }
 
@@ -141,8 +145,11 @@ func (s *script) mix(seed uint64) source {
 		for range s.pipeline {
 			key := random.IntN(s.keys)
 			if random.IntN(100) >= readPercent {
-				b.add(s.writes[key])
+				b.add(s.writes[max(key, 1)])
 				continue
+			}
+			if random.IntN(100) < s.hotPercent {
+				key = 0
 			}
 			b.add(s.readHead)
 			for range s.keysPerRead {

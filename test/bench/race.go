@@ -1,0 +1,111 @@
+//go:build linux
+
+package main
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"time"
+)
+
+const (
+	warmUp = 200 * time.Millisecond
+
+	// populateLimit is far more than writing every key takes.
+	populateLimit = time.Minute
+)
+
+// A runner is a proxy with its load, and what each of its turns measured.
+type runner struct {
+	subject
+	name    string
+	script  *script
+	samples []sample
+}
+
+// A sample is what one turn measured.
+type sample struct {
+	throughput float64 // requests a second
+	p50, p99   float64 // µs from a batch's start to its last reply byte
+	cpu        float64 // µs of the proxy's CPU a request
+	rss        float64 // MiB at the end of the turn
+}
+
+// prepare starts a peer and warms it up. Each peer places keys in its own way,
+// so each writes them all.
+func (l *lab) prepare(p peer, backends []string, work workload) (*runner, error) {
+	s, err := l.launch(p, backends, cmp.Or(work.connections, l.connections))
+	r := &runner{subject: s, name: p.name, script: newScript(l.protocol, work)}
+	if err == nil {
+		_, err = s.load.run(r.script.populate(), populateLimit)
+	}
+	if err == nil {
+		_, err = s.load.run(r.script.mix(0), warmUp)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", p.name, err)
+	}
+	return r, nil
+}
+
+// prepareAll puts the peers before the same fresh backends.
+func (l *lab) prepareAll(peers []peer, work workload) ([]*runner, error) {
+	backends, err := l.startBackends(backendCount)
+	runners := make([]*runner, len(peers))
+	for i := 0; i < len(peers) && err == nil; i++ {
+		runners[i], err = l.prepare(peers[i], backends, work)
+	}
+	return runners, err
+}
+
+// race gives each runner a turn in every round. rate is in batches a second, or 0
+// for as many as are answered.
+func (l *lab) race(runners []*runner, rate float64) error {
+	for _, r := range runners {
+		r.samples = nil
+	}
+	for round := range l.rounds {
+		for turn := range runners {
+			r := runners[(round+turn)%len(runners)] // none always goes first
+			if err := r.takeTurn(uint64(round), rate, l.duration); err != nil {
+				return fmt.Errorf("%s: %w", r.name, err)
+			}
+		}
+	}
+	return nil
+}
+
+func (r *runner) takeTurn(seed uint64, rate float64, duration time.Duration) error {
+	before, err := usageOf(r.pid)
+	if err != nil {
+		return err
+	}
+	start := time.Now()
+	var latencies []time.Duration
+	if rate == 0 {
+		latencies, err = r.load.run(r.script.mix(seed), duration)
+	} else {
+		latencies, err = r.load.runAtRate(r.script.mix(seed), rate, duration)
+	}
+	if err != nil {
+		return err
+	}
+	elapsed := time.Since(start)
+	after, err := usageOf(r.pid)
+
+	slices.Sort(latencies)
+	requests := float64(len(latencies) * r.script.pipeline)
+	r.samples = append(r.samples, sample{
+		throughput: requests / elapsed.Seconds(),
+		p50:        microseconds(latencies[len(latencies)/2]),
+		p99:        microseconds(latencies[len(latencies)*99/100]),
+		cpu:        microseconds(after.cpu-before.cpu) / requests,
+		rss:        mebibytes(after.resident),
+	})
+	return err
+}
+
+func microseconds(d time.Duration) float64 { return float64(d) / float64(time.Microsecond) }
+
+func mebibytes(bytes int) float64 { return float64(bytes) / (1 << 20) }
