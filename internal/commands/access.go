@@ -42,7 +42,7 @@ func (a *access) handle(c *Client, req *protocol.Request) Outcome {
 	}
 	var refusal string
 	switch name := req.Command.Name; {
-	case name == "auth" && !req.Rejected:
+	case name == "auth" && !req.Rejected && !c.onlyListens():
 		if refusal = a.auth(c, req.Args[1:]); refusal == "" {
 			return c.ok()
 		}

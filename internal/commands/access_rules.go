@@ -80,7 +80,7 @@ func (a *access) objection(req *protocol.Request, inTransaction bool) string {
 		r.scope == trackedKeys && !a.mayTrack(args[1:]):
 		return keyForbidden
 	case r.scope == oneChannel && !a.ownsChannel(args[0]),
-		r.scope == namedChannels && !every(args, a.mayListen),
+		r.scope == namedChannels && !every(args, a.ownsChannel),
 		r.scope == channelPatterns && !every(args, a.ownsPattern):
 		return channelForbidden
 	}
@@ -100,11 +100,6 @@ func every(words [][]byte, allowed func([]byte) bool) bool {
 // __keyevent@0__:set, tell of every key and so belong to no confined user.
 func (a *access) ownsChannel(channel []byte) bool {
 	return a.mayTouch(channel) && !bytes.HasPrefix(channel, []byte("__"))
-}
-
-// mayListen adds the channel that carries only what was redirected to this client.
-func (a *access) mayListen(channel []byte) bool {
-	return a.ownsChannel(channel) || string(channel) == "__redis__:invalidate"
 }
 
 // ownsPattern goes by the text before the first wildcard, which every match

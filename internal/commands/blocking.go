@@ -51,12 +51,15 @@ func (b *blocking) handle(c *Client, req *protocol.Request) Outcome {
 	})
 }
 
+// Blocked reports whether the client waits in a blocking command.
+func (c *Client) Blocked() bool { return c.blocking.command != nil }
+
 func (b *blocking) issue(c *Client) {
 	if b.gone {
 		return
 	}
 	req, blocks := b.command.request(c.Env().Now(), c.Leaving())
-	a := &attempt{client: c, blocks: blocks}
+	a := &attempt{client: c, blocks: blocks, unwanted: c.Leaving() && !b.command.understood}
 	a.ended = func(result stage.Result) {
 		b.attempt = nil
 		cutShort := a.interrupted && timedOut(result) && !c.Leaving() && !b.command.overdue(c.Env().Now())
@@ -113,6 +116,8 @@ type attempt struct {
 	client *Client
 	blocks time.Duration // at most
 	ended  stage.Done
+	// unwanted means that the client is leaving, and the timeout could not be shortened.
+	unwanted bool
 
 	backend *pool.Backend // nil until the stages let the command through
 	shared  stage.Server  // the same server
@@ -142,7 +147,11 @@ func (a *attempt) connect(table *routing.Pool, index int) (*pool.Backend, *pool.
 	backend.Timeout = a.blocks + table.Timeout + serverTick
 	runErrand(backend, askClientID, func(result stage.Result) {
 		a.id = retained(result)
-		a.unblock()
+		if a.unwanted && !a.interrupted {
+			a.interrupt()
+		} else {
+			a.unblock()
+		}
 	})
 	return backend, nil
 }

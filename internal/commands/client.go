@@ -104,6 +104,10 @@ func (c *Client) Intercepts() bool {
 	return false
 }
 
+// Footprint is roughly the bytes of the client's transaction, watched keys and
+// subscriptions. It may change whenever Intercepts may.
+func (c *Client) Footprint() int { return c.transaction.footprint() + c.subscriber.footprint() }
+
 // Reset drops all state, and gives up any server connections.
 func (c *Client) Reset() { c.each(part.reset) }
 

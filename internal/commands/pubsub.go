@@ -28,6 +28,13 @@ type subscriber struct {
 
 func (s *subscriber) intercepts() bool { return s.subscriptions != nil && len(s.topics) > 0 }
 
+func (s *subscriber) footprint() int {
+	if s.subscriptions == nil {
+		return 0
+	}
+	return s.topicBytes + len(s.topics)*bookkeepingBytes
+}
+
 func (s *subscriber) handle(c *Client, req *protocol.Request) Outcome {
 	if req.Command == nil || req.Rejected || c.transaction.open() {
 		return Pass
@@ -41,7 +48,7 @@ func (s *subscriber) handle(c *Client, req *protocol.Request) Outcome {
 			return c.alone(func() { s.of(c).unsubscribe(topicKind(kind), req.Args[1:]) })
 		}
 	}
-	if s.intercepts() && !c.Client().RESP3 {
+	if c.onlyListens() {
 		return c.whileSubscribed(req)
 	}
 	switch name {
@@ -57,8 +64,10 @@ func (s *subscriber) handle(c *Client, req *protocol.Request) Outcome {
 	return Pass
 }
 
-// whileSubscribed serves RESP2's subscribed mode, in which any array could be
-// taken for a message.
+// onlyListens reports RESP2's subscribed mode, in which any array could be taken
+// for a message.
+func (c *Client) onlyListens() bool { return c.subscriber.intercepts() && !c.Client().RESP3 }
+
 func (c *Client) whileSubscribed(req *protocol.Request) Outcome {
 	switch req.Command.Name {
 	case "quit", "reset":

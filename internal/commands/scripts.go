@@ -55,8 +55,6 @@ func (*scripting) handle(c *Client, req *protocol.Request) Outcome {
 // forwardScript is forward, but spreads the scripts that have no keys.
 func (c *Client) forwardScript(req *protocol.Request, via Via) Outcome {
 	switch {
-	case len(req.Keys) > 0 && via == nil:
-		return c.forwardTracked(req)
 	case len(req.Keys) > 0:
 		return c.forward(req, via)
 	case via == nil:

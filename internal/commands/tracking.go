@@ -101,9 +101,6 @@ func (t *tracking) forward(c *Client, req *protocol.Request, via Via) bool {
 	return true
 }
 
-// forwardTracked forwards a request whose reads the client may cache.
-func (c *Client) forwardTracked(req *protocol.Request) Outcome { return c.forward(req, nil) }
-
 // disown follows the reply to reads that no server tracked, so that the client
 // does not keep it.
 func (t *tracking) disown(c *Client, keys [][]byte) {
@@ -200,7 +197,7 @@ func (o *trackingOptions) extend(current *trackingOptions) (refusal string) {
 	case o.broadcast && (o.optIn || o.optOut):
 		return "ERR OPTIN and OPTOUT are not compatible with BCAST"
 	case o.optIn && o.optOut:
-		return "ERR You can't use both OPTIN and OPTOUT"
+		return "ERR You can't specify both OPTIN mode and OPTOUT mode"
 	case current != nil && (o.optIn && current.optOut || o.optOut && current.optIn):
 		return "ERR You can't switch OPTIN/OPTOUT mode" + turnOff
 	}

@@ -52,6 +52,16 @@ func (t *transaction) spoil() { t.spoiled, t.queue = t.begun, nil }
 
 func (t *transaction) intercepts() bool { return t.begun }
 
+func (t *transaction) footprint() (size int) {
+	if t.queue != nil {
+		size = t.size
+	}
+	if t.watch != nil {
+		size += min(t.watch.size, maxWatchedBytes)
+	}
+	return size
+}
+
 func (t *transaction) reset(c *Client) {
 	if t.watch != nil {
 		t.watch.release(c)

@@ -51,7 +51,7 @@ func (t *transaction) exec(c *Client) Outcome {
 	} else if req := shares[0].request(); len(req.Keys) == 0 {
 		outcome = c.forward(req, c.viaAnyServer)
 	} else {
-		outcome = c.forwardTracked(req)
+		outcome = c.forward(req, nil)
 	}
 	if outcome == Done {
 		t.reset(c)
@@ -102,9 +102,14 @@ func (t *transaction) execAlone(c *Client, shares []*share) {
 	queue, watch := t.queue, t.watch
 	*t = transaction{watch: watch}
 	replies := newExecReplies(queue)
+	var untracked [][]byte
+	if c.tracking.wanted(c) {
+		untracked = keysRead(queue)
+	}
 	finish := func(result stage.Result) {
 		t.reset(c)
 		c.finish(result)
+		c.tracking.disown(c, untracked)
 	}
 	runRest := func(rest []*share) {
 		c.runShares(rest, replies, func() {
@@ -122,6 +127,16 @@ func (t *transaction) execAlone(c *Client, shares []*share) {
 			runRest(shares[1:])
 		}
 	})
+}
+
+// keysRead are those whose values a client may cache from the reply to EXEC.
+func keysRead(queue []queuedCommand) (keys [][]byte) {
+	for _, q := range queue {
+		if name := q.command.Name; !q.command.Is(protocol.Write) || name == "eval" || name == "evalsha" || name == "fcall" {
+			keys = append(keys, q.keys...)
+		}
+	}
+	return keys
 }
 
 // runShares runs transactions side by side. One that fails gives its error as
@@ -195,8 +210,7 @@ func (c *Client) publishQueued(queue []queuedCommand, replies execReplies, done 
 			continue
 		}
 		pending++
-		route := c.Locate(argsOf(q.wire)[1])
-		c.Env().Server(route.Pool, route.Owner).Send(c.Client(), q.wire, protocol.Single, func(result stage.Result) {
+		c.publish(argsOf(q.wire), func(result stage.Result) {
 			replies.record(c, piece{queuedCommand: q, index: index}, c.replyOf(result))
 			landed()
 		})

@@ -2,6 +2,7 @@ package config
 
 import (
 	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
@@ -34,6 +35,30 @@ func TestFaults(t *testing.T) {
 	} {
 		if _, err := Parse([]byte(sample+extra), "/"); err == nil || !strings.HasPrefix(err.Error(), want) {
 			t.Errorf("got %v, want %s", err, want)
+		}
+	}
+}
+
+func TestAccessFaults(t *testing.T) {
+	const process = "routing_file: r\nlisteners: [{address: 'h:1', pool: p, protocol: %s}]"
+	for settings, want := range map[string]string{
+		"redis, users: []":           "at least one user",
+		"redis, users: ":             "users: a value is required",
+		"redis, tls: ":               "tls: a value is required",
+		"redis, tls: {cert_file: c}": "key_file: a value is required",
+		"redis, tls: {cert_file: c, key_file: k, client_ca_file: ''}": "must name a file",
+		"memcached, users: [{password_env: P}]":                       "only a redis listener",
+		"redis, users: [{name: a}]":                                   "either password_file or password_env",
+		"redis, users: [{password: x}]":                               "unknown key",
+		"redis, users: [{password_env: $P}]":                          "with no $",
+		"redis, users: [{password_env: P}, {password_env: Q}]":        "duplicate user",
+		"redis, users: [{password_env: P, key_prefixes: []}]":         "at least one prefix",
+		"redis, users: [{password_env: P, key_prefixes: }]":           "a value is required",
+		"redis, users: [{password_env: P, key_prefixes: ['a:*']}]":    "no * at its end",
+		"redis, users: [{password_env: P, read_only: maybe}]":         "not true or false",
+	} {
+		if _, err := Parse(fmt.Appendf(nil, process, settings), "/"); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%s: got %v, want %s", settings, err, want)
 		}
 	}
 }

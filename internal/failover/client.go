@@ -58,6 +58,13 @@ func (c *client) do(ctx context.Context, timeout time.Duration, work func(dialec
 	return err
 }
 
+// isFull reports that a server had no room for a connection that logs in or
+// picks a database, and so said it before ping could.
+func isFull(err error) bool {
+	refusal, ok := errors.AsType[*pool.Refusal](err)
+	return ok && strings.HasPrefix(refusal.Reply, "ERR max number of clients")
+}
+
 func (c *client) close() {
 	if c.conn != nil {
 		reset(c.conn)

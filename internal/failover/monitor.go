@@ -97,7 +97,7 @@ func (m *monitor) probe(ctx context.Context, server *client, health *Health) {
 	}
 	switch {
 	case ctx.Err() != nil:
-	case err == nil:
+	case err == nil, isFull(err):
 		health.Passed(time.Now())
 	default:
 		health.Failed(began, time.Now(), timeout)

@@ -10,6 +10,9 @@ import (
 	"github.com/cenkalti/backoff/v5"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/cacheproxy/cacheproxy/internal/config"
 	"github.com/cacheproxy/cacheproxy/internal/credentials"
@@ -146,6 +149,7 @@ func (e *Etcd) clientSettings() (settings clientv3.Config, err error) {
 		Username:    e.config.Username,
 		DialTimeout: e.timeout(),
 		Logger:      zap.NewNop(), // every failure comes back as an error
+		DialOptions: []grpc.DialOption{grpc.WithChainUnaryInterceptor(explainTimeout)},
 	}
 	if e.config.PasswordFile != "" {
 		password, err := credentials.Secret{PasswordFile: e.config.PasswordFile}.Open()
@@ -155,10 +159,23 @@ func (e *Etcd) clientSettings() (settings clientv3.Config, err error) {
 		settings.Password = password.Current().Reveal()
 	}
 	if e.config.TLS != nil {
-		// The client takes the host from each endpoint.
 		if settings.TLS, err = e.config.TLS.Config(""); err != nil {
 			return settings, fmt.Errorf("etcd tls: %w", err)
 		}
+		// gRPC ignores a tls.Config's name, and verifies each endpoint's host unless told this.
+		if name := e.config.TLS.ServerName; name != "" {
+			settings.DialOptions = append(settings.DialOptions, grpc.WithAuthority(name))
+		}
 	}
 	return settings, nil
+}
+
+// explainTimeout keeps gRPC's reason for having no connection, such as a bad
+// certificate, which etcd's client would reduce to "context deadline exceeded".
+func explainTimeout(ctx context.Context, method string, req, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
+	err := invoke(ctx, method, req, reply, conn, options...)
+	if failure := status.Convert(err); failure.Code() == codes.DeadlineExceeded && ctx.Err() != nil && failure.Message() != ctx.Err().Error() {
+		return fmt.Errorf("%w: %s", ctx.Err(), failure.Message())
+	}
+	return err
 }

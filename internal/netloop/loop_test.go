@@ -2,9 +2,12 @@ package netloop
 
 import (
 	"bytes"
+	"crypto/tls"
+	"crypto/x509"
 	"io"
 	"math/rand/v2"
 	"net"
+	"net/http/httptest"
 	"slices"
 	"testing"
 	"time"
@@ -47,7 +50,37 @@ func (e *lineEcho) Sent(int)         { e.conn.Resume() }
 func (e *lineEcho) InputEnded()      { e.conn.Finish() }
 func (e *lineEcho) Closed(err error) { e.closed <- err }
 
-func dialEcho(t *testing.T) (*net.TCPConn, *lineEcho) {
+type halfCloser interface {
+	net.Conn
+	CloseWrite() error
+}
+
+// withEcho runs a test over a plain connection and over each version of TLS.
+func withEcho(t *testing.T, test func(*testing.T, halfCloser, *lineEcho)) {
+	for name, version := range map[string]uint16{"plain": 0, "TLS 1.2": tls.VersionTLS12, "TLS 1.3": tls.VersionTLS13} {
+		t.Run(name, func(t *testing.T) {
+			client, echo := dialEcho(t, version)
+			test(t, client, echo)
+		})
+	}
+}
+
+func secureBoth(t *testing.T, client, accepted net.Conn, version uint16) (halfCloser, net.Conn) {
+	t.Helper()
+	lender := httptest.NewTLSServer(nil) // of a certificate
+	lender.Close()
+	roots := x509.NewCertPool()
+	roots.AddCert(lender.Certificate())
+	secure := tls.Client(client, &tls.Config{RootCAs: roots, ServerName: "example.com", MinVersion: version, MaxVersion: version})
+	go func() { _ = secure.HandshakeContext(t.Context()) }() // a failure shows on both sides
+	accepted, err := Secure(t.Context(), accepted, tls.Server, lender.TLS)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return secure, accepted
+}
+
+func dialEcho(t *testing.T, tlsVersion uint16) (halfCloser, *lineEcho) {
 	t.Helper()
 	loop := startLoop(t)
 	listener, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
@@ -55,7 +88,8 @@ func dialEcho(t *testing.T) (*net.TCPConn, *lineEcho) {
 		t.Fatal(err)
 	}
 	defer func() { _ = listener.Close() }()
-	client, err := net.DialTCP("tcp", nil, net.TCPAddrFromAddrPort(listener.Addr().(*net.TCPAddr).AddrPort()))
+	var client halfCloser
+	client, err = net.DialTCP("tcp", nil, net.TCPAddrFromAddrPort(listener.Addr().(*net.TCPAddr).AddrPort()))
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -64,6 +98,9 @@ func dialEcho(t *testing.T) (*net.TCPConn, *lineEcho) {
 	accepted, err := listener.Accept()
 	if err != nil {
 		t.Fatal(err)
+	}
+	if tlsVersion != 0 {
+		client, accepted = secureBoth(t, client, accepted, tlsVersion)
 	}
 	socket, err := Detach(accepted)
 	if err != nil {
@@ -77,8 +114,9 @@ func dialEcho(t *testing.T) (*net.TCPConn, *lineEcho) {
 	return client, echo
 }
 
-func TestEveryByteSurvivesPausesAndAHalfClose(t *testing.T) {
-	client, echo := dialEcho(t)
+func TestEveryByteSurvivesPausesAndAHalfClose(t *testing.T) { withEcho(t, echoEveryByte) }
+
+func echoEveryByte(t *testing.T, client halfCloser, echo *lineEcho) {
 	random := rand.New(rand.NewPCG(5, 6))
 	var sent []byte
 	for i := range 200 {
@@ -97,8 +135,9 @@ func TestEveryByteSurvivesPausesAndAHalfClose(t *testing.T) {
 	}
 }
 
-func TestFinishDeliversOutputDespiteUnreadInput(t *testing.T) {
-	client, echo := dialEcho(t)
+func TestFinishDeliversOutputDespiteUnreadInput(t *testing.T) { withEcho(t, quitEarly) }
+
+func quitEarly(t *testing.T, client halfCloser, echo *lineEcho) {
 	if _, err := client.Write(append([]byte("quit\n"), make([]byte, 1<<20)...)); err != nil {
 		t.Fatal(err)
 	}

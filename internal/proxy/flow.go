@@ -15,8 +15,6 @@ const (
 	// maxQueued bounds the requests that wait their turn behind a slow one.
 	maxQueued = 4096
 
-	suspendedReadAhead = 64 << 10
-
 	// overdraft is the multiple of limits.client_buffer at which replies that
 	// were already asked for are dropped too.
 	overdraft = 3
@@ -71,8 +69,8 @@ func (s *session) stall() {
 	if s.flow.stalledAt == 0 {
 		s.flow.stalledAt = s.worker.loop.Now()
 	}
-	// A command may wait for ever, so read on a little, to notice the client leave.
-	if !s.flow.suspended || s.conn.Unread() > suspendedReadAhead {
+	// A blocked command may wait for ever, and only reading on shows the client leave.
+	if !s.flow.suspended || !s.commands.Blocked() || s.conn.Unread() > s.flow.budget {
 		s.conn.Pause()
 	}
 	s.watchForStall()

@@ -94,6 +94,7 @@ func (w *worker) recyclePart(p *part) {
 // memoryWatch holds a worker to its part of limits.process_buffer.
 type memoryWatch struct {
 	reported int
+	kept     int // by the sessions' commands, outside the arena
 	trim     netloop.Timer
 }
 
@@ -102,7 +103,7 @@ func (w *worker) watchMemory() {
 	if !w.memory.trim.IsSet() && arena.Spare() > 0 {
 		w.loop.Schedule(&w.memory.trim, w.loop.Now()+trimInterval)
 	}
-	change := arena.InUse() - w.memory.reported
+	change := arena.InUse() + w.memory.kept - w.memory.reported
 	if -bufferReportStep < change && change < bufferReportStep {
 		return
 	}
@@ -115,7 +116,7 @@ func (w *worker) watchMemory() {
 // shed closes the clients that hold the most, until this worker's clients are
 // back within three quarters of its share. The rest is for backend queues.
 func (w *worker) shed() {
-	footprint := func(s *session) int { return s.replyBytes() + s.conn.Unread() }
+	footprint := func(s *session) int { return s.replyBytes() + s.conn.Unread() + s.kept }
 	excess := -w.limits.ProcessBuffer / len(w.proxy.workers) * 3 / 4
 	for s := range w.sessions {
 		if !s.dropped {

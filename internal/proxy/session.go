@@ -37,6 +37,7 @@ type session struct {
 	commands    *commands.Client // nil until a special command comes
 	intercepted bool             // commands sees plain requests too
 	via         commands.Via     // for the request being forwarded
+	kept        int              // bytes that commands holds
 
 	head, tail *request // not yet delivered, in the order asked
 	queued     int
@@ -190,6 +191,7 @@ func (s *session) Closed(error) {
 	s.discardReplies()
 	if s.commands != nil {
 		s.commands.Reset()
+		s.noteCommandState()
 	}
 	s.worker.loop.Cancel(&s.timer)
 	delete(s.worker.sessions, s)

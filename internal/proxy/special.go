@@ -28,11 +28,18 @@ func (s *session) offer(req *protocol.Request) commands.Outcome {
 		s.commands = commands.NewClient(s, s.worker.proxy.shared)
 	}
 	outcome := s.commands.Handle(req)
-	s.intercepted = s.commands.Intercepts()
+	s.noteCommandState()
 	if outcome == commands.Wait && !s.flow.blocked {
 		s.flow.blocked, s.flow.awaitsIdle = true, true
 	}
 	return outcome
+}
+
+func (s *session) noteCommandState() {
+	s.intercepted = s.commands.Intercepts()
+	kept := s.commands.Footprint()
+	s.worker.memory.kept += kept - s.kept
+	s.kept = kept
 }
 
 func (s *session) Listener() *config.Listener { return s.listener }
@@ -83,11 +90,15 @@ func (s *session) Push(message []byte) {
 	if s.ending {
 		return
 	}
-	if s.replyBytes() >= s.flow.budget || s.queued >= 2*maxQueued {
+	if s.replyBytes() >= s.flow.budget {
 		s.drop(closedStalled, "its unread messages are over limits.client_buffer")
 		return
 	}
-	s.answer(message)
+	if s.tail != nil && s.tail.finished {
+		s.tail.hold(message) // so that only their bytes bound the messages behind a slow reply
+	} else {
+		s.answer(message)
+	}
 	s.deliver()
 }
 
@@ -116,7 +127,7 @@ func (s *session) Leaving() bool { return s.flow.inputEnded || s.dropped || s.wo
 
 func (s *session) Resume() {
 	s.flow.suspended = false
-	s.intercepted = s.commands.Intercepts()
+	s.noteCommandState()
 	s.deliver()
 }
 

@@ -46,6 +46,9 @@ func TestDiffFindsSourcesAndDestinations(t *testing.T) {
 		{"main a@1; second a@1", "main a@1 b@2; second a@1 b@2", "h:1> >h:2"},
 		{"main a@1; second a@1", "main a@1 b@2; second a@1", "two destinations"},
 		{"main a@1; second b@2", "main c@3; second c@3", "keys of the same name"},
+		{"main a@1", "main a@1 | database: 2", "h:1> >h:1"},
+		{"main a@1", "main a@1 | tls: {}, auth: {password_env: P}", ""},
+		{"main a@1; second a@1 | database: 1", "main a@1 b@2; second a@1 | database: 1", "h:1> >h:2"},
 		{"main a@1", "main a@2 b@1", "make these two edits"},
 	} {
 		change, err := Diff(sketch(t, test.from), sketch(t, test.to), []string{"main", "second"}, ReshardMove)

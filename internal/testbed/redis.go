@@ -9,7 +9,7 @@ import (
 	"github.com/tidwall/redcon"
 )
 
-// A RedisConn is a Conn that also speaks RESP2. It shares no code with the
+// A RedisConn is a Conn that also speaks RESP. It shares no code with the
 // proxy's own parser, so a fault there cannot hide itself.
 type RedisConn struct{ *Conn }
 
@@ -28,9 +28,9 @@ func Command(args ...string) string {
 	return string(data)
 }
 
-// A Reply is a parsed RESP2 value.
+// A Reply is a parsed value. A RESP3 map has its keys and values in turn.
 type Reply struct {
-	Type  byte // one of + - : $ *
+	Type  byte // one of + - : $ * and RESP3's _ , # = % ~ >
 	Text  string
 	Items []Reply
 	Null  bool
@@ -39,14 +39,17 @@ type Reply struct {
 // IsError reports whether the reply is an error.
 func (r Reply) IsError() bool { return r.Type == '-' }
 
-// String gives forms such as OK, 3, (nil), (error) ERR no and [a (nil) b].
+// String gives forms such as OK, 3, (nil), (error) ERR no, [a (nil) b] and,
+// for a push, >[a b].
 func (r Reply) String() string {
 	switch {
 	case r.Null:
 		return "(nil)"
 	case r.IsError():
 		return "(error) " + r.Text
-	case r.Type == '*':
+	case r.Type == '>':
+		return ">" + fmt.Sprint(r.Items)
+	case r.Items != nil:
 		return fmt.Sprint(r.Items)
 	}
 	return r.Text
@@ -96,11 +99,11 @@ func (c *RedisConn) reply() (Reply, error) {
 	if err != nil {
 		return Reply{}, fmt.Errorf("reading a reply: %w", err)
 	}
-	if strings.IndexAny(line, "+-:$*") != 0 {
-		return Reply{}, fmt.Errorf("not a RESP2 reply: %.300q", line)
+	if strings.IndexAny(line, "+-:$*_,#=%~>") != 0 {
+		return Reply{}, fmt.Errorf("not a RESP reply: %.300q", line)
 	}
-	r := Reply{Type: line[0]}
-	if r.Type != '$' && r.Type != '*' {
+	r := Reply{Type: line[0], Null: line[0] == '_'}
+	if strings.IndexByte("$=*%~>", r.Type) < 0 {
 		r.Text = line[1:]
 		return r, nil
 	}
@@ -109,9 +112,12 @@ func (c *RedisConn) reply() (Reply, error) {
 	case err != nil:
 	case n < 0:
 		r.Null = true
-	case r.Type == '$':
+	case r.Type == '$', r.Type == '=':
 		r.Text, err = c.block(n)
 	default:
+		if r.Type == '%' {
+			n *= 2
+		}
 		r.Items = make([]Reply, n)
 		for i := 0; i < n && err == nil; i++ {
 			r.Items[i], err = c.reply()
