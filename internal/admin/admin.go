@@ -1,5 +1,5 @@
 // Package admin serves a proxy's read-only HTTP endpoints: health, readiness,
-// status, hot keys and metrics.
+// status, hot keys, metrics and the status page.
 package admin
 
 import (
@@ -43,11 +43,13 @@ type Options struct {
 // NewServer returns a server for the caller to run on a listener.
 func NewServer(o Options) *http.Server {
 	errorLog := zap.NewStdLog(o.Log)
+	layouts := &layouts{}
 	registry := prometheus.NewRegistry()
-	registry.MustRegister(o.DataPath, collector{o}, collectors.NewGoCollector(),
+	registry.MustRegister(o.DataPath, collector{o, layouts}, collectors.NewGoCollector(),
 		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 
 	mux := http.NewServeMux()
+	addPage(mux, o, layouts)
 	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{ErrorLog: errorLog, MaxRequestsInFlight: 16}))
 	mux.HandleFunc("GET /v1/status", o.serveStatus)
 	mux.HandleFunc("GET /v1/hotkeys", o.serveHotKeys)

@@ -6,6 +6,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/stats"
 )
 
@@ -18,6 +19,7 @@ var (
 	etcdContactAge  = stats.Gauge("etcd_contact_age_seconds", "Time since etcd last answered; absent with a routing file.")
 	resharding      = stats.Gauge("resharding", "1 while a reshard is under way.")
 	droppedLogLines = stats.Counter("log_lines_dropped_total", "Log lines left out by the rate limit.")
+	keyShare        = stats.Gauge("server_key_share", "The part of its pool's key space that a server owns, from 0 to 1.", "pool", "server")
 
 	hotKeys      = stats.Gauge("hotkeys", "Hot and pinned keys in the plan in force.", "pool")
 	hotKeyCopies = stats.Gauge("hotkey_copies", "Copies of hot keys that are being read.", "pool")
@@ -26,7 +28,10 @@ var (
 )
 
 // collector reports from memory, so a scrape never waits for etcd.
-type collector struct{ Options }
+type collector struct {
+	Options
+	layouts *layouts
+}
 
 // Describe lists nothing, because the series follow the plan.
 func (collector) Describe(chan<- *prometheus.Desc) {}
@@ -55,7 +60,19 @@ func (c collector) Collect(out chan<- prometheus.Metric) {
 	if state.View != nil {
 		reportHotKeys(sheet, state)
 	}
+	if view := c.View(); view != nil {
+		c.reportShares(sheet, view.Table)
+	}
 	sheet.Collect(out)
+}
+
+func (c collector) reportShares(sheet *stats.Sheet, table *routing.Table) {
+	layouts := c.layouts.of(table)
+	for _, pool := range table.Pools {
+		for i, share := range layouts[pool.Name].Shares {
+			sheet.Add(keyShare, share, pool.Name, pool.Servers[i].Name)
+		}
+	}
 }
 
 func reportHotKeys(sheet *stats.Sheet, state fleet.State) {

@@ -42,11 +42,12 @@ type Status struct {
 
 // Reshard is a move of keys under way.
 type Reshard struct {
-	Phase        plan.Phase `json:"phase"`
-	Since        time.Time  `json:"since"`
-	FromRevision int64      `json:"from_revision"`
-	ToRevision   int64      `json:"to_revision"`
-	Abandoned    []string   `json:"abandoned,omitempty"`
+	Phase        plan.Phase   `json:"phase"`
+	Phases       []plan.Phase `json:"phases"` // all that this reshard needs, in order
+	Since        time.Time    `json:"since"`
+	FromRevision int64        `json:"from_revision"`
+	ToRevision   int64        `json:"to_revision"`
+	Abandoned    []string     `json:"abandoned,omitempty"`
 	// Progress is that of the phase's sweep.
 	Progress plan.ReshardReport `json:"progress"`
 }
@@ -57,7 +58,7 @@ func DescribeReshard(p *plan.Plan, members []plan.Member) *Reshard {
 		return nil
 	}
 	r := p.Reshard
-	out := &Reshard{Phase: r.Phase, Since: r.Since, FromRevision: r.From, ToRevision: r.To, Abandoned: r.Abandoned}
+	out := &Reshard{Phase: r.Phase, Phases: r.Phases, Since: r.Since, FromRevision: r.From, ToRevision: r.To, Abandoned: r.Abandoned}
 	for i := range members {
 		if report := members[i].Reshard; report.Sweep == r.Sweep.ID {
 			out.Progress = report

@@ -1,0 +1,93 @@
+// What concerns the whole fleet: its state, a reshard, outages and the members.
+
+import { bar } from "./charts.js";
+import { badge, fold, html, table, withAttributes } from "./dom.js";
+import { count, moment, plural } from "./format.js";
+
+const shownMembers = 12;
+
+function state(snapshot) {
+  if (!snapshot.ready) return badge("bad", "Not ready");
+  if (snapshot.detached) return badge("bad", "Detached");
+  if (snapshot.fleet_error) return badge("warn", "Fleet unknown");
+  if (snapshot.routing_error) return badge("bad", "Edit rejected");
+  if (snapshot.reshard) return badge("busy", "Resharding");
+  const breakerOpen = Object.values(snapshot.loads).some((pool) => Object.values(pool.servers).some((s) => s.breaker_open));
+  if (snapshot.outages.length > 0 || breakerOpen) return badge("warn", "Server down");
+  return snapshot.settled ? badge("good", "Settled") : badge("busy", "Changing");
+}
+
+export function summary(snapshot, failure) {
+  return [
+    snapshot && html("span.quiet", `${snapshot.id} · revision ${snapshot.routing_revision}`),
+    failure ? badge("bad", "No answer") : state(snapshot),
+  ];
+}
+
+export const notice = (tone, title, text) => html(`p.notice.${tone}`, html("strong", title), " ", text);
+
+export function notices({ not_ready, detached, fleet_error, routing_error }) {
+  return [
+    not_ready && notice("bad", "This proxy is not ready.", not_ready),
+    detached && notice("bad", "This proxy is detached.", "The fleet may be changing plans without it."),
+    routing_error && notice("bad", "The newest routing document is not in force.", routing_error),
+    fleet_error && notice("warn", "etcd could not be asked about the fleet.", fleet_error),
+  ];
+}
+
+function steps(names, current) {
+  const reached = names.indexOf(current);
+  return html("ol.steps", names.map((name, i) =>
+    i === reached ? withAttributes(html("li", name), { "aria-current": "step" }) : html(i < reached ? "li.done" : "li", name)));
+}
+
+export function reshardCard({ reshard }) {
+  if (!reshard) return null;
+  const { progress } = reshard;
+  return html("section.card.reshard",
+    html("div.heading",
+      html("div", html("h2", "Reshard"), html("span.quiet", `revision ${reshard.from_revision} to ${reshard.to_revision}`)),
+      html("span.quiet", `${reshard.phase} since ${moment(reshard.since)}`)),
+    steps(reshard.phases, reshard.phase),
+    progress.servers > 0 && [
+      bar("c0", progress.servers_done / progress.servers),
+      html("p",
+        `${count(progress.servers_done)} of ${plural(progress.servers, "server", "servers")} swept · `,
+        `${count(progress.keys_scanned)} keys scanned, ${count(progress.keys_moved)} moved, ${count(progress.keys_deleted)} deleted`),
+    ],
+    progress.trouble && notice("warn", "The sweep is held up.", progress.trouble),
+    reshard.abandoned && notice("warn", "Abandoned, with the keys that had not moved:", reshard.abandoned.join(", ")));
+}
+
+export function failoverCard({ outages }) {
+  if (outages.length === 0) return null;
+  return html("section.card.failover",
+    html("div.heading", html("h2", "Failover")),
+    outages.map((outage) => html("div.outage",
+      html("p", html("strong", `${outage.pool} / ${outage.server}`), html("span.quiet", ` out since ${moment(outage.since)}`)),
+      steps(["down", outage.state === "held" ? "held" : "diverted", "recovering", "up"], outage.state),
+      outage.lost_track && notice("warn", "The fleet lost track of its writes.", outage.lost_track),
+      outage.state === "held" && html("p", "It waits for ", html("code", "cacheproxy flush"), " or ", html("code", "cacheproxy release"), "."))));
+}
+
+export function membersCard({ id, leader, members, plan }) {
+  if (members.length === 0) return null;
+  // A member can be ahead of the proxy that serves this page.
+  const newest = members.reduce((most, member) => Math.max(most, member.drained.number), plan.number);
+  const progress = (member) => {
+    if (member.fault) return [badge("bad", "cannot follow"), " ", member.fault];
+    return member.drained.number < newest ? badge("busy", "catching up") : badge("good", "in step");
+  };
+  const urgency = (member) => (member.fault || member.drained.number < newest ? 2 : Number(member.id === id || member.id === leader));
+  const [shown, more] = fold("members", members, shownMembers, urgency);
+  return html("section.card.fleet",
+    html("div.heading", html("div", html("h2", "Fleet"), html("span.quiet", plural(members.length, "proxy", "proxies")))),
+    table("members", [["name", "Proxy"], ["quiet.wide", "Admin address"], ["number", "Plan"], ["state", "State"]],
+      shown.map((member) => [
+        [html("span", member.id), member.id === leader && badge("plain", "leader"), member.id === id && badge("plain", "this one")],
+        member.admin,
+        String(member.drained.number),
+        progress(member),
+      ])),
+    more);
+}

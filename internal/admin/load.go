@@ -1,0 +1,83 @@
+package admin
+
+import (
+	"strings"
+
+	dto "github.com/prometheus/client_model/go"
+)
+
+// A load is the counters of a pool or a server, as /metrics has them.
+type load struct {
+	Requests float64 `json:"requests"`
+	Hits     float64 `json:"hits"`
+	Misses   float64 `json:"misses"`
+	Errors   float64 `json:"errors"`
+	// Timed requests took Seconds in all.
+	Timed   float64 `json:"timed"`
+	Seconds float64 `json:"seconds"`
+
+	BreakerOpen bool `json:"breaker_open,omitempty"`
+}
+
+type poolLoad struct {
+	load
+	Servers map[string]*load `json:"servers"` // a replica's name is its address
+}
+
+// loadsOf reads the data path's metrics, so the page and Prometheus cannot disagree.
+func loadsOf(families []*dto.MetricFamily) map[string]*poolLoad {
+	pools := map[string]*poolLoad{}
+	for _, family := range families {
+		name := strings.TrimPrefix(strings.TrimPrefix(family.GetName(), "cacheproxy_"), "server_")
+		for _, series := range family.GetMetric() {
+			if l := loadFor(pools, series); l != nil {
+				l.add(name, series)
+			}
+		}
+	}
+	return pools
+}
+
+// loadFor returns nil for a series of no pool.
+func loadFor(pools map[string]*poolLoad, series *dto.Metric) *load {
+	var pool, server string
+	for _, label := range series.GetLabel() {
+		switch label.GetName() {
+		case "pool":
+			pool = label.GetValue()
+		case "server":
+			server = label.GetValue()
+		}
+	}
+	if pool == "" {
+		return nil
+	}
+	if pools[pool] == nil {
+		pools[pool] = &poolLoad{Servers: map[string]*load{}}
+	}
+	p := pools[pool]
+	if server == "" {
+		return &p.load
+	}
+	if p.Servers[server] == nil {
+		p.Servers[server] = &load{}
+	}
+	return p.Servers[server]
+}
+
+func (l *load) add(name string, series *dto.Metric) {
+	switch count := series.GetCounter().GetValue(); name {
+	case "requests_total":
+		l.Requests += count
+	case "hits_total":
+		l.Hits += count
+	case "misses_total":
+		l.Misses += count
+	case "errors_total":
+		l.Errors += count
+	case "request_duration_seconds", "latency_seconds":
+		l.Timed, l.Seconds = float64(series.GetHistogram().GetSampleCount()), series.GetHistogram().GetSampleSum()
+	case "breaker_open":
+		l.BreakerOpen = series.GetGauge().GetValue() > 0
+	}
+}

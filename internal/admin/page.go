@@ -1,0 +1,118 @@
+package admin
+
+import (
+	"context"
+	"embed"
+	"encoding/json"
+	"net/http"
+	"sync"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/cacheproxy/cacheproxy/internal/routing"
+)
+
+//go:embed assets
+var assets embed.FS
+
+// The page shows keys, which clients choose. It builds text nodes only, and this
+// policy has the browser refuse markup from a string, and anything from elsewhere.
+const pagePolicy = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; " +
+	"base-uri 'none'; require-trusted-types-for 'script'"
+
+// snapshotLife bounds what open pages cost etcd and the event loops, however
+// many there are.
+const snapshotLife = 500 * time.Millisecond
+
+// A snapshot is all that the page draws at one moment. It ships with the page,
+// so unlike /v1 its form may change in any release.
+type snapshot struct {
+	Status
+	// Clock is in seconds and never steps. The page takes rates from two snapshots.
+	Clock   float64                   `json:"clock"`
+	Loads   map[string]*poolLoad      `json:"loads"`
+	Layouts map[string]routing.Layout `json:"layouts"`
+	HotKeys []ownedKey                `json:"hot_keys"`
+}
+
+type ownedKey struct {
+	HotKey
+	Owner string `json:"owner"`
+}
+
+// page serves the status page.
+type page struct {
+	Options
+	layouts  *layouts
+	dataPath *prometheus.Registry
+	started  time.Time
+
+	mu      sync.Mutex
+	latest  []byte
+	takenAt time.Time
+}
+
+func addPage(mux *http.ServeMux, o Options, layouts *layouts) {
+	p := &page{Options: o, layouts: layouts, dataPath: prometheus.NewRegistry(), started: time.Now()}
+	p.dataPath.MustRegister(o.DataPath)
+	mux.HandleFunc("GET /{$}", func(w http.ResponseWriter, r *http.Request) { serveAsset(w, r, "index.html") })
+	mux.HandleFunc("GET /assets/{name}", func(w http.ResponseWriter, r *http.Request) { serveAsset(w, r, r.PathValue("name")) })
+	mux.HandleFunc("GET /snapshot", p.serveSnapshot)
+}
+
+func serveAsset(w http.ResponseWriter, r *http.Request, name string) {
+	w.Header().Set("Content-Security-Policy", pagePolicy)
+	w.Header().Set("X-Content-Type-Options", "nosniff")
+	http.ServeFileFS(w, r, assets, "assets/"+name)
+}
+
+func (p *page) serveSnapshot(w http.ResponseWriter, r *http.Request) {
+	body, err := p.recent(context.WithoutCancel(r.Context())) // other readers share it
+	if err != nil {
+		http.Error(w, err.Error(), http.StatusInternalServerError)
+		return
+	}
+	w.Header().Set("Content-Type", "application/json")
+	w.Header().Set("Cache-Control", "no-store")
+	_, _ = w.Write(body) // fails only if the reader has gone
+}
+
+func (p *page) recent(ctx context.Context) ([]byte, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if time.Since(p.takenAt) < snapshotLife {
+		return p.latest, nil
+	}
+	s, err := p.take(ctx)
+	if err != nil {
+		return nil, err
+	}
+	body, err := json.Marshal(s)
+	if err == nil {
+		p.latest, p.takenAt = body, time.Now()
+	}
+	return body, err
+}
+
+func (p *page) take(ctx context.Context) (snapshot, error) {
+	survey, surveyErr := p.survey(ctx)
+	s := snapshot{Status: p.status(survey, surveyErr), HotKeys: []ownedKey{}, Clock: time.Since(p.started).Seconds()}
+	families, err := p.dataPath.Gather()
+	if err != nil {
+		return s, err
+	}
+	s.Loads = loadsOf(families)
+
+	view := p.View()
+	if view == nil {
+		return s, nil
+	}
+	s.Pools, s.Layouts = pools(view), p.layouts.of(view.Table) // of one table, so that their indexes agree
+	for _, key := range p.hotKeys(survey, surveyErr) {
+		if pool := view.Table.Pool(key.Pool); pool != nil {
+			s.HotKeys = append(s.HotKeys, ownedKey{p.showHotKey(key), pool.Servers[pool.Place(key.Key)].Name})
+		}
+	}
+	return s, nil
+}
