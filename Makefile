@@ -20,7 +20,7 @@ demo: build
 
 # -count=1 because Go's test cache cannot see that test/ runs the binary.
 test:
-	@scripts/install.sh go cc redis-server redis-cli redis-benchmark memcached etcd etcdctl curl nutcracker
+	@scripts/install.sh go cc redis-server redis-cli redis-benchmark memcached etcd etcdctl curl nutcracker memccapable
 	go test -race -count=1 ./...
 
 # -p 1 because both packages write to docs/commands.md.

@@ -21,6 +21,7 @@ debian_packages() {
 	redis-cli | redis-benchmark) echo redis-tools ;;
 	etcd) echo etcd-server ;;
 	etcdctl) echo etcd-client ;;
+	memccapable) echo libmemcached-tools ;;
 	*) echo "$1" ;;
 	esac
 }
@@ -31,6 +32,7 @@ brew_formula() {
 	redis-*) echo redis ;;
 	etcdctl) echo etcd ;;
 	cc) echo llvm ;;
+	memccapable) echo libmemcached ;;
 	*) echo "$1" ;;
 	esac
 }

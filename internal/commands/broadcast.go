@@ -28,9 +28,27 @@ func (c *Client) places() (all []place) {
 // broadcast sends one request to each server, and gives done their results, in
 // the same order, to keep. RESP replies come in RESP2.
 func (c *Client) broadcast(servers []place, wire []byte, shape protocol.Shape, done func([]stage.Result)) {
-	results, pending := make([]stage.Result, len(servers)), len(servers)
+	queries := make([]query, len(servers))
 	for i, at := range servers {
-		c.Env().Server(at.pool, at.index).Send(c.Client(), wire, shape, func(result stage.Result) {
+		queries[i] = query{at, wire}
+	}
+	c.sendAll(queries, shape, done)
+}
+
+// A query is a request for one server.
+type query struct {
+	to   place
+	wire []byte
+}
+
+// sendAll is broadcast for requests that differ.
+func (c *Client) sendAll(queries []query, shape protocol.Shape, done func([]stage.Result)) {
+	results, pending := make([]stage.Result, len(queries)), len(queries)
+	if pending == 0 {
+		done(nil)
+	}
+	for i, q := range queries {
+		c.Env().Server(q.to.pool, q.to.index).Send(c.Client(), q.wire, shape, func(result stage.Result) {
 			result.Reply = bytes.Clone(result.Reply)
 			results[i] = result
 			if pending--; pending == 0 {

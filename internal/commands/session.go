@@ -35,6 +35,8 @@ type Session interface {
 	// Leaving reports that no command should start to wait: the client has sent
 	// its last request, or the proxy is stopping.
 	Leaving() bool
+	// Detached reports that the proxy refuses requests, having lost its fleet.
+	Detached() bool
 	// SetRESP3 switches an idle session's backend connections.
 	SetRESP3(on bool)
 	// SetStranger limits the session to a few KiB, or lifts that.
@@ -63,6 +65,10 @@ type Session interface {
 	// plan, whole. req must stay unchanged until done. A refusal, such as for
 	// keys on different servers, comes as a failed reply.
 	Run(req *protocol.Request, client stage.Client, done stage.Done)
+
+	// RunAt sends a request of the proxy's own through the stages of the newest
+	// plan, on a route that the listener may not reach.
+	RunAt(route stage.Route, wire []byte, done stage.Done)
 
 	// Later runs task after a delay, unless cancelled. It delays no barrier.
 	Later(delay time.Duration, task func()) (cancel func())

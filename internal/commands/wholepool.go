@@ -1,7 +1,112 @@
 package commands
 
-import "github.com/cacheproxy/cacheproxy/internal/protocol"
+import (
+	"fmt"
+	"slices"
 
+	"github.com/cacheproxy/cacheproxy/internal/config"
+	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/stage"
+)
+
+// wholePool serves the commands that concern every server a listener can reach.
 type wholePool struct{ stateless }
 
-func (*wholePool) handle(*Client, *protocol.Request) Outcome { return Pass }
+func (*wholePool) handle(c *Client, req *protocol.Request) Outcome {
+	if req.Action != protocol.Special {
+		return Pass
+	}
+	switch req.Command.Name {
+	case "scan":
+		return c.listKeys(req, (*listing).scan)
+	case "dbsize":
+		return c.listKeys(req, (*listing).count)
+	case "randomkey":
+		return c.listKeys(req, (*listing).pick)
+	case "keys":
+		if !c.Listener().Allows(config.AllowKeys) {
+			return c.refusePoolCommand(req, protocol.ClientError, needsPermission(config.AllowKeys))
+		}
+		return c.listKeys(req, (*listing).match)
+	case "flushdb", "flushall":
+		return c.flushRedis(req)
+	case "flush_all":
+		return c.flush(req, req.Wire)
+	case "stats":
+		return c.memcachedStats(req)
+	case "mg":
+		return c.forwardWithKeyEcho(req)
+	}
+	return Pass
+}
+
+func needsPermission(permission config.Permission) string {
+	return fmt.Sprintf("it needs allow: [%s] on the listener", permission)
+}
+
+func (c *Client) refusePoolCommand(req *protocol.Request, kind protocol.ErrorKind, why string) Outcome {
+	var reply []byte
+	if !req.Quiet {
+		reply = c.Codec().AppendError(nil, kind, req.Command.Name+" is refused: "+why)
+	}
+	c.Refuse(reply)
+	return Done
+}
+
+// A keyspace is one database of one server, which several pools may share.
+type keyspace struct {
+	address  string
+	database int
+}
+
+func (at place) keyspace() keyspace {
+	return keyspace{at.pool.Servers[at.index].Address, at.pool.Access.Database}
+}
+
+// distinctPlaces is places, less the servers that an earlier pool has too.
+func (c *Client) distinctPlaces() []place {
+	seen := map[keyspace]bool{}
+	return slices.DeleteFunc(c.places(), func(at place) bool {
+		again := seen[at.keyspace()]
+		seen[at.keyspace()] = true
+		return again
+	})
+}
+
+// obstacle says why the servers cannot be taken for the whole of the client's
+// keys, or is empty.
+func (c *Client) obstacle() string {
+	if c.Detached() {
+		return "this proxy has lost contact with its fleet (etcd.on_detach is refuse)"
+	}
+	view := c.View()
+	for _, reached := range c.Home().Reach() {
+		if reached.IsCluster() && reached.Layout() == 0 {
+			return fmt.Sprintf("no seed of pool %q has told of its cluster yet", reached.Name)
+		}
+		// During a hold, other proxies may have begun to move keys.
+		if r := view.Plan.Reshard; r != nil && (r.Phase == plan.PhaseHold || r.Switched()) && view.Change.MovesIn(reached) {
+			return "keys are changing servers; try again after the reshard"
+		}
+		for _, outage := range view.Plan.Outages {
+			if outage.Pool == reached.Name {
+				return fmt.Sprintf("server %q is out of service", outage.Server)
+			}
+		}
+	}
+	return ""
+}
+
+func unsuccessful(result stage.Result) bool { return result.Err != nil || result.Failed }
+
+// allAnswered is a broadcast's done for a command that fails if any server does.
+func (c *Client) allAnswered(then func([]stage.Result)) func([]stage.Result) {
+	return func(results []stage.Result) {
+		if i := slices.IndexFunc(results, unsuccessful); i >= 0 {
+			c.finish(results[i])
+		} else {
+			then(results)
+		}
+	}
+}

@@ -14,6 +14,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
 )
 
 // A client is a blocking connection to one server, made when it is needed.
@@ -118,7 +119,11 @@ func (d memcachedDialect) perform(chore Chore) error {
 	if chore.Flush {
 		return d.exchange("flush_all\r\n", 1, "OK")
 	}
-	return d.exchange("delete "+strings.Join(chore.Keys, "\r\ndelete ")+"\r\n", len(chore.Keys), "DELETED", "NOT_FOUND")
+	var deletes []byte
+	for _, key := range chore.Keys {
+		deletes = memcache.AppendMetaLine(deletes, "md", []byte(key), "")
+	}
+	return d.exchange(string(deletes), len(chore.Keys), "HD", "NF")
 }
 
 func (d memcachedDialect) exchange(requests string, replies int, accepted ...string) error {

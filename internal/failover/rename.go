@@ -35,6 +35,9 @@ func (d *detour) divertedName(key []byte) []byte {
 
 // rename returns op's request for a stand-in, or nil if there is no safe one.
 func (d *detour) rename(op *stage.Op) []byte {
+	if op.Command.Shape == protocol.Meta {
+		return metaRequest(op, d.divertedName(op.Keys[0]), int64(d.pool.Failover.TTL/time.Second))
+	}
 	args := slices.Clone(op.Args)
 	at := 0
 	for _, key := range op.Keys {
@@ -117,17 +120,31 @@ func memcachedRequest(op *stage.Op, args [][]byte, limit int64) []byte {
 		args[2] = capExptime(nil, args[2], limit)
 	case "gat", "gats":
 		args[1] = capExptime(nil, args[1], limit)
-	case "mg":
-		for i, flag := range args[2:] {
-			if flag[0] == 'N' || flag[0] == 'T' {
-				args[2+i] = capExptime([]byte{flag[0]}, flag[1:], limit)
-			}
-		}
 	default:
 		return nil
 	}
-	_, data, _ := bytes.Cut(op.Wire, []byte("\r\n"))
-	return slices.Concat(bytes.Join(args, []byte(" ")), []byte("\r\n"), data)
+	return memcache.Reword(op.Wire, args)
+}
+
+// metaRequest is memcachedRequest for a meta command. name needs no base64.
+func metaRequest(op *stage.Op, name []byte, limit int64) []byte {
+	flags := memcache.MetaFlags(op.Args)
+	args := slices.Clone(op.Args[:len(op.Args)-len(flags)])
+	args[1] = name
+	for _, flag := range flags {
+		switch flag[0] {
+		case 'b':
+		case 'N', 'T':
+			args = append(args, capExptime([]byte{flag[0]}, flag[1:], limit))
+		default:
+			args = append(args, flag)
+		}
+	}
+	stores := op.Command.Name == "ms" || op.Command.Name == "md" && memcache.FindFlag(flags, 'x') >= 0
+	if stores && memcache.FindFlag(flags, 'T') < 0 {
+		args = append(args, strconv.AppendInt([]byte("T"), limit, 10))
+	}
+	return memcache.Reword(op.Wire, args)
 }
 
 func capExptime(dst, word []byte, limit int64) []byte {
@@ -147,10 +164,21 @@ func capExptime(dst, word []byte, limit int64) []byte {
 func forwardMemcached(server stage.Server, op, renamed *stage.Op, done stage.Done) {
 	server.Forward(renamed, func(result stage.Result) {
 		if result.Err == nil && !result.Failed {
-			result.Reply = restoreKey(result.Reply, renamed, op.Keys[0])
+			result.Reply = restoreKey(result.Reply, renamed, echoedKey(op))
 		}
 		done(result)
 	})
+}
+
+// echoedKey is op's key as a reply spells it.
+func echoedKey(op *stage.Op) []byte {
+	switch {
+	case op.Command.Shape != protocol.Meta:
+		return op.Keys[0]
+	case op.Command.Name != "me" && memcache.FindFlag(memcache.MetaFlags(op.Args), 'b') >= 0:
+		return slices.Concat(op.Args[1], []byte(" b"))
+	}
+	return op.Args[1]
 }
 
 func restoreKey(reply []byte, renamed *stage.Op, key []byte) []byte {

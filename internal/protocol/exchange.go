@@ -14,6 +14,8 @@ const (
 	Meta
 	// Unasked is one RESP value that nothing asked for, which may be a push.
 	Unasked
+	// Statistics is memcached's STAT lines, then END.
+	Statistics
 )
 
 // Exchange follows one reply from a backend: what is expected, how far the
@@ -59,6 +61,14 @@ func (x *Exchange) AddKey(key []byte) {
 	if x.Shape == NamedItems {
 		x.Names = append(append(x.Names, key...), ' ')
 	}
+}
+
+// Usual reports whether the reply is one that a Terse command leaves out.
+func (x *Exchange) Usual(command *Command) bool {
+	if command.Is(Lookup) {
+		return x.Misses > 0
+	}
+	return x.Hits > 0
 }
 
 // Restart forgets what was scanned, and expects the same reply from its start.

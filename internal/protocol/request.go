@@ -90,6 +90,8 @@ const (
 	// Repeatable is a read whose reply depends only on its arguments and its
 	// key's value, and so stays the same until the key is written.
 	Repeatable
+	// Terse has its usual reply left out: a miss for a Lookup, or else a success.
+	Terse
 )
 
 // Is reports whether the command has any of the given traits.

@@ -166,6 +166,9 @@ func (p *part) Receive(reply pool.Reply) {
 		p.server.pool.stats.hits += uint64(exchange.Hits)
 		p.server.pool.stats.misses += uint64(exchange.Misses)
 	}
+	if r.command.Is(protocol.Terse) && reply.Err == nil && exchange.Usual(r.command) {
+		r.silent = true
+	}
 	if p.sampled {
 		p.weighSamples(reply)
 	}

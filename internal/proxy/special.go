@@ -125,6 +125,8 @@ func (s *session) Suspend() { s.flow.suspended = true }
 
 func (s *session) Leaving() bool { return s.flow.inputEnded || s.dropped || s.worker.draining }
 
+func (s *session) Detached() bool { return s.worker.loop.Now() >= s.worker.serveUntil }
+
 func (s *session) Resume() {
 	s.flow.suspended = false
 	s.noteCommandState()
@@ -133,6 +135,10 @@ func (s *session) Resume() {
 
 func (s *session) Run(req *protocol.Request, client stage.Client, done stage.Done) {
 	s.runBy(s.worker.loop.Now()+s.Home().Timeout, req, client, done)
+}
+
+func (s *session) RunAt(route stage.Route, wire []byte, done stage.Done) {
+	s.newest().bindPool(route.Pool).chain.Handle(s.worker.newOp(route, stage.Client{}, wire), done)
 }
 
 func (s *session) runBy(deadline time.Duration, req *protocol.Request, client stage.Client, done stage.Done) {

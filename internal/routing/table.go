@@ -56,6 +56,7 @@ type Pool struct {
 	hashTag  string    // an opening and a closing byte, or empty
 	hash     string    // for ketama and modula
 	slotless []string
+	layout   uint64
 	placer   placer
 }
 

@@ -1,9 +1,12 @@
 package routing
 
 import (
+	"fmt"
 	"maps"
 	"slices"
 	"strconv"
+
+	"github.com/cespare/xxhash/v2"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/yamlfile"
@@ -72,7 +75,22 @@ func (t *Table) Resolve(topology Topology) *Table {
 	return resolved
 }
 
+// Layout is a digest of a managed pool's primaries and their slots, the same on
+// every proxy that has found the same. It is zero until they are known.
+func (p *Pool) Layout() uint64 { return p.layout }
+
+func digestLayout(shards []Shard) uint64 {
+	var text []byte
+	for _, shard := range shards {
+		text = fmt.Appendln(text, shard.Name, shard.Address, shard.Slots)
+	}
+	return max(xxhash.Sum64(text), 1)
+}
+
 func (p *Pool) take(shards []Shard) {
+	if p.Managed() {
+		p.layout = digestLayout(shards)
+	}
 	if p.IsCluster() {
 		slots := &slotTable{} // a slot that nobody has goes to a server that will say so
 		p.Servers, p.placer = make([]Server, len(shards)), slots

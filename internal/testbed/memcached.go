@@ -31,16 +31,24 @@ func (c *MemcachedConn) Reply() string {
 	for {
 		line := c.Line()
 		lines = append(lines, line)
-		if fields := strings.Fields(line); len(fields) >= 4 && fields[0] == "VALUE" {
-			size, err := strconv.Atoi(fields[3])
-			must(c.t, err)
-			value, err := c.block(size)
-			must(c.t, err)
-			lines = append(lines, value)
-		} else if !strings.HasPrefix(line, "STAT ") {
+		switch fields := strings.Fields(line); {
+		case len(fields) >= 4 && fields[0] == "VALUE":
+			lines = append(lines, c.value(fields[3]))
+		case len(fields) >= 2 && fields[0] == "VA":
+			return line + "\r\n" + c.value(fields[1])
+		case !strings.HasPrefix(line, "STAT "):
 			return strings.Join(lines, "\r\n")
 		}
 	}
+}
+
+func (c *MemcachedConn) value(sizeWord string) string {
+	c.t.Helper()
+	size, err := strconv.Atoi(sizeWord)
+	must(c.t, err)
+	value, err := c.block(size)
+	must(c.t, err)
+	return value
 }
 
 // Set stores a value and requires STORED.

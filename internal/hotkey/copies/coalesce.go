@@ -48,14 +48,15 @@ func (s *spreader) newRead(key *hotKey, who reader) *read {
 }
 
 // answer ends a read. Only the first client paid for the reply, so another that
-// cannot afford it, or that would inherit the first one's failure, reads alone.
+// cannot afford it, or that would inherit the first one's failure or lease,
+// reads alone.
 func (r *read) answer(result stage.Result) {
 	if r.key.newest == r {
 		r.key.newest = nil
 	}
 	r.done(result)
 	for _, who := range r.joined {
-		if blamesClient(result) || !who.affords(len(result.Reply)) {
+		if blamesClient(result) || r.dialect.personal(result.Reply) || !who.affords(len(result.Reply)) {
 			r.newRead(r.key, who).start()
 			continue
 		}

@@ -37,8 +37,12 @@ type dialect interface {
 	life(reply []byte) time.Duration
 	// ownerRead asks the owner for op's record. It is nil if op itself does.
 	ownerRead(op *stage.Op) []byte
+	// undoRead takes back what ownerRead changed at the owner. It is usually nil.
+	undoRead(op *stage.Op, record []byte) []byte
+	// personal reports whether a reply is for one reader alone.
+	personal(reply []byte) bool
 	// reply makes op's reply from a record, perhaps in *buffer, or returns nil if
-	// the record is damaged.
+	// the record is damaged or cannot answer op.
 	reply(buffer *[]byte, op *stage.Op, record []byte) []byte
 }
 

@@ -48,12 +48,7 @@ type question struct {
 func (s *spreader) newHotKey(p *plan.Plan, pool *routing.Pool, planned plan.HotKey) *hotKey {
 	key := &hotKey{}
 	for _, c := range planned.Copies {
-		index := slices.IndexFunc(pool.Servers, func(server routing.Server) bool { return server.Name == c.Server })
-		name := copyName(pool.Name, planned.Key, c.Promotion)
-		if c.Tag != "" {
-			name = fmt.Appendf(name, "{%s}", c.Tag)
-			index = pool.Place(name)
-		}
+		name, index := Locate(pool, planned, c)
 		if index < 0 {
 			continue
 		}
@@ -65,6 +60,17 @@ func (s *spreader) newHotKey(p *plan.Plan, pool *routing.Pool, planned plan.HotK
 		}
 	}
 	return key
+}
+
+// Locate returns a copy's name and the index of its server, or -1 if the pool has
+// no such server.
+func Locate(pool *routing.Pool, key plan.HotKey, c plan.Copy) (name []byte, index int) {
+	name = copyName(pool.Name, key.Key, c.Promotion)
+	if c.Tag != "" {
+		name = fmt.Appendf(name, "{%s}", c.Tag)
+		return name, pool.Place(name)
+	}
+	return name, slices.IndexFunc(pool.Servers, func(server routing.Server) bool { return server.Name == c.Server })
 }
 
 // copyName is the same on every proxy of a fleet, whatever its release.

@@ -10,8 +10,8 @@ import (
 )
 
 // memcachedDialect keeps a copy as one item. Its record is the owner's reply to
-// an mg, so it carries the owner's flags and CAS token and serves get and gets
-// alike. A placeholder is a lease, and its token the lease's own CAS token.
+// an mg, so it carries the owner's flags and CAS token and serves get, gets
+// and mg alike. A placeholder is a lease, and its token the lease's own CAS token.
 type memcachedDialect struct {
 	// seconds is rounded up. The server's clock ticks in seconds, so a placeholder
 	// and then its record last under twice that, less one.
@@ -77,14 +77,27 @@ func (*memcachedDialect) life(record []byte) time.Duration {
 }
 
 func (d *memcachedDialect) ownerRead(op *stage.Op) []byte {
-	return d.line("mg ", op.Keys[0], " v f c t\r\n")
+	d.wire = memcache.AppendMetaLine(d.wire[:0], "mg", op.Keys[0], " v f c t")
+	return d.wire
 }
+
+func (*memcachedDialect) undoRead(op *stage.Op, record []byte) []byte {
+	return memcache.ReturnLease(op.Keys[0], record)
+}
+
+func (*memcachedDialect) personal(reply []byte) bool { return memcache.IsLeased(reply) }
 
 func (*memcachedDialect) reply(buffer *[]byte, op *stage.Op, record []byte) []byte {
 	item, ok := memcache.ParseMetaItem(record)
-	if !ok {
+	switch {
+	case !ok:
 		return nil
+	case op.Command.Shape != protocol.Meta:
+		*buffer = item.AppendRetrieval((*buffer)[:0], op.Keys[0], op.Command.Name == "gets")
+	case item.Leased: // only the owner can say whose lease it is
+		return nil
+	default:
+		*buffer = item.AppendMeta((*buffer)[:0], op.Args)
 	}
-	*buffer = item.AppendRetrieval((*buffer)[:0], op.Keys[0], op.Command.Name == "gets")
 	return *buffer
 }

@@ -179,6 +179,11 @@ func (r *read) heardRecord(result stage.Result) {
 		return
 	}
 	record := result.Reply
+	if wire := r.dialect.undoRead(r.op, record); wire != nil {
+		undo := r.env.Derive(r.op, wire)
+		undo.Client = stage.Client{} // the client may leave once it is answered
+		r.next.Handle(undo, func(stage.Result) {})
+	}
 	if !result.Failed {
 		if result.Reply = r.dialect.reply(&r.buffer, r.op, record); result.Reply == nil {
 			r.abandonFill()

@@ -105,6 +105,9 @@ func (d *redisDialect) placeholder(t token) []byte {
 	return fmt.Appendf(nil, "%c%s%d", placeholderMark, d.origin, t)
 }
 
+func (*redisDialect) undoRead(*stage.Op, []byte) []byte { return nil }
+func (*redisDialect) personal([]byte) bool              { return false }
+
 // question is the command without its key, or a digest of that. A reply in RESP3
 // is another record, since only the server knows every command's two shapes.
 func (*redisDialect) question(dst []byte, op *stage.Op) []byte {

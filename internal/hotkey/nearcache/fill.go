@@ -2,7 +2,6 @@ package nearcache
 
 import (
 	"bytes"
-	"fmt"
 	"strconv"
 	"time"
 
@@ -11,6 +10,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/hotkey/stampede"
 	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
@@ -44,7 +44,7 @@ func (s *cacheStage) startFill(op *stage.Op, done stage.Done, e *entry) {
 	s.fills[op.Request()] = f
 	finish := func(result stage.Result) {
 		delete(s.fills, op.Request())
-		if result.Err != nil || result.Failed || op.Pool.Stampede.Lease > 0 && stampede.IsMiss(op, result) {
+		if result.Err != nil || result.Failed || memcache.IsLeased(result.Reply) || op.Pool.Stampede.Lease > 0 && stampede.IsMiss(op, result) {
 			e.expires = 0
 		}
 		if e.fresh(s.env.Now()) {
@@ -54,7 +54,11 @@ func (s *cacheStage) startFill(op *stage.Op, done stage.Done, e *entry) {
 		s.answerWaiters(f, result)
 	}
 	request, shape := lifetimeRequest(op)
-	s.env.Server(op.Pool, op.Owner).Send(op.Client, request, shape, func(result stage.Result) {
+	owner := s.env.Server(op.Pool, op.Owner)
+	owner.Send(op.Client, request, shape, func(result stage.Result) {
+		if lease := memcache.ReturnLease(op.Keys[0], result.Reply); lease != nil {
+			owner.Send(stage.Client{}, lease, protocol.Meta, func(stage.Result) {})
+		}
 		e.expires = min(e.expires, asked+parseLifetime(result.Reply))
 		s.miss(op, finish)
 	})
@@ -76,7 +80,7 @@ func (s *cacheStage) answerWaiters(f *fill, result stage.Result) {
 
 func lifetimeRequest(op *stage.Op) ([]byte, protocol.Shape) {
 	if op.Pool.Protocol == protocol.Memcached {
-		return fmt.Appendf(nil, "mg %s t\r\n", op.Keys[0]), protocol.Meta
+		return memcache.AppendMetaLine(nil, "mg", op.Keys[0], " t c"), protocol.Meta
 	}
 	return redcon.AppendBulk([]byte("*2\r\n$4\r\nPTTL\r\n"), op.Keys[0]), protocol.Single
 }
@@ -85,14 +89,14 @@ func lifetimeRequest(op *stage.Op) ([]byte, protocol.Shape) {
 // which is no time at all if the reply does not say.
 func parseLifetime(reply []byte) time.Duration {
 	line := bytes.TrimSpace(reply)
-	switch string(line) {
-	case ":-1", "HD t-1", ":-2", "EN": // no expiry, or no key
-		return forever
-	}
 	unit := time.Millisecond
 	number, found := bytes.CutPrefix(line, []byte(":"))
 	if !found {
-		unit, number = time.Second, bytes.TrimPrefix(line, []byte("HD t"))
+		unit = time.Second
+		number, _ = memcache.ReplyFlag(reply, 't')
+	}
+	if string(number) == "-1" || string(line) == ":-2" || string(line) == "EN" { // no expiry, or no key
+		return forever
 	}
 	ticks, err := strconv.ParseInt(string(number), 10, 64)
 	if err != nil || ticks < 1 {

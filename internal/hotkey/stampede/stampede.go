@@ -151,7 +151,7 @@ func readsValue(command *protocol.Command) bool {
 // What it stores has no TTL, so the delete that must follow ends the lease.
 func endsLease(command *protocol.Command) bool {
 	switch command.Name {
-	case "set", "setex", "psetex", "setnx", "getset", "msetex", "add", "del", "unlink", "getdel", "delete":
+	case "set", "setex", "psetex", "setnx", "getset", "msetex", "add", "del", "unlink", "getdel", "delete", "ms", "md":
 		return true
 	}
 	return false

@@ -61,20 +61,14 @@ func (c *Codec) parseStorage(state *protocol.ParseState, cmd *command, in []byte
 	}
 
 	block := int(size) + len(crlf)
-	if int(size) > c.limits.MaxValueSize || block > c.limits.MaxRequestSize-length {
+	if c.oversized(size, length) {
 		state.Discard = block
 		c.refuseOversized(cmd, req)
 		return length
 	}
 	end := length + block
-	if len(in) < end {
-		*req = protocol.Request{}
-		state.Scanned, state.Pending = length-1, end
-		return 0
-	}
-	if string(in[end-len(crlf):end]) != crlf {
-		reject(req, replyBadChunk)
-		return end
+	if consumed, ok := checkBlock(state, in, length, end, req); !ok {
+		return consumed
 	}
 
 	if !c.forwardAsWritten(req, in[:end], cmd.minWords) {
@@ -87,20 +81,28 @@ func (c *Codec) parseStorage(state *protocol.ParseState, cmd *command, in []byte
 	return end
 }
 
+func (c *Codec) oversized(size int32, lineLength int) bool {
+	return int(size) > c.limits.MaxValueSize || int(size)+len(crlf) > c.limits.MaxRequestSize-lineLength
+}
+
+// checkBlock reports whether in[length:end] is a whole and sound data block, and
+// if not, how many bytes to consume.
+func checkBlock(state *protocol.ParseState, in []byte, length, end int, req *protocol.Request) (consumed int, ok bool) {
+	if len(in) < end {
+		*req = protocol.Request{}
+		state.Scanned, state.Pending = length-1, end
+		return 0, false
+	}
+	if string(in[end-len(crlf):end]) != crlf {
+		reject(req, replyBadChunk)
+		return end, false
+	}
+	return end, true
+}
+
 func (c *Codec) dataSize(word []byte) (int32, bool) {
 	size, ok := c.signed(word)
 	return size, ok && size >= 0 && int(size) <= math.MaxInt32-len(crlf)
-}
-
-// metaDataLength is the length of the data block that follows an ms line, or
-// zero if the line does not say.
-func (c *Codec) metaDataLength(words [][]byte) int {
-	if len(words) > 2 {
-		if size, ok := c.dataSize(words[2]); ok {
-			return int(size) + len(crlf)
-		}
-	}
-	return 0
 }
 
 // refuseOversized answers a value that is too large. A set also removes the old
@@ -156,6 +158,40 @@ func parseVerbosity(req *protocol.Request) {
 	} else {
 		reject(req, replyBadFormat)
 	}
+}
+
+func (c *Codec) parseFlush(req *protocol.Request) {
+	wire := append(c.scratch[:0], req.Command.Name...)
+	if len(req.Args) == 3 || len(req.Args) == 2 && !req.Quiet {
+		delay, ok := c.signed(req.Args[1])
+		if !ok {
+			reject(req, replyBadExptime)
+			return
+		}
+		wire = appendSigned(wire, delay)
+	}
+	req.Action = protocol.Special
+	c.finishWire(req, wire)
+}
+
+// parseStatistics refuses the groups that change a shared server, or that list its
+// keys or its other clients.
+func (c *Codec) parseStatistics(req *protocol.Request) {
+	wire := append(c.scratch[:0], req.Command.Name...)
+	if len(req.Args) > 1 {
+		switch string(req.Args[1]) {
+		case "settings", "items", "slabs", "sizes":
+			wire = appendWord(wire, req.Args[1])
+		case "reset", "detail", "cachedump", "conns", "extstore", "sizes_enable", "sizes_disable":
+			reject(req, replyStatsGroup)
+			return
+		default:
+			reject(req, replyError)
+			return
+		}
+	}
+	req.Action = protocol.Special
+	c.finishWire(req, wire)
 }
 
 // forwardAsWritten forwards a single-key request, and reports whether the

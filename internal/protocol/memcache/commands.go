@@ -10,19 +10,22 @@ import (
 type syntax uint8
 
 const (
-	retrieval       syntax = iota // get <key>*
-	touchRetrieval                // gat <exptime> <key>*
-	storage                       // set <key> <flags> <exptime> <bytes> [noreply], then data
-	checkedStorage                // cas <key> <flags> <exptime> <bytes> <unique> [noreply], then data
-	deletion                      // delete <key> [0] [noreply]
-	arithmetic                    // incr <key> <delta> [noreply]
-	touch                         // touch <key> <exptime> [noreply]
-	metaGet                       // mg <key> <flag>+
-	version                       // answered by the proxy
-	verbosity                     // answered by the proxy, and has no effect
-	quit                          // closes without a reply
-	unsupported                   // refused by name
-	unsupportedData               // ms <key> <bytes> <flag>*, then data that must not run as commands
+	retrieval      syntax = iota // get <key>*
+	touchRetrieval               // gat <exptime> <key>*
+	storage                      // set <key> <flags> <exptime> <bytes> [noreply], then data
+	checkedStorage               // cas <key> <flags> <exptime> <bytes> <unique> [noreply], then data
+	deletion                     // delete <key> [0] [noreply]
+	arithmetic                   // incr <key> <delta> [noreply]
+	touch                        // touch <key> <exptime> [noreply]
+	meta                         // mg <key> <flag>*
+	metaStorage                  // ms <key> <bytes> <flag>*, then data
+	metaDebug                    // me <key> [b]
+	metaNoOp                     // answered by the proxy
+	version                      // answered by the proxy
+	verbosity                    // answered by the proxy, and has no effect
+	quit                         // closes without a reply
+	flush                        // flush_all [delay] [noreply], for every server
+	statistics                   // stats [group], of every server
 )
 
 // command is a row of the command table.
@@ -36,6 +39,8 @@ type command struct {
 	// noreplyFrom is the fewest words with which a final "noreply" silences the
 	// reply, or zero if it never does.
 	noreplyFrom int
+
+	meta *metaRules
 }
 
 const anyNumber = math.MaxInt
@@ -61,25 +66,26 @@ var commands = [...]command{
 	write("replace", storage, 5, 6),
 	write("append", storage, 5, 6),
 	write("prepend", storage, 5, 6),
-	{Command: protocol.Command{Name: "mg", Traits: protocol.Lookup, Shape: protocol.Meta}, syntax: metaGet, minWords: 2, maxWords: anyNumber},
+	metaRow("mg", meta, "bcCfhklOstuvENRT", protocol.Lookup),
+	metaRow("ms", metaStorage, "bcCEFIkMNOsT", protocol.Write),
+	metaRow("md", meta, "bCEFIkOTx", protocol.Write),
+	metaRow("ma", meta, "bcCDEJkMNOtTv", protocol.Write),
+	local("mn", metaNoOp),
+	{Command: protocol.Command{Name: "me", Shape: protocol.Meta}, syntax: metaDebug, minWords: 1, maxWords: anyNumber},
 
 	local("version", version),
 	local("quit", quit),
 	{Command: protocol.Command{Name: "verbosity"}, syntax: verbosity, minWords: 2, maxWords: 3, noreplyFrom: 2},
 
-	{Command: protocol.Command{Name: "flush_all"}, syntax: unsupported, minWords: 1, maxWords: 3, noreplyFrom: 2},
-	local("stats", unsupported),
-	local("ms", unsupportedData),
-	local("md", unsupported),
-	local("ma", unsupported),
-	local("me", unsupported),
-	local("mn", unsupported),
+	{Command: protocol.Command{Name: "flush_all"}, syntax: flush, minWords: 1, maxWords: 3, noreplyFrom: 2},
+	local("stats", statistics),
 }
 
-// An oversized set is turned into a delete.
+// An oversized set or ms is turned into a delete.
 var (
-	setCommand    = lookup([]byte("set"))
-	deleteCommand = lookup([]byte("delete"))
+	setCommand        = lookup([]byte("set"))
+	deleteCommand     = lookup([]byte("delete"))
+	metaDeleteCommand = lookup([]byte("md"))
 )
 
 func fetch(name string) command {

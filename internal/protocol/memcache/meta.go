@@ -2,148 +2,325 @@ package memcache
 
 import (
 	"bytes"
+	"encoding/base64"
 	"math"
+	"slices"
 	"strconv"
 	"strings"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 )
 
-// The flags of mg that the proxy forwards. Of the others, q would draw no reply
-// and b would hide the key from routing.
 const (
-	metaReadFlags  = "cfkstv"
-	metaWriteFlags = "NT" // each takes an expiry time
+	// memcached's own bounds: on the words of a line, and on O with its token.
+	maxMetaWords    = 19
+	maxOpaqueLength = 32
+
+	// With one of these an mg may change or create the item.
+	writingFlags = "ENRT"
+	// With one of these its reply depends on more than the item's value, or it asks
+	// not to count as a use.
+	unrepeatableFlags = "Chltu"
 )
 
+// Replies in memcached's own words.
 var (
-	replyDuplicateFlag   = []byte("CLIENT_ERROR duplicate flag\r\n")
-	replyBadToken        = []byte("CLIENT_ERROR bad token in command line format\r\n")
-	replyUnsupportedFlag = []byte("SERVER_ERROR cacheproxy supports mg with one or more of the flags " +
-		metaReadFlags + metaWriteFlags + "\r\n")
+	replyDuplicateFlag = []byte("CLIENT_ERROR duplicate flag\r\n")
+	replyInvalidFlag   = []byte("CLIENT_ERROR invalid flag\r\n")
+	replyBadFlag       = []byte("CLIENT_ERROR invalid or duplicate flag\r\n")
+	replyBadToken      = []byte("CLIENT_ERROR bad token in command line format\r\n")
+	replyBadKey        = []byte("CLIENT_ERROR error decoding key\r\n")
+	replyModeLength    = []byte("CLIENT_ERROR incorrect length for M token\r\n")
+	replyBadInitial    = []byte("CLIENT_ERROR invalid numeric initial value\r\n")
+	replyBadMetaDelta  = []byte("CLIENT_ERROR invalid numeric delta value\r\n")
+	replyLongOpaque    = []byte("CLIENT_ERROR opaque token too long\r\n")
+	replyManyFlags     = []byte("CLIENT_ERROR options flags too long\r\n")
+	replyManyGetFlags  = []byte("CLIENT_ERROR options flags are too long\r\n")
+	replyBadSetMode    = []byte("CLIENT_ERROR invalid mode for ms M token\r\n")
+	replyBadCountMode  = []byte("CLIENT_ERROR invalid mode for ma M token\r\n")
 )
 
-// writingMetaGet is mg with a flag that touches or creates the item.
-var writingMetaGet = protocol.Command{Name: "mg", Traits: protocol.Lookup | protocol.Write, Shape: protocol.Meta}
+var replyDebugKey = []byte("CLIENT_ERROR me cannot show a key that holds a line feed\r\n")
 
-func (c *Codec) parseMetaGet(req *protocol.Request) {
-	key, flags := req.Args[1], req.Args[2:]
-	if len(key) > maxKeyLength {
-		reject(req, replyBadFormat)
+// metaRules is what one meta command makes of its flags.
+type metaRules struct {
+	// heeded are the flags that reach the backend. memcached checks the others and
+	// ignores them, but for q, which would leave a request without its one reply.
+	heeded string
+	// variants has the command under each set of traits that flags can give it.
+	variants []protocol.Command
+}
+
+func metaRow(name string, syntax syntax, heeded string, traits protocol.Traits) command {
+	rules := &metaRules{heeded: heeded}
+	for _, added := range []protocol.Traits{0, protocol.Repeatable, protocol.Write} {
+		variant := protocol.Command{Name: name, Traits: traits | added, Shape: protocol.Meta}
+		terse := variant
+		terse.Traits |= protocol.Terse
+		rules.variants = append(rules.variants, variant, terse)
+	}
+	return command{Command: rules.variants[0], syntax: syntax, minWords: 2, maxWords: anyNumber, meta: rules}
+}
+
+// variant returns the command as the given flags make it.
+func (cmd *command) variant(flags [][]byte) *protocol.Command {
+	has := func(letters string) bool {
+		return slices.ContainsFunc(flags, func(flag []byte) bool { return strings.IndexByte(letters, flag[0]) >= 0 })
+	}
+	traits := cmd.Traits
+	if has(writingFlags) {
+		traits |= protocol.Write
+	}
+	if traits&protocol.Write == 0 && !has(unrepeatableFlags) {
+		traits |= protocol.Repeatable
+	}
+	if has("q") {
+		traits |= protocol.Terse
+	}
+	variants := cmd.meta.variants
+	return &variants[slices.IndexFunc(variants, func(v protocol.Command) bool { return v.Traits == traits })]
+}
+
+// parseMeta reads an mg, md or ma.
+func (c *Codec) parseMeta(cmd *command, req *protocol.Request) {
+	if fault := checkMetaLength(cmd, req.Args); fault != nil {
+		reject(req, fault)
 		return
 	}
-	if len(flags) == 0 {
-		reject(req, replyUnsupportedFlag)
+	wire, fault := c.parseFlags(cmd, req, 0)
+	if fault != nil {
+		reject(req, fault)
 		return
 	}
-	wire := appendWord(append(c.scratch[:0], req.Command.Name...), key)
-	var seen [math.MaxUint8 + 1]bool
-	for _, flag := range flags {
-		letter := flag[0]
-		if seen[letter] {
-			reject(req, replyDuplicateFlag)
-			return
-		}
-		seen[letter] = true
-		wire = append(wire, ' ', letter)
-		switch {
-		case strings.IndexByte(metaReadFlags, letter) >= 0:
-		case strings.IndexByte(metaWriteFlags, letter) >= 0:
-			exptime, ok := c.signed(flag[1:])
-			if !ok {
-				reject(req, replyBadToken)
-				return
-			}
-			wire = strconv.AppendInt(wire, int64(exptime), 10)
-			req.Command = &writingMetaGet
-		default:
-			reject(req, replyUnsupportedFlag)
-			return
-		}
-	}
-	req.Action, req.Keys = protocol.Forward, req.Args[1:2]
 	c.finishWire(req, wire)
 }
 
-// scanMetaLine reads the first line of a meta reply, without its CRLF.
-func scanMetaLine(x *protocol.Exchange, text []byte) error {
-	code, rest, _ := bytes.Cut(text, []byte(" "))
-	switch string(code) {
-	case "VA":
-		word, _, _ := bytes.Cut(rest, []byte(" "))
-		size, ok := parsePlain(word, math.MaxInt32)
-		if !ok {
-			return errBadValueLine
+func checkMetaLength(cmd *command, words [][]byte) (fault []byte) {
+	switch {
+	case len(words[1]) > maxKeyLength:
+		return replyBadFormat
+	case len(words) <= maxMetaWords:
+		return nil
+	case cmd.Is(protocol.Lookup):
+		return replyManyGetFlags
+	}
+	return replyManyFlags
+}
+
+// parseMetaStorage reads an ms and its data block, and returns the bytes to consume.
+// Once the size is known, a refused block is dropped rather than read as commands.
+func (c *Codec) parseMetaStorage(state *protocol.ParseState, cmd *command, in []byte, length int, req *protocol.Request) int {
+	if fault := checkMetaLength(cmd, req.Args); fault != nil {
+		reject(req, fault)
+		return length
+	}
+	size, sized := int32(0), false
+	if len(req.Args) > 2 {
+		size, sized = c.dataSize(req.Args[2])
+	}
+	if !sized {
+		reject(req, replyBadFormat)
+		return length
+	}
+	block := int(size) + len(crlf)
+	wire, fault := c.parseFlags(cmd, req, size)
+	switch {
+	case fault != nil:
+		state.Discard = block
+		reject(req, fault)
+		return length
+	case c.oversized(size, length):
+		state.Discard = block
+		req.Command, req.Reply, req.Rejected = &metaDeleteCommand.Command, replyTooLarge, true
+		c.scratch = AppendMetaLine(c.scratch[:0], "md", req.Keys[0], "")
+		req.Wire = c.scratch
+		return length
+	}
+	end, ok := checkBlock(state, in, length, length+block, req)
+	if ok {
+		c.finishWire(req, append(append(wire, crlf...), in[length:end-len(crlf)]...))
+	} else {
+		req.Keys = nil
+	}
+	return end
+}
+
+// parseFlags checks a line's key and flags in memcached's order. If all is well it
+// readies req, and returns the line for the backend, less its CRLF.
+func (c *Codec) parseFlags(cmd *command, req *protocol.Request, size int32) (wire, fault []byte) {
+	keys, flags := req.Args[1:2], MetaFlags(req.Args)
+	wire = append(c.scratch[:0], cmd.Name...)
+	if FindFlag(flags, 'b') < 0 {
+		wire = appendWord(wire, keys[0])
+	} else {
+		keys = [][]byte{decodeKey(keys[0])}
+		wire = base64.StdEncoding.AppendEncode(append(wire, ' '), keys[0])
+	}
+	if cmd.syntax == metaStorage {
+		wire = appendSigned(wire, size)
+	}
+
+	// An mg echoes a key unencoded unless ms stored it, and a line feed would split
+	// the reply in two. Package commands adds the echo instead.
+	ownEcho := cmd.Is(protocol.Lookup) && FindFlag(flags, 'k') >= 0 && bytes.IndexByte(keys[0], '\n') >= 0
+	for i, flag := range flags {
+		letter, start := flag[0], len(wire)
+		if letter > '~' || FindFlag(flags[:i], letter) >= 0 {
+			fault = replyDuplicateFlag
+			break
 		}
-		x.Hits, x.Progress.Payload = 1, int(size)+len(crlf)
-	case "HD":
-		x.Hits = 1
-	case "EN":
-		x.Misses = 1
-	case "NS", "EX", "NF":
-	case "SERVER_ERROR":
-		x.Failed = true
+		var complaint []byte
+		if wire, complaint = c.appendCheckedFlag(wire, flag); letter == 'b' && keys[0] == nil {
+			complaint = replyBadKey
+		}
+		if complaint != nil && (fault == nil || letter != 'F') { // F has no words of its own
+			fault = complaint
+		}
+		if bytes.Equal(complaint, replyInvalidFlag) {
+			break
+		}
+		if strings.IndexByte(cmd.meta.heeded, letter) < 0 || letter == 'k' && ownEcho {
+			wire = wire[:start]
+		}
+	}
+	if fault != nil && cmd.syntax == meta && cmd.Is(protocol.Write) {
+		fault = replyBadFlag
+	}
+	if fault == nil {
+		fault = checkTokens(cmd, flags)
+	}
+	if fault != nil {
+		return nil, fault
+	}
+	req.Action, req.Command, req.Keys = protocol.Forward, cmd.variant(flags), keys
+	if ownEcho {
+		req.Action = protocol.Special
+	}
+	return wire, nil
+}
+
+// appendCheckedFlag appends a flag in canonical form. E and x are newer than some
+// servers, which refuse them in one reply.
+func (c *Codec) appendCheckedFlag(wire, flag []byte) (_, fault []byte) {
+	letter, token := flag[0], flag[1:]
+	mask, fault := uint64(math.MaxUint64), replyBadToken
+	switch letter {
+	case 'b', 'c', 'f', 'h', 'k', 'l', 'q', 's', 't', 'u', 'v', 'x', 'I', 'L', 'P':
+		return append(wire, ' ', letter), nil
+	case 'M':
+		if len(token) != 1 {
+			return wire, replyModeLength
+		}
+		return appendWord(wire, flag), nil
+	case 'O':
+		return appendWord(wire, flag), nil
+	case 'N', 'R', 'T':
+		if seconds, ok := c.signed(token); ok {
+			return strconv.AppendInt(append(wire, ' ', letter), int64(seconds), 10), nil
+		}
+		return wire, fault
+	case 'C', 'E':
+	case 'F':
+		mask, fault = math.MaxUint32, replyBadFormat
+	case 'J':
+		fault = replyBadInitial
+	case 'D':
+		fault = replyBadMetaDelta
 	default:
-		return errOutOfStep
+		return wire, replyInvalidFlag
+	}
+	if n, ok := c.unsigned(token, mask); ok {
+		return appendFlag(wire, letter, n), nil
+	}
+	return wire, fault
+}
+
+// checkTokens finds the faults that memcached notices only after reading all flags.
+func checkTokens(cmd *command, flags [][]byte) (fault []byte) {
+	if i := FindFlag(flags, 'M'); i >= 0 {
+		switch mode := flags[i][1:]; {
+		case cmd.Name == "ms" && !bytes.ContainsAny(mode, "AEPRS"):
+			return replyBadSetMode
+		case cmd.Name == "ma" && !bytes.ContainsAny(mode, "DI+-"):
+			return replyBadCountMode
+		}
+	}
+	if i := FindFlag(flags, 'O'); i >= 0 && len(flags[i]) > maxOpaqueLength {
+		return replyLongOpaque
 	}
 	return nil
 }
 
-// MetaItem is what an mg with the flags v, f, c and t says of a key.
-type MetaItem struct {
-	Found bool
-	Value []byte
-	Flags uint64
-	CAS   uint64
-	TTL   int64 // seconds, or -1 for ever
-
-	// Won means that this request must fill the item, and Leased that this or
-	// another must. Until then its value is empty or out of date.
-	Won, Leased bool
+// parseMetaDebug reads an me, which ignores every word after the key but a first b.
+func (c *Codec) parseMetaDebug(req *protocol.Request) {
+	if len(req.Args) < 2 || len(req.Args[1]) > maxKeyLength {
+		reject(req, replyBadFormat)
+		return
+	}
+	key := req.Args[1]
+	if len(req.Args) > 2 && string(req.Args[2]) == "b" {
+		key = decodeKey(key)
+	}
+	switch {
+	case key == nil:
+		reject(req, replyBadFormat)
+	case bytes.IndexByte(key, '\n') >= 0: // the reply may hold it unencoded
+		reject(req, replyDebugKey)
+	default:
+		c.scratch = AppendMetaLine(c.scratch[:0], "me", key, "")
+		req.Action, req.Keys, req.Wire = protocol.Forward, [][]byte{key}, c.scratch
+	}
 }
 
-// ParseMetaItem reads a whole reply to an mg with the flag v. The item borrows
-// from it.
-func ParseMetaItem(reply []byte) (item MetaItem, ok bool) {
-	if string(reply) == "EN\r\n" {
-		return MetaItem{TTL: -1}, true
+// decodeKey returns nil for a bad key. The key gets memory of its own, since a
+// stage keeps it beyond the next Parse.
+func decodeKey(word []byte) []byte {
+	key, err := base64.StdEncoding.AppendDecode(nil, word)
+	if err != nil || len(key) == 0 {
+		return nil
 	}
-	line, block, _ := bytes.Cut(reply, []byte(crlf))
-	line, isValue := bytes.CutPrefix(line, []byte("VA "))
-	word, line, _ := bytes.Cut(line, []byte(" "))
-	size, isSize := parsePlain(word, math.MaxInt32)
-	item.Value, item.Found = bytes.CutSuffix(block, []byte(crlf))
-	ok = isValue && isSize && item.Found && int(size) == len(item.Value)
-	for ok && len(line) > 0 {
-		if word, line, _ = bytes.Cut(line, []byte(" ")); len(word) == 0 {
-			continue
-		}
-		switch word[0] {
-		case 'f':
-			item.Flags, ok = parsePlain(word[1:], math.MaxUint32)
-		case 'c':
-			item.CAS, ok = parsePlain(word[1:], math.MaxUint64)
-		case 't':
-			item.TTL, ok = parseSigned(word[1:])
-		case 'W':
-			item.Won, item.Leased = true, true
-		case 'X', 'Z':
-			item.Leased = true
-		}
-	}
-	return item, ok
+	return key
 }
 
-// AppendRetrieval appends the whole reply that a get of key would draw, or a
-// gets if withCAS is set.
-func (item *MetaItem) AppendRetrieval(dst, key []byte, withCAS bool) []byte {
-	if item.Found {
-		dst = appendWord(append(dst, "VALUE"...), key)
-		dst = appendUnsigned(appendUnsigned(dst, item.Flags), uint64(len(item.Value)))
-		if withCAS {
-			dst = appendUnsigned(dst, item.CAS)
-		}
-		dst = append(append(append(dst, crlf...), item.Value...), crlf...)
+func appendFlag(dst []byte, letter byte, n uint64) []byte {
+	return strconv.AppendUint(append(dst, ' ', letter), n, 10)
+}
+
+// MetaFlags returns the flags among the words of a valid meta command.
+func MetaFlags(words [][]byte) [][]byte {
+	if string(words[0]) == "ms" {
+		return words[3:]
 	}
-	return append(dst, replyEnd...)
+	return words[2:]
+}
+
+// FindFlag returns the position of the flag with a letter, or -1.
+func FindFlag(flags [][]byte, letter byte) int {
+	return slices.IndexFunc(flags, func(flag []byte) bool { return flag[0] == letter })
+}
+
+// AppendMetaLine appends a meta command's line, with the key in base64 if it needs
+// that. rest is what follows the key, and starts with a space unless it is empty.
+func AppendMetaLine(dst []byte, name string, key []byte, rest string) []byte {
+	dst = append(append(dst, name...), ' ')
+	if isText(key) {
+		return append(append(append(dst, key...), rest...), crlf...)
+	}
+	return append(append(base64.StdEncoding.AppendEncode(dst, key), rest...), " b\r\n"...)
+}
+
+func isText(key []byte) bool { return !bytes.ContainsAny(key, " \n\x00") }
+
+// IsNameable is false for a key that only the binary protocol can name.
+func IsNameable(key []byte) bool {
+	if isText(key) {
+		return len(key) > 0 && len(key) <= maxKeyLength
+	}
+	return base64.StdEncoding.EncodedLen(len(key)) <= maxKeyLength
+}
+
+// Reword returns a valid request's wire with other words on its first line.
+func Reword(wire []byte, words [][]byte) []byte {
+	_, data, _ := bytes.Cut(wire, []byte(crlf))
+	return slices.Concat(bytes.Join(words, []byte(" ")), []byte(crlf), data)
 }

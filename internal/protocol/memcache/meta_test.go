@@ -18,9 +18,8 @@ func TestMetaGet(t *testing.T) {
 		"mg k T-1\r\n":                 {wire: "mg k T-1\r\n", writes: true},
 		"mg k v v\r\n":                 {reply: string(replyDuplicateFlag)},
 		"mg k Tsoon\r\n":               {reply: string(replyBadToken)},
-		"mg k v q\r\n":                 {reply: string(replyUnsupportedFlag)},
-		"mg aw== b v\r\n":              {reply: string(replyUnsupportedFlag)},
-		"mg k\r\n":                     {reply: string(replyUnsupportedFlag)},
+		"mg k v q\r\n":                 {wire: "mg k v\r\n"},
+		"mg aw== b v\r\n":              {wire: "mg aw== b v\r\n"},
 		"mg x" + longestKey + " v\r\n": {reply: string(replyBadFormat)},
 	} {
 		var req protocol.Request

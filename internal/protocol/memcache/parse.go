@@ -14,14 +14,15 @@ const (
 	// memcached's read buffer.
 	maxLineLength = 16 << 10
 
-	// maxFixedWords is more words than any command of fixed length has.
-	maxFixedWords = 8
+	// maxFixedWords is more words than any command but a retrieval has.
+	maxFixedWords = maxMetaWords + 1
 )
 
 // Replies in memcached's own words.
 var (
 	replyEnd         = []byte("END\r\n")
 	replyOK          = []byte("OK\r\n")
+	replyNoOp        = []byte("MN\r\n")
 	replyError       = []byte("ERROR\r\n")
 	replyBadFormat   = []byte("CLIENT_ERROR bad command line format\r\n")
 	replyBadChunk    = []byte("CLIENT_ERROR bad data chunk\r\n")
@@ -31,9 +32,13 @@ var (
 	replyTooLarge    = []byte("SERVER_ERROR object too large for cache\r\n")
 )
 
-// Replies of the proxy's own. Clients pick features by the version's number.
+// Version is what the proxy calls itself. Clients pick features by its number.
+const Version = "1.6.0-cacheproxy"
+
+// Replies of the proxy's own.
 var (
-	replyVersion     = []byte("VERSION 1.6.0-cacheproxy\r\n")
+	replyVersion     = []byte("VERSION " + Version + crlf)
+	replyStatsGroup  = []byte("CLIENT_ERROR this proxy serves only stats, stats settings, stats items, stats slabs and stats sizes\r\n")
 	replyLongLine    = []byte("CLIENT_ERROR line too long\r\n")
 	replyTooManyKeys = []byte("CLIENT_ERROR too many keys in one request\r\n")
 )
@@ -138,19 +143,24 @@ func (c *Codec) parseRequest(state *protocol.ParseState, in []byte, length int, 
 		c.parseArithmetic(line, req)
 	case touch:
 		c.parseTouch(line, req)
-	case metaGet:
-		c.parseMetaGet(req)
+	case meta:
+		c.parseMeta(cmd, req)
+	case metaStorage:
+		return c.parseMetaStorage(state, cmd, in, length, req)
+	case metaDebug:
+		c.parseMetaDebug(req)
+	case metaNoOp:
+		answer(req, replyNoOp)
 	case version:
 		answer(req, replyVersion)
 	case verbosity:
 		parseVerbosity(req)
 	case quit:
 		req.Action = protocol.Close
-	case unsupportedData:
-		state.Discard = c.metaDataLength(words)
-		c.refuse(req)
-	case unsupported:
-		c.refuse(req)
+	case flush:
+		c.parseFlush(req)
+	case statistics:
+		c.parseStatistics(req)
 	}
 	return length
 }
@@ -188,12 +198,6 @@ func (c *Codec) splitWords(line []byte) {
 		canonical = false
 	}
 	c.words, c.canonical = words, canonical
-}
-
-func (c *Codec) refuse(req *protocol.Request) {
-	c.scratch = append(c.scratch[:0], "SERVER_ERROR cacheproxy does not support "...)
-	c.scratch = append(append(c.scratch, req.Command.Name...), crlf...)
-	reject(req, c.scratch)
 }
 
 func answer(req *protocol.Request, reply []byte) {

@@ -148,13 +148,20 @@ var parseCases = map[string][]outcome{
 	"touch a 9223372036854775808\r\n": {rejected("CLIENT_ERROR invalid exptime argument\r\n")},
 	"touch " + tooLongKey + " 1\r\n":  {badFormat},
 
+	"ms a 5 T0 q\r\nget b\r\nget a\r\n":   {forwarded("ms a 5 T0\r\nget b\r\n", "a"), getA},
+	"ms a 5 Y\r\nget b\r\nget a\r\n":      {rejected(string(replyInvalidFlag)), getA},
+	"ms a 11\r\n0123456789x\r\nget a\r\n": {{action: protocol.Forward, wire: "md a\r\n", keys: "a", reply: tooLarge.reply, rejected: true}, getA},
+	"md YSBi b I q\r\n":                   {forwarded("md YSBi b I\r\n", "a b")},
+	"ma a D+2 MD Ox v\r\n":                {forwarded("ma a D2 MD Ox v\r\n", "a")},
+	"mg a v k\r\nmn\r\n":                  {forwarded("mg a v k\r\n", "a"), answered(replyNoOp)},
+	"me YSBi b x\r\n":                     {forwarded("me YSBi b\r\n", "a b")},
+
 	"\r\n\nget\r\nGET a\r\nbogus noreply\r\n": {unknown, unknown, unknown, unknown, unknown},
 	"version foo bar\r\n":                     {answered(replyVersion)},
 	"verbosity 1\r\nverbosity x\r\n":          {answered(replyOK), badFormat},
 	"quit\r\nget a\r\n":                       {{action: protocol.Close}},
-	"stats \r\n":                              {rejected("SERVER_ERROR cacheproxy does not support stats\r\n")},
-	"flush_all 0 noreply\r\n":                 {unknown.silently()},
-	"ms a 5 T0\r\nget b\r\nget a\r\n":         {rejected("SERVER_ERROR cacheproxy does not support ms\r\n"), getA},
+	"stats \r\n":                              {{action: protocol.Special, wire: "stats\r\n"}},
+	"flush_all 0 noreply\r\n":                 {{action: protocol.Special, wire: "flush_all 0\r\n", quiet: true}},
 	"\x80\x00\x00\x01":                        {closed("")},
 	"POST / HTTP/1.1\r\nget a\r\n":            {closed("")},
 	"get " + strings.Repeat("k", 996):         {closed("CLIENT_ERROR line too long\r\n")},
@@ -251,9 +258,10 @@ func TestGiantScratchIsDropped(t *testing.T) {
 }
 
 // safeWire is the grammar of what a backend may see, written apart from the parser.
-var safeWire = regexp.MustCompile(strings.NewReplacer("KEY", `[^ \n\x00]+`, "NUM", `[0-9]{1,20}`).Replace(
-	`^(?:(?:gets?|gats? -?NUM)(?: KEY)+|delete KEY|(?:in|de)cr KEY NUM|touch KEY -?NUM|mg KEY(?: [cfkstv]| [NT]-?NUM)+|` +
-		`(?:(?:set|add|replace|append|prepend) KEY NUM -?NUM NUM|cas KEY NUM -?NUM NUM NUM)\r\n(?s:.*))\r\n$`))
+var safeWire = regexp.MustCompile(strings.NewReplacer("KEY", `[^ \n\x00]+`, "NUM", `[0-9]{1,20}`,
+	"FLAGS", `(?: [bcfhklstuvxI]| [NRT]-?[0-9]{1,10}| [CDEFJ][0-9]{1,20}| M[^ \n\x00]| O[^ \n\x00]{0,31})*`).Replace(
+	`^(?:(?:gets?|gats? -?NUM)(?: KEY)+|delete KEY|(?:in|de)cr KEY NUM|touch KEY -?NUM|m[gdae] KEYFLAGS|` +
+		`(?:(?:set|add|replace|append|prepend) KEY NUM -?NUM NUM|cas KEY NUM -?NUM NUM NUM|ms KEY NUMFLAGS)\r\n(?s:.*))\r\n$`))
 
 func FuzzParse(f *testing.F) {
 	for input := range parseCases {

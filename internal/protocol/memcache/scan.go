@@ -47,6 +47,8 @@ func (c *Codec) Scan(x *protocol.Exchange, in []byte) (consumed int, done bool, 
 			if err = scanMetaLine(x, line[:len(line)-len(crlf)]); x.Progress.Payload > 0 {
 				continue
 			}
+		case x.Shape == protocol.Statistics && hasPrefix(line, "STAT "):
+			continue
 		case hasPrefix(line, "VALUE "):
 			if err = scanValueLine(x, line); err == nil {
 				continue
@@ -94,12 +96,17 @@ func nextLine(in []byte) ([]byte, error) {
 // complaint about syntax, memcached goes on to answer a data block as well.
 func scanStatus(x *protocol.Exchange, text []byte) error {
 	switch string(text) {
-	case "STORED", "NOT_STORED", "EXISTS", "NOT_FOUND", "DELETED", "TOUCHED":
+	case "STORED", "NOT_STORED", "EXISTS", "NOT_FOUND", "DELETED", "TOUCHED", "OK":
 		return nil
 	}
-	switch _, isNumber := parsePlain(bytes.TrimRight(text, " "), math.MaxUint64); {
-	case isNumber, hasPrefix(text, "VERSION "):
+	if _, isNumber := parsePlain(bytes.TrimRight(text, " "), math.MaxUint64); isNumber || hasPrefix(text, "VERSION ") {
 		return nil
+	}
+	return scanError(x, text)
+}
+
+func scanError(x *protocol.Exchange, text []byte) error {
+	switch {
 	case hasPrefix(text, "CLIENT_ERROR bad "):
 		return errOutOfStep
 	case hasPrefix(text, "SERVER_ERROR"), hasPrefix(text, "CLIENT_ERROR"):

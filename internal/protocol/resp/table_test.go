@@ -96,10 +96,13 @@ func TestTableAgreesWithServer(t *testing.T) {
 			continue
 		}
 		checked++
-		if ours.arity != theirs.arity && !has("module") && !slices.Contains(lenient, ours.Name) {
+		// Where the table has no row for a subcommand, the server checks it.
+		if ours.arity != theirs.arity && ours.Name == theirs.name && !has("module") && !slices.Contains(lenient, ours.Name) {
 			t.Errorf("%s has arity %d, not %d", ours.Name, theirs.arity, ours.arity)
 		}
-		if writes := has("write") || slices.Contains(scripts, ours.Name); ours.Is(protocol.Write) != writes {
+		// Write concerns a request's keys, and a flush or a function library has none.
+		keyless := ours.action == protocol.Special && theirs.first == 0 && !has("movablekeys")
+		if writes := has("write") && !keyless || slices.Contains(scripts, ours.Name); ours.Is(protocol.Write) != writes {
 			t.Errorf("%s: Write should be %v", ours.Name, writes)
 		}
 		if ours.action == protocol.Forward && (has("admin") || has("pubsub") || has("blocking") && !strings.HasPrefix(ours.Name, "xread")) {

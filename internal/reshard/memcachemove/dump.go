@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"bytes"
 	"context"
+	"encoding/base64"
 	"errors"
 	"fmt"
 	"io"
@@ -13,6 +14,7 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
 )
 
@@ -63,8 +65,8 @@ func scan(ctx context.Context, place move.Place, maxSize int, visit func(keys []
 	return replay(ctx, bufio.NewReader(spool), visit)
 }
 
-// dump writes one key a line. It has a connection of its own, which the server
-// hands to its crawler.
+// dump writes one key a line, in base64. It has a connection of its own,
+// which the server hands to its crawler.
 func dump(ctx context.Context, place move.Place, maxSize int, spool io.Writer) error {
 	conn, err := move.Dial(ctx, place)
 	if err != nil {
@@ -89,8 +91,8 @@ func dump(ctx context.Context, place move.Place, maxSize int, spool io.Writer) e
 		if !ok {
 			return place.Blame(fmt.Errorf("cannot list its keys with lru_crawler metadump: %w", unexpected(line)))
 		}
-		if size-len(key) <= maxSize && isNameable(key) && !protocol.IsReserved(key) {
-			if _, err := out.Write(append(key, '\n')); err != nil {
+		if size-len(key) <= maxSize && memcache.IsNameable(key) && !protocol.IsReserved(key) {
+			if _, err := out.Write(append(base64.StdEncoding.AppendEncode(nil, key), '\n')); err != nil {
 				return err
 			}
 		}
@@ -108,10 +110,6 @@ func parseDumpLine(line []byte) (key []byte, size int, ok bool) {
 	return []byte(name), size, ok && err == nil && sizeErr == nil
 }
 
-// isNameable is false for keys that only the binary protocol or base64 can name.
-// No client of the proxy can reach those, so they stay where they are.
-func isNameable(key []byte) bool { return len(key) > 0 && !bytes.ContainsAny(key, " \n\x00") }
-
 func replay(ctx context.Context, spool *bufio.Reader, visit func(keys [][]byte) error) error {
 	for ctx.Err() == nil {
 		var keys [][]byte
@@ -122,7 +120,11 @@ func replay(ctx context.Context, spool *bufio.Reader, visit func(keys [][]byte) 
 			} else if err != nil {
 				return err
 			}
-			keys = append(keys, line[:len(line)-1])
+			key, err := base64.StdEncoding.AppendDecode(nil, line[:len(line)-1])
+			if err != nil {
+				return err
+			}
+			keys = append(keys, key)
 		}
 		if len(keys) == 0 {
 			return nil

@@ -5,6 +5,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
@@ -32,7 +33,7 @@ func (f *filter) Handle(op *stage.Op, done stage.Done) {
 
 // check is one request on its way past the filter.
 //
-//	inspecting ─▶ releasing a placeholder, if there is one ─▶ run
+//	inspecting ─▶ releasing a placeholder or a lease, if there is one ─▶ run
 type check struct {
 	next  stage.Handler
 	op    *stage.Op
@@ -52,6 +53,8 @@ func (c *check) advance(result stage.Result) {
 		c.done(stage.Result{Err: &pool.Error{Failure: pool.Unavailable, Message: message}})
 	case found.isPlaceholder():
 		c.owner.Send(c.op.Client, releaseRequest(c.op.Keys[0], found.cas), protocol.Meta, c.advance)
+	case found.won:
+		c.owner.Send(c.op.Client, memcache.ReturnLeaseRequest(c.op.Keys[0], found.cas), protocol.Meta, c.advance)
 	default:
 		c.next.Handle(c.op, c.done)
 	}

@@ -8,6 +8,7 @@ import (
 	"github.com/cespare/xxhash/v2"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
@@ -29,18 +30,30 @@ func markOf(place move.Place) mark {
 }
 
 func showsToken(command *protocol.Command) bool {
-	return command.Name == "gets" || command.Name == "gats" || command.Name == "mg"
+	return command.Name == "gets" || command.Name == "gats" || command.Shape == protocol.Meta
 }
 
-// strip returns a cas request with its token as the old owner knows it.
-func (m mark) strip(wire []byte) []byte {
-	end := bytes.Index(wire, crlf)
-	start := bytes.LastIndexByte(wire[:end], ' ') + 1
-	token, err := strconv.ParseUint(string(wire[start:end]), 10, 64)
-	if err != nil || mark(token&markBits) != m {
-		return wire
+// strip returns a request with its token as the old owner knows it, or nil if it
+// has none with this mark.
+func (m mark) strip(op *stage.Op) []byte {
+	at, prefix := len(op.Args)-1, ""
+	if op.Command.Shape == protocol.Meta {
+		flags := memcache.MetaFlags(op.Args)
+		i := memcache.FindFlag(flags, 'C')
+		if i < 0 {
+			return nil
+		}
+		at, prefix = len(op.Args)-len(flags)+i, "C"
+	} else if op.Command.Name != "cas" {
+		return nil
 	}
-	return slices.Concat(wire[:start], strconv.AppendUint(nil, token&^markBits, 10), wire[end:])
+	token, err := strconv.ParseUint(string(op.Args[at][len(prefix):]), 10, 64)
+	if err != nil || mark(token&markBits) != m {
+		return nil
+	}
+	words := slices.Clone(op.Args)
+	words[at] = strconv.AppendUint([]byte(prefix), token&^markBits, 10)
+	return memcache.Reword(op.Wire, words)
 }
 
 func (m mark) onReplies(done stage.Done) stage.Done {
@@ -52,7 +65,7 @@ func (m mark) onReplies(done stage.Done) stage.Done {
 	}
 }
 
-// apply marks the tokens in a whole reply to gets, gats or mg.
+// apply marks the tokens in a whole reply to gets, gats or a meta command.
 func (m mark) apply(reply []byte) []byte {
 	marked := make([]byte, 0, len(reply)+len("9223372036854775807"))
 	for len(reply) > 0 {

@@ -57,19 +57,23 @@ const maxRelativeTTL = 30 * 24 * 60 * 60
 // The requests below each draw one reply of the shape protocol.Meta. With the flag
 // u a read is no use of the item, so a sweep leaves the order of eviction alone.
 
-func inspectRequest(key []byte) []byte { return fmt.Appendf(nil, "mg %s c f s u\r\n", key) }
-func readRequest(key []byte) []byte    { return fmt.Appendf(nil, "mg %s v f t\r\n", key) }
-func peekRequest(key []byte) []byte    { return fmt.Appendf(nil, "mg %s v f t u\r\n", key) }
-func deleteRequest(key []byte) []byte  { return fmt.Appendf(nil, "md %s\r\n", key) }
+func inspectRequest(key []byte) []byte { return metaLine("mg", key, " c f s u") }
+func readRequest(key []byte) []byte    { return metaLine("mg", key, " v f t c") }
+func peekRequest(key []byte) []byte    { return metaLine("mg", key, " v f t c u") }
+func deleteRequest(key []byte) []byte  { return metaLine("md", key, "") }
+
+func metaLine(name string, key []byte, rest string) []byte {
+	return memcache.AppendMetaLine(nil, name, key, rest)
+}
 
 // claimRequest puts a placeholder, on a condition given as flags of ms.
 func claimRequest(key []byte, by uint32, condition string) []byte {
-	return fmt.Appendf(nil, "ms %s 0 c F%d T%d%s\r\n\r\n", key, by, placeholderTTL, condition)
+	return append(metaLine("ms", key, fmt.Sprintf(" 0 c F%d T%d%s", by, placeholderTTL, condition)), crlf...)
 }
 
 // releaseRequest removes a placeholder if it is still there.
 func releaseRequest(key []byte, token uint64) []byte {
-	return fmt.Appendf(nil, "md %s C%d\r\n", key, token)
+	return metaLine("md", key, fmt.Sprintf(" C%d", token))
 }
 
 // swapRequest replaces a placeholder, if it is still there, with what the old
@@ -82,7 +86,7 @@ func swapRequest(key []byte, token uint64, item memcache.MetaItem) []byte {
 	if exptime > maxRelativeTTL {
 		exptime = min(time.Now().Unix()+exptime, math.MaxInt32)
 	}
-	wire := fmt.Appendf(nil, "ms %s %d C%d F%d T%d\r\n", key, len(item.Value), token, item.Flags, exptime)
+	wire := metaLine("ms", key, fmt.Sprintf(" %d C%d F%d T%d", len(item.Value), token, item.Flags, exptime))
 	return append(append(wire, item.Value...), "\r\n"...)
 }
 

@@ -93,9 +93,13 @@ func TestItemsArriveWhole(t *testing.T) {
 			if by == "sweep" {
 				b.from.Set(protocol.ReservedPrefix+"copy", "v")
 				b.from.Do("mg leased N100")
-				b.from.Do("ms "+base64.StdEncoding.EncodeToString([]byte("a b\r\nflush_all"))+" 1 b", "v")
-				b.sweep(len(items))
+				binary := base64.StdEncoding.EncodeToString([]byte("a b\r\nflush_all"))
+				b.from.Do("ms "+binary+" 1 b", "v")
+				b.sweep(len(items) + 1)
 				b.sweep(0)
+				if got := b.item(b.to, binary+" b"); string(got.Value) != "v" {
+					t.Errorf("a binary key arrived as %q", got.Value)
+				}
 			}
 			for _, it := range items {
 				got := b.item(b.to, it.key)

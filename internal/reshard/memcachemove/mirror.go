@@ -42,11 +42,11 @@ func (m *mirror) Handle(op *stage.Op, done stage.Done) {
 		m.next.Handle(op, done)
 		return
 	}
-	switch {
-	case showsToken(op.Command):
+	if showsToken(op.Command) {
 		done = markOf(path.From).onReplies(done)
-	case op.Command.Name == "cas":
-		op = m.env.Derive(op, markOf(path.From).strip(op.Wire))
+	}
+	if wire := markOf(path.From).strip(op); wire != nil {
+		op = m.env.Derive(op, wire)
 	}
 	if !op.Command.Is(protocol.Write) {
 		m.next.Handle(op, done)
@@ -84,6 +84,12 @@ func (w *write) send(wire []byte, then stage.Done) {
 	w.copy.Send(stage.Client{}, wire, protocol.Meta, then)
 }
 
+func (w *write) askOwner(wire []byte, then stage.Done) {
+	op := w.env.Derive(w.op, wire)
+	op.Client = stage.Client{} // the client may leave once it is answered
+	w.next.Handle(op, then)
+}
+
 func (w *write) heardOwner(result stage.Result) {
 	if result.Err != nil && !result.Err.MayHaveRun() {
 		w.done(result)
@@ -107,9 +113,7 @@ func (w *write) heardClaim(result stage.Result) {
 		w.send(deleteRequest(w.key()), w.heardDelete)
 	default:
 		w.token, w.connection = claim.cas, w.copy.Connection()
-		read := w.env.Derive(w.op, readRequest(w.key()))
-		read.Client = stage.Client{} // the client may leave once it is answered
-		w.next.Handle(read, w.heardValue)
+		w.askOwner(readRequest(w.key()), w.heardValue)
 		w.done(w.result)
 	}
 }
@@ -133,6 +137,9 @@ func (w *write) fail(kind pool.Failure, what string) {
 // heardValue ends the fill. One that fails leaves a miss, or a placeholder that
 // will read as one.
 func (w *write) heardValue(result stage.Result) {
+	if lease := memcache.ReturnLease(w.key(), result.Reply); lease != nil {
+		w.askOwner(lease, func(stage.Result) {})
+	}
 	// A server that restarted may have given the same token to a newer item.
 	if w.copy.Connection() != w.connection {
 		return

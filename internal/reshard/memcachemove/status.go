@@ -10,6 +10,7 @@ import (
 type status struct {
 	code              string
 	cas, flags, bytes uint64
+	won               bool // the read took a lease that a client should have
 }
 
 const (
@@ -38,6 +39,8 @@ func parseStatus(reply []byte) (status, error) {
 			s.cas = number
 		case 'f':
 			s.flags = number
+		case 'W':
+			s.won = true
 		case 's':
 			s.bytes = number
 		}

@@ -7,6 +7,7 @@ import (
 	"math"
 	"slices"
 
+	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
 )
 
@@ -80,6 +81,9 @@ func releasePlaceholders(c client, keys [][]byte) error {
 		if item.isPlaceholder() {
 			c.send(releaseRequest(keys[i], item.cas))
 			sent++
+		} else if item.won {
+			c.send(memcache.ReturnLeaseRequest(keys[i], item.cas))
+			sent++
 		}
 	}
 	_, err = c.statuses(sent)
@@ -132,6 +136,7 @@ func (f *filler) fill(ctx context.Context, keys [][]byte, again bool) (lost [][]
 		f.from.send(peekRequest(p.key))
 	}
 	present := make([]bool, len(held))
+	var leases [][]byte
 	for i, p := range held {
 		item, err := f.from.item()
 		if err != nil {
@@ -139,6 +144,15 @@ func (f *filler) fill(ctx context.Context, keys [][]byte, again bool) (lost [][]
 		}
 		present[i] = worthCopying(item)
 		f.to.send(swapRequest(p.key, p.token, item))
+		if item.Won {
+			leases = append(leases, memcache.ReturnLeaseRequest(p.key, item.CAS))
+		}
+	}
+	for _, lease := range leases {
+		f.from.send(lease)
+	}
+	if _, err := f.from.statuses(len(leases)); err != nil {
+		return nil, err
 	}
 	swaps, err := f.to.statuses(len(held))
 	for i, swap := range swaps {

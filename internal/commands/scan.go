@@ -1,0 +1,272 @@
+package commands
+
+import (
+	"bytes"
+	"encoding/binary"
+	"math"
+	"math/rand/v2"
+	"slices"
+	"strconv"
+
+	"github.com/cespare/xxhash/v2"
+	"github.com/tidwall/redcon"
+
+	"github.com/cacheproxy/cacheproxy/internal/hotkey/copies"
+	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/stage"
+)
+
+const (
+	// A cursor is (the server's cursor × servers + the server) × cursorTags + a tag
+	// of where keys live. That stays exact in a JavaScript number up to eight
+	// billion hash buckets in a pool.
+	cursorTags = 1 << 20
+
+	// smallServer is the most keys on a server that DBSIZE looks at one by one.
+	smallServer = 2000
+)
+
+// firstPage lists all of a small server.
+var firstPage = listingRequest("SCAN", "0", "COUNT", strconv.Itoa(2*smallServer))
+
+// A listing is one command that reads key names, under the plan that it began with.
+type listing struct {
+	*Client
+	view    *plan.View
+	home    *routing.Pool
+	servers []place
+}
+
+func (c *Client) listKeys(req *protocol.Request, start func(*listing, *protocol.Request)) Outcome {
+	if why := c.obstacle(); why != "" {
+		return c.refusePoolCommand(req, protocol.ServerError, why)
+	}
+	return c.alone(func() { start(&listing{c, c.View(), c.Home(), c.distinctPlaces()}, req) })
+}
+
+// shown keeps those of a server's keys that the client could read there.
+func (l *listing) shown(server int, keys [][]byte) [][]byte {
+	here := l.servers[server].keyspace()
+	return slices.DeleteFunc(keys, func(key []byte) bool {
+		return protocol.IsReserved(key) || !l.access.mayTouch(key) || !holds(l.home.Route(key), key, here)
+	})
+}
+
+// holds reports whether a pool would read a key from a keyspace. A Cluster leads
+// to any of its nodes, since a slot's keys move before the slot does.
+func holds(pool *routing.Pool, key []byte, here keyspace) bool {
+	if (place{pool, pool.Place(key)}).keyspace() == here {
+		return true
+	}
+	return pool.IsCluster() && slices.ContainsFunc(pool.Servers, func(s routing.Server) bool { return s.Address == here.address })
+}
+
+func (l *listing) ask(servers []place, wire []byte, then func([]stage.Result)) {
+	l.broadcast(servers, wire, protocol.Single, l.allAnswered(then))
+}
+
+func (l *listing) succeed(reply []byte) { l.finish(stage.Result{Reply: reply}) }
+
+func (l *listing) fail(message string) {
+	l.finish(stage.Result{Reply: redcon.AppendError(nil, message), Failed: true})
+}
+
+// cursorTag changes when keys may have changed servers, or a server its address.
+func (l *listing) cursorTag() uint64 {
+	digest := xxhash.New()
+	_, _ = digest.WriteString(l.view.Plan.Routing.Text)
+	for _, reached := range l.home.Reach() {
+		_, _ = digest.Write(binary.BigEndian.AppendUint64(nil, reached.Layout()))
+	}
+	return digest.Sum64() % cursorTags
+}
+
+// scan serves SCAN, one server after another. A cursor with another tag starts
+// over: SCAN may repeat keys, but must skip none.
+func (l *listing) scan(req *protocol.Request) {
+	cursor, err := strconv.ParseUint(string(req.Args[1]), 10, 64)
+	if err != nil {
+		l.fail("ERR invalid cursor")
+		return
+	}
+	tag := l.cursorTag()
+	position, servers := cursor/cursorTags, uint64(len(l.servers))
+	if cursor%cursorTags != tag {
+		position = 0
+	}
+	server := position % servers
+	words := slices.Clone(req.Args)
+	words[1] = strconv.AppendUint(nil, position/servers, 10)
+	l.ask(l.servers[server:server+1], listingRequest(words...), func(results []stage.Result) {
+		inner, keys := parsePage(results[0].Reply)
+		var next uint64
+		switch {
+		case inner >= math.MaxUint64/cursorTags/servers:
+			l.fail("ERR a server's cursor is too large for the proxy's")
+			return
+		case inner > 0:
+			next = (inner*servers+server)*cursorTags + tag
+		case server+1 < servers:
+			next = (server+1)*cursorTags + tag
+		}
+		reply := redcon.AppendBulkUint(redcon.AppendArray(nil, 2), next)
+		l.succeed(appendNames(reply, l.shown(int(server), keys)))
+	})
+}
+
+// match serves KEYS.
+func (l *listing) match(req *protocol.Request) {
+	l.ask(l.servers, req.Wire, func(results []stage.Result) {
+		var keys [][]byte
+		for server, result := range results {
+			keys = append(keys, l.shown(server, parseNames(result.Reply))...)
+		}
+		reply, account := appendNames(nil, keys), l.Session.Client().Account
+		if !account.Charge(len(reply)) {
+			l.fail("ERR the reply is too large for this client's buffer (limits.client_buffer); use SCAN")
+			return
+		}
+		account.Refund(len(reply))
+		l.succeed(reply)
+	})
+}
+
+// count serves DBSIZE. It is exact for small servers. For a larger one it takes off
+// the copies, whose names the plan gives, but not leases, diverted keys or strays.
+func (l *listing) count(req *protocol.Request) {
+	l.ask(l.servers, req.Wire, func(sizes []stage.Result) {
+		var total int64
+		var queries []query
+		var hidden []func(reply []byte) int64 // by query
+		for server, result := range sizes {
+			at, size := l.servers[server], parseCount(result.Reply)
+			total += size
+			if size > smallServer {
+				for _, wire := range l.countCopiesRequests(at) {
+					queries, hidden = append(queries, query{at, wire}), append(hidden, parseCount)
+				}
+				continue
+			}
+			queries, hidden = append(queries, query{at, firstPage}), append(hidden, func(reply []byte) int64 {
+				if cursor, keys := parsePage(reply); cursor == 0 {
+					return size - int64(len(l.shown(server, keys)))
+				}
+				return 0
+			})
+		}
+		l.sendAll(queries, protocol.Single, l.allAnswered(func(results []stage.Result) {
+			for i, result := range results {
+				total -= hidden[i](result.Reply)
+			}
+			l.succeed(redcon.AppendInt(nil, max(total, 0)))
+		}))
+	})
+}
+
+// countCopiesRequests ask a server how many copies it holds.
+func (l *listing) countCopiesRequests(at place) (requests [][]byte) {
+	var names [][]byte
+	for _, hot := range l.view.Plan.HotKeys {
+		holder := l.view.Table.Pool(hot.Pool)
+		if holder == nil {
+			continue
+		}
+		for _, c := range hot.Copies {
+			if name, index := copies.Locate(holder, hot, c); index >= 0 && (place{holder, index}).keyspace() == at.keyspace() {
+				names = append(names, name)
+			}
+		}
+	}
+	together := max(len(names), 1)
+	if at.pool.IsCluster() { // which takes only one slot's keys at once
+		together = 1
+	}
+	for some := range slices.Chunk(names, together) {
+		requests = append(requests, listingRequest(append([][]byte{[]byte("EXISTS")}, some...)...))
+	}
+	return requests
+}
+
+// pick serves RANDOMKEY. If no server's own choice may be shown, it looks further.
+func (l *listing) pick(req *protocol.Request) {
+	l.ask(l.servers, req.Wire, func(results []stage.Result) {
+		var keys [][]byte
+		for server, result := range results {
+			if key, _, ok := cutBulk(result.Reply); ok {
+				keys = append(keys, l.shown(server, [][]byte{key})...)
+			}
+		}
+		if len(keys) > 0 {
+			l.succeed(redcon.AppendBulk(nil, keys[rand.IntN(len(keys))]))
+		} else {
+			l.ask(l.servers, firstPage, l.pickFromPages)
+		}
+	})
+}
+
+func (l *listing) pickFromPages(results []stage.Result) {
+	var keys [][]byte
+	complete := true
+	for server, result := range results {
+		cursor, page := parsePage(result.Reply)
+		keys, complete = append(keys, l.shown(server, page)...), complete && cursor == 0
+	}
+	switch {
+	case len(keys) > 0:
+		l.succeed(redcon.AppendBulk(nil, keys[rand.IntN(len(keys))]))
+	case !complete:
+		l.fail("ERR too few of the servers' keys are this client's to pick one; use SCAN")
+	case l.Session.Client().RESP3:
+		l.succeed([]byte("_\r\n"))
+	default:
+		l.succeed(redcon.AppendNull(nil))
+	}
+}
+
+func listingRequest[Word string | []byte](words ...Word) []byte { return appendNames(nil, words) }
+
+func appendNames[Word string | []byte](dst []byte, names []Word) []byte {
+	dst = redcon.AppendArray(dst, len(names))
+	for _, name := range names {
+		dst = redcon.AppendBulk(dst, []byte(name))
+	}
+	return dst
+}
+
+// The functions below read replies whose framing the pool has checked.
+
+func cutHeader(reply []byte) (number int64, rest []byte) {
+	line, rest, _ := bytes.Cut(reply, []byte("\r\n"))
+	number, _ = strconv.ParseInt(string(bytes.TrimLeft(line, ":$*")), 10, 64)
+	return number, rest
+}
+
+func parseCount(reply []byte) int64 {
+	count, _ := cutHeader(reply)
+	return count
+}
+
+func cutBulk(reply []byte) (value, rest []byte, ok bool) {
+	size, rest := cutHeader(reply)
+	if size < 0 || size > int64(len(rest)-2) {
+		return nil, nil, false
+	}
+	return rest[:size], rest[size+2:], true
+}
+
+func parseNames(reply []byte) (names [][]byte) {
+	_, rest := cutHeader(reply)
+	for name, rest, ok := cutBulk(rest); ok; name, rest, ok = cutBulk(rest) {
+		names = append(names, name)
+	}
+	return names
+}
+
+func parsePage(reply []byte) (cursor uint64, keys [][]byte) {
+	_, rest := cutHeader(reply)
+	digits, rest, _ := cutBulk(rest)
+	cursor, _ = strconv.ParseUint(string(digits), 10, 64)
+	return cursor, parseNames(rest)
+}
