@@ -4,11 +4,16 @@ FUZZTIME ?= 30s
 PREFIX ?= /usr/local
 PLATFORMS ?= linux/amd64 linux/arm64 darwin/amd64 darwin/arm64
 
+# The servers that test-clients runs on. Debian has neither Redis 8 nor Valkey 9.
+CONDA_SERVERS := $(CURDIR)/.tools/redis8/bin/redis-server $(CURDIR)/.tools/valkey/bin/valkey-server
+REDIS_SERVERS ?= redis-server $(if $(shell command -v micromamba),$(CONDA_SERVERS))
+NODE_CLIENTS := test/clients/testdata
+
 # scripts/install.sh puts Go in .tools when the system's is too old, and Debian
 # keeps nutcracker in /usr/sbin.
 export PATH := $(CURDIR)/.tools/go/bin:$(PATH):/usr/sbin:$(CURDIR)/.tools/conda/bin
 
-.PHONY: build demo test docs lint bench fuzz cross clean
+.PHONY: build demo test test-clients docs lint bench fuzz cross clean
 
 build:
 	@scripts/install.sh go
@@ -27,8 +32,25 @@ test:
 docs:
 	UPDATE_DOCS=1 go test -p 1 -count=1 -run TestManual ./internal/protocol/... ./schemas
 
+test-clients: $(filter $(CONDA_SERVERS),$(REDIS_SERVERS)) $(NODE_CLIENTS)/node_modules/.package-lock.json
+	@scripts/install.sh go redis-server redis-cli redis-benchmark memcached memccapable \
+		python3-redis python3-django python3-django-redis python3-pymemcache python3-pylibmc \
+		ruby ruby-redis php php-redis php-memcached
+	CACHEPROXY_REDIS_SERVERS='$(strip $(REDIS_SERVERS))' \
+		go test -tags clients -count=1 -run '^TestStock' $(ARGS) ./test ./test/clients
+
+$(NODE_CLIENTS)/node_modules/.package-lock.json: $(NODE_CLIENTS)/package-lock.json
+	@scripts/install.sh node npm
+	cd $(NODE_CLIENTS) && npm ci --ignore-scripts --omit=optional --no-audit --no-fund
+
+$(CURDIR)/.tools/redis8/bin/redis-server:
+	micromamba create -q -y -p $(CURDIR)/.tools/redis8 -c conda-forge redis-server=8
+
+$(CURDIR)/.tools/valkey/bin/valkey-server:
+	micromamba create -q -y -p $(CURDIR)/.tools/valkey -c conda-forge valkey-server=9
+
 lint: $(GOLANGCI_LINT)
-	go vet ./...
+	go vet -tags clients ./...
 	$(GOLANGCI_LINT) run ./...
 
 $(GOLANGCI_LINT):
@@ -83,4 +105,4 @@ check-deploy:
 	scripts/check-deploy.sh
 
 clean:
-	rm -rf bin dist .tools
+	rm -rf bin dist .tools $(NODE_CLIENTS)/node_modules

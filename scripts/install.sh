@@ -1,11 +1,19 @@
 #!/bin/sh
 # Usage: scripts/install.sh PROGRAM...
 # Installs those of the programs that are missing, from Debian's packages.
-# Elsewhere it says what to install. A few come from conda-forge instead.
+# Elsewhere it says what to install. A few come from conda-forge instead. A
+# Python, Ruby or PHP library goes by the name of its Debian package.
 set -eu
 cd "$(dirname "$0")/.."
 
-have() { command -v "$1" >/dev/null 2>&1; }
+have() {
+	case $1 in
+	python3-*) /usr/bin/python3 -c "import $(echo "${1#python3-}" | tr - _)" ;;
+	ruby-*) ruby -r "${1#ruby-}" -e '' ;;
+	php-*) php --ri "${1#php-}" ;;
+	*) command -v "$1" ;;
+	esac >/dev/null 2>&1
+}
 
 as_root() {
 	if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
@@ -22,6 +30,8 @@ debian_packages() {
 	etcd) echo etcd-server ;;
 	etcdctl) echo etcd-client ;;
 	memccapable) echo libmemcached-tools ;;
+	node) echo nodejs ;;
+	php) echo php-cli ;;
 	*) echo "$1" ;;
 	esac
 }
@@ -33,6 +43,7 @@ brew_formula() {
 	etcdctl) echo etcd ;;
 	cc) echo llvm ;;
 	memccapable) echo libmemcached ;;
+	npm) echo node ;;
 	*) echo "$1" ;;
 	esac
 }
@@ -52,7 +63,10 @@ turn_off_service() {
 install_programs() {
 	if ! have apt-get; then
 		echo "Missing: $*" >&2
-		echo "On macOS: brew install $(for program; do brew_formula "$program"; done | sort -u | xargs)" >&2
+		case " $*" in
+		*" python3-"* | *" ruby-"* | *" php-"*) echo "These are the names of Debian's packages." >&2 ;;
+		*) echo "On macOS: brew install $(for program; do brew_formula "$program"; done | sort -u | xargs)" >&2 ;;
+		esac
 		exit 1
 	fi
 	packages=$(for program; do debian_packages "$program"; done | sort -u | xargs)

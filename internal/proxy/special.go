@@ -125,7 +125,7 @@ func (s *session) Suspend() { s.flow.suspended = true }
 
 func (s *session) Leaving() bool { return s.flow.inputEnded || s.dropped || s.worker.draining }
 
-func (s *session) Detached() bool { return s.worker.loop.Now() >= s.worker.serveUntil }
+func (s *session) Detached() bool { return s.worker.refusing() }
 
 func (s *session) Resume() {
 	s.flow.suspended = false

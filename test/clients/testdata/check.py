@@ -1,0 +1,16 @@
+import sys
+
+HOST, PORT = sys.argv[-2], int(sys.argv[-1])
+
+# Enough keys to reach every shard.
+USERS = {f"user:{i}": f"name {i}".encode() for i in range(30)}
+
+
+def equal(got, want):
+    if got != want:
+        raise AssertionError(f"got {got!r}, want {want!r}")
+
+
+def about_an_hour(seconds):
+    if not 3400 < seconds <= 3600:
+        raise AssertionError(f"got a TTL of {seconds}, want 3600")
