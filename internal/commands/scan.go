@@ -78,7 +78,7 @@ func (l *listing) cursorTag() uint64 {
 	digest := xxhash.New()
 	_, _ = digest.WriteString(l.view.Plan.Routing.Text)
 	for _, reached := range l.home.Reach() {
-		_, _ = digest.Write(binary.BigEndian.AppendUint64(nil, reached.Layout()))
+		_, _ = digest.Write(binary.BigEndian.AppendUint64(nil, reached.ShardDigest()))
 	}
 	return digest.Sum64() % cursorTags
 }

@@ -82,7 +82,7 @@ func (c *Client) obstacle() string {
 	}
 	view := c.View()
 	for _, reached := range c.Home().Reach() {
-		if reached.IsCluster() && reached.Layout() == 0 {
+		if reached.IsCluster() && reached.ShardDigest() == 0 {
 			return fmt.Sprintf("no seed of pool %q has told of its cluster yet", reached.Name)
 		}
 		// During a hold, other proxies may have begun to move keys.

@@ -52,12 +52,12 @@ type Pool struct {
 	ReplicaReads   *ReplicaReads // nil if only primaries are read
 	Mirror         *Mirror       // nil if there is none
 
-	prefixes *prefixes // nil if there are none
-	hashTag  string    // an opening and a closing byte, or empty
-	hash     string    // for ketama and modula
-	slotless []string
-	layout   uint64
-	placer   placer
+	prefixes    *prefixes // nil if there are none
+	hashTag     string    // an opening and a closing byte, or empty
+	hash        string    // for ketama and modula
+	slotless    []string
+	shardDigest uint64
+	placer      placer
 }
 
 // Server is one backend.

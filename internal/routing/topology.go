@@ -75,11 +75,11 @@ func (t *Table) Resolve(topology Topology) *Table {
 	return resolved
 }
 
-// Layout is a digest of a managed pool's primaries and their slots, the same on
+// ShardDigest sums up a managed pool's primaries and their slots, the same on
 // every proxy that has found the same. It is zero until they are known.
-func (p *Pool) Layout() uint64 { return p.layout }
+func (p *Pool) ShardDigest() uint64 { return p.shardDigest }
 
-func digestLayout(shards []Shard) uint64 {
+func digestShards(shards []Shard) uint64 {
 	var text []byte
 	for _, shard := range shards {
 		text = fmt.Appendln(text, shard.Name, shard.Address, shard.Slots)
@@ -89,7 +89,7 @@ func digestLayout(shards []Shard) uint64 {
 
 func (p *Pool) take(shards []Shard) {
 	if p.Managed() {
-		p.layout = digestLayout(shards)
+		p.shardDigest = digestShards(shards)
 	}
 	if p.IsCluster() {
 		slots := &slotTable{} // a slot that nobody has goes to a server that will say so
