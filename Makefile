@@ -13,7 +13,7 @@ NODE_CLIENTS := test/clients/testdata
 # keeps nutcracker in /usr/sbin.
 export PATH := $(CURDIR)/.tools/go/bin:$(PATH):/usr/sbin:$(CURDIR)/.tools/conda/bin
 
-.PHONY: build demo test test-clients docs lint bench fuzz cross clean
+.PHONY: build demo test test-clients test-monitoring docs lint bench fuzz cross clean
 
 build:
 	@scripts/install.sh go
@@ -30,7 +30,7 @@ test:
 
 # -p 1 because both packages write to docs/commands.md.
 docs:
-	UPDATE_DOCS=1 go test -p 1 -count=1 -run TestManual ./internal/protocol/... ./schemas
+	UPDATE_DOCS=1 go test -p 1 -count=1 -run TestManual ./internal/protocol/... ./internal/stats ./schemas
 
 test-clients: $(filter $(CONDA_SERVERS),$(REDIS_SERVERS)) $(NODE_CLIENTS)/node_modules/.package-lock.json
 	@scripts/install.sh go redis-server redis-cli redis-benchmark memcached memccapable \
@@ -49,8 +49,12 @@ $(CURDIR)/.tools/redis8/bin/redis-server:
 $(CURDIR)/.tools/valkey/bin/valkey-server:
 	micromamba create -q -y -p $(CURDIR)/.tools/valkey -c conda-forge valkey-server=9
 
+test-monitoring:
+	@scripts/install.sh go redis-server memcached etcd prometheus chromium
+	go test -tags monitoring -count=1 $(ARGS) ./test/monitoring
+
 lint: $(GOLANGCI_LINT)
-	go vet -tags clients ./...
+	go vet -tags clients,monitoring ./...
 	$(GOLANGCI_LINT) run ./...
 
 $(GOLANGCI_LINT):

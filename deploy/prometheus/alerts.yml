@@ -1,0 +1,110 @@
+# One Prometheus job is taken to be one fleet.
+groups:
+  - name: cacheproxy
+    rules:
+      - record: job_server:cacheproxy_server_requests:rate2m
+        expr: sum by (job, pool, server) (rate(cacheproxy_server_requests_total[2m]))
+
+      # Judged on the whole fleet's requests, and only once a server is busy.
+      - alert: CacheproxyShardSkew
+        expr: |
+          max by (job, pool) (job_server:cacheproxy_server_requests:rate2m)
+          / avg by (job, pool) (job_server:cacheproxy_server_requests:rate2m) > 3
+          and max by (job, pool) (job_server:cacheproxy_server_requests:rate2m) > 100
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: 'One server of {{ $labels.pool }} takes {{ $value | printf "%.1f" }} times the mean load.'
+          runbook_url: https://github.com/cacheproxy/cacheproxy/blob/main/docs/runbook.md#cacheproxyshardskew
+
+      # A server's own error replies and refused commands are the application's doing.
+      - alert: CacheproxyErrors
+        expr: |
+          sum by (job, pool) (rate(cacheproxy_errors_total{reason!~"reply|rejected"}[2m]))
+          / sum by (job, pool) (rate(cacheproxy_requests_total[2m])) > 0.01
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: '{{ $value | humanizePercentage }} of the requests to {{ $labels.pool }} fail.'
+          runbook_url: https://github.com/cacheproxy/cacheproxy/blob/main/docs/runbook.md#cacheproxyerrors
+
+      - alert: CacheproxyLatency
+        expr: histogram_quantile(0.99, sum by (job, pool, le) (rate(cacheproxy_request_duration_seconds_bucket[2m]))) > 0.05
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: 'The 99th percentile latency of {{ $labels.pool }} is over 50 ms.'
+          runbook_url: https://github.com/cacheproxy/cacheproxy/blob/main/docs/runbook.md#cacheproxylatency
+
+      # A held server has its own alert.
+      - alert: CacheproxyServerDown
+        expr: |
+          (
+            max by (job, pool, server) (cacheproxy_server_breaker_open) == 1
+            or max by (job, pool, server) (cacheproxy_server_state{state!="up"})
+          ) unless max by (job, pool, server) (cacheproxy_server_state{state="held"})
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: 'Server {{ $labels.server }} of {{ $labels.pool }} is out of service or unreachable.'
+          runbook_url: https://github.com/cacheproxy/cacheproxy/blob/main/docs/runbook.md#cacheproxyserverdown
+
+      - alert: CacheproxyServerHeld
+        expr: max by (job, pool, server) (cacheproxy_server_state{state="held"})
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: 'Server {{ $labels.server }} of {{ $labels.pool }} waits for an operator to readmit it.'
+          runbook_url: https://github.com/cacheproxy/cacheproxy/blob/main/docs/runbook.md#cacheproxyserverheld
+
+      - alert: CacheproxyRoutingRejected
+        expr: max by (job) (cacheproxy_routing_rejected) == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: 'The newest routing document is not in force.'
+          runbook_url: https://github.com/cacheproxy/cacheproxy/blob/main/docs/runbook.md#cacheproxyroutingrejected
+
+      # Any target that was a proxy within the hour.
+      - alert: CacheproxyProxyDown
+        expr: up == 0 and on (job, instance) last_over_time(cacheproxy_plan_number[1h])
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: '{{ $labels.instance }} does not answer scrapes.'
+          runbook_url: https://github.com/cacheproxy/cacheproxy/blob/main/docs/runbook.md#cacheproxyproxydown
+
+      - alert: CacheproxyDetached
+        expr: cacheproxy_detached == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: '{{ $labels.instance }} is cut off from its fleet.'
+          runbook_url: https://github.com/cacheproxy/cacheproxy/blob/main/docs/runbook.md#cacheproxydetached
+
+      # Plans can change between two scrapes, so it must also lack the plan of a minute
+      # ago. Proxies on a routing file number their own plans, and have no etcd metric.
+      - alert: CacheproxyBehind
+        expr: |
+          cacheproxy_plan_number
+          < on (job) group_left max by (job) (cacheproxy_plan_number offset 1m)
+          < on (job) group_left max by (job) (cacheproxy_plan_number)
+          and cacheproxy_etcd_contact_age_seconds
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: '{{ $labels.instance }} routes by an older plan than its fleet.'
+          runbook_url: https://github.com/cacheproxy/cacheproxy/blob/main/docs/runbook.md#cacheproxybehind
+
+      - alert: CacheproxyReshardStuck
+        expr: |
+          max by (job) (cacheproxy_reshard_held_up) == 1
+          or (
+            max by (job) (cacheproxy_resharding) == 1
+            unless sum by (job) (rate(cacheproxy_reshard_keys_scanned_total[2m])) > 0
+          )
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: 'A reshard is making no progress.'
+          runbook_url: https://github.com/cacheproxy/cacheproxy/blob/main/docs/runbook.md#cacheproxyreshardstuck
