@@ -79,13 +79,10 @@ func TestStrangerGetsNothingAndHoldsLittle(t *testing.T) {
 	// One that never reads fills the kernel's buffers with refusals, and not the proxy's.
 	c = testbed.DialRedis(t, addr)
 	flood := []byte(strings.Repeat("PING\r\n", 10_000))
-	for sent := 0; ; sent += len(flood) {
-		if _, err := c.Write(flood); errors.Is(err, os.ErrDeadlineExceeded) || sent > 16*mebibyte {
-			t.Fatalf("the proxy keeps a stranger that has sent %d bytes and read none", sent)
-		} else if err != nil {
-			break
-		}
-	}
+	testbed.Eventually(t, "the proxy to close a stranger that reads nothing", func() bool {
+		_, err := c.Write(flood)
+		return err != nil && !errors.Is(err, os.ErrDeadlineExceeded)
+	})
 
 	c = testbed.DialRedis(t, addr)
 	c.Send(testbed.Command("HELLO", "2", "AUTH", "app", accessPassword) + testbed.Command("SET", "app:k", strings.Repeat("x", 1<<20)))

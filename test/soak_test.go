@@ -53,7 +53,6 @@ func TestSoak(t *testing.T) {
 		s.wave() // back to the same servers
 	}
 	s.proxy.AwaitMetric(0, "cacheproxy_private_connections")
-	t.Log(s.proxy.Log()) //DBG
 	var after usage
 	defer func() {
 		t.Logf("%d clients and %d edits; before: %+v; after: %+v; resident: %.1f MiB",

@@ -75,7 +75,7 @@ func startBusyDemo(t *testing.T) (admin string) {
 	if err != nil || len(found) != 1 {
 		t.Fatalf("the demo's second document: %v, %v", found, err)
 	}
-	must(t, os.WriteFile(found[0], []byte(read(t, found[0])+"    hot_keys: {near_cache: {ttl: 1s}}\n"), 0o600))
+	must(t, os.WriteFile(found[0], []byte(read(t, found[0])+"    near_cache: {ttl: 1s}\n"), 0o600))
 	run(t, exec.Command(testbed.Binary(t), "apply", found[0], "--etcd", etcd, "--wait"))
 	return admin
 }
@@ -124,7 +124,7 @@ func TestDemoFeedsEveryDashboardQuery(t *testing.T) {
 	variables := strings.NewReplacer("$job", "cacheproxy", "$instance", admin, "$pool", "main|pages", "$__rate_interval", "5s")
 	for _, query := range dashboardQueries(t) {
 		testbed.Eventually(t, "data from "+query, func() bool {
-			value, _, err := server.Query(t.Context(), variables.Replace(query), time.Now())
+			value, _, _, err := server.Query(t.Context(), variables.Replace(query), time.Now())
 			must(t, err)
 			// NaN, from dividing by no traffic, is no data.
 			return slices.ContainsFunc(value.(model.Vector), func(s *model.Sample) bool { return s.Value >= 0 })
