@@ -21,6 +21,9 @@ linters:
     - usestdlibvars
     - wastedassign
   settings:
+    gocritic:
+      disabled-checks:
+        - appendAssign # appending to a scratch buffer is how the codecs avoid allocating
     nolintlint:
       require-explanation: true
       require-specific: true

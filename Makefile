@@ -1,5 +1,5 @@
-GOLANGCI_LINT_VERSION := v2.15.0
-GOLANGCI_LINT ?= .tools/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-lint
+GOLANGCI_LINT_VERSION := 2.12.2
+GOLANGCI_LINT ?= .tools/golangci-lint-$(GOLANGCI_LINT_VERSION)/bin/golangci-lint
 FUZZTIME ?= 30s
 PREFIX ?= /usr/local
 PLATFORMS ?= linux/amd64 linux/arm64 darwin/amd64 darwin/arm64
@@ -24,9 +24,11 @@ demo: build
 	@exec bin/cacheproxy demo $(ARGS)
 
 # -count=1 because Go's test cache cannot see that test/ runs the binary.
+# Most tests wait on servers, so more run at once than a small machine has cores.
 test:
 	@scripts/install.sh go cc redis-server redis-cli redis-benchmark memcached etcd etcdctl curl nutcracker memccapable
-	go test -race -count=1 ./...
+	go test -race -count=1 -vet=off -parallel 6 ./...
+	go test -race -count=1 -vet=off -tags portable ./internal/netloop
 
 # -p 1 because both packages write to docs/commands.md.
 docs:
@@ -53,12 +55,15 @@ test-monitoring:
 	@scripts/install.sh go redis-server memcached etcd prometheus chromium
 	go test -tags monitoring -count=1 $(ARGS) ./test/monitoring
 
+# -race reuses what make test has compiled.
 lint: $(GOLANGCI_LINT)
-	go vet -tags clients,monitoring ./...
-	$(GOLANGCI_LINT) run ./...
+	GOFLAGS=-race $(GOLANGCI_LINT) run ./...
+	go vet -race ./...
 
+# Building it takes minutes, so conda-forge's build is preferred.
 $(GOLANGCI_LINT):
-	GOBIN=$(abspath $(@D)) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(GOLANGCI_LINT_VERSION)
+	micromamba create -q -y -p $(abspath $(@D)/..) -c conda-forge golangci-lint=$(GOLANGCI_LINT_VERSION) 2>/dev/null || \
+		GOBIN=$(abspath $(@D)) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$(GOLANGCI_LINT_VERSION)
 
 bench:
 	@scripts/install.sh go redis-server memcached nutcracker

@@ -94,10 +94,10 @@ func (f *fleetBed) awaitRejection(p *testbed.Proxy, cause string) {
 	testbed.Eventually(f, "a routing_error with "+cause, func() bool { return strings.Contains(p.Status().RoutingError, cause) })
 }
 
-func (f *fleetBed) wantCode(p *testbed.Proxy, path string, want int) {
+func (f *fleetBed) wantReadyz(p *testbed.Proxy, want int) {
 	f.Helper()
-	if code, body := p.Get(path); code != want {
-		f.Fatalf("%s gave %d %q, want %d", path, code, body, want)
+	if code, body := p.Get("/readyz"); code != want {
+		f.Fatalf("/readyz gave %d %q, want %d", code, body, want)
 	}
 }
 
@@ -247,7 +247,7 @@ func TestFleetIsNotBlockedByMisconfiguredNewcomer(t *testing.T) {
 		Listeners: []testbed.Listener{{Protocol: "redis", Pool: "extra"}}})
 	f.awaitRejection(newcomer, `"extra"`)
 	f.moveTo("b", f.join(neverExpires))
-	f.wantCode(newcomer, "/readyz", http.StatusServiceUnavailable)
+	f.wantReadyz(newcomer, http.StatusServiceUnavailable)
 
 	addr := f.servers["a"].Addr
 	newcomer.AwaitRevision(f.etcd.PutRouting(testbed.Routing(testbed.RedisPool("main", addr), testbed.RedisPool("extra", addr))))
@@ -360,7 +360,7 @@ func TestFleetDetachesBehindBlackHole(t *testing.T) {
 	serving.AwaitMetric(0, "cacheproxy_leader")
 	f.wantRoute("a", serving)
 	refusing.AwaitMetric(1, "cacheproxy_detached")
-	f.wantCode(refusing, "/readyz", http.StatusServiceUnavailable)
+	f.wantReadyz(refusing, http.StatusServiceUnavailable)
 	if reply := testbed.DialRedis(t, refusing.Addr("main")).Do("GET", "whereami"); !reply.IsError() {
 		t.Fatalf("a detached proxy set to refuse answered %s", reply)
 	}
@@ -379,8 +379,8 @@ func TestFleetServesThroughEtcdDeath(t *testing.T) {
 	late := testbed.StartProxy(t, testbed.ProxyConfig{Etcd: f.etcd.Addr, EtcdExtra: expiresSoon, Unready: true})
 	veteran.AwaitMetric(1, "cacheproxy_detached")
 	f.wantRoute("a", veteran)
-	f.wantCode(veteran, "/readyz", http.StatusOK)
-	f.wantCode(late, "/readyz", http.StatusServiceUnavailable)
+	f.wantReadyz(veteran, http.StatusOK)
+	f.wantReadyz(late, http.StatusServiceUnavailable)
 	if status := f.status(veteran); status.Settled || status.FleetError == "" {
 		t.Fatalf("the status should admit that the fleet is unknown: %+v", status)
 	}

@@ -52,8 +52,8 @@ func TestStockGoRedis(t *testing.T) {
 		}
 		var scanned []string
 		scan := c.Scan(ctx, 0, "user:*", 0).Iterator()
-		for scan.Next(ctx) {
-			scanned = append(scanned, scan.Val())
+		for key := range scan.Vals(ctx) {
+			scanned = append(scanned, key)
 		}
 		slices.Sort(scanned)
 		wantResult(slices.Compact(scanned), scan.Err())(t, keys)

@@ -97,11 +97,11 @@ func dialRedisTLS(t *testing.T, addr string, config *tls.Config) (redis.Conn, er
 	return conn, err
 }
 
-// redisWithTLS also listens in plain, on Addr.
-func redisWithTLS(t *testing.T, own, clients certFiles) (server *testbed.Server, secureAddr string) {
+func redisWithTLS(t *testing.T, own, clients certFiles) (secureAddr string) {
 	secureAddr = testbed.FreeAddr(t)
 	_, port, _ := net.SplitHostPort(secureAddr)
-	return testbed.Redis(t, "--tls-port", port, "--tls-cert-file", own.cert, "--tls-key-file", own.key, "--tls-ca-cert-file", clients.cert), secureAddr
+	testbed.Redis(t, "--tls-port", port, "--tls-cert-file", own.cert, "--tls-key-file", own.key, "--tls-ca-cert-file", clients.cert)
+	return secureAddr
 }
 
 func awaitLogged(t *testing.T, proxy *testbed.Proxy, text string) {
@@ -112,7 +112,7 @@ func awaitLogged(t *testing.T, proxy *testbed.Proxy, text string) {
 func TestMutualTLSFromClientToRedis(t *testing.T) {
 	t.Parallel()
 	client, own, backend := newCert(t), newCert(t), newCert(t)
-	_, addr := redisWithTLS(t, backend, own)
+	addr := redisWithTLS(t, backend, own)
 	proxy := testbed.StartProxy(t, testbed.ProxyConfig{
 		Routing:   testbed.Routing(testbed.RedisPool("main", addr).With(own.trusting(backend, ""))),
 		Listeners: []testbed.Listener{{Protocol: "redis", Pool: "main", Extra: fmt.Sprintf("tls: {%s, client_ca_file: %q}", own.yaml(), client.cert)}},
@@ -177,7 +177,7 @@ func TestListenerCertificateIsReloaded(t *testing.T) {
 func TestBackendTLSFailuresNameTheirCause(t *testing.T) {
 	t.Parallel()
 	own, backend, other := newCert(t), newCert(t), newCert(t)
-	_, addr := redisWithTLS(t, backend, own)
+	addr := redisWithTLS(t, backend, own)
 	proxy := testbed.StartProxy(t, testbed.ProxyConfig{Routing: testbed.Routing(
 		testbed.RedisPool("named", addr).With(own.trusting(backend, "server_name: cache.test")),
 		testbed.RedisPool("misnamed", addr).With(own.trusting(backend, "server_name: other.test")),

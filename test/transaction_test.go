@@ -201,12 +201,12 @@ func TestSplitTransactionsFailByServer(t *testing.T) {
 
 func TestWatchEndsWithItsConnection(t *testing.T) {
 	b := startTxnBed(t, "")
-	c, server := b.client(), b.direct(2)
+	c := b.client()
 	c.Want("OK", "WATCH", "a")
 	b.restart(2, "a")
 	wantLast(t, c, "(nil)", "MULTI", "SET a 1", "EXEC")
 
-	server = b.direct(2)
+	server := b.direct(2)
 	before, _ := strconv.Atoi(server.Info("total_connections_received"))
 	for range 50 {
 		wantLast(t, c, "[OK]", "WATCH a", "MULTI", "SET a 1", "EXEC")

@@ -15,7 +15,9 @@ const Format = 1
 var ErrNewerFormat = errors.New("written by a newer cacheproxy: upgrade this one")
 
 // A Record is a value that the fleet stores.
-type Record interface{ Plan | Member | Order | Version }
+type Record interface {
+	Plan | Member | Order | Version
+}
 
 type envelope[R Record] struct {
 	Format int `json:"format"`

@@ -174,12 +174,13 @@ func (p *part) Receive(reply pool.Reply) {
 	}
 	if reply.Err == nil && !r.silent && !s.dropped {
 		s.flow.noteSize(reply.Len() / values)
-		if p != &r.whole {
+		switch {
+		case p != &r.whole:
 			s.flow.held += reply.Len()
 			reply.MoveTo(&p.reply)
-		} else if r == s.head {
+		case r == s.head:
 			reply.MoveTo(&s.conn.Out)
-		} else {
+		default:
 			s.flow.held += reply.Len()
 			reply.MoveTo(&r.reply)
 		}

@@ -19,8 +19,8 @@ const base = `pools:
   spare: {protocol: redis, placement: slots, servers: [{name: s, address: s:1, slots: 0-16383}]}
 `
 
-func fleetOn(text string) fleet.Survey {
-	document := plan.Document{Revision: 7, Text: text}
+func baseFleet() fleet.Survey {
+	document := plan.Document{Revision: 7, Text: base}
 	return fleet.Survey{
 		Document: document, Plan: &plan.Plan{Routing: document}, Leader: "p1",
 		Members: []plan.Member{{ID: "p1", Needs: []plan.Need{{Pool: "main", Protocol: "redis"}}}},
@@ -55,7 +55,7 @@ func TestPreviewSaysWhatAnEditDoes(t *testing.T) {
 		{edited("main:", "other:"), `new.yaml: the fleet would reject it: proxy p1: a redis listener needs pool "main"`},
 		{edited("servers:\n", "sevrers:\n"), `new.yaml: line 5: pools.main: unknown key "sevrers"`},
 	} {
-		preview, err := Compare(fleetOn(base), test.draft)
+		preview, err := Compare(baseFleet(), test.draft)
 		got := preview.String()
 		if err != nil {
 			got = err.Error()
@@ -69,7 +69,7 @@ func TestPreviewSaysWhatAnEditDoes(t *testing.T) {
 // A rejection holds until the next put, so the same text has to be stored again.
 func TestRejectedDocumentCountsAsAChange(t *testing.T) {
 	t.Parallel()
-	survey, draft := fleetOn(base), edited("a:1", "z:1")
+	survey, draft := baseFleet(), edited("a:1", "z:1")
 	survey.Document = plan.Document{Revision: 9, Text: draft.Text}
 	survey.Plan.Rejection = &plan.Rejection{Source: survey.Document.Source(), Cause: "strays"}
 	preview, err := Compare(survey, draft)
@@ -83,7 +83,7 @@ func TestRejectedDocumentCountsAsAChange(t *testing.T) {
 
 func TestProgressFollowsPhasesAndServers(t *testing.T) {
 	t.Parallel()
-	survey := fleetOn(base)
+	survey := baseFleet()
 	survey.Plan.Reshard = &plan.Reshard{
 		To: 7, Phases: []plan.Phase{plan.PhaseChecking, plan.PhaseHold, plan.PhaseMoving}, Phase: plan.PhaseMoving, Sweep: plan.Assignment{ID: "x"},
 	}
@@ -104,7 +104,7 @@ func TestProgressFollowsPhasesAndServers(t *testing.T) {
 // A reshard runs to its end whatever is stored meanwhile, so undoing it moves keys.
 func TestPreviewStartsWhereAReshardEnds(t *testing.T) {
 	t.Parallel()
-	survey := fleetOn(base)
+	survey := baseFleet()
 	survey.Document = plan.Document{Revision: 9, Text: edited("8191", "4095", "8192", "4096").Text}
 	survey.Plan.Reshard = &plan.Reshard{From: 7, To: 9, Other: survey.Document, Phase: plan.PhaseChecking}
 	preview, err := Compare(survey, edited())

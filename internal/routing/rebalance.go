@@ -102,8 +102,9 @@ func quotas(servers []Server, held []int) []int {
 // spellSlots returns each server's slots as the document writes them.
 func spellSlots(owners []uint16, servers int) []string {
 	ranges := make([][]string, servers)
-	for first, last := 0, 0; first < len(owners); first = last + 1 {
-		for last = first; last+1 < len(owners) && owners[last+1] == owners[first]; {
+	for first := 0; first < len(owners); {
+		last := first
+		for last+1 < len(owners) && owners[last+1] == owners[first] {
 			last++
 		}
 		text := strconv.Itoa(first)
@@ -111,6 +112,7 @@ func spellSlots(owners []uint16, servers int) []string {
 			text += "-" + strconv.Itoa(last)
 		}
 		ranges[owners[first]] = append(ranges[owners[first]], text)
+		first = last + 1
 	}
 	spelt := make([]string, servers)
 	for i := range ranges {

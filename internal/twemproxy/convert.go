@@ -226,7 +226,7 @@ func checkPool(name string, p pool, at yamlfile.Position) error {
 		return err
 	}
 	var i int
-	if _, index, _ := cutLast(fault.Path, ".servers"); strings.HasPrefix(index, "[") {
+	if _, index := cutLast(fault.Path, ".servers"); strings.HasPrefix(index, "[") {
 		_, _ = fmt.Sscanf(index, "[%d]", &i) // the first will do
 		at = at.Key("servers").Index(i)
 	} else if strings.HasSuffix(fault.Path, ".hash_tag") {

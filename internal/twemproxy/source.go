@@ -50,17 +50,17 @@ var dropped = []struct{ key, instead string }{
 }
 
 // cutLast is strings.Cut from the right, which is how twemproxy reads addresses.
-func cutLast(text, separator string) (before, after string, found bool) {
+func cutLast(text, separator string) (before, after string) {
 	if i := strings.LastIndex(text, separator); i >= 0 {
-		return text[:i], text[i+len(separator):], true
+		return text[:i], text[i+len(separator):]
 	}
-	return text, "", false
+	return text, ""
 }
 
 // parseListen reads "host:port" or "/path [mode]".
 func parseListen(text string) (address, mode string, err error) {
 	if text = strings.TrimSpace(text); strings.HasPrefix(text, "/") {
-		path, digits, _ := cutLast(text, " ")
+		path, digits := cutLast(text, " ")
 		switch bits, err := strconv.ParseUint(cmp.Or(digits, "0"), 8, 9); {
 		case err != nil:
 			return "", "", fmt.Errorf("%.8q is not octal permissions, such as 0660", digits)
@@ -78,7 +78,7 @@ func parseListen(text string) (address, mode string, err error) {
 
 // parseHostPort takes an IPv6 host as twemproxy does, without brackets.
 func parseHostPort(text string) (string, error) {
-	host, digits, _ := cutLast(text, ":")
+	host, digits := cutLast(text, ":")
 	port, err := strconv.ParseUint(digits, 10, 16)
 	if err != nil || port == 0 {
 		return "", errors.New("expected host:port, with a port from 1 to 65535")
@@ -89,8 +89,8 @@ func parseHostPort(text string) (string, error) {
 
 // parseServer reads "host:port:weight [name]" or "/path:weight [name]".
 func parseServer(text string) (server, error) {
-	located, name, _ := cutLast(strings.TrimSpace(text), " ")
-	place, digits, _ := cutLast(strings.TrimSpace(located), ":")
+	located, name := cutLast(strings.TrimSpace(text), " ")
+	place, digits := cutLast(strings.TrimSpace(located), ":")
 	weight, err := strconv.ParseUint(digits, 10, 31)
 	isUnix := strings.HasPrefix(place, "/")
 	if err != nil || weight == 0 || !isUnix && !strings.Contains(place, ":") {
@@ -105,7 +105,7 @@ func parseServer(text string) (server, error) {
 	}
 	// An unnamed server is hashed as it is spelt, and the address has lost any
 	// zeros before the port.
-	if _, port, _ := cutLast(place, ":"); name == "" && port[0] == '0' && !strings.HasSuffix(s.Address, ":11211") {
+	if _, port := cutLast(place, ":"); name == "" && port[0] == '0' && !strings.HasSuffix(s.Address, ":11211") {
 		s.Name = place
 	}
 	return s, nil

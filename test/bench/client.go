@@ -45,8 +45,10 @@ func (s socket) Read(p []byte) (int, error) {
 }
 
 func (s socket) Write(p []byte) (written int, err error) {
-	for n := 0; written < len(p) && err == nil; written += max(n, 0) {
+	for written < len(p) && err == nil {
+		var n int
 		n, err = unix.Write(s.fd, p[written:])
+		written += max(n, 0)
 	}
 	return written, err
 }
@@ -72,7 +74,10 @@ func (c *client) connect(target netip.AddrPort, how manners) error {
 		if !lines.Scan() || !bytes.HasPrefix(lines.Bytes(), []byte("%")) {
 			return fmt.Errorf("HELLO 3 was answered with %q", lines.Text())
 		}
-		for lines.Scan() && lines.Text() != "+PONG" {
+		for lines.Scan() {
+			if lines.Text() == "+PONG" {
+				break
+			}
 		}
 		return lines.Err()
 	}

@@ -42,16 +42,16 @@ func TestASeedFixesTheFaults(t *testing.T) {
 }
 
 // did makes an op that takes a moment, at a time in seconds.
-func did(kind history.Kind, key, value string, at time.Duration) op {
-	start := at * time.Second
+func did(kind history.Kind, key, value string, at int) op {
+	start := time.Duration(at) * time.Second
 	return op{Op: history.Op{Kind: kind, Key: key, Value: value, Start: start, End: start + 1, Via: "p0"}, pipeline: int64(at)}
 }
 
-func wrote(value string, at time.Duration) op { return did(history.Write, "hot", value, at) }
-func saw(value string, at time.Duration) op   { return did(history.Read, "hot", value, at) }
-func listed(log string, at time.Duration) op  { return did(history.Read, "log:0", log, at) }
+func wrote(value string, at int) op { return did(history.Write, "hot", value, at) }
+func saw(value string, at int) op   { return did(history.Read, "hot", value, at) }
+func listedLast(log string) op      { return did(history.Read, "log:0", log, 5) }
 
-func appended(entry string, length int, at time.Duration) op {
+func appended(entry string, length int, at int) op {
 	o := did(history.Write, "log:0", entry, at)
 	o.length = length
 	return o
@@ -122,12 +122,12 @@ func TestExcusesReachNoFurtherThanTheirRows(t *testing.T) {
 		"another key's value":           {history.Unwritten, []op{did(history.Write, "cold", "c", 1), saw("c", 4)}, detached(true)},
 		"a read overtakes its write":    {outOfOrder, []op{a, b, turn(saw("a", 3), 1)}, nil},
 		"a write overtakes a read":      {outOfOrder, []op{saw("b", 3), turn(b, 1)}, nil},
-		"lost":                          {lost, []op{one, two, listed("1;", 5)}, nil},
-		"lost in a restart":             {excused, []op{one, two, listed("", 5)}, emptied("s0")},
-		"doubled, even in a restart":    {doubled, []op{one, listed("1;1;", 5)}, emptied("s0")},
-		"a failed append doubled":       {doubled, []op{failed(one), listed("1;1;", 5)}, nil},
-		"two appends got each's length": {wrongReply, []op{one, two, listed("2;1;", 5)}, nil},
-		"appends change places":         {outOfOrder, []op{turn(one, 1), appended("2;", 4, 1), listed("1;2;", 5)}, nil},
+		"lost":                          {lost, []op{one, two, listedLast("1;")}, nil},
+		"lost in a restart":             {excused, []op{one, two, listedLast("")}, emptied("s0")},
+		"doubled, even in a restart":    {doubled, []op{one, listedLast("1;1;")}, emptied("s0")},
+		"a failed append doubled":       {doubled, []op{failed(one), listedLast("1;1;")}, nil},
+		"two appends got each's length": {wrongReply, []op{one, two, listedLast("2;1;")}, nil},
+		"appends change places":         {outOfOrder, []op{turn(one, 1), appended("2;", 4, 1), listedLast("1;2;")}, nil},
 	} {
 		t.Run(name, func(t *testing.T) {
 			seen := twoRounds(t)

@@ -97,7 +97,9 @@ func startPrometheus(t *testing.T, target string) prometheus.API {
 func dashboardQueries(t *testing.T) (queries []string) {
 	var dashboard struct {
 		Panels     []struct{ Targets []struct{ Expr string } }
-		Templating struct{ List []struct{ Type, Query string } }
+		Templating struct {
+			List []struct{ Type, Query string }
+		}
 	}
 	must(t, json.Unmarshal([]byte(read(t, "../../deploy/grafana/dashboard.json")), &dashboard))
 	for _, panel := range dashboard.Panels {

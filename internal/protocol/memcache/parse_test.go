@@ -185,7 +185,7 @@ func TestParseAtEveryCut(t *testing.T) {
 func TestOnlyRetrievalLinesMayBeLong(t *testing.T) {
 	keys := strings.Repeat(" key", maxLineLength)
 	for head, want := range map[string]protocol.Action{
-		"get": protocol.Forward, " gats 0": protocol.Forward, "delete": protocol.Close, "getx": protocol.Close,
+		"get": protocol.Forward, " gats 0": protocol.Forward, "delete": protocol.Close, "getx": protocol.Close, //nolint:gocritic // memcached skips a leading space
 	} {
 		input := head + keys + "\r\n"
 		for _, pieces := range [][]string{{input}, {input[:len(input)/2], input[len(input)/2:]}} {
