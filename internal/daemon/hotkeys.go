@@ -27,13 +27,12 @@ func features(agents []agent) func() []stage.Feature {
 
 // reportLoad passes what the detector finds to the fleet, until ctx ends.
 func reportLoad(ctx context.Context, detector *hotkey.Detector, node fleet.Node, routedBy func() *plan.View) {
-	harvest := time.NewTicker(hotkey.HarvestInterval)
-	defer harvest.Stop()
 	for {
+		detector.AwaitLoad(ctx)
 		select {
 		case <-ctx.Done():
 			return
-		case <-harvest.C:
+		case <-time.After(hotkey.HarvestInterval):
 		}
 		if view := routedBy(); view != nil {
 			if reports, changed := detector.Harvest(time.Now(), view, node.State().Proxies); changed {

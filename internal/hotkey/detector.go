@@ -1,6 +1,7 @@
 package hotkey
 
 import (
+	"context"
 	"hash/maphash"
 	"maps"
 	"math/rand/v2"
@@ -24,6 +25,7 @@ const (
 type Detector struct {
 	seed      maphash.Seed
 	mailboxes []*mailbox
+	bell      bell
 	pools     map[string]*watch // those with recent load
 	harvested time.Time
 }
@@ -35,7 +37,7 @@ type watch struct {
 
 // NewDetector returns a detector whose first interval starts now.
 func NewDetector(now time.Time) *Detector {
-	return &Detector{seed: maphash.MakeSeed(), pools: map[string]*watch{}, harvested: now}
+	return &Detector{seed: maphash.MakeSeed(), pools: map[string]*watch{}, harvested: now, bell: bell{rung: make(chan struct{}, 1)}}
 }
 
 // Sampling returns the samplers of one more loop. Call it before any Harvest.
@@ -44,7 +46,7 @@ func (d *Detector) Sampling() stage.Sampling {
 }
 
 func (d *Detector) sampling(random *rand.Rand) stage.Sampling {
-	box := newMailbox()
+	box := newMailbox(&d.bell)
 	d.mailboxes = append(d.mailboxes, box)
 	// A sampler carries over to the next plan, which is often a hot key's doing.
 	var samplers []*sampler
@@ -90,6 +92,20 @@ func (d *Detector) Harvest(now time.Time, view *plan.View, proxies int) (reports
 		}
 	}
 	return reports, true
+}
+
+// AwaitLoad returns at once if any pool has recent load, and otherwise at the
+// next sample or when ctx ends.
+func (d *Detector) AwaitLoad(ctx context.Context) {
+	if len(d.pools) > 0 {
+		return
+	}
+	d.bell.armed.Store(true)
+	select {
+	case <-d.bell.rung:
+		d.harvested = time.Now()
+	case <-ctx.Done():
+	}
 }
 
 func (d *Detector) absorb(elapsed time.Duration) {

@@ -6,7 +6,9 @@ import (
 	"math/rand/v2"
 	"strconv"
 	"strings"
+	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/plan"
@@ -168,7 +170,7 @@ func TestDistinctKeysAllocateNothingAndAreNotReported(t *testing.T) {
 }
 
 func TestMailboxLosesNothingToAConcurrentHarvest(t *testing.T) {
-	box, done := newMailbox(), make(chan struct{})
+	box, done := newMailbox(&bell{}), make(chan struct{})
 	go func() {
 		defer close(done)
 		for i := range batchRecords {
@@ -208,4 +210,24 @@ func BenchmarkSample(b *testing.B) {
 			r.Harvest(time.Unix(0, int64(r.clock)), r.view, 1)
 		}
 	}
+}
+
+func TestIdleDetectorSleepsUntilASample(t *testing.T) {
+	d := NewDetector(time.Now())
+	s := d.Sampling()(&routing.Pool{Name: "main"})
+	synctest.Test(t, func(t *testing.T) {
+		d.bell.rung = make(chan struct{}, 1) // only a channel of the bubble counts as blocking
+		for range 2 {
+			var woke atomic.Bool
+			go func() { d.AwaitLoad(t.Context()); woke.Store(true) }()
+			if synctest.Wait(); woke.Load() {
+				t.Fatal("it woke with no sample")
+			}
+			s.Sample(0, []byte("a"), false)
+			s.Sample(0, []byte("b"), false)
+			if synctest.Wait(); !woke.Load() {
+				t.Fatal("a sample did not wake it")
+			}
+		}
+	})
 }

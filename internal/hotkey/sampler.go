@@ -56,10 +56,23 @@ func newBatch() *batch {
 type mailbox struct {
 	open  atomic.Pointer[batch]
 	spare *batch // the harvester's
+	bell  *bell
 }
 
-func newMailbox() *mailbox {
-	m := &mailbox{spare: newBatch()}
+// A bell lets the harvester sleep while there is no traffic.
+type bell struct {
+	armed atomic.Bool
+	rung  chan struct{}
+}
+
+func (b *bell) ring() {
+	if b.armed.Load() && b.armed.Swap(false) {
+		b.rung <- struct{}{} // it has room, as it is armed only when empty
+	}
+}
+
+func newMailbox(b *bell) *mailbox {
+	m := &mailbox{spare: newBatch(), bell: b}
 	m.open.Store(newBatch())
 	return m
 }
@@ -70,6 +83,7 @@ func (m *mailbox) put(r record, key []byte) {
 		b.records, b.keys = append(b.records, r), append(b.keys, key...)
 	}
 	m.open.Store(b)
+	m.bell.ring()
 }
 
 // collect visits the records put since the last call, or leaves them for the

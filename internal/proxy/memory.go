@@ -22,8 +22,9 @@ const (
 	bufferReportStep = 256 << 10
 
 	trimInterval = 2 * time.Second
-	// worthReturning is how much a trim must free to justify a collection.
-	worthReturning = 16 << 20
+	// How much the trims must free to justify a collection, on a busy and on an idle loop.
+	worthReturningBusy = 16 << 20
+	worthReturningIdle = 1 << 20
 )
 
 type spares struct {
@@ -95,6 +96,7 @@ func (w *worker) recyclePart(p *part) {
 type memoryWatch struct {
 	reported int
 	kept     int // by the sessions' commands, outside the arena
+	trimmed  int // since the last collection
 	trim     netloop.Timer
 }
 
@@ -137,7 +139,14 @@ func (w *worker) shed() {
 
 // trimMemory gives back what a burst left behind.
 func (w *worker) trimMemory() {
-	if w.loop.Arena.Trim() >= worthReturning {
+	released := w.loop.Arena.Trim()
+	w.memory.trimmed += released
+	idle := w.loop.Arena.Spare() == 0
+	if idle {
+		w.spare = spares{}
+	}
+	if released >= worthReturningBusy || idle && w.memory.trimmed >= worthReturningIdle {
+		w.memory.trimmed = 0
 		go debug.FreeOSMemory()
 	}
 }

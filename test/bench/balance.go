@@ -21,7 +21,7 @@ const (
 	balanceRow = "%-10s %-11s %11v %9s %13s %13s %13s\n"
 )
 
-var withNearCache = ours{pool: "near_cache: {ttl: 1s}"}.named("near cache")
+func (o options) balanceHotKeys() string { return fmt.Sprintf("mode: copy, min_rate: %d", o.minRate) }
 
 // A spread is how evenly one proxy loaded the servers.
 type spread struct {
@@ -34,7 +34,7 @@ type spread struct {
 func printBalanceHeading(opts options) {
 	fmt.Printf("\nBalance: %d backends; %d%% of reads for one viral key, the rest Zipf over %d keys; pipelines of %d.\n",
 		skew.Shards, skew.ViralPercent, skew.Keys, balancePipeline)
-	fmt.Printf("cacheproxy has hot_keys: {%s}.\n", opts.hotKeys())
+	fmt.Printf("cacheproxy has hot_keys: {%s}.\n", opts.balanceHotKeys())
 	fmt.Printf("Commands are the backends' own counts over %v, from %v after the key turns viral.\n", opts.balanceTime(), settleTime)
 	fmt.Printf("It is spread once no backend runs half as many commands as it has reads, over %v.\n\n", glance)
 	fmt.Printf(balanceRow, "protocol", "proxy", "connections", "req/s", "commands/req", "busiest/mean", "spread after")
@@ -48,7 +48,9 @@ func (l *lab) compareBalance() error {
 	if err != nil {
 		return err
 	}
-	for _, samePlacement := range [][]peer{{cacheproxy, withNearCache}, {twemproxy}} {
+	withCopies := ours{hotKeys: l.balanceHotKeys()}.named("cacheproxy")
+	withNearCache := ours{hotKeys: l.balanceHotKeys(), pool: "near_cache: {ttl: 1s}"}.named("near cache")
+	for _, samePlacement := range [][]peer{{withCopies, withNearCache}, {twemproxy}} {
 		if err := l.storeAll(samePlacement[0], backends); err != nil {
 			return fmt.Errorf("%s: %w", samePlacement[0].name, err)
 		}

@@ -29,14 +29,6 @@ type ours struct {
 
 func (o ours) named(name string) peer { return peer{name, o.configure, o.manners} }
 
-// hotKeys sets the mode that a fleet has by default.
-func (o options) hotKeys() string {
-	if o.minRate == 0 {
-		return "mode: copy"
-	}
-	return fmt.Sprintf("mode: copy, min_rate: %d", o.minRate)
-}
-
 func (o ours) configure(l *lab, at site) (localserver.Spec, error) {
 	// Names keep placement the same from run to run, whatever the ports.
 	servers := "servers:\n" + at.each("      - {name: s%[1]d, address: %[2]q}\n")
@@ -49,7 +41,7 @@ func (o ours) configure(l *lab, at site) (localserver.Spec, error) {
     timeout: 5s
     hot_keys: {%s}
     %s
-    %s`, l.protocol, cmp.Or(o.hotKeys, l.hotKeys()), o.pool, servers))
+    %s`, l.protocol, cmp.Or(o.hotKeys, "mode: copy"), o.pool, servers))
 
 	var secure string
 	var certErr error
