@@ -70,7 +70,8 @@ bench:
 	go run ./test/bench $(ARGS)
 
 fuzz:
-	scripts/fuzz.sh $(FUZZTIME)
+	@scripts/install.sh go redis-server memcached
+	scripts/fuzz.sh $(FUZZTIME) '$(TARGETS)'
 
 # Only checks that the code compiles and links, so optimising would waste time.
 cross:

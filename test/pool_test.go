@@ -287,6 +287,19 @@ func TestWriteThatMayHaveBeenSentIsNotRetried(t *testing.T) {
 	}
 }
 
+func TestSilentlyDroppedIdleConnectionIsReplacedUnseen(t *testing.T) {
+	t.Parallel()
+	relay := testbed.StartRelay(t, testbed.Redis(t).Addr)
+	pool := testbed.RedisPool("main", relay.Addr).With("timeout: 2s")
+	proxy := testbed.StartProxy(t, testbed.ProxyConfig{Routing: testbed.Routing(pool), Threads: 1})
+	c := testbed.DialRedis(t, proxy.Addr("main"))
+	c.Want("OK", "SET", "k", "v")
+	relay.BlackHole()
+	relay.Heal()
+	proxy.AwaitMetric(2, "cacheproxy_server_connects_total")
+	c.Want("v", "GET", "k")
+}
+
 func TestReconnects(t *testing.T) {
 	t.Parallel()
 	redis := testbed.Redis(t)

@@ -5,40 +5,13 @@ package proxy_test
 import (
 	"bytes"
 	"io"
-	"net"
 	"runtime"
 	"testing"
 	"time"
 
-	"go.uber.org/zap"
-
-	"github.com/cacheproxy/cacheproxy/internal/config"
-	"github.com/cacheproxy/cacheproxy/internal/plan"
-	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/proxy"
 	"github.com/cacheproxy/cacheproxy/internal/testbed"
 )
-
-// serve runs a proxy in this process, and returns a connection to its one pool.
-func serve(t *testing.T, pool testbed.Pool, slowLog proxy.SlowLog) *testbed.Conn {
-	t.Helper()
-	view, err := plan.Compile(&plan.Plan{Routing: plan.Document{Revision: 1, Text: testbed.Routing(pool)}}, nil)
-	if err != nil {
-		t.Fatal(err)
-	}
-	p, err := proxy.New(proxy.Options{Threads: 1, Limits: config.DefaultLimits(), Log: zap.NewNop(), SlowLog: slowLog})
-	if err != nil {
-		t.Fatal(err)
-	}
-	t.Cleanup(func() { _ = p.Shutdown(t.Context()) })
-	<-p.Apply(view)
-	socket, err := net.Listen("tcp", "127.0.0.1:0")
-	if err != nil {
-		t.Fatal(err)
-	}
-	p.Serve(socket, config.Listener{Protocol: protocol.Name(pool.Protocol), Pool: pool.Name})
-	return testbed.Dial(t, socket.Addr().String())
-}
 
 // allocationsPerRound counts for the whole process, since the loop has its own
 // goroutine. Dividing drops the few that the runtime makes by itself.
@@ -66,7 +39,7 @@ func TestRedisGetAndSetAllocateNothing(t *testing.T) {
 	pool := testbed.RedisPool("main", testbed.Redis(t).Addr, testbed.Redis(t).Addr)
 	request := testbed.Command("SET", "a", "1") + testbed.Command("GET", "a") + testbed.Command("MGET", "a", "b", "c", "d")
 	for _, slowLog := range []proxy.SlowLog{{}, {Threshold: time.Minute}} {
-		conn := serve(t, pool, slowLog)
+		conn := testbed.Dial(t, serve(t, pool, slowLog))
 		if n := allocationsPerRound(t, conn, request, "+OK\r\n$1\r\n1\r\n*4\r\n$1\r\n1\r\n$-1\r\n$-1\r\n$-1\r\n"); n > 0 {
 			t.Errorf("%d allocations a round, with slow log %+v", n, slowLog)
 		}
@@ -74,7 +47,8 @@ func TestRedisGetAndSetAllocateNothing(t *testing.T) {
 }
 
 func TestMemcachedGetAndSetAllocateNothing(t *testing.T) {
-	conn := serve(t, testbed.MemcachedPool("pages", testbed.Memcached(t).Addr, testbed.Memcached(t).Addr), proxy.SlowLog{})
+	pool := testbed.MemcachedPool("pages", testbed.Memcached(t).Addr, testbed.Memcached(t).Addr)
+	conn := testbed.Dial(t, serve(t, pool, proxy.SlowLog{}))
 	const hit = "VALUE a 0 1\r\n1\r\nEND\r\n"
 	if n := allocationsPerRound(t, conn, "set a 0 0 1\r\n1\r\nget a\r\nget a b c d\r\n", "STORED\r\n"+hit+hit); n > 0 {
 		t.Errorf("%d allocations a round", n)

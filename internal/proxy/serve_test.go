@@ -1,0 +1,37 @@
+package proxy_test
+
+import (
+	"net"
+	"testing"
+
+	"go.uber.org/zap"
+
+	"github.com/cacheproxy/cacheproxy/internal/config"
+	"github.com/cacheproxy/cacheproxy/internal/localserver"
+	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/proxy"
+	"github.com/cacheproxy/cacheproxy/internal/testbed"
+)
+
+// serve runs a proxy in this process, and returns the address of its one pool.
+func serve(t testing.TB, pool testbed.Pool, slowLog proxy.SlowLog) string {
+	t.Helper()
+	view, err := plan.Compile(&plan.Plan{Routing: plan.Document{Revision: 1, Text: testbed.Routing(pool)}}, nil)
+	if err != nil {
+		t.Fatal(err)
+	}
+	p, err := proxy.New(proxy.Options{Threads: 1, Limits: config.DefaultLimits(), Log: zap.NewNop(), SlowLog: slowLog})
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { _ = p.Shutdown(t.Context()) })
+	<-p.Apply(view)
+	addr := testbed.UnixAddr(t) // fuzzing would use up the TCP ports
+	socket, err := net.Listen(localserver.Network(addr))
+	if err != nil {
+		t.Fatal(err)
+	}
+	p.Serve(socket, config.Listener{Protocol: protocol.Name(pool.Protocol), Pool: pool.Name})
+	return addr
+}
