@@ -21,9 +21,9 @@ const (
 	// With this many clients waiting on backends, a pause of napTime lets more
 	// requests share each send, and costs less time than the sends it saves.
 	napClients = 16
-	napTime    = 20 * time.Microsecond
+	napTime    = 70 * time.Microsecond
 	// napEvents is the size of an iteration that is batched well enough already.
-	napEvents = 16
+	napEvents = 40
 )
 
 // worker is one event loop and everything on it.
