@@ -14,9 +14,14 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/yamlfile"
 )
 
-// The file is polled by name, which unlike a watch on it also sees a rename
-// over it, a swapped symlink and a network file system.
-const filePollInterval = 200 * time.Millisecond
+const (
+	// The file is polled by name, which unlike a watch on it also sees a rename
+	// over it, a swapped symlink and a network file system.
+	filePollInterval = 500 * time.Millisecond
+	// Half of a file being written in place can be a valid document with fewer
+	// servers, so a change must hold for this long.
+	fileSettleTime = 200 * time.Millisecond
+)
 
 // File is a fleet of one that takes its document from a file.
 type File struct {
@@ -52,12 +57,17 @@ func NewFile(name string, reload <-chan os.Signal, self plan.Member, path DataPa
 
 // Run implements Node.
 func (f *File) Run(ctx context.Context) {
-	poll := time.NewTicker(filePollInterval)
+	poll := time.NewTimer(filePollInterval)
 	defer poll.Stop()
 	previous := f.accepted
 	for {
 		f.lead()
+		var alarm <-chan time.Time
+		if wait := f.input.Patience(); wait > 0 {
+			alarm = time.After(wait)
+		}
 		select {
+		case <-alarm:
 		case <-ctx.Done():
 			return
 		case <-f.draining:
@@ -68,13 +78,13 @@ func (f *File) Run(ctx context.Context) {
 			previous = f.read()
 			f.accept(previous)
 		case <-poll.C:
-			// Half of a file being written in place can be a valid document
-			// with fewer servers, so a change must hold for two polls.
-			current := f.read()
-			if current == previous {
+			if current := f.read(); current == previous {
 				f.accept(current)
+				poll.Reset(filePollInterval)
+			} else {
+				previous = current
+				poll.Reset(fileSettleTime)
 			}
-			previous = current
 		}
 	}
 }

@@ -55,6 +55,7 @@ func (l *lab) measureMemory(p peer) error {
 	if _, err := crowd.run(proxy.script.mix(0), 0); err != nil {
 		return err
 	}
+	time.Sleep(restTime) // for the hot-key sketch to forget that load
 	crowded, err := rest()
 	if err != nil {
 		return err

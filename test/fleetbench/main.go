@@ -102,10 +102,11 @@ type bench struct {
 	edits    int
 }
 
-// edit puts a document that moves no key, and so costs one plan.
+// edit puts a document that moves no key, and so costs one plan. Its placement
+// needs no table, which this one process would build once for each proxy.
 func (b *bench) edit(ctx context.Context) (revision int64, err error) {
 	b.edits++
-	document := fmt.Sprintf("pools:\n  %s:\n    protocol: redis\n    timeout: %dms\n    servers:\n", poolName, 1000+b.edits)
+	document := fmt.Sprintf("pools:\n  %s:\n    protocol: redis\n    placement: jump\n    timeout: %dms\n    servers:\n", poolName, 1000+b.edits)
 	for i := range *servers {
 		document += fmt.Sprintf("      - {name: s%d, address: \"127.0.0.1:%d\"}\n", i, 1+i) // never dialled
 	}
