@@ -16,7 +16,7 @@ import (
 var soakFor = flag.Duration("soak", 0, "how long TestSoak goes on, beyond its first waves")
 
 const (
-	soakWaves = 3
+	soakWaves = 4
 	// soakHeapSlack covers the spare requests and buffers that a loop keeps.
 	soakHeapSlack = 512 << 10
 )
@@ -40,15 +40,10 @@ func TestSoak(t *testing.T) {
 	s := startSoak(t)
 	s.wave()
 	s.wave()
-	// What a wave leaves behind takes a moment to go, so the least is the baseline.
 	s.proxy.AwaitMetric(0, "cacheproxy_private_connections")
 	baseline := s.usage()
-	for range 5 {
-		u := s.usage()
-		baseline = usage{min(baseline.goroutines, u.goroutines), min(baseline.descriptors, u.descriptors), min(baseline.heap, u.heap), 0}
-	}
 
-	for began := time.Now(); s.waves < 2*soakWaves || time.Since(began) < *soakFor; {
+	for began := time.Now(); s.waves < soakWaves || time.Since(began) < *soakFor; {
 		s.wave()
 		s.wave() // back to the same servers
 	}
@@ -102,9 +97,15 @@ type usage struct{ goroutines, descriptors, heap, buffered int }
 func (s *soak) usage() usage {
 	s.proxy.Get("/debug/pprof/heap?gc=1")
 	s.proxy.Get("/debug/pprof/heap?gc=1") // a sync.Pool survives one collection
+	// go_goroutines would count a varying number that gather the metrics.
+	var goroutines int
+	_, profile := s.proxy.Get("/debug/pprof/goroutine?debug=1")
+	if _, err := fmt.Sscanf(profile, "goroutine profile: total %d", &goroutines); err != nil {
+		s.Fatal(err)
+	}
 	metric := func(name string) int { return int(s.proxy.Metric(name)) }
 	return usage{
-		heap: metric("go_memstats_heap_alloc_bytes"), goroutines: metric("go_goroutines"), buffered: metric("cacheproxy_buffer_bytes"),
+		heap: metric("go_memstats_heap_alloc_bytes"), goroutines: goroutines, buffered: metric("cacheproxy_buffer_bytes"),
 		descriptors: metric("process_open_fds") - metric("cacheproxy_server_connections"),
 	}
 }

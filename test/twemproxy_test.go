@@ -37,10 +37,10 @@ func startNutcracker(t *testing.T, pools []nutcrackerPool) (server *testbed.Serv
 	if _, err := exec.LookPath("/usr/sbin/nutcracker"); err == nil { // on root's PATH only
 		program = "/usr/sbin/nutcracker"
 	}
-	stats := testbed.FreeAddr(t) // opens after the listeners
-	host, port, _ := net.SplitHostPort(stats)
+	host, port, _ := net.SplitHostPort(testbed.FreeAddr(t))
 	return testbed.Start(t, localserver.Spec{
-		Program: program, Args: []string{"--conf-file", configPath, "--stats-addr", host, "--stats-port", port}, Addr: stats,
+		Program: program, Args: []string{"--conf-file", configPath, "--stats-addr", host, "--stats-port", port},
+		Addr: pools[len(pools)-1].listen, // it opens them in order
 	}), configPath
 }
 

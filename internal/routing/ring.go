@@ -18,6 +18,10 @@ func (r *ring) place(key []byte) int { return int(r[xxhash.Sum64(key)%ringArcs])
 // tie. No server's series depends on another's, so a new or heavier server only
 // takes positions, and one that leaves frees only its own. About n ln n nodes
 // fill all positions, whatever the servers and weights.
+//
+// It shares nothing, and the race detector would make it many times slower.
+//
+//go:norace
 func deal(servers []Server, n uint64) []uint16 {
 	const step = 0x9e3779b97f4a7c15 // SplitMix64's increment
 
