@@ -6,8 +6,6 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/tidwall/redcon"
-
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
@@ -104,14 +102,6 @@ func (b *blockingCommand) request(now time.Duration, leaving bool) (*protocol.Re
 		}
 	}
 	return &protocol.Request{Command: b.command, Args: args, Keys: b.keys, Wire: bulkArray(args...)}, left
-}
-
-func bulkArray(words ...[]byte) []byte {
-	wire := redcon.AppendArray(nil, len(words))
-	for _, word := range words {
-		wire = redcon.AppendBulk(wire, word)
-	}
-	return wire
 }
 
 var xrevrange = &protocol.Command{Name: "xrevrange"}

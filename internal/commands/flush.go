@@ -17,7 +17,7 @@ func (c *Client) flushRedis(req *protocol.Request) Outcome {
 	if len(options) > 1 || len(options) == 1 && !bytes.EqualFold(options[0], []byte("sync")) && !bytes.EqualFold(options[0], []byte("async")) {
 		return c.refuse("ERR syntax error")
 	}
-	return c.flush(req, listingRequest(append([][]byte{[]byte("FLUSHDB")}, options...)...))
+	return c.flush(req, bulkArray(append([][]byte{[]byte("FLUSHDB")}, options...)...))
 }
 
 // flush is a write to every key:
@@ -86,7 +86,7 @@ func (c *Client) clearHotKeys(servers []place, done func()) {
 func emptyWrite(holder *routing.Pool, key []byte) []byte {
 	switch {
 	case holder.Protocol == protocol.Redis:
-		return listingRequest("PEXPIREAT", string(key), "9223372036854775807", "XX", "LT")
+		return bulkArray("PEXPIREAT", string(key), "9223372036854775807", "XX", "LT")
 	case memcache.IsNameable(key):
 		return memcache.AppendMetaLine(nil, "md", key, " C18446744073709551615")
 	}

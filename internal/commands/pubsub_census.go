@@ -67,7 +67,7 @@ func (c *Client) listChannels(args [][]byte) {
 		}
 		slices.Sort(channels)
 		channels = slices.Compact(channels)
-		return appendBulks(redcon.AppendArray(nil, len(channels)), channels...)
+		return bulkArray(channels...)
 	})
 }
 

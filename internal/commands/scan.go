@@ -29,7 +29,7 @@ const (
 )
 
 // firstPage lists all of a small server.
-var firstPage = listingRequest("SCAN", "0", "COUNT", strconv.Itoa(2*smallServer))
+var firstPage = bulkArray("SCAN", "0", "COUNT", strconv.Itoa(2*smallServer))
 
 // A listing is one command that reads key names, under the plan that it began with.
 type listing struct {
@@ -99,7 +99,7 @@ func (l *listing) scan(req *protocol.Request) {
 	server := position % servers
 	words := slices.Clone(req.Args)
 	words[1] = strconv.AppendUint(nil, position/servers, 10)
-	l.ask(l.servers[server:server+1], listingRequest(words...), func(results []stage.Result) {
+	l.ask(l.servers[server:server+1], bulkArray(words...), func(results []stage.Result) {
 		inner, keys := parsePage(results[0].Reply)
 		var next uint64
 		switch {
@@ -112,7 +112,7 @@ func (l *listing) scan(req *protocol.Request) {
 			next = (server+1)*cursorTags + tag
 		}
 		reply := redcon.AppendBulkUint(redcon.AppendArray(nil, 2), next)
-		l.succeed(appendNames(reply, l.shown(int(server), keys)))
+		l.succeed(appendBulkArray(reply, l.shown(int(server), keys)))
 	})
 }
 
@@ -123,7 +123,7 @@ func (l *listing) match(req *protocol.Request) {
 		for server, result := range results {
 			keys = append(keys, l.shown(server, parseNames(result.Reply))...)
 		}
-		reply, account := appendNames(nil, keys), l.Session.Client().Account
+		reply, account := appendBulkArray(nil, keys), l.Session.Client().Account
 		if !account.Charge(len(reply)) {
 			l.fail("ERR the reply is too large for this client's buffer (limits.client_buffer); use SCAN")
 			return
@@ -184,7 +184,7 @@ func (l *listing) countCopiesRequests(at place) (requests [][]byte) {
 		together = 1
 	}
 	for some := range slices.Chunk(names, together) {
-		requests = append(requests, listingRequest(append([][]byte{[]byte("EXISTS")}, some...)...))
+		requests = append(requests, bulkArray(append([][]byte{[]byte("EXISTS")}, some...)...))
 	}
 	return requests
 }
@@ -218,21 +218,9 @@ func (l *listing) pickFromPages(results []stage.Result) {
 		l.succeed(redcon.AppendBulk(nil, keys[rand.IntN(len(keys))]))
 	case !complete:
 		l.fail("ERR too few of the servers' keys are this client's to pick one; use SCAN")
-	case l.Session.Client().RESP3:
-		l.succeed([]byte("_\r\n"))
 	default:
-		l.succeed(redcon.AppendNull(nil))
+		l.succeed(l.spelling().null(nil))
 	}
-}
-
-func listingRequest[Word string | []byte](words ...Word) []byte { return appendNames(nil, words) }
-
-func appendNames[Word string | []byte](dst []byte, names []Word) []byte {
-	dst = redcon.AppendArray(dst, len(names))
-	for _, name := range names {
-		dst = redcon.AppendBulk(dst, []byte(name))
-	}
-	return dst
 }
 
 // The functions below read replies whose framing the pool has checked.

@@ -88,7 +88,7 @@ func (c *Client) learnScript(body []byte) {
 	if cache.spread.Add(1) > maxSpreadScripts {
 		return
 	}
-	c.broadcast(c.places(), encodeWords("SCRIPT", "LOAD", string(body)), protocol.Single, func(results []stage.Result) {
+	c.broadcast(c.places(), bulkArray("SCRIPT", "LOAD", string(body)), protocol.Single, func(results []stage.Result) {
 		if slices.ContainsFunc(results, func(r stage.Result) bool { return bytes.HasPrefix(r.Reply, []byte("-ERR Error compiling")) }) {
 			cache.all().Invalidate(key)
 		}

@@ -18,8 +18,8 @@ import (
 const functionNotFound = "Function not found"
 
 var (
-	wireListFunctions = encodeWords("FUNCTION", "LIST")
-	wireListCode      = encodeWords("FUNCTION", "LIST", "WITHCODE")
+	wireListFunctions = bulkArray("FUNCTION", "LIST")
+	wireListCode      = bulkArray("FUNCTION", "LIST", "WITHCODE")
 )
 
 func callsFunction(command *protocol.Command) bool {
@@ -53,7 +53,7 @@ func (c *Client) copyLibrary(to stage.Server, function string, done func(code st
 	c.broadcast(c.places(), wireListCode, protocol.Single, func(results []stage.Result) {
 		for _, result := range results {
 			if code, found := findFunction(result.Reply, function); found {
-				to.Send(c.Client(), encodeWords("FUNCTION", "LOAD", code), protocol.Single, func(loaded stage.Result) { done(code, succeeded(loaded)) })
+				to.Send(c.Client(), bulkArray("FUNCTION", "LOAD", code), protocol.Single, func(loaded stage.Result) { done(code, succeeded(loaded)) })
 				return
 			}
 		}

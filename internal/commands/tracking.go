@@ -274,7 +274,7 @@ func (t *tracking) info(s spelling) []byte {
 	reply := appendBulks(s.pairs(nil, 3), "flags")
 	reply = appendBulks(s.aggregate(reply, '~', len(flags)), flags...)
 	reply = redcon.AppendInt(appendBulks(reply, "redirect"), t.redirection())
-	return appendBulks(redcon.AppendArray(appendBulks(reply, "prefixes"), len(prefixes)), prefixes...)
+	return appendBulkArray(appendBulks(reply, "prefixes"), prefixes)
 }
 
 func (t *tracking) replan(*Client) {

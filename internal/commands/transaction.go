@@ -19,10 +19,10 @@ const (
 
 var (
 	replyQueued = redcon.AppendString(nil, "QUEUED")
-	wireMulti   = encodeWords("MULTI")
-	wireExec    = encodeWords("EXEC")
-	wireUnwatch = encodeWords("UNWATCH")
-	wireAsking  = encodeWords("ASKING")
+	wireMulti   = bulkArray("MULTI")
+	wireExec    = bulkArray("EXEC")
+	wireUnwatch = bulkArray("UNWATCH")
+	wireAsking  = bulkArray("ASKING")
 )
 
 // transaction collects the commands between MULTI and EXEC. No server hears of
@@ -156,7 +156,7 @@ func wireInTransaction(c *Client, req *protocol.Request) []byte {
 			return known.appendEval(nil, req.Command, req.Args)
 		}
 	case "ping", "echo":
-		return appendCommand(nil, req.Args)
+		return appendBulkArray(nil, req.Args)
 	case "fcall", "fcall_ro", "publish", "spublish", "time", "unwatch":
 	default:
 		if req.Action == protocol.Answer && bytes.Equal(req.Reply, replyOK) {
@@ -176,20 +176,4 @@ func cloneKeys(keys [][]byte) [][]byte {
 		clones[i] = bytes.Clone(key)
 	}
 	return clones
-}
-
-func appendCommand(wire []byte, args [][]byte) []byte {
-	wire = redcon.AppendArray(wire, len(args))
-	for _, arg := range args {
-		wire = redcon.AppendBulk(wire, arg)
-	}
-	return wire
-}
-
-func encodeWords(words ...string) []byte {
-	wire := redcon.AppendArray(nil, len(words))
-	for _, word := range words {
-		wire = redcon.AppendBulkString(wire, word)
-	}
-	return wire
 }
