@@ -62,12 +62,8 @@ func (f *File) Run(ctx context.Context) {
 	previous := f.accepted
 	for {
 		f.lead()
-		var alarm <-chan time.Time
-		if wait := f.input.Patience(); wait > 0 {
-			alarm = time.After(wait)
-		}
 		select {
-		case <-alarm:
+		case <-alarm(&f.input):
 		case <-ctx.Done():
 			return
 		case <-f.draining:

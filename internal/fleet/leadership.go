@@ -49,14 +49,10 @@ func (s *session) lead(election *concurrency.Election) error {
 		if err := t.act(); err != nil {
 			return err
 		}
-		var alarm <-chan time.Time
-		if wait := t.input.Patience(); wait > 0 {
-			alarm = time.After(wait)
-		}
 		select {
 		case <-s.ctx.Done():
 			return s.ctx.Err()
-		case <-alarm:
+		case <-alarm(&t.input):
 		case response, open := <-fleet.changes:
 			fleet.absorb(response, open)
 		case <-verify.C:
@@ -65,6 +61,14 @@ func (s *session) lead(election *concurrency.Election) error {
 			}
 		}
 	}
+}
+
+// alarm fires when the leader has a deadline to act on, and never if it has none.
+func alarm(in *leader.Input) <-chan time.Time {
+	if wait := in.Patience(); wait > 0 {
+		return time.After(wait)
+	}
+	return nil
 }
 
 // A term is the state of one spell as leader.
