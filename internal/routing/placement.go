@@ -45,7 +45,7 @@ func newPlacer(spec poolSpec, servers []Server, at yamlfile.Position) (placer, e
 	case Ketama, Modula:
 		return newTwemproxyPlacer(spec, at)
 	}
-	return (*ring)(deal(servers, ringArcs)), nil
+	return newRing(servers), nil
 }
 
 type onlyServer struct{}

@@ -1,14 +1,47 @@
 package routing
 
-import "github.com/cespare/xxhash/v2"
+import (
+	"encoding/binary"
+	"math/bits"
+
+	"github.com/cespare/xxhash/v2"
+)
 
 const ringArcs = 1 << 17
 
 // ring is a hash ring cut into equal arcs, each with the index of its server,
-// so a look-up is one load however many servers there are.
-type ring [ringArcs]uint16
+// so a look-up is one load however many servers there are. That load's cost is
+// its cache miss, so an index takes no more bits than it needs.
+type ring struct {
+	packed []byte
+	width  uint64 // bits for each arc
+}
 
-func (r *ring) place(key []byte) int { return int(r[xxhash.Sum64(key)%ringArcs]) }
+func newRing(servers []Server) *ring {
+	r := &ring{width: uint64(bits.Len(uint(len(servers) - 1)))}
+	r.packed = make([]byte, ringArcs*r.width/8+4)
+	for arc, owner := range deal(servers, ringArcs) {
+		bit := uint64(arc) * r.width
+		word := r.packed[bit/8:]
+		binary.LittleEndian.PutUint32(word, binary.LittleEndian.Uint32(word)|uint32(owner)<<(bit%8))
+	}
+	return r
+}
+
+func (r *ring) place(key []byte) int { return r.owner(xxhash.Sum64(key) % ringArcs) }
+
+func (r *ring) owner(arc uint64) int {
+	bit := arc * r.width
+	return int(binary.LittleEndian.Uint32(r.packed[bit/8:]) >> (bit % 8) & (1<<r.width - 1))
+}
+
+func (r *ring) owners() []uint16 {
+	owners := make([]uint16, ringArcs)
+	for arc := range owners {
+		owners[arc] = uint16(r.owner(uint64(arc)))
+	}
+	return owners
+}
 
 // deal shares out n positions, a power of two, among servers by weight.
 //

@@ -49,7 +49,7 @@ func shiftBetween(from, to *Pool, same func(i, j int) bool) shift {
 func positions(p placer) []uint16 {
 	switch table := p.(type) {
 	case *ring:
-		return table[:]
+		return table.owners()
 	case *slotTable:
 		return table[:]
 	}
