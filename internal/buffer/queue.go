@@ -28,6 +28,10 @@ func (q *Queue) Len() int { return q.length }
 // Append copies p to the end of the queue.
 func (q *Queue) Append(p []byte) {
 	q.length += len(p)
+	if c := q.tail; c != nil && len(p) <= cap(c.data)-len(c.data) {
+		c.data = append(c.data, p...)
+		return
+	}
 	for len(p) > 0 {
 		c := q.tail
 		if c == nil || len(c.data) == cap(c.data) {
@@ -45,17 +49,22 @@ func (q *Queue) Move(from *Queue, n int) {
 	for n > 0 {
 		c := from.head
 		piece := c.unread()
-		if len(piece) <= n && len(piece) >= minSplice && len(piece) >= cap(c.data)/2 {
-			from.unlinkHead()
-			from.length -= len(piece)
+		if n < len(piece) {
+			q.Append(piece[:n])
+			c.start += n
+			from.length -= n
+			return
+		}
+		from.unlinkHead()
+		from.length -= len(piece)
+		n -= len(piece)
+		if len(piece) >= minSplice && len(piece) >= cap(c.data)/2 {
 			q.link(c)
 			q.length += len(piece)
 		} else {
-			piece = piece[:min(len(piece), n)]
 			q.Append(piece)
-			from.Discard(len(piece))
+			from.arena.give(c)
 		}
-		n -= len(piece)
 	}
 }
 

@@ -149,19 +149,27 @@ func (r *request) merge() {
 func (r *request) mergeItems() {
 	s := r.session
 	w := s.worker
+	out := &r.reply
+	if r == s.head {
+		out = &s.conn.Out
+	}
 	w.scratch = s.codec.AppendItemsHead(w.scratch[:0], len(r.order))
-	r.hold(w.scratch)
+	out.Append(w.scratch)
 	for _, p := range r.parts {
+		s.flow.held -= p.reply.Len()
 		p.reply.Discard(p.call.Exchange.Head)
-		s.flow.held -= p.call.Exchange.Head
 	}
 	for _, index := range r.order {
 		p := r.parts[index]
-		r.reply.Move(&p.reply, p.call.Exchange.Sizes[p.merged])
+		out.Move(&p.reply, p.call.Exchange.Sizes[p.merged])
 		p.merged++
 	}
+	for _, p := range r.parts {
+		p.reply.Reset()
+	}
 	w.scratch = s.codec.AppendItemsTail(w.scratch[:0])
-	r.hold(w.scratch)
+	out.Append(w.scratch)
+	s.flow.held += r.reply.Len()
 }
 
 func (r *request) releaseParts() {

@@ -27,6 +27,11 @@ var (
 // adds to the number of values still to come.
 func (c *Codec) Scan(x *protocol.Exchange, in []byte) (consumed int, done bool, err error) {
 	p := &x.Progress
+	if !p.Started {
+		if end := scanUsual(x, in); end > 0 {
+			return end, true, nil
+		}
+	}
 	at := 0
 	for {
 		from := at
@@ -51,6 +56,50 @@ func (c *Codec) Scan(x *protocol.Exchange, in []byte) (consumed int, done bool, 
 			}
 		}
 	}
+}
+
+// scanUsual is a short cut through the replies to GET, SET and MGET when they are
+// whole. For any other it returns zero, and leaves x as it was.
+func scanUsual(x *protocol.Exchange, in []byte) (end int) {
+	if x.Shape != protocol.Items {
+		if end = usualValue(in, 0); end > 0 {
+			x.Progress.Started = true
+			countFound(x, in[1] == '-')
+		}
+		return end
+	}
+	keys, head := plainLength(in, 0)
+	if head == 0 || in[0] != '*' || keys != x.Keys {
+		return 0
+	}
+	sizes, misses := x.Sizes, 0
+	for end = head; len(sizes) < keys; {
+		next := usualValue(in, end)
+		if next == 0 {
+			return 0
+		}
+		if in[end+1] == '-' {
+			misses++
+		}
+		sizes, end = append(sizes, next-end), next
+	}
+	x.Progress.Started, x.Head, x.Sizes, x.Hits, x.Misses = true, head, sizes, keys-misses, misses
+	return end
+}
+
+// usualValue returns the end of a whole bulk string, nil or OK, or else zero.
+func usualValue(in []byte, at int) (end int) {
+	if size, start := plainLength(in, at); start > 0 {
+		if end = start + size + crlfSize; in[at] == '$' && end <= len(in) && in[end-2] == '\r' && in[end-1] == '\n' {
+			return end
+		}
+		return 0
+	}
+	const ok, null = "+OK\r\n", "$-1\r\n"
+	if end = at + len(ok); end <= len(in) && (string(in[at:end]) == ok || string(in[at:end]) == null) {
+		return end
+	}
+	return 0
 }
 
 // scanValue reads a value's type and length, and a bulk string that is all here.
