@@ -23,7 +23,7 @@ func (l *lab) compareCPU() error {
 	for _, work := range l.workloads {
 		runners, err := l.prepareAll(append(l.proxies(), direct), work)
 		if err == nil {
-			err = l.race(runners, 0)
+			err = l.race(runners, flatOut)
 		}
 		if err != nil {
 			return fmt.Errorf("%s: %w", work, err)

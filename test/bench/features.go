@@ -62,7 +62,7 @@ func (l *lab) compareFeaturesAt(work workload) error {
 	}
 	yardsticks, runners = append(yardsticks, runners[0]), append(runners, hot)
 
-	if err := l.race(runners, 0); err != nil {
+	if err := l.race(runners, flatOut); err != nil {
 		return err
 	}
 	for i, r := range runners {

@@ -18,8 +18,8 @@ func printLatencyHeading(opts options) {
 func (l *lab) compareLatency() error {
 	peers := append(l.proxies(), direct)
 	yardstick := slices.IndexFunc(peers, func(p peer) bool { return p.name == twemproxy.name })
-	report := func(load string, runners []*runner, rate float64) error {
-		if err := l.race(runners, rate); err != nil {
+	report := func(load string, runners []*runner, pace pace) error {
+		if err := l.race(runners, pace); err != nil {
 			return err
 		}
 		for _, r := range runners {
@@ -36,7 +36,7 @@ func (l *lab) compareLatency() error {
 	if err != nil {
 		return err
 	}
-	if err := report("one connection", runners, 0); err != nil {
+	if err := report("one connection", runners, flatOut); err != nil {
 		return err
 	}
 	l.closeFrom(0)
@@ -44,8 +44,12 @@ func (l *lab) compareLatency() error {
 	if runners, err = l.prepareAll(peers, plain); err != nil {
 		return err
 	}
-	if err := l.race(runners[yardstick:yardstick+1], 0); err != nil {
-		return err
-	}
-	return report("fixed rate", runners, runners[yardstick].series(throughput).median()/2)
+	// The machine's speed drifts, so each round measures twemproxy's limit afresh.
+	gauge := *runners[yardstick]
+	return report("fixed rate", runners, func() (float64, error) {
+		if err := gauge.takeTurn(0, 0, l.duration); err != nil {
+			return 0, err
+		}
+		return gauge.samples[len(gauge.samples)-1].throughput / 2, nil
+	})
 }

@@ -59,13 +59,21 @@ func (l *lab) prepareAll(peers []peer, work workload) ([]*runner, error) {
 	return runners, err
 }
 
-// race gives each runner a turn in every round. rate is in batches a second, or 0
-// for as many as are answered.
-func (l *lab) race(runners []*runner, rate float64) error {
+// A pace gives a round's rate in batches a second, or 0 for as many as are answered.
+type pace func() (rate float64, err error)
+
+func flatOut() (float64, error) { return 0, nil }
+
+// race gives each runner a turn in every round.
+func (l *lab) race(runners []*runner, pace pace) error {
 	for _, r := range runners {
 		r.samples = nil
 	}
 	for round := range l.rounds {
+		rate, err := pace()
+		if err != nil {
+			return err
+		}
 		for turn := range runners {
 			r := runners[(round+turn)%len(runners)] // none always goes first
 			if err := r.takeTurn(uint64(round), rate, l.duration); err != nil {

@@ -58,7 +58,7 @@ func (l *lab) compareScale(d dimension) error {
 		}
 		runners = append(runners, r)
 	}
-	if err := l.race(runners, 0); err != nil {
+	if err := l.race(runners, flatOut); err != nil {
 		return err
 	}
 	small, large := runners[0], runners[1]
