@@ -17,15 +17,6 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
-const (
-	// With this many clients waiting on backends, a pause of napTime lets more
-	// requests share each send, and costs less time than the sends it saves.
-	napClients = 16
-	napTime    = 70 * time.Microsecond
-	// napEvents is the size of an iteration that is batched well enough already.
-	napEvents = 40
-)
-
 // worker is one event loop and everything on it.
 type worker struct {
 	proxy       *Proxy
@@ -46,6 +37,7 @@ type worker struct {
 	idleExpiry  netloop.Timer
 	sessions    map[*session]struct{}
 	awaiting    int // sessions with a request in flight
+	crowd       crowd
 	serveUntil  time.Duration
 	draining    bool
 
@@ -107,10 +99,7 @@ func newCodecs(limits *config.Limits) map[protocol.Name]protocol.Codec {
 // EndIteration implements netloop.Owner.
 func (w *worker) EndIteration(events int) time.Duration {
 	w.watchMemory()
-	if w.awaiting >= napClients && events > 0 && events < napEvents {
-		return napTime
-	}
-	return 0
+	return w.crowd.nap(w.loop.Now(), w.awaiting, events)
 }
 
 // drain closes each client as soon as it has been answered.
