@@ -22,6 +22,7 @@ import (
 type Config struct {
 	Admin        string        `yaml:"admin" default:"127.0.0.1:9150"`
 	Threads      int           `yaml:"threads" min:"1" max:"1024"` // event loops
+	IOURing      bool          `yaml:"io_uring" default:"true"`
 	Etcd         *Etcd         `yaml:"etcd"`
 	RoutingFile  string        `yaml:"routing_file"`
 	Listeners    []Listener    `yaml:"listeners" required:"true"`
@@ -102,15 +103,6 @@ type Limits struct {
 	ClientBuffer   int           `yaml:"client_buffer" unit:"bytes" default:"64MiB" min:"1KiB" max:"1TiB"`
 	ProcessBuffer  int           `yaml:"process_buffer" unit:"bytes" default:"1GiB" min:"1KiB" max:"1TiB"`
 	StallTimeout   time.Duration `yaml:"stall_timeout" default:"10s" min:"1ms"`
-}
-
-// DefaultLimits returns the limits of a file that sets none.
-func DefaultLimits() Limits {
-	var limits Limits
-	if _, err := yamlfile.Decode([]byte("{}"), &limits); err != nil {
-		panic(err) // a mistake in the tags above
-	}
-	return limits
 }
 
 // Load reads the process file at path.

@@ -60,7 +60,7 @@ func Run(ctx context.Context, cfg *config.Config, restart <-chan os.Signal, log 
 	watcher := topology.NewWatcher(log)
 	defer watcher.Close()
 	dataPath, err := proxy.New(proxy.Options{
-		Threads: cfg.Threads, Limits: cfg.Limits, Log: log,
+		Threads: cfg.Threads, IOURing: cfg.IOURing, Limits: cfg.Limits, Log: log,
 		SlowLog:  proxy.SlowLog{Threshold: cfg.SlowLog, HideKeys: cfg.HideKeys},
 		Sampling: detector.Sampling, Features: features(agents), Breakers: breakers,
 		Suspect: watcher.Suspect, Zone: cfg.Zone,

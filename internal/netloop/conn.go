@@ -94,7 +94,7 @@ func (c *Conn) Flush() {
 	}
 }
 
-// Pause stops input, which in time pushes back on the peer.
+// Pause, called from Receive, stops input, which in time pushes back on the peer.
 func (c *Conn) Pause() { c.paused = true }
 
 // Resume offers the handler its unconsumed input again, and then reads on.
@@ -156,11 +156,21 @@ func (c *Conn) serveInput() {
 	if c.paused || !c.readable || c.inputEnded || c.state >= closing {
 		return
 	}
+	if !c.loop.batch.read(c) {
+		c.read()
+	}
+}
+
+func (c *Conn) read() {
 	n, more, err := c.transport.read(c.loop.scratch)
+	c.received(c.loop.scratch[:n], more, err)
+}
+
+func (c *Conn) received(fresh []byte, more bool, err error) {
 	c.readable = more
 	switch {
-	case n > 0:
-		c.deliver(c.loop.scratch[:n])
+	case len(fresh) > 0:
+		c.deliver(fresh)
 	case errors.Is(err, io.EOF):
 		c.endInput()
 	case err != nil:
@@ -196,8 +206,21 @@ func (c *Conn) endInput() {
 
 func (c *Conn) serveOutput() {
 	c.inDirty = false
+	if c.state != open || c.blocked || !c.loop.batch.write(c) {
+		c.loop.batch.run() // so that peers are served in the order of the list
+		c.wrote(0, nil)
+	}
+}
+
+// wrote goes on from a write of the first sent bytes: it writes the rest, and
+// closes the connection if that is due.
+func (c *Conn) wrote(sent int, err error) {
+	c.Out.Discard(sent)
+	if err != nil {
+		c.fail(err)
+	}
 	if c.state <= finishing {
-		c.write()
+		c.write(sent)
 	}
 	if c.state == finishing && c.Out.Len() == 0 && !c.blocked {
 		c.startLinger()
@@ -207,8 +230,7 @@ func (c *Conn) serveOutput() {
 	}
 }
 
-func (c *Conn) write() {
-	sent := 0
+func (c *Conn) write(sent int) {
 	for c.Out.Len() > 0 && !c.blocked {
 		n, blocked, err := c.transport.write(c.Out.Peek(c.loop.pieces[:]))
 		if err != nil {

@@ -35,6 +35,7 @@ type Loop struct {
 	Arena buffer.Arena
 
 	poller  *poller
+	batch   batch
 	now     time.Duration
 	timers  timerHeap
 	ready   []*Conn // have input to read or deliver
@@ -69,6 +70,10 @@ func New() (*Loop, error) {
 	return &Loop{poller: poller, now: Clock(), scratch: make([]byte, readSize), done: make(chan struct{})}, nil
 }
 
+// ShareSystemCalls has the loop pass its reads and writes to the kernel several
+// at a time, through io_uring. After an error it goes on with a call for each.
+func (l *Loop) ShareSystemCalls() error { return l.batch.start() }
+
 // Now is the Clock as read at the start of this iteration.
 func (l *Loop) Now() time.Duration { return l.now }
 
@@ -96,6 +101,7 @@ func (l *Loop) Run(owner Owner) {
 	l.inboxLock.Unlock()
 	l.runInbox()
 	l.flush()
+	l.batch.close()
 	l.poller.close()
 	close(l.done)
 }
@@ -160,11 +166,12 @@ func (l *Loop) flush() {
 
 // serve visits the connections now on a list; visits may refill the list.
 func (l *Loop) serve(list *[]*Conn, visit func(*Conn)) {
-	batch := *list
+	conns := *list
 	*list = l.spare
-	for i, conn := range batch {
+	for i, conn := range conns {
 		visit(conn)
-		batch[i] = nil
+		conns[i] = nil
 	}
-	l.spare = batch[:0]
+	l.batch.run()
+	l.spare = conns[:0]
 }

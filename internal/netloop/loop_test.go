@@ -59,7 +59,7 @@ type halfCloser interface {
 func withEcho(t *testing.T, test func(*testing.T, halfCloser, *lineEcho)) {
 	for name, version := range map[string]uint16{"plain": 0, "TLS 1.2": tls.VersionTLS12, "TLS 1.3": tls.VersionTLS13} {
 		t.Run(name, func(t *testing.T) {
-			client, echo := dialEcho(t, version)
+			client, echo := dialEcho(t, startLoop(t), version)
 			test(t, client, echo)
 		})
 	}
@@ -80,9 +80,8 @@ func secureBoth(t *testing.T, client, accepted net.Conn, version uint16) (halfCl
 	return secure, accepted
 }
 
-func dialEcho(t *testing.T, tlsVersion uint16) (halfCloser, *lineEcho) {
+func dialEcho(t *testing.T, loop *Loop, tlsVersion uint16) (halfCloser, *lineEcho) {
 	t.Helper()
-	loop := startLoop(t)
 	listener, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
 	if err != nil {
 		t.Fatal(err)

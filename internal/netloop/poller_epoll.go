@@ -5,6 +5,7 @@ package netloop
 import (
 	"encoding/binary"
 	"os"
+	"syscall"
 	"time"
 	"unsafe"
 
@@ -97,7 +98,7 @@ func (p *poller) collect(patience time.Duration) int {
 	if milliseconds < 0 || milliseconds > busyWaitMilliseconds {
 		milliseconds = busyWaitMilliseconds
 	}
-	count, _, errno := unix.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(p.epoll),
+	count, _, errno := syscall.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(p.epoll),
 		uintptr(unsafe.Pointer(&p.events[0])), maxEvents, uintptr(milliseconds), 0, 0)
 	if errno != 0 {
 		return 0
@@ -109,7 +110,7 @@ const busyWaitMilliseconds = 10
 
 func (p *poller) nap(length time.Duration) {
 	interval := unix.NsecToTimespec(length.Nanoseconds())
-	_, _, _ = unix.RawSyscall(unix.SYS_NANOSLEEP, uintptr(unsafe.Pointer(&interval)), 0, 0)
+	_, _, _ = syscall.RawSyscall(unix.SYS_NANOSLEEP, uintptr(unsafe.Pointer(&interval)), 0, 0)
 }
 
 func (p *poller) wake() {

@@ -50,22 +50,32 @@ func detach(conn net.Conn) (*Socket, error) {
 func (s *Socket) Close() { s.close(false) }
 
 func (s *Socket) read(p []byte) (n int, more bool, err error) {
-	count, _, errno := unix.RawSyscall6(unix.SYS_RECVFROM, uintptr(s.fd), uintptr(unsafe.Pointer(&p[0])), uintptr(len(p)), 0, 0, 0)
+	count, _, errno := syscall.RawSyscall6(unix.SYS_RECVFROM, uintptr(s.fd), uintptr(unsafe.Pointer(&p[0])), uintptr(len(p)), 0, 0, 0)
+	return s.readOutcome(int(count), len(p), errno)
+}
+
+func (s *Socket) readOutcome(count, room int, errno unix.Errno) (n int, more bool, err error) {
 	switch {
-	case errno == unix.EAGAIN:
-		return 0, false, nil
 	case errno != 0:
-		return 0, false, errno
+		return 0, false, failure(errno)
 	case count == 0:
 		return 0, false, io.EOF
 	}
-	return int(count), int(count) == len(p) || s.ending, nil
+	return count, count == room || s.ending, nil
+}
+
+// failure is nil unless errno ends the connection.
+func failure(errno unix.Errno) error {
+	if errno == 0 || errno == unix.EAGAIN {
+		return nil
+	}
+	return errno
 }
 
 func (s *Socket) write(pieces [][]byte) (n int, blocked bool, err error) {
 	n, errno := s.send(pieces)
-	if errno != 0 && errno != unix.EAGAIN {
-		return 0, false, errno
+	if err := failure(errno); err != nil {
+		return 0, false, err
 	}
 	blocked = errno == unix.EAGAIN
 	return n, blocked, s.watchRoom(blocked)
@@ -76,7 +86,7 @@ func (s *Socket) send(pieces [][]byte) (int, unix.Errno) {
 	var errno unix.Errno
 	if len(pieces) == 1 {
 		p := pieces[0]
-		count, _, errno = unix.RawSyscall6(unix.SYS_SENDTO, uintptr(s.fd), uintptr(unsafe.Pointer(&p[0])), uintptr(len(p)), unix.MSG_NOSIGNAL, 0, 0)
+		count, _, errno = syscall.RawSyscall6(unix.SYS_SENDTO, uintptr(s.fd), uintptr(unsafe.Pointer(&p[0])), uintptr(len(p)), unix.MSG_NOSIGNAL, 0, 0)
 	} else {
 		vectors := s.poller.vectors[:len(pieces)]
 		for i, p := range pieces {
@@ -85,7 +95,7 @@ func (s *Socket) send(pieces [][]byte) (int, unix.Errno) {
 		}
 		message := unix.Msghdr{Iov: &vectors[0]}
 		message.SetIovlen(len(vectors))
-		count, _, errno = unix.RawSyscall(unix.SYS_SENDMSG, uintptr(s.fd), uintptr(unsafe.Pointer(&message)), unix.MSG_NOSIGNAL)
+		count, _, errno = syscall.RawSyscall(unix.SYS_SENDMSG, uintptr(s.fd), uintptr(unsafe.Pointer(&message)), unix.MSG_NOSIGNAL)
 		clear(vectors)
 	}
 	if errno != 0 {

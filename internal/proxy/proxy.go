@@ -29,6 +29,7 @@ import (
 // Options configure a Proxy.
 type Options struct {
 	Threads int
+	IOURing bool // if the system allows it
 	Limits  config.Limits
 	Log     *zap.Logger
 	SlowLog SlowLog
@@ -78,10 +79,16 @@ func New(options Options) (*Proxy, error) {
 			p.stopWorkers()
 			return nil, err
 		}
+		if options.IOURing {
+			if err := w.loop.ShareSystemCalls(); err != nil {
+				p.log.Info("io_uring is not available, so each read and write takes a system call", zap.Error(err))
+				options.IOURing = false
+			}
+		}
 		w.slowLog = options.SlowLog
 		w.poolOptions.Breakers = options.Breakers
 		if options.Suspect != nil {
-			w.detours = detours{worker: w, suspect: options.Suspect}
+			w.detours = detours{worker: w, suspect: options.Suspect, waiting: map[string][]detour{}}
 			w.detours.timer.Fire, w.poolOptions.Follower = w.detours.retry, &w.detours
 		}
 		if options.Features != nil {

@@ -12,6 +12,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/proxy"
 	"github.com/cacheproxy/cacheproxy/internal/testbed"
+	"github.com/cacheproxy/cacheproxy/internal/yamlfile"
 )
 
 // serve runs a proxy in this process, and returns the address of its one pool.
@@ -21,7 +22,11 @@ func serve(t testing.TB, pool testbed.Pool, slowLog proxy.SlowLog) string {
 	if err != nil {
 		t.Fatal(err)
 	}
-	p, err := proxy.New(proxy.Options{Threads: 1, Limits: config.DefaultLimits(), Log: zap.NewNop(), SlowLog: slowLog})
+	var defaults config.Limits
+	if _, err := yamlfile.Decode([]byte("{}"), &defaults); err != nil {
+		t.Fatal(err)
+	}
+	p, err := proxy.New(proxy.Options{Threads: 1, IOURing: true, Limits: defaults, Log: zap.NewNop(), SlowLog: slowLog})
 	if err != nil {
 		t.Fatal(err)
 	}
