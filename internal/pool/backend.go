@@ -99,7 +99,7 @@ func (b *Backend) Send(call *Call, wire []byte) {
 	b.stats.requests++
 	b.load.amount++
 	if b.target.Cluster && call.To != nil {
-		b.keep(call, wire)
+		b.keepForRedirect(call, wire)
 	}
 	b.send(call, wire)
 }
@@ -177,3 +177,15 @@ func (b *Backend) fail(call *Call, err *Error) {
 		call.To.Receive(Reply{Err: err})
 	}
 }
+
+// Target is the server that the backend connects to.
+func (b *Backend) Target() Target { return b.target }
+
+// Closed reports whether the backend has closed for good.
+func (b *Backend) Closed() bool { return b.closed }
+
+// Connection changes when a connection ends.
+func (b *Backend) Connection() uint64 { return b.linksEnded }
+
+// Available is false while calls fail at once because the server is down.
+func (b *Backend) Available() bool { return b.down == nil && !b.breaker.Open() }

@@ -16,3 +16,11 @@ type neverOpen struct{}
 
 func (neverOpen) Failed()    {}
 func (neverOpen) Open() bool { return false }
+
+// failed reports one failure of the server.
+func (b *Backend) failed() {
+	b.breaker.Failed()
+	if b.options.Follower != nil {
+		b.options.Follower.Suspect(b.target.Pool)
+	}
+}

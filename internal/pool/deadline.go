@@ -39,6 +39,10 @@ func (b *Backend) checkDeadlines() {
 // goes once nobody is waiting on it, or it is a second timeout behind.
 func (l *link) checkDeadlines(now time.Duration) {
 	b := l.backend
+	if now < l.reprievedUntil { // called early, for a refusal or a newer call
+		b.loop.ScheduleBy(&b.deadlines, l.reprievedUntil)
+		return
+	}
 	moved := l.moved
 	l.moved = 0
 	if l.calls.head == nil {
@@ -50,8 +54,8 @@ func (l *link) checkDeadlines(now time.Duration) {
 		return
 	}
 	if l.deservesReprieve(now, overdue, moved) {
-		l.reprievedAt = now
-		b.loop.ScheduleBy(&b.deadlines, now+reprieve)
+		l.reprievedUntil = now + reprieve
+		b.loop.ScheduleBy(&b.deadlines, l.reprievedUntil)
 		return
 	}
 	err := b.failure(Timeout, "timed out; the request may still take effect")
@@ -63,7 +67,7 @@ func (l *link) checkDeadlines(now time.Duration) {
 	if l.calls.head == nil || now >= l.abandoned.head.queuedAt+2*b.Timeout {
 		b.log.Warn("backend timed out; reconnecting", zap.Duration("timeout", b.Timeout))
 		l.end(err)
-		b.reconnect()
+		b.afterLink()
 	} else {
 		b.loop.ScheduleBy(&b.deadlines, l.calls.head.queuedAt+b.Timeout)
 	}
@@ -74,7 +78,7 @@ func (l *link) checkDeadlines(now time.Duration) {
 // after the proxy itself was paused, as the request may only just have left.
 func (l *link) deservesReprieve(now, overdue time.Duration, moved int) bool {
 	busy := moved >= bulkTransfer && now-l.activeAt < reprieve
-	paused := overdue > reprieve && l.reprievedAt < l.calls.head.queuedAt
+	paused := overdue > reprieve && l.reprievedUntil-reprieve < l.calls.head.queuedAt
 	return busy || paused
 }
 

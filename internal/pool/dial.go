@@ -81,7 +81,7 @@ func (b *Backend) linkLost(l *link, cause error) {
 	if b.attempts++; !stillborn {
 		b.attempts = 0
 	}
-	b.reconnect()
+	b.afterLink()
 }
 
 // backOff fails calls at once until a later attempt connects.
@@ -91,7 +91,7 @@ func (b *Backend) backOff(cause error) {
 	}
 	b.failed()
 	if b.release != nil {
-		b.reconnect()
+		b.afterLink()
 		return
 	}
 	delay := min(minBackOff<<min(b.attempts, 10), maxBackOff)
@@ -120,5 +120,20 @@ func (b *Backend) keepUp() {
 				b.loop.Post(l.retire)
 			}
 		}()
+	}
+}
+
+// afterLink redials a shared backend whose link has ended, and closes a private one.
+func (b *Backend) afterLink() {
+	if b.closed {
+		return
+	}
+	if b.release == nil {
+		b.dial()
+		return
+	}
+	b.Close()
+	if b.listener != nil {
+		b.listener.Lost()
 	}
 }

@@ -74,7 +74,7 @@ func setUp(conn net.Conn, target Target) error {
 	if err != nil {
 		return err
 	}
-	if len(commands) == 0 {
+	if len(commands) == 0 && target.Access.Secure {
 		// In TLS 1.3 only a read shows that the server turned our certificate down.
 		if _, err := roundTrip(conn, codec, codec.Heartbeat()); err != nil {
 			return fmt.Errorf("TLS: %w", err)

@@ -31,11 +31,11 @@ type link struct {
 	partial   buffer.Queue      // the reply so far, when it spans reads
 	tooLarge  bool              // that reply is being dropped
 
-	moved        int // bytes read and written since the last deadline check
-	reprievedAt  time.Duration
-	answered     bool // the server has replied, so it did not just accept and close
-	retiring     bool // takes no new calls, and ends with its last reply
-	disconnected bool
+	moved          int // bytes read and written since the last deadline check
+	reprievedUntil time.Duration
+	answered       bool // the server has replied, so it did not just accept and close
+	retiring       bool // takes no new calls, and ends with its last reply
+	disconnected   bool
 }
 
 // Receive matches input to calls.
@@ -70,7 +70,7 @@ func (l *link) Receive(in []byte) (consumed int) {
 		case done:
 			l.complete(queue.pop(), piece)
 		default:
-			l.keep(call, piece)
+			l.keepPiece(call, piece)
 		}
 		if !done {
 			break
@@ -97,8 +97,8 @@ func (l *link) nextInLine(next byte) *callQueue {
 	return queue
 }
 
-// keep holds a piece of an unfinished reply, if its caller can afford it.
-func (l *link) keep(call *Call, piece []byte) {
+// keepPiece holds a piece of an unfinished reply, if its caller can afford it.
+func (l *link) keepPiece(call *Call, piece []byte) {
 	if call.To == nil || l.tooLarge {
 		return
 	}
@@ -184,7 +184,7 @@ func (l *link) retire() {
 	l.retiring = true
 	if l.idle() && !l.disconnected {
 		l.end(nil)
-		l.backend.reconnect()
+		l.backend.afterLink()
 	}
 }
 

@@ -31,9 +31,3 @@ func (b *Backend) Backlog() (calls, bytes int) {
 	}
 	return calls, bytes
 }
-
-// Connection changes when a connection ends.
-func (b *Backend) Connection() uint64 { return b.linksEnded }
-
-// Available is false while calls fail at once because the server is down.
-func (b *Backend) Available() bool { return b.down == nil && !b.breaker.Open() }

@@ -15,12 +15,6 @@ func (b *Backend) Private(resp3 bool, onClose func()) *Backend {
 	return private
 }
 
-// Target is the server that the backend connects to.
-func (b *Backend) Target() Target { return b.target }
-
-// Closed reports whether the backend has closed for good.
-func (b *Backend) Closed() bool { return b.closed }
-
 // A Listener hears what a private backend says unasked.
 type Listener interface {
 	// Pushed gets each RESP3 push, and any other reply that no call waits for.
@@ -45,27 +39,12 @@ func (b *Backend) Write(wire []byte) {
 	}
 }
 
-// reconnect is what follows the end of a link.
-func (b *Backend) reconnect() {
-	if b.closed {
-		return
-	}
-	if b.release == nil {
-		b.dial()
-		return
-	}
-	b.Close()
-	if b.listener != nil {
-		b.listener.Lost()
-	}
-}
-
 // pushReceiver passes a push, read as if it were a reply, to the listener.
 type pushReceiver struct{ backend *Backend }
 
 func (p pushReceiver) Receive(reply Reply) {
 	if reply.Err != nil {
-		p.backend.reconnect() // a listener must never miss a message unawares
+		p.backend.afterLink() // a listener must never miss a message unawares
 	} else if p.backend.listener != nil {
 		p.backend.listener.Pushed(reply.Bytes())
 	}

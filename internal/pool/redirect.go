@@ -30,7 +30,7 @@ type Detour struct {
 
 var asking = []byte("*1\r\n$6\r\nASKING\r\n")
 
-func (b *Backend) keep(call *Call, wire []byte) {
+func (b *Backend) keepForRedirect(call *Call, wire []byte) {
 	call.kept = true
 	call.Detour = Detour{request: b.loop.Arena.NewQueue(), prelude: call.Prelude}
 	call.Detour.request.Append(wire)
@@ -107,12 +107,4 @@ func (l *link) noteDropped(call *Call, piece []byte, done bool) {
 		call.Detour.firstError = bytes.Clone(l.dropped)
 	}
 	l.dropped = l.dropped[:0]
-}
-
-// failed reports one failure of the server.
-func (b *Backend) failed() {
-	b.breaker.Failed()
-	if b.options.Follower != nil {
-		b.options.Follower.Suspect(b.target.Pool)
-	}
 }
