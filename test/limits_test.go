@@ -149,6 +149,16 @@ func TestOversizedMemcachedSetRemovesTheOldValue(t *testing.T) {
 	c.Set("k", strings.Repeat("x", 1024))
 	c.Send("set k 0 0 1025\r\n" + strings.Repeat("y", 1025) + "\r\nget k\r\n")
 	c.Expect("SERVER_ERROR object too large for cache\r\nEND\r\n")
+	requireMetrics(t, proxy, map[string]float64{"requests_total": 3, "errors_total reason=rejected": 1})
+}
+
+func TestOversizedRedisRequestCountsOnce(t *testing.T) {
+	t.Parallel()
+	proxy, _ := limitedProxy(t, "limits: {max_value_size: 1KiB}")
+	c := testbed.DialRedis(t, proxy.Addr("main"))
+	requireErrorReply(t, c.Do("SET", "k", strings.Repeat("x", 1025)), "max_value_size")
+	c.Want("PONG", "PING")
+	requireMetrics(t, proxy, map[string]float64{"requests_total": 2, "errors_total reason=rejected": 1})
 }
 
 func TestMaxClients(t *testing.T) {

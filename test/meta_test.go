@@ -250,3 +250,11 @@ func TestMetaCommandsDuringAReshard(t *testing.T) {
 	}
 	wantMeta(t, c, "OK", "flush_all")
 }
+
+func TestFailedMetaReadMissesAsMemcachedWould(t *testing.T) {
+	t.Parallel()
+	proxy := proxyOver(t, testbed.MemcachedPool("pages", testbed.FreeAddr(t)).With("on_read_error: miss"))
+	c := testbed.DialMemcached(t, proxy.Addr("pages"))
+	c.Send("mg a v\r\nmg b v k Oabc\r\nmg c v q Odef\r\nmn\r\n")
+	c.Expect("EN\r\nEN kb Oabc\r\nMN\r\n")
+}

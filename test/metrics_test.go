@@ -160,3 +160,10 @@ func TestAdminShowsHealthAndRoutingRevision(t *testing.T) {
 		return code == http.StatusOK
 	})
 }
+
+func TestSkewCountsAServerOnceForBothVersionsOfRESP(t *testing.T) {
+	t.Parallel()
+	proxy := proxyOver(t, testbed.RedisPool("main", testbed.Redis(t).Addr))
+	wantRawReplies(t, dialVersion(t, proxy.Addr("main"), 3).do("GET a", "GET b"), "_ _")
+	requireMetrics(t, proxy, map[string]float64{"load_skew pool=main": 1})
+}

@@ -47,6 +47,18 @@ type ScanState struct {
 	Name    int  // offset in Names of the first key not yet answered
 }
 
+// SkipPayload passes over what in has of the current value, and reports whether
+// its terminator, as far as that has come, is CRLF.
+func (p *ScanState) SkipPayload(in []byte) (n int, ok bool) {
+	left := p.Payload
+	n = min(left, len(in))
+	if left >= 2 && n >= left-1 && in[left-2] != '\r' || n == left && in[left-1] != '\n' {
+		return 0, false
+	}
+	p.Payload -= n
+	return n, true
+}
+
 // Expect readies the exchange for a reply of the given shape.
 func (x *Exchange) Expect(shape Shape) {
 	if x.Shape != Single {

@@ -48,10 +48,8 @@ type Codec interface {
 	AppendItemsHead(dst []byte, keys int) []byte
 	AppendItemsTail(dst []byte) []byte
 
-	// AppendCount appends the merged reply to a SplitCount command.
-	AppendCount(dst []byte, count int64) []byte
-
-	// AppendMisses appends the reply to a Lookup that finds none of its keys.
+	// AppendMisses appends the reply to a Lookup that finds none of its keys,
+	// unless its shape is Meta.
 	AppendMisses(dst []byte, shape Shape, keys int) []byte
 
 	// Heartbeat is a request with no effect, whose reply has the shape Single.

@@ -59,7 +59,8 @@ type Request struct {
 // The zero value is a new connection.
 type ParseState struct {
 	Scanned int // bytes of an unfinished request already checked, never rescanned
-	Pending int // arguments of that request still to come
+	Pending int // RESP: arguments of that request still to come
+	Needed  int // memcached: bytes of that whole request, once its line is known
 	Discard int // bytes of a refused value still to be dropped
 
 	// Begun is set once the first byte, which tells memcached's text protocol

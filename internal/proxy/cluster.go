@@ -31,13 +31,13 @@ type detour struct {
 	passable bool // the server may have run the client's later commands
 }
 
-// detours follows a worker's redirects. They wait in one line, so that a client's
-// commands on a key stay in order however long the first must wait. TRYAGAIN
-// needs no line: it is for several keys, and those are guarded.
+// detours follows a worker's redirects. Those of a pool wait in one line, so that
+// a client's commands on a key stay in order however long the first must wait.
+// TRYAGAIN needs no line: it is for several keys, and those are guarded.
 type detours struct {
 	worker  *worker
 	suspect func(pool string)
-	waiting []detour // bounded by the requests in flight
+	waiting map[string][]detour // by pool; bounded by the requests in flight
 	timer   netloop.Timer
 }
 
@@ -65,7 +65,7 @@ func (d *detours) Redirect(from *pool.Backend, call *pool.Call, reply []byte) bo
 		if !next.ask {
 			d.suspect(table.table.Name)
 		}
-		if len(d.waiting) > 0 || call.Detour.Hops >= freeHops || !d.send(next) {
+		if len(d.waiting[next.from.Pool]) > 0 || call.Detour.Hops >= freeHops || !d.send(next) {
 			d.park(next)
 		}
 	case "-CLUSTERDOWN": // every node says so while one shard fails over
@@ -91,7 +91,7 @@ func (d *detours) park(next detour) {
 	if p, ok := next.call.To.(*part); ok {
 		p.request.session.flow.parked++
 	}
-	d.waiting = append(d.waiting, next)
+	d.waiting[next.from.Pool] = append(d.waiting[next.from.Pool], next)
 	d.worker.loop.ScheduleBy(&d.timer, d.worker.loop.Now()+detourRetry)
 }
 
@@ -153,14 +153,20 @@ func (d *detours) send(next detour) bool {
 }
 
 func (d *detours) retry() {
-	for len(d.waiting) > 0 {
-		next := d.waiting[0]
+	for name := range d.waiting {
+		d.retryLine(name)
+	}
+}
+
+func (d *detours) retryLine(name string) {
+	for len(d.waiting[name]) > 0 {
+		next := d.waiting[name][0]
 		hopeless := d.worker.loop.Now() >= next.deadline || next.overtaken()
 		if !hopeless && !d.send(next) {
 			d.worker.loop.Schedule(&d.timer, d.worker.loop.Now()+detourRetry)
 			return
 		}
-		d.waiting = d.waiting[1:]
+		d.waiting[name] = d.waiting[name][1:]
 		if p, ok := next.call.To.(*part); ok {
 			p.request.session.flow.parked--
 		}
@@ -168,21 +174,9 @@ func (d *detours) retry() {
 			next.call.Abort(errDetourTooLong)
 		}
 	}
-	d.waiting = nil
+	delete(d.waiting, name)
 }
 
-// openPart returns where the part that a key may join is noted while a request is
-// split. A Cluster takes several keys at once only if they share a slot.
-func (w *worker) openPart(server *serverRoute, key []byte) **part {
-	if !server.pool.table.IsCluster() {
-		return &server.part
-	}
-	if w.slotParts == nil {
-		w.slotParts = new([routing.SlotCount]*part)
-	}
-	open := &w.slotParts[routing.Slot(key)]
-	if *open != nil && (*open).server != server { // of another pool
-		*open = nil
-	}
-	return open
-}
+// mayTryAgain reports whether a command on so many keys can draw TRYAGAIN. It is
+// then sent again out of line, so later requests on its keys must wait for it.
+func (s *serverRoute) mayTryAgain(keys int) bool { return keys > 1 && s.pool.table.IsCluster() }

@@ -79,7 +79,8 @@ func (s *session) answerLocally(req *protocol.Request) {
 			s.logClose(closedBadInput, req.Cause)
 		}
 	}
-	if !s.homeless {
+	// An empty request, or the tail of a refused one, is not one more.
+	if !s.homeless && (req.Command != nil || req.Rejected) {
 		s.home.stats.countLocal(req.Rejected)
 	}
 	s.answer(req.Reply)
@@ -112,10 +113,13 @@ func (s *session) forward(req *protocol.Request, claimed []bool) {
 	r.whole.prepare(r, server, req.Keys)
 	r.whole.call.Prelude = req.Prelude
 	r.whole.claimed = claimed != nil
+	if req.Command.Shape == protocol.Meta {
+		r.whole.rememberMiss(req)
+	}
 	for _, key := range req.Keys {
 		r.whole.sample(key, 0)
 		r.whole.remember(key)
-		if claimed != nil || len(req.Keys) > 1 && server.pool.table.IsCluster() {
+		if claimed != nil || server.mayTryAgain(len(req.Keys)) {
 			r.guard(key)
 		}
 	}

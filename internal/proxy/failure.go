@@ -3,6 +3,7 @@ package proxy
 import (
 	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
@@ -45,6 +46,13 @@ func (p *part) settleWrite(err *pool.Error) {
 	}
 }
 
+// rememberMiss prepares the miss of a meta command, which echoes some of its words.
+func (p *part) rememberMiss(req *protocol.Request) {
+	if p.server.pool.table.OnReadError == routing.ReadErrorMiss && req.Command.Is(protocol.Lookup) {
+		p.metaMiss = new(memcache.MetaItem).AppendMeta(p.metaMiss[:0], req.Args)
+	}
+}
+
 // missInstead turns a failed read into misses, if the pool asks for that.
 func (p *part) missInstead(failed pool.Reply) pool.Reply {
 	r, bound := p.request, p.server.pool
@@ -57,11 +65,15 @@ func (p *part) missInstead(failed pool.Reply) pool.Reply {
 		return failed
 	}
 	codec, exchange := r.session.codec, &p.call.Exchange
-	appendMisses := codec.AppendMisses
-	if r.session.resp3 {
-		appendMisses = resp.AppendRESP3Misses
+	var misses []byte
+	switch {
+	case exchange.Shape == protocol.Meta:
+		misses = p.metaMiss
+	case r.session.resp3:
+		misses = resp.AppendRESP3Misses(nil, exchange.Shape, exchange.Keys)
+	default:
+		misses = codec.AppendMisses(nil, exchange.Shape, exchange.Keys)
 	}
-	misses := appendMisses(nil, exchange.Shape, exchange.Keys)
 	exchange.Restart()
 	_, _, _ = codec.Scan(exchange, misses) // for the sizes of the items
 	p.call.Lookup = false

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/netloop"
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
 )
 
 const (
@@ -144,9 +145,18 @@ func (w *worker) trimMemory() {
 	idle := w.loop.Arena.Spare() == 0
 	if idle {
 		w.spare = spares{}
+		w.forgetParsed()
 	}
 	if released >= worthReturningBusy || idle && w.memory.trimmed >= worthReturningIdle {
 		w.memory.trimmed = 0
 		go debug.FreeOSMemory()
+	}
+}
+
+// forgetParsed lets go of the input that the last requests borrowed from.
+func (w *worker) forgetParsed() {
+	for name := range w.codecs {
+		w.codecs[name].Parse(&protocol.ParseState{}, nil, &w.parsed)
+		w.opCodecs[name].Parse(&protocol.ParseState{}, nil, &w.reparsed)
 	}
 }

@@ -90,8 +90,9 @@ func (w *worker) report(sheet *stats.Sheet, requests serverCounts) {
 		sheet.Add(closesMetric, float64(count), closeReasonLabels[reason])
 	}
 	for target, backend := range w.backends {
-		requests[target] += backend.Requests()
 		backend.Report(sheet)
+		target.RESP3 = false // the same server
+		requests[target] += backend.Requests()
 	}
 	for _, feature := range w.features {
 		feature.Report(sheet)

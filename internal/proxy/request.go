@@ -38,7 +38,7 @@ type request struct {
 	unsent  [][]byte     // the requests of the last parts, while they are paced
 	via     commands.Via // for those
 	sending bool         // inside sendPaced
-	guarded []uint64     // hashes of the keys that stages claimed
+	guarded []uint64     // hashes of the keys that later requests must wait for
 }
 
 // part is what one server is asked for a request.
@@ -53,6 +53,7 @@ type part struct {
 	onResult stage.Done // receiveResult, bound once
 	samples  []sample
 	written  writtenKeys
+	metaMiss []byte // only under on_read_error: miss
 
 	// Only for a split request:
 	open      **part // where it is noted while keys may still join it
@@ -82,6 +83,9 @@ func (s *session) begin(req *protocol.Request, to *poolRoutes) *request {
 	r.silent = req.Quiet || len(req.Reply) > 0
 	if r.silent && !req.Quiet {
 		r.hold(req.Reply)
+	}
+	if req.Rejected {
+		to.stats.rejected++
 	}
 	if s.worker.slowLog.Threshold > 0 {
 		r.startTrace(req)

@@ -41,7 +41,7 @@ type session struct {
 
 	head, tail *request // not yet delivered, in the order asked
 	queued     int
-	guards     int // keys of claimed requests in flight
+	guards     int // keys of its requests in flight that later ones must wait for
 	flow       flow
 
 	timer     netloop.Timer

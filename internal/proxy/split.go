@@ -6,6 +6,8 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
 // A multi-get of more than pacedKeys could make a server build gigabytes of reply
@@ -61,7 +63,7 @@ func (s *session) sendSplit(req *protocol.Request, claimed []bool) {
 		if p.open != nil {
 			*p.open, p.open = nil, nil
 		}
-		if len(p.positions) > 1 && !p.claimed && p.server.pool.table.IsCluster() {
+		if !p.claimed && p.server.mayTryAgain(len(p.positions)) {
 			for _, position := range p.positions {
 				r.guard(req.Keys[position])
 			}
@@ -108,6 +110,22 @@ func (r *request) sendPaced() {
 
 var errReplyTooLarge = &pool.Error{Failure: pool.TooLarge, Message: "the reply is too large for this client's buffer (limits.client_buffer)"}
 
+// openPart returns where the part that a key may join is noted while a request is
+// split. A Cluster takes several keys at once only if they share a slot.
+func (w *worker) openPart(server *serverRoute, key []byte) **part {
+	if !server.pool.table.IsCluster() {
+		return &server.part
+	}
+	if w.slotParts == nil {
+		w.slotParts = new([routing.SlotCount]*part)
+	}
+	open := &w.slotParts[routing.Slot(key)]
+	if *open != nil && (*open).server != server { // of another pool
+		*open = nil
+	}
+	return open
+}
+
 // partFor returns open if it has room for another key, and otherwise a new part.
 func (r *request) partFor(server *serverRoute, open *part, maxKeys int) *part {
 	if open != nil && len(open.positions) < maxKeys {
@@ -139,7 +157,7 @@ func (r *request) merge() {
 		for _, p := range r.parts {
 			total += p.call.Exchange.Count
 		}
-		w.scratch = s.codec.AppendCount(w.scratch[:0], total)
+		w.scratch = resp.AppendCount(w.scratch[:0], total)
 		r.hold(w.scratch)
 	default:
 		r.mergeItems()

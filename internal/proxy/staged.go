@@ -8,7 +8,8 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
-// guardKey is a key on which a session has a claimed request in flight. Two
+// guardKey is a key on which a session has a request in flight that a later one
+// could overtake: a claimed one, or one that a Cluster may have sent again. Two
 // keys with one hash only wait for each other needlessly.
 type guardKey struct {
 	session *session
@@ -24,8 +25,8 @@ var guardSeed = maphash.MakeSeed()
 
 func (s *session) guardKey(key []byte) guardKey { return guardKey{s, maphash.Bytes(guardSeed, key)} }
 
-// forwardStaged is forward under a plan that has stages. It reports false if the
-// request must wait, and be offered again.
+// forwardStaged is forward for a request that stages, a guard or package commands
+// may have a say in. It reports false if the request must wait, and be offered again.
 func (s *session) forwardStaged(req *protocol.Request) bool {
 	verdict := s.screen(req)
 	if verdict == stage.Hold {
@@ -98,7 +99,7 @@ func (w *worker) releaseHeld() {
 	clear(w.held)
 }
 
-// overtakes reports whether req could pass a claimed request on the same key.
+// overtakes reports whether req could pass a guarded request on the same key.
 func (s *session) overtakes(req *protocol.Request) bool {
 	for _, key := range req.Keys {
 		if g := s.worker.guards[s.guardKey(key)]; g.written || g.holders > 0 && req.Command.Is(protocol.Write) {

@@ -90,7 +90,7 @@ func (c *Codec) oversized(size int32, lineLength int) bool {
 func checkBlock(state *protocol.ParseState, in []byte, length, end int, req *protocol.Request) (consumed int, ok bool) {
 	if len(in) < end {
 		*req = protocol.Request{}
-		state.Scanned, state.Pending = length-1, end
+		state.Scanned, state.Needed = length-1, end
 		return 0, false
 	}
 	if string(in[end-len(crlf):end]) != crlf {

@@ -78,9 +78,9 @@ func (c *Codec) AppendItemsHead(dst []byte, _ int) []byte { return dst }
 // AppendItemsTail appends END.
 func (c *Codec) AppendItemsTail(dst []byte) []byte { return append(dst, replyEnd...) }
 
-// AppendCount appends a number on a line of its own, as incr answers.
-func (c *Codec) AppendCount(dst []byte, count int64) []byte {
-	return append(strconv.AppendInt(dst, count, 10), crlf...)
+// AppendMisses appends END, since a retrieval leaves its misses out.
+func (c *Codec) AppendMisses(dst []byte, _ protocol.Shape, _ int) []byte {
+	return append(dst, replyEnd...)
 }
 
 var heartbeat = []byte("version\r\n")

@@ -44,7 +44,7 @@ var (
 )
 
 // Parse reads one request. While a line is unfinished, state.Scanned is how much
-// of it is known to hold no line feed; while a data block is, state.Pending is
+// of it is known to hold no line feed; while a data block is, state.Needed is
 // the length of the whole request.
 func (c *Codec) Parse(state *protocol.ParseState, in []byte, req *protocol.Request) int {
 	*req = protocol.Request{}
@@ -53,7 +53,7 @@ func (c *Codec) Parse(state *protocol.ParseState, in []byte, req *protocol.Reque
 	dropped := min(state.Discard, len(in))
 	state.Discard -= dropped
 	in = in[dropped:]
-	if len(in) == 0 || len(in) < state.Pending {
+	if len(in) == 0 || len(in) < state.Needed {
 		return dropped
 	}
 	if !state.Begun {
@@ -76,7 +76,7 @@ func (c *Codec) Parse(state *protocol.ParseState, in []byte, req *protocol.Reque
 		state.Scanned = len(in)
 		return dropped
 	}
-	state.Scanned, state.Pending = 0, 0
+	state.Scanned, state.Needed = 0, 0
 	return dropped + c.parseRequest(state, in, length, req)
 }
 

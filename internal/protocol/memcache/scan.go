@@ -24,10 +24,12 @@ var (
 func (c *Codec) Scan(x *protocol.Exchange, in []byte) (consumed int, done bool, err error) {
 	for {
 		if x.Progress.Payload > 0 {
-			n, err := skipPayload(&x.Progress, in[consumed:])
-			consumed += n
-			if err != nil || x.Progress.Payload > 0 {
-				return consumed, false, err
+			n, ok := x.Progress.SkipPayload(in[consumed:])
+			if !ok {
+				return consumed, false, errNoCRLF
+			}
+			if consumed += n; x.Progress.Payload > 0 {
+				return consumed, false, nil
 			}
 			if x.Shape == protocol.Meta {
 				return consumed, true, nil
@@ -65,17 +67,6 @@ func (c *Codec) Scan(x *protocol.Exchange, in []byte) (consumed int, done bool, 
 		}
 		return consumed, err == nil, err
 	}
-}
-
-// skipPayload passes over a value, checking its terminator as that goes by.
-func skipPayload(progress *protocol.ScanState, in []byte) (int, error) {
-	left := progress.Payload
-	n := min(left, len(in))
-	if left >= 2 && n >= left-1 && in[left-2] != '\r' || n == left && in[left-1] != '\n' {
-		return 0, errNoCRLF
-	}
-	progress.Payload -= n
-	return n, nil
 }
 
 // nextLine returns the first line of in with its CRLF, or nil if there is none.

@@ -104,8 +104,8 @@ func (c *Codec) AppendItemsHead(dst []byte, keys int) []byte { return redcon.App
 // AppendItemsTail implements protocol.Codec. An array has no terminator.
 func (c *Codec) AppendItemsTail(dst []byte) []byte { return dst }
 
-// AppendCount implements protocol.Codec.
-func (c *Codec) AppendCount(dst []byte, count int64) []byte { return redcon.AppendInt(dst, count) }
+// AppendCount appends the merged reply to a SplitCount command.
+func AppendCount(dst []byte, count int64) []byte { return redcon.AppendInt(dst, count) }
 
 var heartbeat = appendRequest(nil, [][]byte{[]byte("PING")})
 

@@ -37,7 +37,10 @@ func (c *Codec) Scan(x *protocol.Exchange, in []byte) (consumed int, done bool, 
 		from := at
 		switch {
 		case p.Payload > 0:
-			at, err = scanPayload(p, in, at)
+			n, ok := p.SkipPayload(in[at:])
+			if at += n; !ok {
+				err = errTerminator
+			}
 		case p.InLine:
 			at = scanText(p, in, at)
 		case p.Started && p.Values == 0 && (x.Shape != protocol.Items || x.Failed || len(x.Sizes) == x.Keys):
@@ -222,19 +225,6 @@ func scanNumber(in []byte, at int) (number int64, next int, err error) {
 		return number, at + end + 1, nil
 	}
 	return 0, at, errNumber
-}
-
-// scanPayload passes over what has arrived of a bulk string and its terminator.
-func scanPayload(p *protocol.ScanState, in []byte, at int) (next int, err error) {
-	end := at + p.Payload
-	next = min(end, len(in))
-	for i := max(at, end-crlfSize); i < next; i++ {
-		if in[i] != "\r\n"[i-end+crlfSize] {
-			return at, errTerminator
-		}
-	}
-	p.Payload = end - next
-	return next, nil
 }
 
 // scanText passes over what has arrived of a line of text, which a script can
