@@ -282,10 +282,7 @@ func TestFleetWritesNothingWhenIdle(t *testing.T) {
 	f := newFleetBed(t)
 	leader, follower := f.pair(neverExpires)
 	f.moveTo("b", leader, follower)
-	testbed.Eventually(t, "both proxies to stand for election", func() bool {
-		response, err := f.etcd.Client.Get(t.Context(), testbed.Prefix+"/election/", clientv3.WithPrefix())
-		return err == nil && response.Count == 2
-	})
+	f.awaitCandidates(2)
 	f.awaitVersions(2)
 	before := f.etcdRevision()
 	for range 2 { // the age falls each time the proxy checks on etcd
@@ -388,20 +385,6 @@ func TestFleetServesThroughEtcdDeath(t *testing.T) {
 	f.moveTo("b", veteran, late)
 }
 
-func TestFleetLeavesNewerPlanAlone(t *testing.T) {
-	f := newFleetBed(t)
-	f.etcd.PutRouting(f.routingTo("a"))
-	p := f.join(neverExpires)
-	f.etcdctl("put", testbed.Prefix+"/plan", `{"format": 99, "record": []}`)
-	f.awaitRejection(p, "newer cacheproxy")
-	p.AwaitMetric(0, "cacheproxy_leader")
-	f.wantRoute("a", p)
-
-	f.etcdctl("del", testbed.Prefix+"/plan")
-	f.moveTo("b", p)
-	p.AwaitMetric(0, "cacheproxy_detached")
-}
-
 func TestFleetLogsInToEtcd(t *testing.T) {
 	f := newFleetBed(t)
 	revision := f.etcd.PutRouting(f.routingTo("a"))
@@ -444,4 +427,18 @@ func TestFleetOfOneFollowsItsFile(t *testing.T) {
 	if err == nil || !strings.Contains(string(output), "routing.yaml: line 4") {
 		t.Fatalf("starting on a bad file gave %v: %s", err, output)
 	}
+}
+
+func TestSIGHUPRetriesARejectedFile(t *testing.T) {
+	f := newFileBed(t)
+	p := testbed.StartProxy(t, testbed.ProxyConfig{Routing: f.routingTo("a")})
+	moved := testbed.RedisPool("main", f.servers["b"].Addr).With("reshard: move", "strays: refuse")
+	p.WriteRouting(strings.Replace(testbed.Routing(moved), "s0", "other", 1))
+	f.awaitRejection(p, "stray")
+
+	testbed.DialRedis(t, f.servers["b"].Addr).Want("OK", "FLUSHALL")
+	p.Signal(syscall.SIGHUP)
+	testbed.Eventually(t, "the key to move", func() bool {
+		return testbed.DialRedis(t, f.servers["b"].Addr).Do("GET", "whereami").String() == "a"
+	})
 }

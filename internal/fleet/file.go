@@ -71,16 +71,20 @@ func (f *File) Run(ctx context.Context) {
 		case <-f.news:
 			f.takeNews()
 		case <-f.reload:
-			previous = f.read()
-			f.accept(previous)
+			// What a document was rejected for, such as strays, may have been put right.
+			if previous = f.read(); previous != f.accepted || f.input.Plan.Rejection != nil {
+				f.accept(previous)
+			}
 		case <-poll.C:
-			if current := f.read(); current == previous {
-				f.accept(current)
-				poll.Reset(filePollInterval)
-			} else {
+			if current := f.read(); current != previous {
 				previous = current
 				poll.Reset(fileSettleTime)
+				break
 			}
+			if previous != f.accepted {
+				f.accept(previous)
+			}
+			poll.Reset(filePollInterval)
 		}
 	}
 }
@@ -97,9 +101,6 @@ func (f *File) read() reading {
 }
 
 func (f *File) accept(r reading) {
-	if r == f.accepted && f.versions > 0 {
-		return
-	}
 	f.accepted = r
 	f.versions++
 	if r.failure != "" {

@@ -82,6 +82,8 @@ type term struct {
 	// wroteAt is the revision of the last write. Nothing is decided until the
 	// mirror has caught up with it.
 	wroteAt int64
+	// understoodAt is the revision of the last plan that was found to compile.
+	understoodAt int64
 }
 
 func (t *term) act() error {
@@ -92,9 +94,8 @@ func (t *term) act() error {
 		return errors.New("lost the leadership")
 	}
 	t.census.refresh(t.fleet.stored)
-	if errors.Is(t.census.planErr, plan.ErrNewerFormat) {
-		_, err := t.write(clientv3.OpDelete(t.election.Key()))
-		return errors.Join(t.census.planErr, err)
+	if !t.understandsPlan() {
+		return nil // standDown is about to end the term
 	}
 	if own := t.State().Plan; own != nil && isBehind(t.census.Plan, own) {
 		return nil // the mirror lags, or putBack is about to mend the plan
@@ -120,6 +121,17 @@ func (t *term) act() error {
 	return t.publish(next)
 }
 
+func (t *term) understandsPlan() bool {
+	stored, revision := t.census.Plan, t.fleet.stored[t.keys.plan].GetModRevision()
+	if stored != nil && stored.Routing.Exists() && revision != t.wroteAt && revision != t.understoodAt {
+		if _, err := plan.Compile(stored, t.State().View); err != nil {
+			return false
+		}
+		t.understoodAt = revision
+	}
+	return !errors.Is(t.census.planErr, plan.ErrNewerFormat)
+}
+
 // publish is fenced on the election key, so a deposed leader cannot write. If a
 // condition fails, the change behind that is on its way to the mirror.
 func (t *term) publish(next *plan.Plan) error {
@@ -137,6 +149,8 @@ func (f *follower) decide(in *leader.Input) *plan.Plan {
 	in.Now, in.Nonce, in.Topology = time.Now(), nonce(), f.path.Topology()
 	if in.Plan != nil {
 		in.InForce = leader.Parse(in.Plan.Routing, in.InForce, in.Newest)
+	} else {
+		in.InForce = leader.Parsed{}
 	}
 	return leader.Next(in)
 }

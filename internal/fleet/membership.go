@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"sync"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
@@ -35,7 +34,6 @@ func (s *session) follow() error {
 	s.current.Store(s)
 	s.log.Info("registered with the fleet", zap.String("id", s.member.ID), zap.String("prefix", s.config.Prefix))
 
-	campaign := sync.OnceFunc(func() { s.start(s.campaign) })
 	verify := time.NewTicker(verifyInterval)
 	defer verify.Stop()
 	considered := &mvccpb.KeyValue{}
@@ -46,8 +44,9 @@ func (s *session) follow() error {
 			if err != nil {
 				return err
 			}
-			if mayLead {
-				campaign()
+			if mayLead && !s.campaigning {
+				s.campaigning = true
+				s.start(s.campaign)
 			}
 			continue // consider may have read the plan again
 		}
@@ -67,26 +66,32 @@ func (s *session) follow() error {
 		case response, open := <-published.changes:
 			published.absorb(response, open)
 		case <-verify.C:
-			if err := s.verifyRecord(); err != nil {
-				return err
-			}
-			if err := published.verify(); err != nil {
-				return err
-			}
-			if err := s.countProxies(); err != nil {
+			if err := s.verify(published); err != nil {
 				return err
 			}
 		}
 	}
 }
 
-// consider acts on a new value of the plan key. A proxy may lead unless the
-// plan is from a later release.
+// verify makes one small read while nothing in etcd changes.
+func (s *session) verify(published *mirror) error {
+	revision, err := s.verifyRecord()
+	if err != nil || revision == s.verifiedAt && published.changes != nil {
+		return err
+	}
+	s.verifiedAt = revision
+	if err := published.verify(); err != nil {
+		return err
+	}
+	return s.countProxies()
+}
+
+// consider acts on a new value of the plan key. A proxy may lead unless it cannot
+// follow the plan, which a later release may have written.
 func (s *session) consider(published *mirror) (mayLead bool, err error) {
 	stored, err := decodePlan(published.stored[s.keys.plan])
 	if errors.Is(err, plan.ErrNewerFormat) {
-		s.setFault(err)
-		return false, nil
+		return false, s.standDown(err)
 	}
 	if own := s.State().Plan; own != nil && isBehind(stored, own) {
 		return false, s.putBack(own, published)
@@ -95,8 +100,7 @@ func (s *session) consider(published *mirror) (mayLead bool, err error) {
 		return true, nil
 	}
 	if err := s.take(stored); err != nil {
-		s.setFault(err)
-		return true, nil
+		return false, s.standDown(err)
 	}
 	if s.member.Fault != "" {
 		// Barriers have been passing this proxy by, so it registers and reads again.
@@ -107,6 +111,17 @@ func (s *session) consider(published *mirror) (mayLead bool, err error) {
 		return true, published.load()
 	}
 	return true, nil
+}
+
+// standDown leaves the election, where this session or an earlier one on the
+// same lease may have a place. Only the session's end stops a campaign.
+func (s *session) standDown(fault error) error {
+	s.setFault(fault)
+	_, err := s.write(clientv3.OpDelete(fmt.Sprintf("%s%x", s.keys.election, s.leaseID)))
+	if s.campaigning {
+		return errors.Join(fault, err)
+	}
+	return err
 }
 
 // putBack restores the plan after etcd has lost it or gone back to an older one.
@@ -150,14 +165,14 @@ func (s *session) report() error {
 
 // verifyRecord detects a restore even when etcd's revision has caught up again,
 // since only this session writes the record, and does so for every plan.
-func (s *session) verifyRecord() error {
+func (s *session) verifyRecord() (revision int64, err error) {
 	key := s.keys.members + s.member.ID
-	stored, _, err := s.read(s.ctx, key, clientv3.WithKeysOnly())
+	stored, revision, err := s.read(s.ctx, key, clientv3.WithKeysOnly())
 	if err == nil && stored[key].GetModRevision() != s.reportedAt {
 		s.lease.detach()
-		return errors.New("etcd has lost this proxy's member record")
+		return 0, errors.New("etcd has lost this proxy's member record")
 	}
-	return err
+	return revision, err
 }
 
 // countProxies learns the fleet's size, which says how small a part of a hot

@@ -30,6 +30,9 @@ type session struct {
 	// reported is the member record as last written, at reportedAt.
 	reported   string
 	reportedAt int64
+	// verifiedAt is etcd's revision when the plan and the fleet's size were last checked.
+	verifiedAt  int64
+	campaigning bool
 }
 
 // runSession returns the reason that the session ended.
