@@ -114,7 +114,8 @@ var registry = struct {
 	sync.Mutex
 	directory string
 	sources   map[string]refresher
-}{sources: map[string]refresher{}}
+	used      chan struct{} // closed by the first source
+}{sources: map[string]refresher{}, used: make(chan struct{})}
 
 // SetDirectory says where relative paths start.
 func SetDirectory(directory string) {
@@ -141,7 +142,9 @@ func open[T any](kind string, parse func([][]byte) (T, error), paths ...string) 
 	if err := source.adopt(source.read()); err != nil {
 		return nil, err
 	}
-	registry.sources[key] = source
+	if registry.sources[key] = source; len(registry.sources) == 1 {
+		close(registry.used)
+	}
 	return source, nil
 }
 
@@ -156,6 +159,10 @@ func Anchor(directory, path string) string {
 // Watch keeps every source up to date until ctx ends. It polls by name, and so
 // also sees a rename or a swapped symlink.
 func Watch(ctx context.Context, log *zap.Logger) {
+	select {
+	case <-ctx.Done():
+	case <-registry.used:
+	}
 	poll := time.NewTicker(pollInterval)
 	defer poll.Stop()
 	for {
