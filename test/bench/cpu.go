@@ -21,7 +21,7 @@ func printCPUColumns() {
 
 func (l *lab) compareCPU() error {
 	for _, work := range l.workloads {
-		runners, err := l.prepareAll(append(l.proxies(), direct), work)
+		runners, err := l.prepareAll(append(l.proxies(), withoutIOURing, direct), work)
 		if err == nil {
 			err = l.race(runners, flatOut)
 		}
@@ -31,7 +31,7 @@ func (l *lab) compareCPU() error {
 		for _, r := range runners {
 			l.printCPU(r, runners[0])
 		}
-		l.bars.add(l.protocol, work, runners[:len(runners)-1])
+		l.bars.add(l.protocol, work, runners[:len(l.proxies())])
 		l.closeFrom(0)
 	}
 	return nil

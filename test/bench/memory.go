@@ -18,9 +18,8 @@ var burst = workload{name: "burst", connections: 500, pipeline: 32, keysPerRead:
 
 func printMemoryHeading(options) {
 	fmt.Printf("\nMemory: RSS at rest, with %d clients that have each made one request, then in and after a burst.\n", idleClients)
-	fmt.Printf("The burst is %d more clients with pipelines of %d values of %d KiB. Each rest lasts %v.\n", burst.connections, burst.pipeline, burst.valueSize>>10, restTime)
-	fmt.Printf("Idle CPU is the share of a core used during a rest with all those idle clients.\n\n")
-	fmt.Printf("%-10s %-16s %9s %9s %13s %9s %10s %10s\n", "protocol", "proxy", "rest MiB", "idle MiB", "B/idle client", "idle CPU", "burst MiB", "after MiB")
+	fmt.Printf("The burst is %d more clients with pipelines of %d values of %d KiB. Each rest lasts %v.\n\n", burst.connections, burst.pipeline, burst.valueSize>>10, restTime)
+	fmt.Printf("%-10s %-16s %9s %9s %13s %10s %10s\n", "protocol", "proxy", "rest MiB", "idle MiB", "B/idle client", "burst MiB", "after MiB")
 }
 
 func (l *lab) compareMemory() error {
@@ -55,11 +54,6 @@ func (l *lab) measureMemory(p peer) error {
 	if _, err := crowd.run(proxy.script.mix(0), 0); err != nil {
 		return err
 	}
-	time.Sleep(restTime) // for the hot-key sketch to forget that load
-	crowded, err := rest()
-	if err != nil {
-		return err
-	}
 	idle, err := rest()
 	if err != nil {
 		return err
@@ -70,9 +64,9 @@ func (l *lab) measureMemory(p peer) error {
 		return err
 	}
 	after, err := rest()
-	fmt.Printf("%-10s %-16s %9.1f %9.1f %13d %8.3f%% %10.1f %10.1f\n", l.protocol, p.name,
+	fmt.Printf("%-10s %-16s %9.1f %9.1f %13d %10.1f %10.1f\n", l.protocol, p.name,
 		mebibytes(empty.resident), mebibytes(idle.resident), (idle.resident-empty.resident)/idleClients,
-		100*(idle.cpu-crowded.cpu).Seconds()/restTime.Seconds(), peak.rss, mebibytes(after.resident))
+		peak.rss, mebibytes(after.resident))
 	return err
 }
 

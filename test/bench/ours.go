@@ -21,6 +21,8 @@ import (
 // ours is one way to run cacheproxy. The zero value has a fleet's defaults.
 type ours struct {
 	manners
+	process  string // one more setting of the process
+	etcd     bool
 	pool     string // one more setting of the pool
 	hotKeys  string
 	cluster  bool
@@ -35,13 +37,20 @@ func (o ours) configure(l *lab, at site) (localserver.Spec, error) {
 	if o.cluster {
 		servers = "cluster:\n" + at.each("      - %[2]q\n")
 	}
-	_, routingErr := at.writeFile("routing.yaml", fmt.Sprintf(`pools:
+	routingFile, routingErr := at.writeFile("routing.yaml", fmt.Sprintf(`pools:
   main:
     protocol: %s
     timeout: 5s
     hot_keys: {%s}
     %s
     %s`, l.protocol, cmp.Or(o.hotKeys, "mode: copy"), o.pool, servers))
+
+	source := "routing_file: " + routingFile
+	if o.etcd && routingErr == nil {
+		var addr string
+		addr, routingErr = l.startEtcd(routingFile)
+		source = fmt.Sprintf("etcd: {endpoints: [%q]}", addr)
+	}
 
 	var secure string
 	var certErr error
@@ -50,10 +59,11 @@ func (o ours) configure(l *lab, at site) (localserver.Spec, error) {
 	}
 	path, err := at.writeFile("cacheproxy.yaml", fmt.Sprintf(`admin: %s
 threads: 1
-routing_file: routing.yaml
+%s
+%s
 listeners:
   - {protocol: %s, address: %q, pool: main%s}
-`, at.admin, l.protocol, at.listen, secure))
+`, at.admin, source, o.process, l.protocol, at.listen, secure))
 
 	program := l.binary
 	if o.baseline {

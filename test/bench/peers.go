@@ -21,6 +21,7 @@ type peer struct {
 
 var (
 	cacheproxy     = ours{}.named("cacheproxy")
+	withoutIOURing = ours{process: "io_uring: false"}.named("no io_uring")
 	baseline       = ours{baseline: true}.named("baseline")
 	twemproxy      = peer{name: "twemproxy", configure: configureTwemproxy}
 	predixy        = peer{name: "Predixy", configure: configurePredixy}
