@@ -116,6 +116,20 @@ func (f *fleetBed) etcdRevision() int64 {
 	return response.Header.Revision
 }
 
+// awaitChecks waits for an idle proxy to check on etcd so many times.
+func (f *fleetBed) awaitChecks(p *testbed.Proxy, checks int) {
+	f.Helper()
+	for range checks {
+		previous := 0.0
+		testbed.Eventually(f, "the proxy's next check", func() bool {
+			age := p.Metric("cacheproxy_etcd_contact_age_seconds")
+			fell := age < previous && previous > 0.5
+			previous = age
+			return fell
+		})
+	}
+}
+
 // replaceEtcd starts etcd again on the data that fill puts in dir, if any.
 func (f *fleetBed) replaceEtcd(fill func(dir string)) {
 	f.etcd.Kill()
@@ -285,15 +299,7 @@ func TestFleetWritesNothingWhenIdle(t *testing.T) {
 	f.awaitCandidates(2)
 	f.awaitVersions(2)
 	before := f.etcdRevision()
-	for range 2 { // the age falls each time the proxy checks on etcd
-		previous := 0.0
-		testbed.Eventually(t, "the leader's next check", func() bool {
-			age := leader.Metric("cacheproxy_etcd_contact_age_seconds")
-			fell := age < previous && previous > 0.5
-			previous = age
-			return fell
-		})
-	}
+	f.awaitChecks(leader, 2)
 	if after := f.etcdRevision(); after != before {
 		t.Fatalf("an idle fleet took etcd from revision %d to %d", before, after)
 	}

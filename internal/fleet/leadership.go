@@ -43,8 +43,6 @@ func (s *session) lead(election *concurrency.Election) error {
 		return err
 	}
 	t := term{session: s, election: election, fleet: fleet, census: census{keys: s.keys}, input: leader.Input{Outage: s.outage}}
-	verify := time.NewTicker(verifyInterval)
-	defer verify.Stop()
 	for {
 		if err := t.act(); err != nil {
 			return err
@@ -55,8 +53,8 @@ func (s *session) lead(election *concurrency.Election) error {
 		case <-alarm(&t.input):
 		case response, open := <-fleet.changes:
 			fleet.absorb(response, open)
-		case <-verify.C:
-			if err := fleet.verify(); err != nil {
+		case revision := <-s.pulse: // which also ends an outage's grace
+			if err := fleet.verifyIfPast(revision); err != nil {
 				return err
 			}
 		}

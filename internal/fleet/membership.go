@@ -76,11 +76,15 @@ func (s *session) follow() error {
 // verify makes one small read while nothing in etcd changes.
 func (s *session) verify(published *mirror) error {
 	revision, err := s.verifyRecord()
-	if err != nil || revision == s.verifiedAt && published.changes != nil {
+	if err != nil {
 		return err
 	}
-	s.verifiedAt = revision
-	if err := published.verify(); err != nil {
+	select {
+	case s.pulse <- revision:
+	default:
+	}
+	changed := revision != published.verifiedAt
+	if err := published.verifyIfPast(revision); err != nil || !changed {
 		return err
 	}
 	return s.countProxies()

@@ -18,6 +18,8 @@ type mirror struct {
 
 	stored   map[string]*mvccpb.KeyValue
 	revision int64
+	// verifiedAt is etcd's revision as known before the last check.
+	verifiedAt int64
 	// changes is nil while there is no watch.
 	changes   clientv3.WatchChan
 	stopWatch context.CancelFunc
@@ -64,6 +66,15 @@ func (m *mirror) absorb(response clientv3.WatchResponse, open bool) {
 			m.stored[string(event.Kv.Key)] = event.Kv
 		}
 	}
+}
+
+// verifyIfPast spares etcd the check while its revision stands still.
+func (m *mirror) verifyIfPast(revision int64) error {
+	if revision == m.verifiedAt && m.changes != nil {
+		return nil
+	}
+	m.verifiedAt = revision
+	return m.verify()
 }
 
 // verify loads again if the watch has ended or has missed anything.

@@ -31,7 +31,8 @@ func TestMirrorRecoversFromBrokenWatch(t *testing.T) {
 	}
 	wantRecovered := func(text string) {
 		t.Helper()
-		if err := m.verify(); err != nil || string(m.stored[key].GetValue()) != text {
+		_, current, _ := m.read()
+		if err := m.verifyIfPast(current); err != nil || string(m.stored[key].GetValue()) != text {
 			t.Fatalf("the mirror has %v, want %q; error %v", m.stored, text, err)
 		}
 		revision := etcd.PutRouting("watched")

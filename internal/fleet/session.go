@@ -30,14 +30,14 @@ type session struct {
 	// reported is the member record as last written, at reportedAt.
 	reported   string
 	reportedAt int64
-	// verifiedAt is etcd's revision when the plan and the fleet's size were last checked.
-	verifiedAt  int64
+	// pulse gives the leader etcd's revision once in each verifyInterval.
+	pulse       chan int64
 	campaigning bool
 }
 
 // runSession returns the reason that the session ended.
 func (e *Etcd) runSession(ctx context.Context) (err error) {
-	s := &session{Etcd: e}
+	s := &session{Etcd: e, pulse: make(chan int64, 1)}
 	s.ctx, s.end = context.WithCancelCause(ctx)
 	defer s.end(nil)
 	if s.client, err = e.dial(s.ctx); err != nil {
