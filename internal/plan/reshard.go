@@ -55,12 +55,21 @@ func (r *Reshard) Skips(address string) bool {
 	return r.GivenUp || slices.Contains(r.Abandoned, address) || slices.Contains(r.Abandoning, address)
 }
 
-// Change compares the tables of the two documents.
-func (r *Reshard) Change(from, to *routing.Table) (*routing.Change, error) {
+// Propose compares the tables before the reshard begins, or says why it must not.
+func (r *Reshard) Propose(from, to *routing.Table) (*routing.Change, error) {
+	return routing.Propose(from, to, r.Homes, r.defaultMode())
+}
+
+// change compares the tables of a reshard that has begun.
+func (r *Reshard) change(from, to *routing.Table) (*routing.Change, error) {
+	return routing.Diff(from, to, r.Homes, r.defaultMode())
+}
+
+func (r *Reshard) defaultMode() routing.ReshardMode {
 	if r.Alone {
-		return routing.Diff(from, to, r.Homes, routing.ReshardSwap)
+		return routing.ReshardSwap
 	}
-	return routing.Diff(from, to, r.Homes, routing.ReshardMove)
+	return routing.ReshardMove
 }
 
 // A Phase is a step of a reshard. A barrier follows each. The old table is in

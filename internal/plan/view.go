@@ -37,7 +37,7 @@ func Compile(p *Plan, previous *View) (*View, error) {
 	if previous != nil && previous.Change != nil && previous.Change.Old == from && previous.Change.New == to &&
 		slices.Equal(previous.Plan.Reshard.Homes, r.Homes) {
 		view.Change = previous.Change
-	} else if view.Change, err = r.Change(from, to); err != nil {
+	} else if view.Change, err = r.change(from, to); err != nil {
 		return nil, fmt.Errorf("reshard to revision %d: %w", r.To, err)
 	}
 	return view, nil
@@ -70,7 +70,7 @@ func (v *View) Resolve(topology routing.Topology) (*View, error) {
 	if v.Change == nil {
 		return &View{Plan: v.Plan, Table: v.Table.Resolve(topology)}, nil
 	}
-	change, err := v.Plan.Reshard.Change(v.Change.Old.Resolve(topology), v.Change.New.Resolve(topology))
+	change, err := v.Plan.Reshard.change(v.Change.Old.Resolve(topology), v.Change.New.Resolve(topology))
 	if err != nil {
 		return nil, err
 	}

@@ -114,3 +114,12 @@ func TestPreviewStartsWhereAReshardEnds(t *testing.T) {
 		}
 	}
 }
+
+func TestPreviewForeseesListenersThatDisagreeOnReshard(t *testing.T) {
+	t.Parallel()
+	const pools = "pools: {main: {protocol: redis, reshard: swap, servers: [{address: a:1}], prefixes: {'s:': spare}}, spare: {protocol: redis, servers: [{address: b:1}"
+	preview, err := CompareFiles(Draft{Text: pools + "]}}"}, Draft{Text: pools + ", {address: c:1}]}}"})
+	if err != nil || !strings.Contains(preview.String(), "would reject this: the same keys") {
+		t.Errorf("got %v and\n%s", err, preview)
+	}
+}

@@ -36,6 +36,8 @@ type Node struct {
 	Old, New Place
 	// Source and Destination say whether keys may have to move from it, and to it.
 	Source, Destination bool
+
+	addressed Place // the one that has Address
 }
 
 // A Change is the difference between two tables, as seen from the pools that
@@ -52,14 +54,28 @@ type Change struct {
 	moving      map[*Pool]bool
 	moves       []leg
 	affected    map[string]bool
+	objection   error
 }
 
 // A leg is a pool of the old table and one of the new that get the same keys.
 type leg struct{ from, to *Pool }
 
-// Diff compares two tables, and fails if the keys that are to move cannot do so
-// safely. It ignores a home that either table lacks. defaultMode is that of
-// pools that set none.
+// A route is a leg as one home leads to it.
+type route struct{ home, leg leg }
+
+// Propose is Diff for an edit that has not begun, and fails if the keys that are
+// to move cannot do so safely.
+func Propose(from, to *Table, homes []string, defaultMode ReshardMode) (*Change, error) {
+	c, err := Diff(from, to, homes, defaultMode)
+	if err == nil && c.objection != nil {
+		return nil, c.objection
+	}
+	return c, err
+}
+
+// Diff compares two tables. It ignores a home that either table lacks.
+// defaultMode is that of pools that set none. It must take every reshard that
+// an earlier release may have begun, so a new refusal belongs in c.objection.
 func Diff(from, to *Table, homes []string, defaultMode ReshardMode) (*Change, error) {
 	c := &Change{
 		Old: from, New: to, defaultMode: defaultMode,
@@ -73,27 +89,33 @@ func Diff(from, to *Table, homes []string, defaultMode ReshardMode) (*Change, er
 	}
 	compared := map[[2]leg]bool{}
 	for _, prefix := range c.keyClasses() {
-		var legs, moves []leg
+		var legs []leg
+		var moved, swapped []route
 		for _, h := range c.homes {
 			l := h.follow([]byte(prefix))
 			if legs = append(legs, l); c.shift(l).empty() {
 				continue
 			}
 			c.affected[l.from.Name], c.affected[l.to.Name] = true, true
-			if c.carries(h, l) && (l.from.Managed() || l.to.Managed()) {
-				return nil, fmt.Errorf("the edit would move keys from pool %q to pool %q, and the proxy moves none in a Cluster or Sentinel pool; "+
+			switch {
+			case c.carries(h, l):
+				moved = append(moved, route{h, l})
+				c.noteMove(l)
+			case c.mode(h, l) == ReshardSwap:
+				swapped = append(swapped, route{h, l})
+			case c.objection == nil:
+				c.objection = fmt.Errorf("the edit would move keys from pool %q to pool %q, and the proxy moves none in a Cluster or Sentinel pool; "+
 					"set reshard: swap to let them start cold", l.from.Name, l.to.Name)
 			}
-			if c.carries(h, l) {
-				moves = append(moves, l)
-				c.noteMove(l)
-			}
 		}
-		for _, l := range moves {
+		if c.objection == nil {
+			c.objection = c.checkModes(moved, swapped)
+		}
+		for _, r := range moved {
 			for _, other := range legs {
-				if pair := [2]leg{l, other}; l != other && !compared[pair] {
+				if pair := [2]leg{r.leg, other}; r.leg != other && !compared[pair] {
 					compared[pair] = true
-					if err := c.checkShared(l, other); err != nil {
+					if err := c.checkShared(r.leg, other); err != nil {
 						return nil, err
 					}
 				}
@@ -132,9 +154,16 @@ func (c *Change) keyClasses() []string {
 	return slices.Sorted(maps.Keys(classes))
 }
 
-// carries reports whether keys are moved along l, rather than left behind.
+// mode is that of the pool that gets the keys. If that sets none, it takes that
+// of the listener's pool, the home.
+func (c *Change) mode(home, l leg) ReshardMode {
+	return cmp.Or(l.to.Reshard.Mode, home.to.Reshard.Mode, c.defaultMode)
+}
+
+// carries reports whether keys are moved along l, rather than left behind. A pool
+// that sets no mode may thus carry them for one home and not for another.
 func (c *Change) carries(home, l leg) bool {
-	return cmp.Or(l.to.Reshard.Mode, home.to.Reshard.Mode, c.defaultMode) == ReshardMove
+	return c.mode(home, l) == ReshardMove && !l.from.Managed() && !l.to.Managed()
 }
 
 func (c *Change) shift(l leg) shift {
@@ -154,20 +183,20 @@ func (c *Change) nodesOf(pool *Pool) []*Node {
 	successor, database := c.New.Pool(pool.Name), pool.Access.Database
 	for i, server := range pool.Servers {
 		var before, after Place
-		address := server.Address
 		if pool == successor {
 			after = Place{pool, i}
 		} else {
 			before = Place{pool, i}
 			if j := successor.serverNamed(server.Name); j >= 0 && successor.Protocol == pool.Protocol && successor.Access.Database == database {
-				after, address = Place{successor, j}, successor.Servers[j].Address
+				after = Place{successor, j}
 			}
 		}
+		at := cmp.Or(after, before)
 		n := slices.IndexFunc(c.Nodes, func(n *Node) bool {
-			return n.Address == address && n.Protocol == pool.Protocol && n.Database == database
+			return n.addressed.sameServer(at) && n.Protocol == pool.Protocol && n.Database == database
 		})
 		if n < 0 {
-			n, c.Nodes = len(c.Nodes), append(c.Nodes, &Node{Address: address, Protocol: pool.Protocol, Database: database})
+			n, c.Nodes = len(c.Nodes), append(c.Nodes, &Node{Address: at.Address(), Protocol: pool.Protocol, Database: database, addressed: at})
 		}
 		node := c.Nodes[n]
 		node.Old, node.New = cmp.Or(node.Old, before), cmp.Or(node.New, after)
@@ -189,10 +218,28 @@ func (c *Change) noteMove(l leg) {
 	}
 }
 
+// alike reports whether two legs agree on every key's server, in both tables.
+func (c *Change) alike(l, other leg) bool {
+	return l == other || c.shift(leg{l.from, other.from}).empty() && c.shift(leg{l.to, other.to}).empty()
+}
+
+// checkModes refuses to move keys that another home swaps. Its requests would
+// pass the hold and the gate, so the sweep could restore a key that they deleted.
+func (c *Change) checkModes(moved, swapped []route) error {
+	for _, m := range moved {
+		for _, s := range swapped {
+			if c.alike(m.leg, s.leg) {
+				return fmt.Errorf("the same keys would be moved for listeners of pool %q and left behind for those of pool %q; "+
+					"set reshard on pool %q, and alike on any pool with the same servers", m.home.to.Name, s.home.to.Name, s.leg.to.Name)
+			}
+		}
+	}
+	return nil
+}
+
 // checkShared compares a leg that moves keys with another that gets the same keys.
 func (c *Change) checkShared(l, other leg) error {
-	sameFrom, sameTo := c.shift(leg{l.from, other.from}).empty(), c.shift(leg{l.to, other.to}).empty()
-	if sameFrom && sameTo {
+	if c.alike(l, other) {
 		return nil
 	}
 	for i, node := range c.nodes[l.from] {
@@ -219,7 +266,7 @@ func (c *Change) checkAddresses() error {
 	for _, pool := range c.Old.Pools {
 		for i, node := range c.nodes[pool] {
 			was := Place{pool, i}
-			taken := func(other *Node) bool { return other.Address == was.Address() && other.Database == node.Database }
+			taken := func(other *Node) bool { return other.addressed.sameServer(was) && other.Database == node.Database }
 			if was.Address() != node.Old.Address() || was.Address() != node.Address && slices.ContainsFunc(c.Nodes, taken) {
 				return fmt.Errorf("an address of %s passes to another name in an edit that also moves keys; make these two edits", was)
 			}

@@ -49,7 +49,7 @@ func Flows(from, to *Table) []Flow {
 				flow = c.measure(l)
 				measured[l] = flow
 			}
-			if flow.Carried = c.carries(home, l) && !l.from.Managed() && !l.to.Managed(); prefix != "" {
+			if flow.Carried = c.carries(home, l); prefix != "" {
 				flow.Home, flow.Prefix = pool.Name, prefix
 			}
 			flows = append(flows, flow)

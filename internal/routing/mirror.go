@@ -2,7 +2,6 @@ package routing
 
 import (
 	"math"
-	"slices"
 
 	"github.com/cespare/xxhash/v2"
 
@@ -46,10 +45,11 @@ func (t *Table) linkMirror(pool *Pool, spec *mirrorSpec, at yamlfile.Position) e
 		return at.Key("to").Errorf("pool %q speaks %s, not %s", target.Name, target.Protocol, pool.Protocol)
 	}
 	for _, reached := range target.Reach() {
-		for _, server := range reached.Servers {
-			if slices.ContainsFunc(pool.Servers, func(own Server) bool { return own.Address == server.Address }) &&
-				reached.Access.Database == pool.Access.Database {
-				return at.Key("to").Errorf("pool %q has server %s too, so writes would run there twice", reached.Name, server.Address)
+		for i, server := range reached.Servers {
+			for own := range pool.Servers {
+				if (Place{pool, own}).sameServer(Place{reached, i}) && reached.Access.Database == pool.Access.Database {
+					return at.Key("to").Errorf("pool %q has server %s too, so writes would run there twice", reached.Name, server.Address)
+				}
 			}
 		}
 	}

@@ -51,6 +51,16 @@ func (p *Pool) IsCluster() bool { return len(p.Cluster) > 0 }
 // Managed reports whether Redis decides where the pool's keys live.
 func (p *Pool) Managed() bool { return p.IsCluster() || len(p.Sentinel) > 0 }
 
+// sameServer compares addresses. That of an unresolved master is only its name,
+// which means the same in two pools if they share a sentinel.
+func (p Place) sameServer(other Place) bool {
+	if p.Address() != other.Address() {
+		return false
+	}
+	unresolved := len(p.Pool.Sentinel) > 0 && p.Address() == unknownPrimary+p.Pool.Servers[p.Server].Name
+	return !unresolved || slices.ContainsFunc(p.Pool.Sentinel, func(sentinel string) bool { return slices.Contains(other.Pool.Sentinel, sentinel) })
+}
+
 // Resolve returns the table with a topology filled in. Until then a Cluster is
 // one server at its first seed, and a Sentinel master cannot be reached.
 func (t *Table) Resolve(topology Topology) *Table {

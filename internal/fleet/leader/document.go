@@ -81,7 +81,7 @@ func adoptDocument(in *Input, next *plan.Plan) bool {
 func changeTable(in *Input, next *plan.Plan) bool {
 	if in.InForce.Table != nil {
 		r := &plan.Reshard{From: next.Routing.Revision, To: in.Newest.Revision, Other: in.Newest.Document, Homes: in.homes(), Alone: in.Alone}
-		change, err := r.Change(in.InForce.Table, in.Newest.Table)
+		change, err := r.Propose(in.InForce.Table, in.Newest.Table)
 		switch {
 		case err != nil:
 			reject(next, in.Newest.Document, err.Error())

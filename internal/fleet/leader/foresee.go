@@ -13,5 +13,5 @@ func Foresee(in *Input) (*routing.Change, error) {
 		return nil, err
 	}
 	r := plan.Reshard{Homes: in.homes(), Alone: in.Alone}
-	return r.Change(in.InForce.Table, in.Newest.Table)
+	return r.Propose(in.InForce.Table, in.Newest.Table)
 }
