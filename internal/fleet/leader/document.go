@@ -10,11 +10,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
-const (
-	// maxPlanSize keeps a plan, with a rejection and hot keys, under etcd's 1.5 MiB request limit.
-	maxPlanSize  = 1280 << 10
-	maxCauseSize = 4 << 10
-)
+const maxCauseSize = 4 << 10
 
 // Parsed is a routing document with either its table or the reason it has none.
 type Parsed struct {
@@ -38,8 +34,8 @@ func Parse(document plan.Document, known ...Parsed) Parsed {
 	switch size := len(plan.Encode(&plan.Plan{Routing: document})); {
 	case !utf8.ValidString(document.Text):
 		parsed.Err = errors.New("the document is not UTF-8 text")
-	case size > maxPlanSize:
-		parsed.Err = fmt.Errorf("the document takes %d bytes in a plan; the limit is %d", size, maxPlanSize)
+	case size > maxDocumentsSize:
+		parsed.Err = fmt.Errorf("the document takes %d bytes in a plan; the limit is %d", size, maxDocumentsSize)
 	default:
 		parsed.Table, parsed.Err = routing.Parse([]byte(document.Text))
 	}
@@ -88,6 +84,10 @@ func changeTable(in *Input, next *plan.Plan) bool {
 			return true
 		case awaitsReadmission(next.Outages, change):
 			return false
+		case in.thrift >= noNewDocument:
+			reject(next, in.Newest.Document, "the plan has no room for it beside the hot keys and the servers that are out; "+
+				"shorten it, or apply it again once they are back")
+			return true
 		case change.Moves():
 			beginReshard(in, next, r, change)
 			return true

@@ -16,7 +16,7 @@ const maxOutages = 128
 // failOver takes servers out of service and readmits them. Package failover
 // describes the protocol.
 func failOver(in *Input, next *plan.Plan) bool {
-	table := Parse(next.Routing, in.InForce, in.Newest).Table
+	table := in.tableOf(next.Routing)
 	if in.InForce.Table == nil || table == nil {
 		return false
 	}
@@ -32,7 +32,7 @@ func failOver(in *Input, next *plan.Plan) bool {
 		}
 		outages = append(outages, outage)
 	}
-	if in.barrierPassed() && in.Plan.Reshard == nil && next.Reshard == nil {
+	if in.barrierPassed() && in.Plan.Reshard == nil && next.Reshard == nil && in.thrift < noOutageGrowth {
 		outages = t.eject(outages)
 	}
 	if len(outages)+len(next.Outages) == 0 || reflect.DeepEqual(outages, next.Outages) {
@@ -126,10 +126,10 @@ func (t *triage) updateWriters(o *plan.Outage) {
 		report, listed := member.Failover.Outage(o.ID), slices.Contains(o.Writers, member.ID)
 		switch {
 		case report.Bequest == nil:
-			if report.Writing && !listed && o.State != plan.OutageRecovering {
+			if report.Writing && !listed && o.State != plan.OutageRecovering && t.thrift < noOutageGrowth {
 				o.Writers = append(slices.Clip(o.Writers), member.ID)
 			}
-		case listed && t.bequeathed+len(report.Bequest) <= plan.MaxBequestBytes:
+		case listed && t.thrift < noNewBequests && t.bequeathed+len(report.Bequest) <= plan.MaxBequestBytes:
 			t.bequeathed += len(report.Bequest)
 			o.Bequests = append(slices.Clip(o.Bequests), report.Bequest)
 			o.Writers = without(o.Writers, func(id string) bool { return id == member.ID })
@@ -222,7 +222,9 @@ func (t *triage) keepOut(o *plan.Outage, pool *routing.Pool, held bool) {
 	o.Round, o.Executor = "", ""
 	switch wanted, current := t.diversion(pool), o.Diversion; {
 	case current == nil:
-		o.Diversion = wanted
+		if t.thrift < noOutageGrowth {
+			o.Diversion = wanted
+		}
 	case wanted == nil || wanted.Document != current.Document || !slices.Equal(wanted.Skip, current.Skip):
 		o.Diversion = nil
 	}

@@ -62,9 +62,25 @@ func promoteHotKeys(in *Input, next *plan.Plan) bool {
 	policy.Outages = next.Outages
 	policy.Demand = hotkey.Sum(in.Members)
 	keys := policy.Next(next.HotKeys)
+	if in.thrift >= noNewHotKeys {
+		keys = withoutPromotions(keys, next.HotKeys)
+	}
 	if slices.EqualFunc(keys, next.HotKeys, plan.HotKey.SameTreatment) {
 		return false
 	}
 	next.HotKeys = keys
 	return true
+}
+
+// withoutPromotions takes the keys and copies that current lacks out of keys.
+func withoutPromotions(keys, current []plan.HotKey) []plan.HotKey {
+	listed := make(map[hotkey.Name]bool, len(current))
+	for i := range current {
+		listed[hotkey.NameOf(&current[i])] = true
+	}
+	keys = slices.DeleteFunc(keys, func(key plan.HotKey) bool { return !listed[hotkey.NameOf(&key)] })
+	for i := range keys {
+		keys[i].Copies = slices.DeleteFunc(keys[i].Copies, func(c plan.Copy) bool { return c.State == plan.CopyAnnounced })
+	}
+	return keys
 }

@@ -30,6 +30,8 @@ type Input struct {
 	Now time.Time
 	// Nonce is random; it becomes part of the next plan's generation.
 	Nonce string
+
+	thrift thrift
 }
 
 // A step looks after one section of the plan. It edits next, a shallow copy of
@@ -42,6 +44,15 @@ var steps = []step{adoptDocument, advanceReshard, failOver, promoteHotKeys}
 
 // Next returns the plan to publish, or nil if the published one stands.
 func Next(in *Input) *plan.Plan {
+	for attempt := *in; ; attempt.thrift++ {
+		if next := draft(&attempt); next == nil || attempt.thrift == noNewDocument || attempt.fits(next) {
+			return next
+		}
+	}
+}
+
+// draft is Next with no regard for size.
+func draft(in *Input) *plan.Plan {
 	var next plan.Plan
 	if in.Plan != nil {
 		next = *in.Plan

@@ -67,9 +67,9 @@ func beginReshard(in *Input, next *plan.Plan, r *plan.Reshard, change *routing.C
 			r.Abandoned = append(r.Abandoned, node.Address) // the most that it can come to
 		}
 	}
-	if size := len(plan.Encode(&plan.Plan{Routing: next.Routing, Reshard: r})); size > maxPlanSize {
+	if size := len(plan.Encode(&plan.Plan{Routing: next.Routing, Reshard: r})); size > maxDocumentsSize {
 		reject(next, r.Other, fmt.Sprintf("a move needs both documents in one plan, where they take %d bytes; the limit is %d. "+
-			"Shorten them, or use reshard: swap", size, maxPlanSize))
+			"Shorten them, or use reshard: swap", size, maxDocumentsSize))
 		return
 	}
 	r.Abandoned = nil
