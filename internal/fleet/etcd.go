@@ -3,19 +3,14 @@ package fleet
 import (
 	"context"
 	"errors"
-	"fmt"
 	"sync/atomic"
 	"time"
 
 	"github.com/cenkalti/backoff/v5"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
-	"google.golang.org/grpc"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 
 	"github.com/cacheproxy/cacheproxy/internal/config"
-	"github.com/cacheproxy/cacheproxy/internal/credentials"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 )
 
@@ -41,7 +36,7 @@ func NewEtcd(cfg config.Etcd, self plan.Member, path DataPath, log *zap.Logger) 
 	e := &Etcd{follower: newFollower(self, path, log), config: cfg, keys: newKeys(cfg.Prefix)}
 	e.state.LastContact = time.Now()
 	e.lease.onChange, e.lease.onDeadline = e.setDetached, e.setDeadline
-	_, err := e.clientSettings()
+	_, err := clientSettings(context.Background(), cfg)
 	return e, err
 }
 
@@ -128,54 +123,12 @@ func (e *Etcd) setDeadline(deadline time.Time) {
 	}
 }
 
-// timeout bounds one call to etcd, leaving time to try again within the lease.
-func (e *Etcd) timeout() time.Duration {
-	return min(max(e.config.LeaseTTL/3, time.Second), 3*time.Second)
-}
+func (e *Etcd) timeout() time.Duration { return callTimeout(e.config) }
 
 func (e *Etcd) dial(ctx context.Context) (*clientv3.Client, error) {
-	settings, err := e.clientSettings()
+	settings, err := clientSettings(ctx, e.config)
 	if err != nil {
 		return nil, err
 	}
-	settings.Context = ctx
 	return clientv3.New(settings)
-}
-
-// clientSettings has the newest password and certificates, so each session does.
-func (e *Etcd) clientSettings() (settings clientv3.Config, err error) {
-	settings = clientv3.Config{
-		Endpoints:   e.config.Endpoints,
-		Username:    e.config.Username,
-		DialTimeout: e.timeout(),
-		Logger:      zap.NewNop(), // every failure comes back as an error
-		DialOptions: []grpc.DialOption{grpc.WithChainUnaryInterceptor(explainTimeout)},
-	}
-	if e.config.PasswordFile != "" {
-		password, err := credentials.Secret{PasswordFile: e.config.PasswordFile}.Open()
-		if err != nil {
-			return settings, fmt.Errorf("etcd password_file: %w", err)
-		}
-		settings.Password = password.Current().Reveal()
-	}
-	if e.config.TLS != nil {
-		if settings.TLS, err = e.config.TLS.Config(""); err != nil {
-			return settings, fmt.Errorf("etcd tls: %w", err)
-		}
-		// gRPC ignores a tls.Config's name, and verifies each endpoint's host unless told this.
-		if name := e.config.TLS.ServerName; name != "" {
-			settings.DialOptions = append(settings.DialOptions, grpc.WithAuthority(name))
-		}
-	}
-	return settings, nil
-}
-
-// explainTimeout keeps gRPC's reason for having no connection, such as a bad
-// certificate, which etcd's client would reduce to "context deadline exceeded".
-func explainTimeout(ctx context.Context, method string, req, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
-	err := invoke(ctx, method, req, reply, conn, options...)
-	if failure := status.Convert(err); failure.Code() == codes.DeadlineExceeded && ctx.Err() != nil && failure.Message() != ctx.Err().Error() {
-		return fmt.Errorf("%w: %s", ctx.Err(), failure.Message())
-	}
-	return err
 }

@@ -78,14 +78,14 @@ type historian struct {
 func (o *Operator) Record(ctx context.Context, document plan.Document) error {
 	ctx, cancel := context.WithTimeout(ctx, operatorTimeout)
 	defer cancel()
-	return o.explain(recordVersion(ctx, o.client, o.etcd.keys, document))
+	return o.explain(recordVersion(ctx, o.client, o.keys, document))
 }
 
 // Versions reads the history, newest first.
 func (o *Operator) Versions(ctx context.Context) ([]plan.Version, error) {
 	ctx, cancel := context.WithTimeout(ctx, operatorTimeout)
 	defer cancel()
-	response, err := o.client.Get(ctx, o.etcd.keys.versions(), newestFirst()...)
+	response, err := o.client.Get(ctx, o.keys.versions(), newestFirst()...)
 	if err != nil {
 		return nil, o.explain(err)
 	}

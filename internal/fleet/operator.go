@@ -9,6 +9,7 @@ import (
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc"
 
 	"github.com/cacheproxy/cacheproxy/internal/config"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
@@ -26,19 +27,27 @@ var (
 	ErrEtcd = errors.New("etcd")
 	// ErrConflict marks an edit that somebody else's has overtaken.
 	ErrConflict = errors.New("the routing document has changed")
+
+	errOrderWaits = errors.New("the leader did not take up the order in time; an order waits until every proxy has drained the plan, " +
+		"so mend or stop any that status shows as behind")
 )
 
 // An Operator looks at a fleet and steers it from outside, without joining.
 type Operator struct {
-	etcd   *Etcd
+	config config.Etcd
+	keys   keys
 	client *clientv3.Client
 }
 
 // NewOperator connects to a fleet's etcd.
 func NewOperator(ctx context.Context, cfg config.Etcd) (*Operator, error) {
-	o := &Operator{etcd: &Etcd{config: cfg, keys: newKeys(cfg.Prefix)}}
-	var err error
-	if o.client, err = o.etcd.dial(ctx); err != nil {
+	settings, err := clientSettings(ctx, cfg)
+	if err != nil {
+		return nil, err
+	}
+	settings.DialOptions = append(settings.DialOptions, grpc.WithChainUnaryInterceptor(seekLeader))
+	o := &Operator{config: cfg, keys: newKeys(cfg.Prefix)}
+	if o.client, err = clientv3.New(settings); err != nil {
 		return nil, o.explain(err)
 	}
 	return o, nil
@@ -51,8 +60,7 @@ func (o *Operator) Close() { _ = o.client.Close() }
 func (o *Operator) Survey(ctx context.Context) (Survey, error) {
 	ctx, cancel := context.WithTimeout(ctx, operatorTimeout)
 	defer cancel()
-	keys := o.etcd.keys
-	response, err := o.client.Get(ctx, keys.election, clientv3.WithRange(through(keys.routing)))
+	response, err := o.client.Get(ctx, o.keys.election, clientv3.WithRange(through(o.keys.routing)))
 	if err != nil {
 		return Survey{}, o.explain(err)
 	}
@@ -60,7 +68,7 @@ func (o *Operator) Survey(ctx context.Context) (Survey, error) {
 	for _, kv := range response.Kvs {
 		stored[string(kv.Key)] = kv
 	}
-	c := census{keys: keys}
+	c := census{keys: o.keys}
 	c.refresh(stored)
 	return c.Survey, c.planErr
 }
@@ -70,7 +78,7 @@ func (o *Operator) Survey(ctx context.Context) (Survey, error) {
 func (o *Operator) Replace(ctx context.Context, revision int64, text string) (plan.Document, error) {
 	ctx, cancel := context.WithTimeout(ctx, operatorTimeout)
 	defer cancel()
-	key := o.etcd.keys.routing
+	key := o.keys.routing
 	response, err := o.client.Txn(ctx).If(clientv3.Compare(clientv3.ModRevision(key), "=", revision)).
 		Then(clientv3.OpPut(key, text)).Commit()
 	switch {
@@ -82,8 +90,8 @@ func (o *Operator) Replace(ctx context.Context, revision int64, text string) (pl
 	return plan.Document{Revision: response.Header.Revision, Text: text}, nil
 }
 
-// Await surveys the fleet until done says so.
-func (o *Operator) Await(ctx context.Context, done func(Survey) bool) error {
+// await surveys the fleet until done says so.
+func (o *Operator) await(ctx context.Context, done func(Survey) bool) error {
 	for {
 		if survey, err := o.Survey(ctx); err != nil || done(survey) {
 			return err
@@ -101,9 +109,9 @@ func (o *Operator) Give(ctx context.Context, order plan.Order) error {
 	if survey, err := o.Survey(ctx); err != nil {
 		return err
 	} else if survey.Leader == "" {
-		return fmt.Errorf("no proxy is running under %s", o.etcd.config.Prefix)
+		return fmt.Errorf("no proxy is running under %s", o.config.Prefix)
 	}
-	ctx, cancel := context.WithTimeoutCause(ctx, orderLifetime, errors.New("the leader did not take up the order in time"))
+	ctx, cancel := context.WithTimeoutCause(ctx, orderLifetime, errOrderWaits)
 	defer cancel()
 	lease, err := o.client.Grant(ctx, int64(orderLifetime.Seconds()))
 	if err != nil {
@@ -112,7 +120,7 @@ func (o *Operator) Give(ctx context.Context, order plan.Order) error {
 	defer func() { _, _ = o.client.Revoke(ctx, lease.ID) }() // else it expires
 
 	order.ID = nonce()
-	key := o.etcd.keys.order
+	key := o.keys.order
 	response, err := o.client.Txn(ctx).If(clientv3.Compare(clientv3.CreateRevision(key), "=", 0)).
 		Then(clientv3.OpPut(key, plan.Encode(&order), clientv3.WithLease(lease.ID))).Commit()
 	if err != nil {
@@ -122,14 +130,17 @@ func (o *Operator) Give(ctx context.Context, order plan.Order) error {
 		return errors.New("another operator's order is waiting for the leader; try again")
 	}
 	var receipt plan.Receipt
-	err = o.Await(ctx, func(s Survey) bool {
+	err = o.await(ctx, func(s Survey) bool {
 		if s.Plan != nil {
 			receipt = s.Plan.Receipt
 		}
 		return receipt.ID == order.ID
 	})
-	if err == nil && receipt.Refusal != "" {
+	switch {
+	case err == nil && receipt.Refusal != "":
 		return errors.New(receipt.Refusal)
+	case err != nil && ctx.Err() != nil: // also if that cut a survey short
+		return context.Cause(ctx)
 	}
 	return err
 }
@@ -141,5 +152,5 @@ func (o *Operator) explain(err error) error {
 	if errors.Is(err, context.DeadlineExceeded) {
 		err = errors.New("no answer")
 	}
-	return fmt.Errorf("%w at %s: %w", ErrEtcd, strings.Join(o.etcd.config.Endpoints, ","), err)
+	return fmt.Errorf("%w at %s: %w", ErrEtcd, strings.Join(o.config.Endpoints, ","), err)
 }
