@@ -49,10 +49,10 @@ func pool(name, protocol string, addrs []string) string {
 const instructions = `
 cacheproxy is running, and a request in each protocol went through.
 
-  Redis      {redis} -> {redis backends}
-  memcached  {memcached} -> {memcached backends}
-  admin      http://{admin}
-  etcd       {etcd}
+  Redis      {redis listener} -> {redis backends}
+  memcached  {memcached listener} -> {memcached backends}
+  admin      http://{admin listener}
+  etcd       {etcd listener}
   files      {dir}
 
 In another terminal, store a key and read it back:
@@ -67,7 +67,7 @@ Put it under load:
 
 Make one key go viral, and watch the servers even out:
 
-    '{program}' demo viral --redis {redis} --admin {admin}
+{viral}
     curl -s http://{admin}/v1/hotkeys
 
 Add one more Redis server ({spare}), even while that runs:
@@ -85,14 +85,32 @@ Ctrl-C stops everything and removes the files.
 
 `
 
+// dialAddress returns the IP address and port that lead to a listener from here.
+func dialAddress(listener string) string {
+	addr, err := net.ResolveTCPAddr("tcp", listener)
+	if err != nil {
+		return listener
+	}
+	if addr.IP == nil || addr.IP.IsUnspecified() {
+		addr.IP = net.IPv4(127, 0, 0, 1)
+	}
+	return addr.String()
+}
+
 func (d *demo) printInstructions(program string) {
-	host, port, _ := net.SplitHostPort(d.Redis)
+	redis, admin := dialAddress(d.Redis), dialAddress(d.Admin)
+	host, port, _ := net.SplitHostPort(redis)
 	redisFlags := "-p " + port
-	if host != "127.0.0.1" && host != "" {
+	if host != "127.0.0.1" {
 		redisFlags = "-h " + host + " " + redisFlags
 	}
+	viral := fmt.Sprintf("    '%s' demo viral --redis %s --admin %s", program, redis, admin)
+	if checkLoopback(redis, admin) != nil {
+		viral = "  (demo viral needs --redis and --admin on loopback, so read one key with redis-benchmark instead)"
+	}
 	fmt.Fprint(d.out, strings.NewReplacer(
-		"{redis}", d.Redis, "{memcached}", d.Memcached, "{admin}", d.Admin, "{etcd}", d.Etcd,
+		"{redis listener}", d.Redis, "{memcached listener}", d.Memcached, "{admin listener}", d.Admin, "{etcd listener}", d.Etcd,
+		"{memcached}", dialAddress(d.Memcached), "{admin}", admin, "{etcd}", dialAddress(d.Etcd), "{viral}", viral,
 		"{redis backends}", strings.Join(d.redis[:redisServers-1], ", "),
 		"{memcached backends}", strings.Join(d.memcached, ", "),
 		"{spare}", d.redis[redisServers-1], "{redis flags}", redisFlags,

@@ -33,10 +33,8 @@ const (
 // Viral reads one key through a running demo and prints each server's share of
 // the requests, until they are even or the time is up.
 func Viral(ctx context.Context, redis, admin string, out io.Writer) error {
-	for _, addr := range []string{redis, admin} {
-		if parsed, err := netip.ParseAddrPort(addr); err != nil || !parsed.Addr().IsLoopback() {
-			return fmt.Errorf("%q is not a loopback address and port, such as %s", addr, Defaults.Redis)
-		}
+	if err := checkLoopback(redis, admin); err != nil {
+		return err
 	}
 	ctx, cancel := context.WithTimeout(ctx, viralLimit)
 	defer cancel()
@@ -45,6 +43,15 @@ func Viral(ctx context.Context, redis, admin string, out io.Writer) error {
 		return fmt.Errorf("the servers did not even out within %v", viralLimit)
 	}
 	return err
+}
+
+func checkLoopback(addrs ...string) error {
+	for _, addr := range addrs {
+		if parsed, err := netip.ParseAddrPort(addr); err != nil || !parsed.Addr().IsLoopback() {
+			return fmt.Errorf("%q is not a loopback address and port, such as %s", addr, Defaults.Redis)
+		}
+	}
+	return nil
 }
 
 func watchViral(ctx context.Context, redis, admin string, out io.Writer) error {
