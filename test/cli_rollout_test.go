@@ -3,6 +3,7 @@ package e2e
 import (
 	"errors"
 	"fmt"
+	"os"
 	"strings"
 	"testing"
 
@@ -127,4 +128,47 @@ func TestCLIWithoutEtcdExits3(t *testing.T) {
 	t.Parallel()
 	unused := testbed.FreeAddr(t)
 	runCLI(t, "", "status", "--etcd", unused).want(3, "etcd at "+unused+": no answer")
+}
+
+func TestCLIRollbackAfterARejectionRestoresTheOneInForce(t *testing.T) {
+	f := newFleetBed(t)
+	inForce := f.routingTo("a")
+	revision := f.etcd.PutRouting(inForce)
+	first := f.join(neverExpires)
+	first.AwaitRevision(revision)
+	first.Signal(os.Interrupt)
+	f.must(first.Wait(testbed.Patience))
+	f.cli(f.routingTo("b"), "apply", "-").want(0, "no proxy is running")
+	f.cli(strings.Replace(inForce, "main", "other", 1), "apply", "-").want(0)
+	f.join(neverExpires).AwaitMetric(1, "cacheproxy_routing_rejected")
+
+	f.cli("", "rollback").want(0)
+	if stored, err := f.operator().Survey(t.Context()); err != nil || stored.Document.Text != inForce {
+		t.Errorf("the rollback stored %+v, %v", stored.Document, err)
+	}
+}
+
+func TestCLIUnreadableCredentialsExit1(t *testing.T) {
+	t.Parallel()
+	const process = "listeners: [{protocol: redis, address: 'unix:unused', pool: main}]\netcd: {endpoints: [%q], %s}"
+	for _, setting := range []string{"username: u, password_file: absent", "tls: {ca_file: absent}"} {
+		runCLI(t, "", "status", "--config", tempDocument(t, fmt.Sprintf(process, testbed.FreeAddr(t), setting))).want(1, "absent")
+	}
+}
+
+func TestCLIPassesOverAnEtcdMemberWithNoLeader(t *testing.T) {
+	t.Parallel()
+	sound, cutOff := testbed.Etcd(t), testbed.Etcd(t)
+	// A second member that never starts leaves it without a quorum.
+	if _, err := cutOff.Client.MemberAdd(t.Context(), []string{"http://" + testbed.FreeAddr(t)}); err != nil {
+		t.Fatal(err)
+	}
+	testbed.Eventually(t, "the member to lose its leader", func() bool {
+		status, err := cutOff.Client.Status(t.Context(), cutOff.Addr)
+		return err == nil && status.Leader == 0
+	})
+	for i := range 2 {
+		document := testbed.Routing(testbed.RedisPool("main", fmt.Sprint("unused:", i+1)))
+		runCLI(t, document, "apply", "-", "--etcd", cutOff.Addr+","+sound.Addr).want(0, "Stored as revision")
+	}
 }

@@ -79,6 +79,8 @@ func TestCLICheck(t *testing.T) {
 	runCLI(t, misspeltRouting, "check", "-").want(1, `line 4: pools.main: unknown key "sevrers"; the nearest valid key is "servers"`)
 	runCLI(t, testbed.Routing(testbed.RedisPool("mian", "a:1")), "check", "--config", "../configs/cacheproxy.yaml", "-").
 		want(1, `cacheproxy.yaml: line `, `listeners[0].pool: the routing document has no pool "main"; the nearest is "mian"`)
+	const piped = "routing_file: unused\nlisteners: [{protocol: redis, address: 'unix:unused', pool: main}]"
+	runCLI(t, piped, "check", "--config", "/dev/stdin", sampleRouting).want(0)
 	runCLI(t, "", "check", filepath.Join(t.TempDir(), "absent")).want(1, "no such file")
 }
 
@@ -123,6 +125,7 @@ func TestCLIWrongUsageExits2(t *testing.T) {
 		"check":                                 "name a routing document",
 		"completion bsh":                        `unknown command "bsh"`,
 		"import":                                "one of: twemproxy",
+		"locate --routing " + sampleRouting:     "needs --pool, one of main, pages",
 		"status --etcd 2379":                    "host:port",
 		"rollback x --etcd " + unused:           `"x" is not a revision`,
 		"apply - --timeout 1s --etcd " + unused: "needs --wait",

@@ -37,9 +37,9 @@ func newCheckCommand() *cobra.Command {
 }
 
 func check(cmd *cobra.Command, configPath, routingPath string) (report string, err error) {
+	var cfg *config.Config
 	if configPath != "" {
-		cfg, err := config.Load(configPath)
-		if err != nil {
+		if cfg, err = config.Load(configPath); err != nil {
 			return "", err
 		}
 		report = configPath + ": ok\n"
@@ -57,8 +57,8 @@ func check(cmd *cobra.Command, configPath, routingPath string) (report string, e
 	if err != nil {
 		return "", err
 	}
-	if configPath != "" {
-		if err := config.CheckPools(configPath, table); err != nil {
+	if cfg != nil {
+		if err := cfg.CheckPools(table); err != nil {
 			return "", fmt.Errorf("%s: %w", configPath, err)
 		}
 	}

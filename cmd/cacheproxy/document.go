@@ -1,8 +1,6 @@
 package main
 
 import (
-	"fmt"
-
 	"github.com/spf13/cobra"
 
 	"github.com/cacheproxy/cacheproxy/internal/rollout"
@@ -28,23 +26,17 @@ func readValidDraft(cmd *cobra.Command, path string) (rollout.Draft, *routing.Ta
 	if err != nil {
 		return draft, nil, err
 	}
-	table, err := routing.Parse([]byte(draft.Text))
-	if err != nil {
-		return draft, nil, fmt.Errorf("%s: %w", draft.Name, err)
-	}
-	return draft, table, nil
+	table, err := draft.Table()
+	return draft, table, err
 }
 
+// loadRoutingTable leaves standard input alone.
 func loadRoutingTable(path string) (*routing.Table, error) {
-	document, err := yamlfile.ReadFile(path)
+	text, err := yamlfile.ReadFile(path)
 	if err != nil {
 		return nil, err
 	}
-	table, err := routing.Parse(document)
-	if err != nil {
-		return nil, fmt.Errorf("%s: %w", path, err)
-	}
-	return table, nil
+	return rollout.Draft{Name: path, Text: string(text)}.Table()
 }
 
 func completeDocument(_ *cobra.Command, args []string, _ string) ([]string, cobra.ShellCompDirective) {

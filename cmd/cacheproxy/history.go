@@ -49,7 +49,8 @@ func newRollbackCommand() *cobra.Command {
 		Use:   "rollback [REVISION]",
 		Short: "Store an earlier routing document again",
 		Long: "Apply a document from the history as a new edit, so keys move back as they moved out.\n" +
-			"With no revision, undo the last edit: take the newest document that differs from the stored one.",
+			"With no revision, undo the last edit: take the document in force if the stored one was rejected,\n" +
+			"and otherwise the newest that differs from it.",
 		Example:           "  cacheproxy rollback --config cacheproxy.yaml --wait\n  cacheproxy rollback 42 --etcd 127.0.0.1:2379",
 		Args:              optionalRevision,
 		ValidArgsFunction: cobra.NoFileCompletions,
@@ -61,7 +62,7 @@ func newRollbackCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			entry, err := history.Before(survey.Document)
+			entry, err := history.Undo(survey)
 			if len(args) > 0 {
 				entry, err = history.At(revisionIn(args))
 			}

@@ -31,6 +31,9 @@ func newLocateCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
+			if poolName == "" {
+				return fmt.Errorf("%w: locate needs --pool, one of %s", errUsage, strings.Join(table.Names(), ", "))
+			}
 			pool := table.Pool(poolName)
 			if pool == nil {
 				return fmt.Errorf("--pool must be one of %s, not %.64q", strings.Join(table.Names(), ", "), poolName)

@@ -35,7 +35,8 @@ type Config struct {
 	RestartGrace time.Duration `yaml:"restart_grace" default:"5s" min:"0s"`
 	PIDFile      string        `yaml:"pid_file"`
 
-	routingDir string // where the routing document's relative paths start
+	routingDir  string // where the routing document's relative paths start
+	listenersAt yamlfile.Position
 }
 
 // Etcd says where the fleet keeps its routing document.

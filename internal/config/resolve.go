@@ -12,9 +12,10 @@ import (
 
 // resolve makes the checks that span keys, and anchors paths at dir.
 func (c *Config) resolve(root yamlfile.Position, dir string) error {
-	if err := c.resolveAddresses(root, dir); err != nil {
+	if err := c.resolveSockets(root, dir); err != nil {
 		return err
 	}
+	c.listenersAt = root.Key("listeners")
 	anchor(dir, &c.RoutingFile, &c.PIDFile)
 	if c.routingDir = dir; c.RoutingFile != "" {
 		c.routingDir = filepath.Dir(c.RoutingFile)
@@ -30,7 +31,8 @@ func (c *Config) resolve(root yamlfile.Position, dir string) error {
 	return c.Etcd.resolve(root.Key("etcd"), dir)
 }
 
-func (c *Config) resolveAddresses(root yamlfile.Position, dir string) error {
+// resolveSockets checks admin and the listeners.
+func (c *Config) resolveSockets(root yamlfile.Position, dir string) error {
 	if len(c.Listeners) == 0 {
 		return root.Key("listeners").Errorf("there must be at least one listener")
 	}
@@ -108,20 +110,10 @@ func CheckEndpoint(endpoint string) error {
 	return routing.CheckDialAddress(strings.TrimPrefix(strings.TrimPrefix(endpoint, "http://"), "https://"))
 }
 
-// CheckPools reports, at its line, a listener of the process file at path that a
-// table cannot serve.
-func CheckPools(path string, table *routing.Table) error {
-	data, err := yamlfile.ReadFile(path)
-	if err != nil {
-		return err
-	}
-	var c Config
-	root, err := yamlfile.Decode(data, &c)
-	if err != nil {
-		return err
-	}
+// CheckPools reports, at its line, a listener that a table cannot serve.
+func (c *Config) CheckPools(table *routing.Table) error {
 	for i, listener := range c.Listeners {
-		switch pool, at := table.Pool(listener.Pool), root.Key("listeners").Index(i); {
+		switch pool, at := table.Pool(listener.Pool), c.listenersAt.Index(i); {
 		case pool == nil:
 			return at.Key("pool").Errorf("the routing document has no pool %.64q; the nearest is %q", listener.Pool, yamlfile.Nearest(listener.Pool, table.Names()))
 		case pool.Protocol != listener.Protocol:

@@ -67,9 +67,13 @@ func (h History) At(revision int64) (Entry, error) {
 	return Entry{}, fmt.Errorf("revision %d is not in the history, which keeps the last %d documents", revision, fleet.MaxVersions)
 }
 
-// Before returns the newest entry that differs from the stored document. After
-// a rejected edit, that is the one in force.
-func (h History) Before(stored plan.Document) (Entry, error) {
+// Undo returns the entry that takes the last edit back: after a rejection the one
+// in force, and otherwise the newest that differs from the stored document.
+func (h History) Undo(survey fleet.Survey) (Entry, error) {
+	stored := survey.Document
+	if i := slices.IndexFunc(h, func(e Entry) bool { return e.InForce }); i >= 0 && rejection(survey, stored) != nil {
+		return h[i], nil
+	}
 	if i := slices.IndexFunc(h, func(e Entry) bool { return e.Text != stored.Text }); i >= 0 {
 		return h[i], nil
 	}

@@ -22,6 +22,15 @@ type Draft struct {
 	Text string
 }
 
+// Table validates the draft.
+func (d Draft) Table() (*routing.Table, error) {
+	table, err := routing.Parse([]byte(d.Text))
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", d.Name, err)
+	}
+	return table, nil
+}
+
 // A Preview is what storing a draft would do.
 type Preview struct {
 	// Revision is that of the stored document, or 0 if there is none.

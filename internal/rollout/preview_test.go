@@ -123,3 +123,18 @@ func TestPreviewForeseesListenersThatDisagreeOnReshard(t *testing.T) {
 		t.Errorf("got %v and\n%s", err, preview)
 	}
 }
+
+func TestProgressKeepsAFinishedSweep(t *testing.T) {
+	t.Parallel()
+	survey := baseFleet()
+	r := &plan.Reshard{
+		To: 7, Phases: []plan.Phase{plan.PhaseChecking, plan.PhaseAnnounced, plan.PhaseCopying, plan.PhaseHold, plan.PhasePurging},
+		Phase: plan.PhaseCopying, Sweep: plan.Assignment{ID: "x"},
+	}
+	survey.Plan.Reshard, survey.Members[0].Reshard = r, plan.ReshardReport{Sweep: "x", Servers: 2, ServersDone: 2}
+	before := progressOf(survey).Done
+	r.Swept, r.Sweep = true, plan.Assignment{}
+	if after := progressOf(survey).Done; after < before {
+		t.Errorf("fell from %v to %v", before, after)
+	}
+}

@@ -110,7 +110,11 @@ func shareOf(r *plan.Reshard, sweep plan.ReshardReport) float64 {
 		if phase.Sweeps() && phase != plan.PhaseChecking {
 			weight = 18
 		}
-		if phase == r.Phase {
+		switch {
+		case phase != r.Phase:
+		case r.Swept && phase.Sweeps(): // the report has gone with its assignment
+			done = total + weight
+		default:
 			done = total + weight*sweep.Share()
 		}
 		total += weight
