@@ -32,6 +32,7 @@ test:
 
 # -p 1 because both packages write to docs/commands.md.
 docs:
+	@scripts/install.sh go
 	UPDATE_DOCS=1 go test -p 1 -count=1 -run TestManual ./internal/protocol/... ./internal/stats ./schemas
 
 test-clients: $(filter $(CONDA_SERVERS),$(REDIS_SERVERS)) $(NODE_CLIENTS)/node_modules/.package-lock.json
@@ -57,11 +58,13 @@ test-monitoring:
 
 # -race reuses what make test has compiled.
 lint: $(GOLANGCI_LINT)
+	@scripts/install.sh go cc
 	GOFLAGS=-race $(GOLANGCI_LINT) run ./...
 	go vet -race ./...
 
 # Building it takes minutes, so conda-forge's build is preferred.
 $(GOLANGCI_LINT):
+	@scripts/install.sh go
 	micromamba create -q -y -p $(abspath $(@D)/..) -c conda-forge golangci-lint=$(GOLANGCI_LINT_VERSION) 2>/dev/null || \
 		GOBIN=$(abspath $(@D)) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$(GOLANGCI_LINT_VERSION)
 
@@ -75,6 +78,7 @@ fuzz:
 
 # Only checks that the code compiles and links, so optimising would waste time.
 cross:
+	@scripts/install.sh go
 	GOOS=darwin GOARCH=arm64 CGO_ENABLED=0 go build -gcflags='all=-N -l' -o /dev/null ./cmd/cacheproxy
 	GOOS=linux GOARCH=arm64 CGO_ENABLED=0 go build -gcflags='all=-N -l' -o /dev/null ./cmd/cacheproxy
 

@@ -9,7 +9,11 @@ cd "$(dirname "$0")/.."
 # shellcheck disable=SC3045 # every sh that we know has -d
 ulimit -d $((2 * 1024 * 1024))
 
-targets=$(grep -r -o --include='*_test.go' '^func Fuzz[A-Za-z0-9_]*' cmd internal test | grep -E -e "${2:-.}")
+all=$(grep -r -o --include='*_test.go' '^func Fuzz[A-Za-z0-9_]*' cmd internal test)
+if ! targets=$(echo "$all" | grep -E -e "${2:-.}"); then
+	printf 'No fuzz target matches %s. There are:\n%s\n' "${2:-.}" "$all" >&2
+	exit 1
+fi
 echo "$targets" | while IFS=: read -r file declaration; do
 	go test -run '^$' -fuzz "^${declaration#func }\$" -fuzztime "$1" -fuzzminimizetime 20x "./$(dirname "$file")"
 done

@@ -33,6 +33,7 @@ program=$work/root$(sed -n 's/^ExecStart=\([^ ]*\).*/\1/p' "$work/root/lib/syste
 [ "$("$program" version)" = "cacheproxy version $(dpkg-deb --field "$deb" Version)" ] || fail "the program's version is not the package's"
 if ldd "$program" >/dev/null 2>&1; then fail "the program is not static"; fi
 "$program" check "$work/root/etc/cacheproxy/routing.yaml"
+[ -f "$work/root/usr/share/doc/cacheproxy/schemas/routing.schema.json" ] || fail "the manual links to schemas/, which the package lacks"
 tar -xzf "$work"/dist/*.tar.gz -C "$work"
 cmp "$work/cacheproxy_1.2.3~rc1_linux_$arch/cacheproxy" "$program"
 demo_and_serve "$program"
