@@ -6,12 +6,11 @@ import (
 	"net"
 	"strings"
 	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
-const (
-	slotCount      = 16384
-	formingTimeout = time.Minute
-)
+const formingTimeout = time.Minute
 
 // A ClusterNode is a Redis server in cluster mode, and its bus.
 type ClusterNode struct{ Addr, BusAddr string }
@@ -30,7 +29,7 @@ func FormCluster(nodes []ClusterNode, primaries int) error {
 	for i, node := range nodes {
 		commands := []string{fmt.Sprint("CLUSTER SET-CONFIG-EPOCH ", i+1)}
 		if i < primaries {
-			commands = append(commands, fmt.Sprint("CLUSTER ADDSLOTSRANGE ", i*slotCount/primaries, (i+1)*slotCount/primaries-1))
+			commands = append(commands, fmt.Sprint("CLUSTER ADDSLOTSRANGE ", i*routing.SlotCount/primaries, (i+1)*routing.SlotCount/primaries-1))
 		}
 		for _, command := range commands {
 			if err := Answers(node.Addr, command+"\r\n", "+OK")(); err != nil {

@@ -10,6 +10,8 @@ import (
 	"os/exec"
 	"strings"
 	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
 const probeTimeout = 2 * time.Second
@@ -79,12 +81,7 @@ func Etcd(addr, peerAddr string, args ...string) Spec {
 }
 
 // Network splits an address into the arguments of net.Dial.
-func Network(addr string) (network, address string) {
-	if path, isUnix := strings.CutPrefix(addr, "unix:"); isUnix {
-		return "unix", path
-	}
-	return "tcp", addr
-}
+func Network(addr string) (network, address string) { return routing.SplitAddress(addr) }
 
 // Answers returns a readiness check that sends a request and wants a line that
 // starts with one of the prefixes. With no request it only connects.

@@ -3,6 +3,7 @@ package routing
 import (
 	"maps"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 	"unicode"
@@ -171,6 +172,33 @@ func newServers(pool poolSpec, list yamlfile.Position) ([]Server, error) {
 		servers[i] = Server{Name: spec.Name, Address: spec.Address, Weight: spec.Weight}
 	}
 	return servers, nil
+}
+
+// peerOf finds a pool that another sends keys to. A misspelt name may also have
+// meant one of the keywords.
+func (t *Table) peerOf(pool *Pool, name string, at yamlfile.Position, keywords ...string) (*Pool, error) {
+	switch peer := t.Pool(name); {
+	case peer == nil:
+		return nil, at.Errorf("there is no pool %.64q; the nearest choice is %q", name, yamlfile.Nearest(name, append(t.Names(), keywords...)))
+	case peer.Protocol != pool.Protocol:
+		return nil, at.Errorf("pool %q speaks %s, not %s", peer.Name, peer.Protocol, pool.Protocol)
+	default:
+		return peer, nil
+	}
+}
+
+func parsePercent(text string) (percent float64, ok bool) {
+	number, isPercent := strings.CutSuffix(strings.TrimSpace(text), "%")
+	percent, err := strconv.ParseFloat(strings.TrimSpace(number), 64)
+	return percent, isPercent && err == nil
+}
+
+// parseShare reads a percentage that is some or all of a whole.
+func parseShare(text string, at yamlfile.Position) (percent float64, err error) {
+	if percent, ok := parsePercent(text); ok && percent > 0 && percent <= 100 {
+		return percent, nil
+	}
+	return 0, at.Errorf("must be a percentage above 0 and up to 100, such as 50%%, not %.32q", text)
 }
 
 // checkName keeps names fit for logs, metric labels and terminals.

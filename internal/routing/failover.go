@@ -2,7 +2,6 @@ package routing
 
 import (
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
@@ -66,28 +65,22 @@ func (t *Table) linkFailover(pool *Pool, spec *failoverSpec, at yamlfile.Positio
 		return to.Errorf("the pool has one server, so there is no next one; name a pool")
 	case next:
 		standIns = pool
-	case standIns == nil:
-		return to.Errorf("there is no pool %.64q; the nearest choice is %q", spec.To, yamlfile.Nearest(spec.To, append(t.Names(), failoverNext)))
 	case standIns == pool:
 		return to.Errorf("to use the pool's own servers, write %q", failoverNext)
-	case standIns.Protocol != pool.Protocol:
-		return to.Errorf("pool %q speaks %s, not %s", standIns.Name, standIns.Protocol, pool.Protocol)
+	default:
+		if _, err := t.peerOf(pool, spec.To, to, failoverNext); err != nil {
+			return err
+		}
 	}
-	percent, ok := parsePercent(spec.MaxOut)
-	if inRange := percent > 0 && percent <= 100; !ok || !inRange {
-		return at.Key("max_out").Errorf("must be a percentage above 0 and up to 100, such as 50%%, not %q", spec.MaxOut)
+	percent, err := parseShare(spec.MaxOut, at.Key("max_out"))
+	if err != nil {
+		return err
 	}
 	pool.Failover = &Failover{
 		Pool: standIns, TTL: spec.TTL, OnLostTrack: spec.OnLostTrack, MaxKeys: spec.MaxKeys,
 		MaxOut: max(1, int(percent*float64(len(pool.Servers))/100)),
 	}
 	return nil
-}
-
-func parsePercent(text string) (percent float64, ok bool) {
-	number, isPercent := strings.CutSuffix(strings.TrimSpace(text), "%")
-	percent, err := strconv.ParseFloat(strings.TrimSpace(number), 64)
-	return percent, isPercent && err == nil
 }
 
 // StandIns shares a failed server's keys among others by weight, so that no one
@@ -115,9 +108,6 @@ func (p *Pool) StandIns(skip []string) *StandIns {
 // Place returns an index in the stand-in pool's Servers. Keys that the failed
 // pool's hash tag keeps together stay together.
 func (s *StandIns) Place(key []byte) int {
-	if s.hashTag != "" {
-		key = tagged(key, s.hashTag[0], s.hashTag[1])
-	}
 	// The complement keeps this apart from the placement that chose the failed server.
-	return s.buckets.owner(mix(^xxhash.Sum64(key)) % s.buckets.count)
+	return s.buckets.owner(mix(^xxhash.Sum64(hashed(key, s.hashTag))) % s.buckets.count)
 }

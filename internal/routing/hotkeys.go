@@ -68,7 +68,7 @@ func (p *Pool) setHotKeyPolicy(spec poolSpec, at yamlfile.Position) error {
 	if jitter := spec.Stampede.TTLJitter; jitter != "" {
 		percent, ok := parsePercent(jitter)
 		if inRange := percent >= 0 && percent < 100; !ok || !inRange {
-			return at.Key("stampede").Key("ttl_jitter").Errorf("must be a percentage below 100, such as 10%%, not %q", jitter)
+			return at.Key("stampede").Key("ttl_jitter").Errorf("must be a percentage below 100, such as 10%%, not %.32q", jitter)
 		}
 		p.Stampede.TTLJitter = percent / 100
 	}

@@ -25,11 +25,8 @@ type mirrorSpec struct {
 // Mirrors reports whether a key is in the mirrored share. Keys with one hash tag
 // are in or out together.
 func (p *Pool) Mirrors(key []byte) bool {
-	if p.hashTag != "" {
-		key = tagged(key, p.hashTag[0], p.hashTag[1])
-	}
 	// Mixed again, or the share would line up with a placement's own hash.
-	return mix(^xxhash.Sum64(key)) <= p.Mirror.limit
+	return mix(^xxhash.Sum64(hashed(key, p.hashTag))) <= p.Mirror.limit
 }
 
 // linkMirror runs once every pool of the table has its prefixes.
@@ -37,12 +34,9 @@ func (t *Table) linkMirror(pool *Pool, spec *mirrorSpec, at yamlfile.Position) e
 	if spec == nil {
 		return nil
 	}
-	target := t.Pool(spec.To)
-	switch {
-	case target == nil:
-		return at.Key("to").Errorf("there is no pool %.64q; the nearest is %q", spec.To, yamlfile.Nearest(spec.To, t.Names()))
-	case target.Protocol != pool.Protocol:
-		return at.Key("to").Errorf("pool %q speaks %s, not %s", target.Name, target.Protocol, pool.Protocol)
+	target, err := t.peerOf(pool, spec.To, at.Key("to"))
+	if err != nil {
+		return err
 	}
 	for _, reached := range target.Reach() {
 		for i, server := range reached.Servers {
@@ -53,9 +47,9 @@ func (t *Table) linkMirror(pool *Pool, spec *mirrorSpec, at yamlfile.Position) e
 			}
 		}
 	}
-	percent, ok := parsePercent(spec.Share)
-	if inRange := percent > 0 && percent <= 100; !ok || !inRange {
-		return at.Key("share").Errorf("must be a percentage above 0 and up to 100, such as 10%%, not %.32q", spec.Share)
+	percent, err := parseShare(spec.Share, at.Key("share"))
+	if err != nil {
+		return err
 	}
 	pool.Mirror = &Mirror{To: target.Name, Reads: spec.Commands != "writes", Writes: spec.Commands != "reads", limit: math.MaxUint64}
 	if share := percent / 100; share < 1 {

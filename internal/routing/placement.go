@@ -52,6 +52,14 @@ type onlyServer struct{}
 
 func (onlyServer) place([]byte) int { return 0 }
 
+// hashed returns the part of a key that places it. It must stay small enough to inline.
+func hashed(key []byte, tag string) []byte {
+	if tag == "" {
+		return key
+	}
+	return tagged(key, tag[0], tag[1])
+}
+
 // tagged returns what lies between the first opening byte and the next closing
 // one, or the whole key if that is nothing. Redis Cluster and twemproxy agree.
 func tagged(key []byte, opening, closing byte) []byte {

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"math"
+	"math/rand/v2"
 	"os"
 	"slices"
 	"strconv"
@@ -149,6 +150,26 @@ func TestMatchesTwemproxy(t *testing.T) {
 				break
 			}
 		}
+	}
+}
+
+// Each iteration deals one more set of 10 random names.
+func BenchmarkWorstShare(b *testing.B) {
+	for placement, positions := range map[Placement]uint64{Ring: ringArcs, Slots: SlotCount} {
+		b.Run(string(placement), func(b *testing.B) {
+			random, servers, worst := rand.New(rand.NewPCG(1, 2)), make([]Server, 10), 0
+			for b.Loop() {
+				for i := range servers {
+					servers[i] = Server{Name: strconv.FormatUint(random.Uint64(), 36), Weight: 1}
+				}
+				counts := make([]int, len(servers))
+				for _, owner := range deal(servers, positions) {
+					counts[owner]++
+				}
+				worst = max(worst, slices.Max(counts))
+			}
+			b.ReportMetric(float64(worst*len(servers))/float64(positions), "busiest/mean")
+		})
 	}
 }
 

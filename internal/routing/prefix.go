@@ -48,14 +48,12 @@ func (t *Table) linkPrefixes(pool *Pool, targets map[string]string, at yamlfile.
 	x := &prefixes{pools: make(map[string]*Pool, len(targets))}
 	visited := make([]bool, len(t.Pools))
 	for _, prefix := range slices.Sorted(maps.Keys(targets)) {
-		target := t.Pool(targets[prefix])
+		target, err := t.peerOf(pool, targets[prefix], at.Key(prefix))
 		switch {
 		case prefix == "":
 			return at.Key(prefix).Errorf("a prefix cannot be empty")
-		case target == nil:
-			return at.Key(prefix).Errorf("there is no pool %.64q; the nearest is %q", targets[prefix], yamlfile.Nearest(targets[prefix], t.Names()))
-		case target.Protocol != pool.Protocol:
-			return at.Key(prefix).Errorf("pool %q speaks %s, not %s", target.Name, target.Protocol, pool.Protocol)
+		case err != nil:
+			return err
 		case target.leadsTo(pool, visited):
 			return at.Key(prefix).Errorf("prefixes form a cycle: pool %q leads back to %q", target.Name, pool.Name)
 		}

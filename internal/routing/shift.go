@@ -76,11 +76,3 @@ func samePlacer(from, to placer, same func(i, j int) bool) bool {
 func (b *buckets) equal(other *buckets, same func(i, j int) bool) bool {
 	return slices.Equal(b.ends, other.ends) && slices.EqualFunc(b.servers, other.servers, same)
 }
-
-// serverNamed returns an index in Servers, or -1. p may be nil.
-func (p *Pool) serverNamed(name string) int {
-	if p == nil {
-		return -1
-	}
-	return slices.IndexFunc(p.Servers, func(s Server) bool { return s.Name == name })
-}

@@ -79,10 +79,15 @@ func (p *Pool) Route(key []byte) *Pool {
 
 // Place returns the index in Servers of the server that holds key.
 func (p *Pool) Place(key []byte) int {
-	if p.hashTag != "" {
-		key = tagged(key, p.hashTag[0], p.hashTag[1])
+	return p.placer.place(hashed(key, p.hashTag))
+}
+
+// serverNamed returns an index in Servers, or -1. p may be nil.
+func (p *Pool) serverNamed(name string) int {
+	if p == nil {
+		return -1
 	}
-	return p.placer.place(key)
+	return slices.IndexFunc(p.Servers, func(s Server) bool { return s.Name == name })
 }
 
 // Names returns the pools' names, sorted.
