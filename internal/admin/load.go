@@ -6,8 +6,8 @@ import (
 	dto "github.com/prometheus/client_model/go"
 )
 
-// A load is the counters of a pool or a server, as /metrics has them.
-type load struct {
+// A Load is the counters of a pool or a server, as /metrics has them.
+type Load struct {
 	Requests float64 `json:"requests"`
 	Hits     float64 `json:"hits"`
 	Misses   float64 `json:"misses"`
@@ -19,14 +19,15 @@ type load struct {
 	BreakerOpen bool `json:"breaker_open,omitempty"`
 }
 
-type poolLoad struct {
-	load
-	Servers map[string]*load `json:"servers"` // a replica's name is its address
+// A PoolLoad is a pool's counters, and its servers'.
+type PoolLoad struct {
+	Load
+	Servers map[string]*Load `json:"servers"` // a replica's name is its address
 }
 
-// loadsOf reads the data path's metrics, so the page and Prometheus cannot disagree.
-func loadsOf(families []*dto.MetricFamily) map[string]*poolLoad {
-	pools := map[string]*poolLoad{}
+// LoadsOf reads the data path's metrics, so the page and Prometheus cannot disagree.
+func LoadsOf(families []*dto.MetricFamily) map[string]*PoolLoad {
+	pools := map[string]*PoolLoad{}
 	for _, family := range families {
 		name := strings.TrimPrefix(strings.TrimPrefix(family.GetName(), "cacheproxy_"), "server_")
 		for _, series := range family.GetMetric() {
@@ -39,7 +40,7 @@ func loadsOf(families []*dto.MetricFamily) map[string]*poolLoad {
 }
 
 // loadFor returns nil for a series of no pool.
-func loadFor(pools map[string]*poolLoad, series *dto.Metric) *load {
+func loadFor(pools map[string]*PoolLoad, series *dto.Metric) *Load {
 	var pool, server string
 	for _, label := range series.GetLabel() {
 		switch label.GetName() {
@@ -53,19 +54,19 @@ func loadFor(pools map[string]*poolLoad, series *dto.Metric) *load {
 		return nil
 	}
 	if pools[pool] == nil {
-		pools[pool] = &poolLoad{Servers: map[string]*load{}}
+		pools[pool] = &PoolLoad{Servers: map[string]*Load{}}
 	}
 	p := pools[pool]
 	if server == "" {
-		return &p.load
+		return &p.Load
 	}
 	if p.Servers[server] == nil {
-		p.Servers[server] = &load{}
+		p.Servers[server] = &Load{}
 	}
 	return p.Servers[server]
 }
 
-func (l *load) add(name string, series *dto.Metric) {
+func (l *Load) add(name string, series *dto.Metric) {
 	switch count := series.GetCounter().GetValue(); name {
 	case "requests_total":
 		l.Requests += count

@@ -31,7 +31,7 @@ type snapshot struct {
 	Status
 	// Clock is in seconds and never steps. The page takes rates from two snapshots.
 	Clock   float64                   `json:"clock"`
-	Loads   map[string]*poolLoad      `json:"loads"`
+	Loads   map[string]*PoolLoad      `json:"loads"`
 	Layouts map[string]routing.Layout `json:"layouts"`
 	HotKeys []ownedKey                `json:"hot_keys"`
 }
@@ -102,7 +102,7 @@ func (p *page) take(ctx context.Context) (snapshot, error) {
 	if err != nil {
 		return s, err
 	}
-	s.Loads = loadsOf(families)
+	s.Loads = LoadsOf(families)
 
 	view := p.View()
 	if view == nil {

@@ -67,8 +67,8 @@ func DescribeReshard(p *plan.Plan, members []plan.Member) *Reshard {
 	return out
 }
 
-// DescribeOutages leaves out the names of keys.
-func DescribeOutages(p *plan.Plan) []plan.Outage {
+// describeOutages leaves out the names of keys.
+func describeOutages(p *plan.Plan) []plan.Outage {
 	outages := []plan.Outage{}
 	if p != nil {
 		for _, outage := range p.Outages {
@@ -115,7 +115,7 @@ func (o Options) status(survey fleet.Survey, err error) Status {
 		status.Members[i].Reports = nil // /v1/hotkeys has their sum
 		status.Members[i].Failover.Outages = nil
 	}
-	status.Outages, status.Reshard = DescribeOutages(state.Plan), DescribeReshard(state.Plan, survey.Members)
+	status.Outages, status.Reshard = describeOutages(state.Plan), DescribeReshard(state.Plan, survey.Members)
 	status.Settled = survey.Settled() && survey.Plan.Generation == status.Plan
 	if err != nil {
 		status.FleetError = err.Error()

@@ -17,6 +17,7 @@ import (
 	"github.com/prometheus/common/expfmt"
 	"github.com/prometheus/common/model"
 
+	"github.com/cacheproxy/cacheproxy/internal/admin"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 )
 
@@ -141,29 +142,15 @@ func scrape(ctx context.Context, address string) (map[plan.ServerName]serverMeas
 	if err != nil {
 		return nil, err
 	}
+	// Other families also name servers that the proxy has no news of.
+	loads := admin.LoadsOf([]*dto.MetricFamily{
+		families["cacheproxy_server_requests_total"], families["cacheproxy_server_errors_total"], families["cacheproxy_server_breaker_open"],
+	})
 	servers := map[plan.ServerName]serverMeasurement{}
-	each := func(family string, add func(*serverMeasurement, *dto.Metric)) {
-		for _, series := range families["cacheproxy_server_"+family].GetMetric() {
-			name := serverOf(series)
-			server := servers[name]
-			add(&server, series)
-			servers[name] = server
+	for pool, poolLoad := range loads {
+		for server, load := range poolLoad.Servers {
+			servers[plan.ServerName{Pool: pool, Server: server}] = serverMeasurement{load.Requests, load.Errors, load.BreakerOpen}
 		}
 	}
-	each("requests_total", func(s *serverMeasurement, m *dto.Metric) { s.requests += m.GetCounter().GetValue() })
-	each("errors_total", func(s *serverMeasurement, m *dto.Metric) { s.errors += m.GetCounter().GetValue() })
-	each("breaker_open", func(s *serverMeasurement, m *dto.Metric) { s.breakerOpen = m.GetGauge().GetValue() > 0 })
 	return servers, nil
-}
-
-func serverOf(series *dto.Metric) (name plan.ServerName) {
-	for _, label := range series.GetLabel() {
-		switch label.GetName() {
-		case "pool":
-			name.Pool = label.GetValue()
-		case "server":
-			name.Server = label.GetValue()
-		}
-	}
-	return name
 }
