@@ -18,6 +18,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/admin"
 	"github.com/cacheproxy/cacheproxy/internal/config"
 	"github.com/cacheproxy/cacheproxy/internal/credentials"
+	"github.com/cacheproxy/cacheproxy/internal/failover"
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
 	"github.com/cacheproxy/cacheproxy/internal/handover"
 	"github.com/cacheproxy/cacheproxy/internal/hotkey"
@@ -55,8 +56,8 @@ func Run(ctx context.Context, cfg *config.Config, restart <-chan os.Signal, log 
 	defer adminPort.close()
 
 	detector := hotkey.NewDetector(time.Now())
-	failover, breakers := newFailover(log)
-	agents := append(newReshard(log), failover...)
+	sweeps, failovers := newReshardAgent(log), failover.NewAgent(log)
+	agents, breakers := []agent{sweeps, failovers}, failovers.Breaker
 	watcher := topology.NewWatcher(log)
 	defer watcher.Close()
 	dataPath, err := proxy.New(proxy.Options{
@@ -69,7 +70,7 @@ func Run(ctx context.Context, cfg *config.Config, restart <-chan os.Signal, log 
 		return err
 	}
 	failed := make(chan error, 2) // one from the gate, one from the admin server
-	gate := newGate(dataPath, process, watcher, agents, cfg.Listeners, failed, log)
+	gate := newGate(dataPath, process, watcher, agents, sweeps, cfg.Listeners, failed, log)
 	drain := func() {
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), cfg.DrainTimeout)
 		defer cancel()

@@ -24,6 +24,7 @@ type gate struct {
 	*proxy.Proxy
 	process   *handover.Process
 	agents    []agent
+	sweeps    reshardAgent // one of agents
 	listeners []config.Listener
 	needs     []plan.Need
 	failed    chan<- error
@@ -41,8 +42,8 @@ type gate struct {
 	notReady error
 }
 
-func newGate(dataPath *proxy.Proxy, process *handover.Process, watcher *topology.Watcher, agents []agent, listeners []config.Listener, failed chan<- error, log *zap.Logger) *gate {
-	g := &gate{Proxy: dataPath, process: process, watcher: watcher, agents: agents, listeners: listeners, failed: failed, log: log, notReady: errors.New("not listening yet")}
+func newGate(dataPath *proxy.Proxy, process *handover.Process, watcher *topology.Watcher, agents []agent, sweeps reshardAgent, listeners []config.Listener, failed chan<- error, log *zap.Logger) *gate {
+	g := &gate{Proxy: dataPath, process: process, watcher: watcher, agents: agents, sweeps: sweeps, listeners: listeners, failed: failed, log: log, notReady: errors.New("not listening yet")}
 	for _, l := range listeners {
 		g.needs = append(g.needs, plan.Need{Pool: l.Pool, Protocol: l.Protocol})
 	}

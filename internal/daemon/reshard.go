@@ -14,9 +14,9 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/reshard/redismove"
 )
 
-func newReshard(log *zap.Logger) []agent {
+func newReshardAgent(log *zap.Logger) reshardAgent {
 	movers := reshard.Movers{protocol.Redis: redismove.New(), protocol.Memcached: memcachemove.New()}
-	return []agent{reshardAgent{reshard.NewAgent(movers, log)}}
+	return reshardAgent{reshard.NewAgent(movers, log)}
 }
 
 type reshardAgent struct{ *reshard.Agent }
@@ -33,19 +33,16 @@ func (f reshardFleet) Report(report plan.ReshardReport) {
 }
 
 // afterStragglers makes a barrier wait for the sweep of an earlier plan too.
-func afterStragglers(drained <-chan struct{}, agents []agent) <-chan struct{} {
-	for _, a := range agents {
-		if sweeps, ok := a.(reshardAgent); ok {
-			if stopped := sweeps.Straggling(); stopped != nil {
-				both := make(chan struct{})
-				go func() {
-					<-drained
-					<-stopped
-					close(both)
-				}()
-				return both
-			}
-		}
+func (a reshardAgent) afterStragglers(drained <-chan struct{}) <-chan struct{} {
+	stopped := a.Straggling()
+	if stopped == nil {
+		return drained
 	}
-	return drained
+	both := make(chan struct{})
+	go func() {
+		<-drained
+		<-stopped
+		close(both)
+	}()
+	return both
 }

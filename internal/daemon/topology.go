@@ -48,7 +48,7 @@ func (g *gate) route(planned *plan.View) <-chan struct{} {
 	for _, a := range g.agents {
 		a.Follow(view, drained)
 	}
-	return afterStragglers(drained, g.agents)
+	return g.sweeps.afterStragglers(drained)
 }
 
 // followTopology applies the plan in force again at each change, until ctx ends.
