@@ -19,7 +19,7 @@ func newApplyCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "apply ROUTING",
 		Short: "Store a routing document in etcd",
-		Long: "Validate a routing document, show what it changes, and store it with compare-and-swap.\n" +
+		Long: "Validate a routing document, store it with compare-and-swap, and show what it changes.\n" +
 			"With --if-revision, it is stored only if nobody has edited since plan showed that revision.\n" +
 			"ROUTING may be - for standard input.",
 		Example: "  cacheproxy apply routing.yaml --config cacheproxy.yaml --wait\n" +
