@@ -22,6 +22,15 @@ type Draft struct {
 	Text string
 }
 
+// Table validates the draft.
+func (d Draft) Table() (*routing.Table, error) {
+	table, err := routing.Parse([]byte(d.Text))
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", d.Name, err)
+	}
+	return table, nil
+}
+
 // A Preview is what storing a draft would do.
 type Preview struct {
 	// Revision is that of the stored document, or 0 if there is none.
@@ -81,7 +90,7 @@ func Compare(survey fleet.Survey, draft Draft) (Preview, error) {
 		return p, nil
 	}
 	if len(survey.Members) == 0 {
-		if _, err := routing.Diff(from, to, from.Names(), routing.ReshardMove); err != nil {
+		if _, err := routing.Propose(from, to, from.Names(), routing.ReshardMove); err != nil {
 			p.warn("a fleet with listeners on every pool would reject this: %v", err)
 		}
 	}
