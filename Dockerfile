@@ -9,10 +9,13 @@ ARG TARGETOS TARGETARCH
 ARG VERSION=dev
 RUN CGO_ENABLED=0 GOOS=$TARGETOS GOARCH=$TARGETARCH \
     go build -trimpath -ldflags "-s -w -X main.version=$VERSION" -o /cacheproxy ./cmd/cacheproxy
+# A memcached reshard lists keys in /tmp.
+RUN mkdir -p -m 1777 /rootfs/tmp
 
 # Mount a directory holding cacheproxy.yaml at /etc/cacheproxy. Its addresses
 # must be 0.0.0.0:PORT to be reachable from outside the container.
 FROM scratch
+COPY --from=build /rootfs/ /
 COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
 COPY --from=build /cacheproxy /usr/local/bin/cacheproxy
 COPY LICENSE /

@@ -97,12 +97,21 @@ func imageConfigPath(t *testing.T) string {
 	return find(t, "../Dockerfile", `CMD \["serve", "--config", "(.+)"\]`)
 }
 
+// spoolDir is where a memcached reshard lists keys.
+const spoolDir = "/tmp"
+
+func TestImageHasASpoolDirectory(t *testing.T) {
+	t.Parallel()
+	root := find(t, "../Dockerfile", `RUN mkdir -p -m 1777 (\S+)`+spoolDir+`\n`)
+	find(t, "../Dockerfile", `(?s)FROM scratch.*(COPY --from=build `+root+`/ /)\n`)
+}
+
 func TestCompose(t *testing.T) {
 	t.Parallel()
 	services := documents[struct {
 		Services map[string]struct {
-			Volumes, Ports []string
-			Grace          time.Duration `yaml:"stop_grace_period"`
+			Volumes, Ports, Tmpfs []string
+			Grace                 time.Duration `yaml:"stop_grace_period"`
 		}
 	}](t, "compose/compose.yaml")[0].Services
 	mounts := map[string]string{}
@@ -143,6 +152,9 @@ func TestCompose(t *testing.T) {
 	if grace := services["proxy"].Grace; grace <= cfg.DrainTimeout {
 		t.Errorf("a stop_grace_period of %v cuts the drain short", grace)
 	}
+	if !slices.Contains(services["proxy"].Tmpfs, spoolDir) {
+		t.Errorf("the proxy cannot write to %s", spoolDir)
+	}
 }
 
 type probe struct {
@@ -161,9 +173,18 @@ type container struct {
 		PreStop struct{ Sleep struct{ Seconds int } } `yaml:"preStop"`
 	}
 	Resources struct{ Limits struct{ Memory string } }
-	Mounts    []struct {
-		Path string `yaml:"mountPath"`
-	} `yaml:"volumeMounts"`
+	Mounts    []mount `yaml:"volumeMounts"`
+}
+
+type mount struct {
+	Name     string
+	Path     string `yaml:"mountPath"`
+	ReadOnly bool   `yaml:"readOnly"`
+}
+
+type volume struct {
+	Name     string
+	EmptyDir *struct{} `yaml:"emptyDir"`
 }
 
 type manifest struct {
@@ -175,6 +196,7 @@ type manifest struct {
 				Grace          int `yaml:"terminationGracePeriodSeconds"`
 				Containers     []container
 				InitContainers []container `yaml:"initContainers"`
+				Volumes        []volume
 			}
 		}
 	}
@@ -212,6 +234,11 @@ func TestKubernetes(t *testing.T) {
 		if memory, err := humanize.ParseBytes(proxy.Resources.Limits.Memory); err != nil || memory < 3*uint64(cfg.Limits.ProcessBuffer) {
 			t.Errorf("%s: the memory limit is under three times process_buffer (%v)", path, err)
 		}
+		if !slices.ContainsFunc(pod.Volumes, func(v volume) bool {
+			return v.EmptyDir != nil && slices.Contains(proxy.Mounts, mount{Name: v.Name, Path: spoolDir})
+		}) {
+			t.Errorf("%s: the proxy cannot write to %s", path, spoolDir)
+		}
 	}
 }
 
@@ -225,5 +252,8 @@ func TestPackage(t *testing.T) {
 	routingFor(t, cfg, packaged(cfg.RoutingFile))
 	if seconds, _ := strconv.Atoi(find(t, unit, `TimeoutStopSec=(.+)`)); time.Duration(seconds)*time.Second <= cfg.DrainTimeout {
 		t.Errorf("a TimeoutStopSec of %d cuts the drain short", seconds)
+	}
+	if find(t, unit, `(?m)^PrivateTmp=(.+)`) != "yes" {
+		t.Errorf("under ProtectSystem=strict, the proxy cannot write to %s", spoolDir)
 	}
 }

@@ -16,6 +16,7 @@ services:
     image: cacheproxy:dev
     build: ../..
     read_only: true
+    tmpfs: [/tmp] # a memcached reshard lists keys there
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
     stop_grace_period: 20s # longer than drain_timeout

@@ -79,9 +79,12 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: config, mountPath: /etc/cacheproxy, readOnly: true}
+            - {name: tmp, mountPath: /tmp} # a memcached reshard lists keys there
       volumes:
         - name: config
           configMap: {name: cacheproxy}
+        - name: tmp
+          emptyDir: {}
 ---
 apiVersion: v1
 kind: Service

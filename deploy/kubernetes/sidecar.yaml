@@ -72,6 +72,7 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: cacheproxy, mountPath: /etc/cacheproxy, readOnly: true}
+            - {name: cacheproxy-tmp, mountPath: /tmp} # a memcached reshard lists keys there
       containers:
         # Stands for your application: it counts, through the proxy.
         - name: app
@@ -84,6 +85,8 @@ spec:
       volumes:
         - name: cacheproxy
           configMap: {name: cacheproxy-sidecar}
+        - name: cacheproxy-tmp
+          emptyDir: {}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
