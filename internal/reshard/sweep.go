@@ -6,9 +6,11 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"net"
 	"slices"
 	"strings"
+	"syscall"
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/plan"
@@ -208,8 +210,13 @@ func (s *Sweep) fail(job *Job, pass Pass, now time.Duration) {
 	}
 }
 
-// unreachable tells a server that does not answer from one that answers with an error.
+// unreachable tells a server that does not answer from one that answers with an
+// error, and from the proxy's own trouble.
 func unreachable(err error) bool {
+	// Every errno is a net.Error, whatever call it came from.
+	if errors.As(err, new(*fs.PathError)) || errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE) {
+		return false
+	}
 	var network net.Error
 	return errors.As(err, &network) || errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, context.DeadlineExceeded)
 }

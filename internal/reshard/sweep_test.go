@@ -3,16 +3,25 @@ package reshard
 import (
 	"errors"
 	"io"
+	"io/fs"
+	"net"
+	"os"
+	"syscall"
 	"testing"
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 )
 
-// replacing returns the sweep of a phase in which one Redis server gives way to another.
+// replacing returns the sweep of a phase in which one server gives way to another.
+// They are Redis servers unless only memcached has the phase.
 func replacing(t *testing.T, phase plan.Phase) *Sweep {
+	speaks := "redis"
+	if phase == plan.PhaseCopying {
+		speaks = "memcached"
+	}
 	on := func(address string) plan.Document {
-		return plan.Document{Revision: 1, Text: "pools: {main: {protocol: redis, servers: [{address: '" + address + "'}]}}"}
+		return plan.Document{Revision: 1, Text: "pools: {main: {protocol: " + speaks + ", servers: [{address: '" + address + "'}]}}"}
 	}
 	p := &plan.Plan{Routing: on("old:1"), Reshard: &plan.Reshard{Other: on("new:1"), Homes: []string{"main"}, Phase: phase}}
 	if p.Reshard.Switched() {
@@ -27,6 +36,10 @@ func replacing(t *testing.T, phase plan.Phase) *Sweep {
 
 func TestWhatALastingFailureLeadsTo(t *testing.T) {
 	silence, reply := Pass{ScanErr: io.EOF}, Pass{ScanErr: errors.New("LOADING")}
+	dialing := func(call string, errno syscall.Errno) Pass {
+		return Pass{ScanErr: &net.OpError{Op: "dial", Err: os.NewSyscallError(call, errno)}}
+	}
+	diskFull := Pass{ScanErr: &fs.PathError{Op: "write", Path: "spool", Err: syscall.ENOSPC}}
 	for name, test := range map[string]struct {
 		phase plan.Phase
 		task  Task
@@ -39,6 +52,9 @@ func TestWhatALastingFailureLeadsTo(t *testing.T) {
 		"source answers with errors":        {plan.PhaseMoving, Migrate, reply, "waits", time.Minute},
 		"destination dead from the start":   {plan.PhaseChecking, Check, silence, "refused", patience},
 		"destination dies after the switch": {plan.PhaseMoving, Migrate, Pass{WorkErr: io.EOF}, "waits", time.Minute},
+		"source refuses connections":        {plan.PhaseCopying, Copy, dialing("connect", syscall.ECONNREFUSED), "dead", patience},
+		"the proxy's disk is full":          {plan.PhaseCopying, Copy, diskFull, "refused", patience},
+		"the proxy has no descriptor left":  {plan.PhaseMoving, Migrate, dialing("socket", syscall.EMFILE), "waits", time.Minute},
 	} {
 		sweep, got, now := replacing(t, test.phase), "waits", time.Duration(0)
 		for ; now < time.Minute; now += time.Second {
