@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/testbed"
 )
 
@@ -96,6 +97,44 @@ func TestNearCacheDoesNotOutliveTheKey(t *testing.T) {
 			}
 			return gone
 		})
+	})
+}
+
+func TestNearCacheDoesNotOutliveAKeyThatIsMoving(t *testing.T) {
+	t.Parallel()
+	b := &reshardBed{T: t, speaks: protocol.Redis, servers: []*testbed.Server{testbed.Redis(t), testbed.Redis(t)}}
+	key := b.movingTo(b.pool(2), reshardKeys("k", 20))[0]
+	settings := []string{longNearCache, "hot_keys: {mode: detect, pinned: [" + key + "]}", "reshard: move"}
+	p := testbed.StartProxy(t, testbed.ProxyConfig{Routing: testbed.Routing(b.pool(1, settings...)), Threads: 1})
+	c := valueClient{t: t, redis: testbed.DialRedis(t, p.Addr("main"))}
+	source, destination := testbed.DialRedis(t, b.servers[0].Addr), testbed.DialRedis(t, b.servers[1].Addr)
+	source.Want("OK", "ACL", "SETUSER", "default", "-scan") // so that only the read moves the key
+	p.WriteRouting(testbed.Routing(b.pool(2, settings...)))
+	p.Signal(syscall.SIGHUP)
+	p.AwaitMetric(1, "cacheproxy_reshard_phase", "phase=moving")
+	p.AwaitMetric(1, "cacheproxy_reshard_held_up")
+
+	source.Want("OK", "SET", key, "v", "PX", "1000")
+	c.get(key)
+	testbed.Eventually(t, "the key to expire", func() bool { return destination.Do("GET", key).Null })
+	c.want(key, noValue)
+}
+
+func TestNearCacheKeepsAStandInsRepliesOnlyDuringTheOutage(t *testing.T) {
+	eachOutageBed(t, func(b *outageBed) {
+		key, link := b.keysOf(0, 1)[0], testbed.StartRelay(b, b.servers[0].Addr)
+		b.pool.Servers[0] = link.Addr
+		b.join(testbed.ProxyConfig{Threads: 1, Routing: b.document("failover: {to: gutter}", longNearCache, `hot_keys: {pinned: ["`+key+`"]}`)})
+		b.dial(b.servers[0].Addr).write("warm", key)
+		link.Cut()
+		b.awaitState("diverted")
+		testbed.Eventually(b, "a near cache hit", func() bool {
+			b.expect(outageMiss, key)
+			return b.proxies[0].Metric(nearHits) > 0
+		})
+		link.Heal()
+		b.awaitState("up")
+		b.expect("warm", key)
 	})
 }
 

@@ -53,14 +53,17 @@ func (s *cacheStage) startFill(op *stage.Op, done stage.Done, e *entry) {
 		done(result)
 		s.answerWaiters(f, result)
 	}
-	request, shape := lifetimeRequest(op)
-	owner := s.env.Server(op.Pool, op.Owner)
-	owner.Send(op.Client, request, shape, func(result stage.Result) {
-		if lease := memcache.ReturnLease(op.Keys[0], result.Reply); lease != nil {
-			owner.Send(stage.Client{}, lease, protocol.Meta, func(stage.Result) {})
-		}
+	// Down the chain, since a reshard or an outage may have the key elsewhere.
+	s.next.Handle(s.env.Derive(op, lifetimeRequest(op)), func(result stage.Result) {
 		e.expires = min(e.expires, asked+parseLifetime(result.Reply))
-		s.miss(op, finish)
+		lease := memcache.ReturnLease(op.Keys[0], result.Reply)
+		if lease == nil {
+			s.miss(op, finish)
+			return
+		}
+		undo := s.env.Derive(op, lease)
+		undo.Client = stage.Client{} // it must be sent even if the client has left
+		s.next.Handle(undo, func(stage.Result) { s.miss(op, finish) })
 	})
 }
 
@@ -78,11 +81,11 @@ func (s *cacheStage) answerWaiters(f *fill, result stage.Result) {
 	}
 }
 
-func lifetimeRequest(op *stage.Op) ([]byte, protocol.Shape) {
+func lifetimeRequest(op *stage.Op) []byte {
 	if op.Pool.Protocol == protocol.Memcached {
-		return memcache.AppendMetaLine(nil, "mg", op.Keys[0], " t c"), protocol.Meta
+		return memcache.AppendMetaLine(nil, "mg", op.Keys[0], " t c")
 	}
-	return redcon.AppendBulk([]byte("*2\r\n$4\r\nPTTL\r\n"), op.Keys[0]), protocol.Single
+	return redcon.AppendBulk([]byte("*2\r\n$4\r\nPTTL\r\n"), op.Keys[0])
 }
 
 // parseLifetime returns how long a key is sure to stay as it is unless written,

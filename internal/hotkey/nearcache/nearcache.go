@@ -7,9 +7,10 @@
 //     then is not kept.
 //   - Any other write goes unseen for at most ttl, counted from before the read
 //     was sent. So does eviction, or the expiry of a single hash field.
-//   - A reply does not outlive its key's expiry: each fill first asks the owner
-//     for it, with PTTL or mg. If the server refuses, nothing is kept. memcached
-//     counts whole seconds, so it serves a key's last second or two itself.
+//   - A reply does not outlive its key's expiry: each fill first asks for it, with
+//     PTTL or mg. If the server refuses, nothing is kept. memcached counts whole
+//     seconds, so it serves a key's last second or two itself.
+//   - A stand-in's reply does not outlive the diversion.
 //   - Misses are kept too, unless the pool has a stampede lease, whose waiters
 //     must see a value as soon as any proxy sets it. Errors and replies for
 //     write-hot or mild keys are never kept.
@@ -28,6 +29,8 @@
 package nearcache
 
 import (
+	"slices"
+
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
@@ -83,7 +86,7 @@ func (f *feature) follow(env stage.Env, view *plan.View) {
 		if cache == nil {
 			cache = &poolCache{}
 		}
-		if cache.table != table { // keys may have other owners now
+		if cache.table != table || endsDiversion(f.view.Plan, view.Plan, table.Name) { // keys may have other owners now
 			cache.table = table
 			cache.replies = newStore(table.NearCache.MaxSize / int(f.shared.loops.Load()))
 		}
@@ -96,6 +99,17 @@ func (f *feature) follow(env stage.Env, view *plan.View) {
 		}
 	}
 	f.view = view
+}
+
+// endsDiversion reports whether some of a pool's keys leave their stand-ins.
+func endsDiversion(before, after *plan.Plan, pool string) bool {
+	return slices.ContainsFunc(before.Outages, func(was plan.Outage) bool {
+		if was.Pool != pool || was.Diversion == nil {
+			return false
+		}
+		is := after.Outage(pool, was.Server)
+		return is == nil || is.Diversion == nil || is.Diversion.Generation != was.Diversion.Generation
+	})
 }
 
 func (f *feature) watchHotKeys(env stage.Env, p *plan.Plan, cache *poolCache) {

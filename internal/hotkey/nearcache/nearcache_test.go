@@ -25,14 +25,13 @@ type modelLoop struct {
 }
 
 type modelServer struct {
-	stage.Server
 	value    *int
 	requests []func()
 	replies  []func()
 }
 
-func (l *modelLoop) Now() time.Duration                     { return time.Second }
-func (l *modelLoop) Server(*routing.Pool, int) stage.Server { return &l.modelServer }
+func (l *modelLoop) Now() time.Duration                        { return time.Second }
+func (l *modelLoop) Derive(_ *stage.Op, wire []byte) *stage.Op { return &stage.Op{Wire: wire} }
 
 // AfterOlderPlans waits for the requests made so far.
 func (l *modelLoop) AfterOlderPlans(task func()) {
