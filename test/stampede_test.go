@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/testbed"
 )
 
@@ -202,6 +203,40 @@ func TestLeaseThatCannotBeTakenIsAMiss(t *testing.T) {
 		s.dial(p.Addr("main")).want("k", noValue)
 	}
 	p.AwaitMetric(2, leaseMisses, "outcome=unguarded")
+}
+
+// Some reader always has most of a lease to wait, which is longer than a hold.
+func TestLeaseGivesWayToAReshardsHold(t *testing.T) {
+	b := newReshardBed(t, protocol.Redis)
+	const lease = "stampede: {lease: 1s}"
+	b.await(b.put(b.pool(3, lease)))
+	holder, keys := testbed.DialRedis(t, b.addr(0)), 0
+	addWaiter := func() {
+		keys++
+		holder.Want(noValue, "GET", fmt.Sprint("k", keys))
+		testbed.DialRedis(t, b.addr(0)).Send(testbed.Command("GET", fmt.Sprint("k", keys)))
+	}
+	addWaiter()
+	revision := b.put(b.pool(4, lease))
+	testbed.Eventually(t, "the new table", func() bool {
+		addWaiter()
+		return b.proxies[0].Status().RoutingRevision == revision
+	})
+}
+
+func TestLeaseGivesWayToAnOutage(t *testing.T) {
+	eachOutageBed(t, func(b *outageBed) {
+		b.join(testbed.ProxyConfig{Routing: b.document("failover: {to: gutter}", longLease)})
+		p, key := b.proxies[0], b.keysOf(1, 1)[0]
+		b.expect(outageMiss, key)
+		waiter := valueStore{t: b.T, pool: b.pool}.dial(p.Addr("main"))
+		waiter.ask(key)
+		b.servers[0].Kill()
+		b.awaitState("diverted")
+		if got := waiter.answer(); got != noValue {
+			b.Errorf("the waiter got %q", got)
+		}
+	})
 }
 
 const halfJitter = "stampede: {ttl_jitter: 50%}"

@@ -23,7 +23,7 @@ func (g *guard) read(op *stage.Op, done stage.Done) {
 		switch {
 		case !IsMiss(op, result):
 			done(result)
-		case g.loop.waiting >= maxWaiting:
+		case g.loop.waiting >= maxWaiting || g.hurried():
 			g.counters.misses[unguarded]++
 			done(result)
 		default:
@@ -112,6 +112,8 @@ func (q *queue) startRound() {
 					q.answer(w, granted, q.miss)
 				case over || sent >= w.deadline:
 					q.answer(w, expired, q.miss)
+				case q.hurried():
+					q.answer(w, unguarded, q.miss)
 				default:
 					staying = append(staying, w)
 				}

@@ -20,6 +20,8 @@
 //     afresh. After MSET, a script or any other write, it is left to expire.
 //   - If the lease cannot be taken, or 16,384 readers already wait on the event
 //     loop, a miss is just a miss.
+//   - Waiting readers hold up barriers, so they get the miss at once when a plan
+//     comes whose barrier other requests wait or fail for.
 //   - The record holds the lease's end by its holder's clock. A proxy whose clock
 //     is ahead of that one stops waiting that much sooner.
 //
@@ -41,6 +43,8 @@
 package stampede
 
 import (
+	"slices"
+
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
@@ -55,7 +59,7 @@ const (
 	granted   outcome = iota // the miss, and the lease
 	filled                   // a value, after waiting
 	expired                  // the miss, as the lease had ended
-	unguarded                // the miss, as no lease or no room to wait could be had
+	unguarded                // the miss, as there was no lease, or no room or time to wait
 	outcomes
 )
 
@@ -77,6 +81,9 @@ type feature struct {
 	pools   map[string]*counters
 	waiting int
 	holders holders
+
+	view        *plan.View
+	urgentPlans uint64 // how many there have been, up to view
 }
 
 // New returns one event loop's stampede guard.
@@ -84,6 +91,10 @@ func New() stage.Feature { return &feature{pools: map[string]*counters{}} }
 
 // Bind implements stage.Feature.
 func (f *feature) Bind(env stage.Env, view *plan.View, pool *routing.Pool, next stage.Handler) stage.Stage {
+	if view != f.view && isUrgent(view.Plan) {
+		f.urgentPlans++
+	}
+	f.view = view
 	for name := range f.pools {
 		if p := view.Table.Pool(name); p == nil || p.Stampede == (routing.Stampede{}) {
 			delete(f.pools, name)
@@ -95,7 +106,19 @@ func (f *feature) Bind(env stage.Env, view *plan.View, pool *routing.Pool, next 
 	if f.pools[pool.Name] == nil {
 		f.pools[pool.Name] = &counters{}
 	}
-	return &guard{Stampede: pool.Stampede, loop: f, env: env, next: next, counters: f.pools[pool.Name], queues: map[stage.Request]*queue{}}
+	return &guard{
+		Stampede: pool.Stampede, loop: f, env: env, next: next, counters: f.pools[pool.Name],
+		queues: map[stage.Request]*queue{}, urgentPlans: f.urgentPlans,
+	}
+}
+
+// isUrgent reports whether some keys, of any pool, go unserved until the plan's
+// barrier has passed.
+func isUrgent(p *plan.Plan) bool {
+	if r := p.Reshard; r != nil && (r.Phase == plan.PhaseHold || len(r.Abandoning) > 0 || r.GivenUp) {
+		return true
+	}
+	return slices.ContainsFunc(p.Outages, plan.Outage.Changing)
 }
 
 // Report implements stage.Feature.
@@ -117,7 +140,12 @@ type guard struct {
 	next     stage.Handler
 	counters *counters
 	queues   map[stage.Request]*queue // so that one reply suits all in a queue
+
+	urgentPlans uint64 // the loop's count under this plan
 }
+
+// hurried reports whether an urgent plan's barrier waits for this guard's readers.
+func (g *guard) hurried() bool { return g.loop.urgentPlans != g.urgentPlans }
 
 // Screen implements stage.Stage.
 func (g *guard) Screen(access *stage.Access) stage.Verdict {
