@@ -7,6 +7,7 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"testing"
 	"time"
 
@@ -316,4 +317,23 @@ func TestReshardMovesOnARoutingFileIfAsked(t *testing.T) {
 	p.SetRouting(testbed.Routing(b.pool(2, "reshard: move")))
 	b.want(p.Addr("main"), keys, "v")
 	b.want(b.servers[1].Addr, b.movingTo(b.pool(2), keys), "v")
+}
+
+func TestReshardSweepsPastKeysThatAreRefused(t *testing.T) {
+	t.Parallel()
+	for command, refuser := range map[string]int{"dump": 0, "restore": 1} {
+		t.Run(command, func(t *testing.T) {
+			t.Parallel()
+			b := &reshardBed{T: t, speaks: protocol.Redis, servers: []*testbed.Server{testbed.Redis(t), testbed.Redis(t)}}
+			p := testbed.StartProxy(t, testbed.ProxyConfig{Routing: testbed.Routing(b.pool(1))})
+			free := reshardKeys("free", 200)
+			b.write(p.Addr("main"), slices.Concat(free, reshardKeys("barred", 4000)), "v")
+			allowed := fmt.Sprintf("(+%s ~free* ~%s*)", command, protocol.ReservedPrefix)
+			testbed.DialRedis(t, b.servers[refuser].Addr).Want("OK", "ACL", "SETUSER", "default", "-"+command, allowed)
+			p.WriteRouting(testbed.Routing(b.pool(2, "reshard: move")))
+			p.Signal(syscall.SIGHUP)
+			p.AwaitMetric(float64(len(b.movingTo(b.pool(2), free))), "cacheproxy_reshard_keys_moved_total")
+			p.AwaitMetric(1, "cacheproxy_reshard_held_up")
+		})
+	}
 }

@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"sync"
@@ -164,11 +165,13 @@ func (w *sweeper) pass(ctx context.Context, job *Job) (pass Pass) {
 			for rest := batch.Keys; len(rest) > 0 && failures[batch.To] < maxBatchFailures; {
 				n := min(len(rest), w.batch)
 				batch.Keys, rest = rest[:n], rest[n:]
-				if err := w.carryOut(ctx, job, source, batch); err != nil {
-					pass.WorkErr = err
-					failures[batch.To]++
-				} else {
+				err := w.carryOut(ctx, job, source, batch)
+				pass.WorkErr = cmp.Or(err, pass.WorkErr)
+				// Every pass meets refused keys in the same order, so it must get past them.
+				if err == nil || errors.Is(err, move.ErrKeyRefused) {
 					failures[batch.To] = 0
+				} else {
+					failures[batch.To]++
 				}
 			}
 		}

@@ -52,6 +52,10 @@ type Source interface {
 	Close()
 }
 
+// ErrKeyRefused marks a Move that failed for some keys only. Both servers
+// answered, so other keys are worth trying.
+var ErrKeyRefused = errors.New("a key was refused")
+
 // A Prober is a Mover that can tell beforehand whether keys can go a certain way.
 type Prober interface {
 	// Probe tries a path with a reserved key, and may block. An error that wraps

@@ -1,9 +1,11 @@
 package redismove
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
+	"fmt"
 	"slices"
 	"time"
 
@@ -100,7 +102,7 @@ func (s *source) Delete(ctx context.Context, keys [][]byte) error {
 	return nil
 }
 
-// Move implements move.Source. A key that the new owner refuses does not keep
+// Move implements move.Source. A key that either server refuses does not keep
 // the others back.
 func (s *source) Move(ctx context.Context, to move.Place, keys [][]byte) (int, error) {
 	var c convoy
@@ -116,8 +118,11 @@ func (s *source) Move(ctx context.Context, to move.Place, keys [][]byte) (int, e
 				}
 			}
 		}
-		return c.refusal
+		return nil
 	}, s.place, to)
+	if err == nil && c.refusal != nil {
+		err = fmt.Errorf("%w: %w", move.ErrKeyRefused, c.refusal)
+	}
 	return c.moved, err
 }
 
@@ -125,7 +130,7 @@ func (s *source) Move(ctx context.Context, to move.Place, keys [][]byte) (int, e
 type convoy struct {
 	from, to client
 	moved    int
-	refusal  error // the last RESTORE that failed
+	refusal  error // the last error reply about one key
 }
 
 // passage is one key of a batch.
@@ -144,7 +149,7 @@ func (c *convoy) bring(keys [][]byte) (unsure [][]byte, err error) {
 	}
 	for _, p := range offered {
 		switch outcome, err := redis.Int(c.to.receive()); {
-		case errors.As(err, new(redis.Error)):
+		case isReply(err, ""):
 			c.refusal = err
 		case err != nil:
 			return nil, err
@@ -189,16 +194,18 @@ func (c *convoy) offer(passages []passage) (offered []passage, gone redis.Args, 
 	}
 	var lookedAt time.Time
 	for i, p := range passages {
-		pttl, err := redis.Int64(c.from.receive())
-		if err != nil {
-			return nil, nil, err
+		pttl, pttlErr := redis.Int64(c.from.receive())
+		if pttlErr != nil && !isReply(pttlErr, "") {
+			return nil, nil, pttlErr
 		}
 		if i == 0 {
 			lookedAt = time.Now()
 		}
 		switch dump, err := c.from.receive(); {
-		case err != nil:
+		case err != nil && !isReply(err, ""):
 			return nil, nil, err
+		case err != nil || pttlErr != nil:
+			c.refusal = cmp.Or(err, pttlErr)
 		case dump == nil:
 			gone = append(gone, p.gate)
 		default:
