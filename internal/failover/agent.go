@@ -2,6 +2,7 @@ package failover
 
 import (
 	"context"
+	"maps"
 	"reflect"
 	"sync"
 	"time"
@@ -11,6 +12,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/pool"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 	"github.com/cacheproxy/cacheproxy/internal/stats"
 )
@@ -18,7 +20,7 @@ import (
 const (
 	// handOverTimeout is how long a stopping proxy waits for the leader to take its keys.
 	handOverTimeout = 3 * time.Second
-	// defaultTimeout is for a server that is not in the table in force.
+	// defaultTimeout is for a server that no table lists.
 	defaultTimeout = time.Second
 )
 
@@ -61,21 +63,43 @@ func (a *Agent) Breaker(target pool.Target) pool.Breaker {
 	return a.monitor(target)
 }
 
+// monitor returns a server's monitor, and starts it unless it is running.
 func (a *Agent) monitor(target pool.Target) *monitor {
-	if m := a.monitors[target]; m != nil {
-		return m
+	m := a.monitors[target]
+	if m == nil {
+		m = &monitor{
+			target: target, tracker: a.tracker, changed: a.news.raise, failures: newSignal(), plans: newSignal(),
+			log: a.log.With(zap.String("pool", target.Pool), zap.String("server", target.Server)),
+		}
+		m.timeout.Store(int64(defaultTimeout))
+		a.monitors[target] = m
 	}
-	ctx, stop := context.WithCancel(a.monitoring)
-	m := &monitor{
-		target: target, tracker: a.tracker, changed: a.news.raise, stop: stop, failures: newSignal(), plans: newSignal(),
-		log: a.log.With(zap.String("pool", target.Pool), zap.String("server", target.Server)),
-	}
-	m.timeout.Store(int64(defaultTimeout))
-	a.monitors[target] = m
-	if ctx.Err() == nil {
+	if m.stop == nil && a.monitoring.Err() == nil {
+		var ctx context.Context
+		ctx, m.stop = context.WithCancel(a.monitoring)
 		a.running.Go(func() { m.run(ctx) })
 	}
 	return m
+}
+
+// serversOf gives the timeout of each server that the event loops may use.
+func serversOf(view *plan.View) map[pool.Target]time.Duration {
+	tables := []*routing.Table{view.Table}
+	if view.Change != nil {
+		tables = []*routing.Table{view.Change.Old, view.Change.New, view.Table} // the one in force prevails
+	}
+	timeouts := map[pool.Target]time.Duration{}
+	for _, table := range tables {
+		for _, p := range table.Pools {
+			for index, server := range p.Servers {
+				timeouts[pool.TargetOf(p, index)] = p.Timeout
+				for _, replica := range server.Replicas {
+					timeouts[pool.ReplicaOf(p, index, replica.Address)] = p.Timeout
+				}
+			}
+		}
+	}
+	return timeouts
 }
 
 // Follow hears of each plan just after the data path.
@@ -85,13 +109,13 @@ func (a *Agent) Follow(view *plan.View, drained <-chan struct{}) {
 	for _, target := range Watched(view) {
 		watched[target] = true
 	}
+	inUse := serversOf(view)
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	for _, p := range view.Table.Pools {
-		for index := range p.Servers {
-			a.monitor(pool.TargetOf(p, index)).timeout.Store(int64(p.Timeout))
-		}
+	for target, timeout := range inUse {
+		a.monitor(target).timeout.Store(int64(timeout))
 	}
+	maps.DeleteFunc(a.monitors, func(_ pool.Target, m *monitor) bool { return m.stop == nil })
 	for target, m := range a.monitors {
 		if m.watched.Store(watched[target]); watched[target] {
 			m.plans.raise()
@@ -179,26 +203,20 @@ func (a *Agent) verdictOn(target pool.Target) Verdict {
 	return Unsure
 }
 
-// settle starts any cleaning, and forgets the servers that are no longer in use.
+// settle starts any cleaning, and stops the monitors of servers that are no longer
+// in use. Only Follow may forget those: a loop that already has the next plan may
+// hold one.
 func (a *Agent) settle(view *plan.View) {
-	inUse := map[pool.Target]bool{}
-	for _, p := range view.Table.Pools {
-		for index := range p.Servers {
-			inUse[pool.TargetOf(p, index)] = true
-			for _, replica := range p.Servers[index].Replicas {
-				inUse[pool.ReplicaOf(p, index, replica.Address)] = true
-			}
-		}
-	}
+	inUse := serversOf(view)
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	for target, m := range a.monitors {
-		switch {
-		case view.Plan.Outage(target.Pool, target.Server) != nil && inUse[target]:
+		switch _, used := inUse[target]; {
+		case used && view.Plan.Outage(target.Pool, target.Server) != nil:
 			m.plans.raise()
-		case !inUse[target] && a.view == view && view.Plan.Reshard == nil:
+		case !used && a.view == view && m.stop != nil:
 			m.stop()
-			delete(a.monitors, target)
+			m.stop = nil
 		}
 	}
 }

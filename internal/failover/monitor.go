@@ -2,6 +2,7 @@ package failover
 
 import (
 	"context"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -19,7 +20,9 @@ type monitor struct {
 	tracker *Tracker
 	log     *zap.Logger
 	changed func() // tells the agent that its report may be out of date
-	stop    context.CancelFunc
+
+	stop    context.CancelFunc // nil while stopped; under the agent's lock
+	running sync.Mutex         // keeps a run from overlapping the one that was stopped
 
 	failures signal // a request failed
 	plans    signal // the plan changed or drained
@@ -49,6 +52,9 @@ func (m *monitor) Failed() { m.failures.raise() }
 func (m *monitor) Open() bool { return Verdict(m.verdict.Load()) == Down }
 
 func (m *monitor) run(ctx context.Context) {
+	m.running.Lock()
+	defer m.running.Unlock()
+	defer m.plans.raise() // in case this run took a signal meant for the next
 	server := &client{target: m.target}
 	defer server.close()
 	defer m.verdict.Store(uint32(Unsure))
