@@ -83,22 +83,14 @@ func newRedisDialect(ttl time.Duration) *redisDialect {
 
 func decimal(n int64) []byte { return strconv.AppendInt(nil, n, 10) }
 
-func appendCommand(dst []byte, name string, args ...[]byte) []byte {
-	dst = redcon.AppendBulkString(redcon.AppendArray(dst, 1+len(args)), name)
-	for _, arg := range args {
-		dst = redcon.AppendBulk(dst, arg)
-	}
-	return dst
-}
-
-func (d *redisDialect) command(name string, args ...[]byte) request {
-	d.wire = appendCommand(d.wire[:0], name, args...)
+func (d *redisDialect) command(words ...[]byte) request {
+	d.wire = resp.AppendCommand(d.wire[:0], words...)
 	return request{d.wire, protocol.Single}
 }
 
 // script builds a request that may be large, so it keeps no buffer.
 func script(name, source string, key []byte, args ...[]byte) request {
-	return request{appendCommand(nil, name, append([][]byte{[]byte(source), []byte("1"), key}, args...)...), protocol.Single}
+	return request{resp.AppendCommand(nil, append([][]byte{[]byte(name), []byte(source), []byte("1"), key}, args...)...), protocol.Single}
 }
 
 func (d *redisDialect) placeholder(t token) []byte {
@@ -126,7 +118,9 @@ func (*redisDialect) question(dst []byte, op *stage.Op) []byte {
 	return append(append(dst[:start], '#'), digest[:]...)
 }
 
-func (d *redisDialect) lookUp(at entry) request { return d.command("HGET", at.name, at.question) }
+func (d *redisDialect) lookUp(at entry) request {
+	return d.command([]byte("HGET"), at.name, at.question)
+}
 
 func (d *redisDialect) claim(at entry) (request, token) {
 	d.claims++
@@ -160,7 +154,7 @@ func (d *redisDialect) swap(at entry, placeholder token, record []byte) request 
 	return script("EVAL", swapScript, at.name, args...)
 }
 
-func (d *redisDialect) clear(name []byte) request { return d.command("DEL", name) }
+func (d *redisDialect) clear(name []byte) request { return d.command([]byte("DEL"), name) }
 
 func (d *redisDialect) heartbeat() []byte { return d.codec.Heartbeat() }
 
@@ -169,7 +163,7 @@ func (d *redisDialect) lifeQuery(op *stage.Op) []byte {
 	case "hget", "hmget", "hexists", "hstrlen", "hgetall", "hkeys", "hvals", "hlen": // any arguments are fields
 		return script("EVAL_RO", hashLifeScript, op.Keys[0], op.Args[2:]...).wire
 	}
-	return d.command("PTTL", op.Keys[0]).wire
+	return d.command([]byte("PTTL"), op.Keys[0]).wire
 }
 
 func (*redisDialect) life(reply []byte) time.Duration {

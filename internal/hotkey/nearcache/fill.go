@@ -5,12 +5,11 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/tidwall/redcon"
-
 	"github.com/cacheproxy/cacheproxy/internal/hotkey/stampede"
 	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
+	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
@@ -85,7 +84,7 @@ func lifetimeRequest(op *stage.Op) []byte {
 	if op.Pool.Protocol == protocol.Memcached {
 		return memcache.AppendMetaLine(nil, "mg", op.Keys[0], " t c")
 	}
-	return redcon.AppendBulk([]byte("*2\r\n$4\r\nPTTL\r\n"), op.Keys[0])
+	return resp.AppendCommand(nil, []byte("PTTL"), op.Keys[0])
 }
 
 // parseLifetime returns how long a key is sure to stay as it is unless written,

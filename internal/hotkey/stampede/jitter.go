@@ -7,18 +7,14 @@ import (
 	"strings"
 	"time"
 
-	"github.com/tidwall/redcon"
-
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
+	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
-const (
-	// maxRelativeExptime is the most seconds that memcached does not read as a date.
-	maxRelativeExptime = 30 * 24 * 60 * 60
-	// maxRedisTime keeps clear of overflow, which is for the server to refuse.
-	maxRedisTime = 1 << 50
-)
+// maxRedisTime keeps clear of overflow, which is for the server to refuse.
+const maxRedisTime = 1 << 50
 
 func storesTTL(command *protocol.Command) bool {
 	switch command.Name {
@@ -55,7 +51,7 @@ func randomCut(ttl, floor int64, share float64) int64 {
 func shortenMemcached(op *stage.Op, share float64, now time.Time) []byte {
 	exptime, err := strconv.ParseInt(string(op.Args[3]), 10, 32)
 	ttl := exptime
-	if exptime > maxRelativeExptime {
+	if exptime > memcache.MaxRelativeExptime {
 		ttl -= now.Unix() + 1
 	}
 	cut := randomCut(ttl, 2, share)
@@ -108,7 +104,7 @@ func shortenRedis(op *stage.Op, share float64, now time.Time) []byte {
 	}
 	args := slices.Clone(op.Args)
 	args[word], args[number] = []byte(form.inMillis), strconv.AppendInt(nil, millis-cut, 10)
-	return respCommand(args...)
+	return resp.AppendCommand(nil, args...)
 }
 
 // findTimeOption returns the position of a command's one expiry option. That is
@@ -134,12 +130,4 @@ func findTimeOption(op *stage.Op) (form timeForm, position int) {
 		}
 	}
 	return form, position
-}
-
-func respCommand[Word string | []byte](words ...Word) []byte {
-	wire := redcon.AppendArray(nil, len(words))
-	for _, word := range words {
-		wire = redcon.AppendBulk(wire, []byte(word))
-	}
-	return wire
 }

@@ -10,6 +10,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
@@ -64,7 +65,7 @@ func (r record) take(length time.Duration, then func(standing, stamp)) {
 		// One second for rounding up, and one because the clock may be about to tick.
 		request = fmt.Appendf(nil, "add %s %d %d 0\r\n\r\n", r.name, ends, int64(life/time.Second)+2)
 	} else {
-		request = respCommand("SET", r.name, fmt.Sprint(ends), "NX", "PX", fmt.Sprint(life.Milliseconds()))
+		request = resp.AppendCommand(nil, "SET", r.name, fmt.Sprint(ends), "NX", "PX", fmt.Sprint(life.Milliseconds()))
 	}
 	r.send(request, func(result stage.Result) {
 		switch string(result.Reply) {
@@ -79,7 +80,7 @@ func (r record) take(length time.Duration, then func(standing, stamp)) {
 }
 
 func (r record) inspect(then func(standing, stamp)) {
-	request, shape, beforeStamp := respCommand("GET", r.name), protocol.Single, "\n"
+	request, shape, beforeStamp := resp.AppendCommand(nil, "GET", r.name), protocol.Single, "\n"
 	if r.memcached {
 		request, shape, beforeStamp = fmt.Appendf(nil, "mg %s f\r\n", r.name), protocol.Meta, "HD f"
 	}
@@ -102,7 +103,7 @@ func (r record) remove() {
 	if r.memcached {
 		r.send(fmt.Appendf(nil, "delete %s\r\n", r.name), ignore)
 	} else {
-		r.send(respCommand("DEL", r.name), ignore)
+		r.send(resp.AppendCommand(nil, "DEL", r.name), ignore)
 	}
 }
 
