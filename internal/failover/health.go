@@ -46,8 +46,8 @@ type Health struct {
 	probation        time.Duration
 }
 
-// ProbeTimeout is how long a probe may take in a pool with the given timeout.
-func ProbeTimeout(requestTimeout time.Duration) time.Duration {
+// probeTimeout is how long a probe may take in a pool with the given timeout.
+func probeTimeout(requestTimeout time.Duration) time.Duration {
 	return max(requestTimeout, minProbeTimeout)
 }
 

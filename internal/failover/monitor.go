@@ -95,7 +95,7 @@ func (m *monitor) run(ctx context.Context) {
 
 func (m *monitor) probe(ctx context.Context, server *client, health *Health) {
 	before := health.Verdict()
-	timeout, began := ProbeTimeout(time.Duration(m.timeout.Load())), time.Now()
+	timeout, began := probeTimeout(time.Duration(m.timeout.Load())), time.Now()
 	reused := server.conn != nil
 	err := server.do(ctx, timeout, dialect.ping)
 	if left := timeout - time.Since(began); err != nil && reused && left > 0 { // perhaps an idle close
