@@ -1,14 +1,12 @@
 package reshard
 
 import (
-	"bufio"
 	"context"
-	"io"
 	"strconv"
 	"strings"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
-	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
 // keyCounts has how to ask a server for its number of keys, and how the line
@@ -24,7 +22,7 @@ func (w *sweeper) estimate(ctx context.Context, jobs []*Job) {
 	var total int64
 	for _, job := range jobs {
 		if job.Task == Copy || job.Task == Migrate || job.Task == Purge {
-			keys, known := countKeys(ctx, move.Place(job.Place))
+			keys, known := countKeys(ctx, job.Place)
 			if !known {
 				return
 			}
@@ -36,27 +34,17 @@ func (w *sweeper) estimate(ctx context.Context, jobs []*Job) {
 	w.sweep.report.Expected = total
 }
 
-func countKeys(ctx context.Context, place move.Place) (keys int64, known bool) {
-	ctx, cancel := context.WithTimeout(ctx, pingTimeout)
-	defer cancel()
-	conn, err := move.Dial(ctx, place)
-	if err != nil {
+func countKeys(ctx context.Context, place routing.Place) (keys int64, known bool) {
+	count := keyCounts[place.Pool.Protocol]
+	var digits string
+	var found bool
+	err := ask(ctx, place, count.request, func(line string) bool {
+		digits, found = strings.CutPrefix(line, count.prefix)
+		return !found && strings.HasPrefix(line, "STAT ")
+	})
+	if err != nil || !found {
 		return 0, false
 	}
-	defer conn.Close()
-	defer conn.Watch(ctx)()
-	ask := keyCounts[place.Pool.Protocol]
-	if _, err := io.WriteString(conn, ask.request); err != nil {
-		return 0, false
-	}
-	for lines := bufio.NewScanner(conn); lines.Scan(); {
-		if digits, found := strings.CutPrefix(lines.Text(), ask.prefix); found {
-			keys, err := strconv.ParseInt(digits, 10, 64)
-			return keys, err == nil
-		}
-		if !strings.HasPrefix(lines.Text(), "STAT ") {
-			break
-		}
-	}
-	return 0, false
+	keys, err = strconv.ParseInt(digits, 10, 64)
+	return keys, err == nil
 }

@@ -3,7 +3,6 @@ package reshard
 import (
 	"testing"
 
-	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/testbed"
 )
@@ -21,7 +20,7 @@ func TestCountsAServersKeys(t *testing.T) {
 	}
 	for pool, want := range map[string]int64{"redis": 2, "memcached": 1, "refusing": 0} {
 		testbed.Eventually(t, "the count of "+pool, func() bool {
-			keys, known := countKeys(t.Context(), move.Place{Pool: table.Pool(pool)})
+			keys, known := countKeys(t.Context(), routing.Place{Pool: table.Pool(pool)})
 			return keys == want && known == (want > 0)
 		})
 	}

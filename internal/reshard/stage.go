@@ -27,7 +27,7 @@ func (m Movers) Bind(env stage.Env, view *plan.View, pool *routing.Pool, next st
 	if !readsSources || len(r.Abandoning) == 0 {
 		return moving
 	}
-	return &hold{Handler: moving, change: change, only: nodesAt(change, r.Abandoning), rest: moving}
+	return &sourceHold{Stage: moving, change: change, sources: nodesAt(change, r.Abandoning)}
 }
 
 func nodesAt(change *routing.Change, addresses []string) map[*routing.Node]bool {
@@ -44,20 +44,28 @@ func nodesAt(change *routing.Change, addresses []string) map[*routing.Node]bool 
 type hold struct {
 	stage.Handler
 	change *routing.Change
-	// If rest is set, it gets the keys of all sources but only.
-	only map[*routing.Node]bool
-	rest stage.Stage
 }
 
 func (h *hold) Screen(access *stage.Access) stage.Verdict {
-	from, _, moves := h.change.Path(access.Home.Name, access.Key)
-	switch {
-	case moves && (h.rest == nil || h.only[h.change.Node(from)]):
+	if _, _, moves := h.change.Path(access.Home.Name, access.Key); moves {
 		return stage.Hold
-	case h.rest != nil:
-		return h.rest.Screen(access)
 	}
 	return stage.Pass
+}
+
+// sourceHold is a hold for the keys that leave some sources. It leaves all other
+// keys to the mover's stage.
+type sourceHold struct {
+	stage.Stage
+	change  *routing.Change
+	sources map[*routing.Node]bool
+}
+
+func (h *sourceHold) Screen(access *stage.Access) stage.Verdict {
+	if from, _, moves := h.change.Path(access.Home.Name, access.Key); moves && h.sources[h.change.Node(from)] {
+		return stage.Hold
+	}
+	return h.Stage.Screen(access)
 }
 
 // moves is one loop's move.Map under one plan.
@@ -104,7 +112,7 @@ func (m *moves) Path(home *routing.Pool, key []byte) (move.Path, bool) {
 	if m.switched && from.Address() != source.Address {
 		from = source.New
 	}
-	return move.Path{From: move.Place(from), To: move.Place(to)}, !m.abandoned[source]
+	return move.Path{From: from, To: to}, !m.abandoned[source]
 }
 
-func (m *moves) Server(place move.Place) stage.Server { return m.servers[place.Pool][place.Server] }
+func (m *moves) Server(place routing.Place) stage.Server { return m.servers[place.Pool][place.Server] }

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"strings"
 	"sync"
 	"time"
 
@@ -26,7 +27,7 @@ const (
 	// maxBatchFailures in a row have a pass leave a destination for the next.
 	maxBatchFailures = 3
 	retryPause       = 250 * time.Millisecond
-	pingTimeout      = 2 * time.Second
+	askTimeout       = 2 * time.Second
 	reportInterval   = time.Second
 )
 
@@ -137,7 +138,7 @@ func (w *sweeper) pass(ctx context.Context, job *Job) (pass Pass) {
 	for ctx.Err() == nil && !w.attached() {
 		pause(ctx)
 	}
-	if err := ping(ctx, job); err != nil {
+	if err := ping(ctx, job.Place); err != nil {
 		return Pass{ScanErr: err}
 	}
 	mover := w.agent.movers[job.Node.Protocol]
@@ -145,12 +146,12 @@ func (w *sweeper) pass(ctx context.Context, job *Job) (pass Pass) {
 		pass.WorkErr = w.probe(ctx, job, prober)
 	}
 	if tidier, ok := mover.(move.Tidier); ok && job.Task == Tidy {
-		pass.ScanErr = tidier.Tidy(ctx, move.Place(job.Place))
+		pass.ScanErr = tidier.Tidy(ctx, job.Place)
 	}
 	if job.Task == Probe || job.Task == Tidy {
 		return pass
 	}
-	source, err := mover.Open(ctx, move.Place(job.Place))
+	source, err := mover.Open(ctx, job.Place)
 	if err != nil {
 		return Pass{ScanErr: err}
 	}
@@ -182,27 +183,34 @@ func (w *sweeper) pass(ctx context.Context, job *Job) (pass Pass) {
 
 // ping finds a hung server much sooner than a mover does, which has to allow for
 // slow commands.
-func ping(ctx context.Context, job *Job) error {
-	ctx, cancel := context.WithTimeout(ctx, pingTimeout)
+func ping(ctx context.Context, place routing.Place) error {
+	return ask(ctx, place, pings[place.Pool.Protocol], func(string) bool { return false })
+}
+
+// ask sends a quick request on a connection of its own, and passes the reply's
+// lines to hear for as long as that wants more.
+func ask(ctx context.Context, place routing.Place, request string, hear func(line string) (more bool)) error {
+	ctx, cancel := context.WithTimeout(ctx, askTimeout)
 	defer cancel()
-	conn, err := move.Dial(ctx, move.Place(job.Place))
+	conn, err := move.Dial(ctx, place)
 	if err != nil {
 		return err
 	}
 	defer conn.Close()
 	defer conn.Watch(ctx)()
-	if _, err = io.WriteString(conn, pings[job.Node.Protocol]); err == nil {
-		_, err = bufio.NewReader(conn).ReadSlice('\n')
+	_, err = io.WriteString(conn, request)
+	for lines := bufio.NewReader(conn); err == nil; {
+		var line []byte
+		if line, err = lines.ReadSlice('\n'); err == nil && !hear(strings.TrimSpace(string(line))) {
+			return nil
+		}
 	}
-	if err != nil {
-		return fmt.Errorf("no answer: %w", cmp.Or(ctx.Err(), err))
-	}
-	return nil
+	return fmt.Errorf("no answer: %w", cmp.Or(ctx.Err(), err))
 }
 
 func (w *sweeper) probe(ctx context.Context, job *Job, prober move.Prober) error {
 	for _, to := range w.sweep.change.Destinations(job.Node) {
-		if err := prober.Probe(ctx, move.Path{From: move.Place(job.Place), To: move.Place(to)}); err != nil {
+		if err := prober.Probe(ctx, move.Path{From: job.Place, To: to}); err != nil {
 			return err
 		}
 	}
@@ -250,7 +258,7 @@ func (w *sweeper) carryOut(ctx context.Context, job *Job, source move.Source, ba
 		}
 		return err
 	}
-	moved, err := source.Move(fenced, move.Place(batch.To), batch.Keys)
+	moved, err := source.Move(fenced, batch.To, batch.Keys)
 	w.count(job, 0, moved, 0)
 	if err != nil {
 		return fmt.Errorf("to %s: %w", batch.To, err)

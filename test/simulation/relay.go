@@ -7,7 +7,6 @@ import (
 	"slices"
 	"testing"
 
-	moving "github.com/cacheproxy/cacheproxy/internal/reshard/move"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/testbed"
 )
@@ -64,11 +63,11 @@ func (c *cluster) relay(client net.Conn, s *server) {
 }
 
 // relayed returns a place as an errand must reach it.
-func (c *cluster) relayed(place routing.Place) moving.Place {
+func (c *cluster) relayed(place routing.Place) routing.Place {
 	pool := *place.Pool
 	pool.Servers = slices.Clone(pool.Servers)
 	pool.Servers[place.Server].Address = c.serverAt(place.Address()).relay
-	return moving.Place{Pool: &pool, Server: place.Server}
+	return routing.Place{Pool: &pool, Server: place.Server}
 }
 
 func (c *cluster) startErrand(work func(context.Context) error) *errand {

@@ -169,7 +169,7 @@ func (p *proxy) beginTask(view *plan.View) {
 	case t.Task == reshard.Tidy:
 		if bytes.HasPrefix(server.do("mg "+t.key+" s\r\n", protocol.Meta), []byte("HD s0")) {
 			w.logf("the sweep of %s tidies %s", p.id, server.name)
-			must(0, mover.(moving.Tidier).Tidy(context.Background(), moving.Place(t.Place)))
+			must(0, mover.(moving.Tidier).Tidy(context.Background(), t.Place))
 		}
 	case t.Task == reshard.Probe, len(sorted) == 0, !w.stores(server, t.key):
 	case sorted[0].Delete:

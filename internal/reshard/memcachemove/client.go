@@ -9,6 +9,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
 // batchSize is how many keys share a round trip. Their requests, or else their
@@ -18,12 +19,12 @@ const batchSize = 128
 // client pipelines meta commands on a blocking connection. Its errors name the
 // server, and a failed send shows at the next read.
 type client struct {
-	place move.Place
+	place routing.Place
 	in    *bufio.Reader
 	out   *bufio.Writer
 }
 
-func newClient(place move.Place, conn move.Conn) client {
+func newClient(place routing.Place, conn move.Conn) client {
 	const bufferSize = 32 << 10
 	return client{place, bufio.NewReaderSize(conn, bufferSize), bufio.NewWriterSize(conn, bufferSize)}
 }
@@ -33,10 +34,10 @@ func (c client) send(wire []byte) { _, _ = c.out.Write(wire) }
 // line is valid until the next read.
 func (c client) line() ([]byte, error) {
 	if err := c.out.Flush(); err != nil {
-		return nil, c.place.Blame(err)
+		return nil, move.Blame(c.place, err)
 	}
 	line, err := c.in.ReadSlice('\n')
-	return line, c.place.Blame(err)
+	return line, move.Blame(c.place, err)
 }
 
 func (c client) status() (status, error) {
@@ -45,7 +46,7 @@ func (c client) status() (status, error) {
 		return status{}, err
 	}
 	s, err := parseStatus(line)
-	return s, c.place.Blame(err)
+	return s, move.Blame(c.place, err)
 }
 
 // statuses reads that many replies.
@@ -77,12 +78,12 @@ func (c client) item() (memcache.MetaItem, error) {
 		head := len(reply)
 		reply = slices.Concat(reply, make([]byte, int(size)+len(crlf)))
 		if _, err := io.ReadFull(c.in, reply[head:]); err != nil {
-			return memcache.MetaItem{}, c.place.Blame(err)
+			return memcache.MetaItem{}, move.Blame(c.place, err)
 		}
 	}
 	item, ok := memcache.ParseMetaItem(reply)
 	if !ok {
-		return item, c.place.Blame(unexpected(reply))
+		return item, move.Blame(c.place, unexpected(reply))
 	}
 	return item, nil
 }

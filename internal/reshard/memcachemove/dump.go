@@ -16,6 +16,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
 const (
@@ -35,7 +36,7 @@ var errBusy = errors.New("its LRU crawler is busy")
 // The list goes through a temporary file. A crawler that waits for a slow reader
 // holds a lock on some items, so reading it at the pace of a sweep would stall
 // the server's clients, and the sweep's own requests.
-func scan(ctx context.Context, place move.Place, maxSize int, visit func(keys [][]byte) error) error {
+func scan(ctx context.Context, place routing.Place, maxSize int, visit func(keys [][]byte) error) error {
 	spool, err := os.CreateTemp("", "cacheproxy-keys-")
 	if err != nil {
 		return fmt.Errorf("a memcached reshard needs a writable TMPDIR: %w", err)
@@ -67,7 +68,7 @@ func scan(ctx context.Context, place move.Place, maxSize int, visit func(keys []
 
 // dump writes one key a line, in base64. It has a connection of its own,
 // which the server hands to its crawler.
-func dump(ctx context.Context, place move.Place, maxSize int, spool io.Writer) error {
+func dump(ctx context.Context, place routing.Place, maxSize int, spool io.Writer) error {
 	conn, err := move.Dial(ctx, place)
 	if err != nil {
 		return err
@@ -85,11 +86,11 @@ func dump(ctx context.Context, place move.Place, maxSize int, spool io.Writer) e
 		case string(line) == "END\r\n":
 			return out.Flush()
 		case bytes.HasPrefix(line, []byte("BUSY")), bytes.HasPrefix(line, []byte("ERROR locked")):
-			return place.Blame(errBusy)
+			return move.Blame(place, errBusy)
 		}
 		key, size, ok := parseDumpLine(line)
 		if !ok {
-			return place.Blame(fmt.Errorf("cannot list its keys with lru_crawler metadump: %w", unexpected(line)))
+			return move.Blame(place, fmt.Errorf("cannot list its keys with lru_crawler metadump: %w", unexpected(line)))
 		}
 		if size-len(key) <= maxSize && memcache.IsNameable(key) && !protocol.IsReserved(key) {
 			if _, err := out.Write(append(base64.StdEncoding.AppendEncode(nil, key), '\n')); err != nil {

@@ -7,6 +7,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
@@ -38,7 +39,7 @@ type check struct {
 	next  stage.Handler
 	op    *stage.Op
 	done  stage.Done
-	place move.Place
+	place routing.Place
 	owner stage.Server
 }
 
@@ -49,7 +50,7 @@ func (c *check) advance(result stage.Result) {
 	}
 	switch {
 	case err != nil:
-		message := fmt.Sprintf("the request was not sent: %v", c.place.Blame(err))
+		message := fmt.Sprintf("the request was not sent: %v", move.Blame(c.place, err))
 		c.done(stage.Result{Err: &pool.Error{Failure: pool.Unavailable, Message: message}})
 	case found.isPlaceholder():
 		c.owner.Send(c.op.Client, releaseRequest(c.op.Keys[0], found.cas), protocol.Meta, c.advance)

@@ -10,6 +10,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
@@ -25,8 +26,8 @@ const markBits = 0x7fff << 48
 var crlf = []byte("\r\n")
 
 // markOf differs by server, so that a token is also useless in a later reshard.
-func markOf(place move.Place) mark {
-	return mark(xxhash.Sum64String(place.Pool.Name+" "+place.Name())&markBits | 1<<62)
+func markOf(place routing.Place) mark {
+	return mark(xxhash.Sum64String(place.Pool.Name+" "+move.Name(place))&markBits | 1<<62)
 }
 
 func showsToken(command *protocol.Command) bool {
@@ -78,7 +79,7 @@ func (m mark) apply(reply []byte) []byte {
 		case code == "VA" && len(words) > 1:
 			size = words[1]
 			fallthrough
-		case code == done:
+		case code == succeeded:
 			for i, word := range words {
 				if token, ok := bytes.CutPrefix(word, []byte("c")); ok {
 					words[i] = m.appendToken([]byte("c"), token)

@@ -51,9 +51,6 @@ const (
 // reshard that was abandoned.
 const placeholderTTL = 60
 
-// maxRelativeTTL is the most seconds that memcached does not take for a date.
-const maxRelativeTTL = 30 * 24 * 60 * 60
-
 // The requests below each draw one reply of the shape protocol.Meta. With the flag
 // u a read is no use of the item, so a sweep leaves the order of eviction alone.
 
@@ -83,7 +80,7 @@ func swapRequest(key []byte, token uint64, item memcache.MetaItem) []byte {
 		return releaseRequest(key, token)
 	}
 	exptime := max(item.TTL, 0)
-	if exptime > maxRelativeTTL {
+	if exptime > memcache.MaxRelativeExptime {
 		exptime = min(time.Now().Unix()+exptime, math.MaxInt32)
 	}
 	wire := metaLine("ms", key, fmt.Sprintf(" %d C%d F%d T%d", len(item.Value), token, item.Flags, exptime))

@@ -74,7 +74,7 @@ func TestItemsArriveWhole(t *testing.T) {
 	}{
 		{"forever", "v", 0, -1},
 		{"empty", "", 1<<32 - 1, 1000},
-		{"month", "END\r\n", 1, maxRelativeTTL},
+		{"month", "END\r\n", 1, memcache.MaxRelativeExptime},
 		{"year", "v", 2, year},
 		{"a%20+/é\x01\t\r\xff", "\x00", 3, -1},
 		{strings.Repeat("%", 250), strings.Repeat("v", 1_000_000), 4, -1},

@@ -8,6 +8,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
@@ -70,7 +71,7 @@ type write struct {
 	*mirror
 	op     *stage.Op
 	done   stage.Done
-	to     move.Place
+	to     routing.Place
 	copy   stage.Server
 	result stage.Result
 
@@ -109,7 +110,7 @@ func (w *write) heardClaim(result stage.Result) {
 	switch {
 	case result.Err != nil:
 		w.heardDelete(result)
-	case err != nil || claim.code != done || claim.cas == 0: // such as a server with no room
+	case err != nil || claim.code != succeeded || claim.cas == 0: // such as a server with no room
 		w.send(deleteRequest(w.key()), w.heardDelete)
 	default:
 		w.token, w.connection = claim.cas, w.copy.Connection()
@@ -130,7 +131,7 @@ func (w *write) heardDelete(result stage.Result) {
 }
 
 func (w *write) fail(kind pool.Failure, what string) {
-	message := fmt.Sprintf("the key is moving to server %q, which %s", w.to.Name(), what)
+	message := fmt.Sprintf("the key is moving to server %q, which %s", move.Name(w.to), what)
 	w.done(stage.Result{Err: &pool.Error{Failure: kind, Message: message}})
 }
 

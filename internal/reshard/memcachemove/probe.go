@@ -25,7 +25,7 @@ func (mover) Probe(ctx context.Context, path move.Path) error {
 		return err
 	}, path.From, path.To)
 	if obstacle != nil {
-		return fmt.Errorf("%w from %q to %q: %w", move.ErrImpossible, path.From.Name(), path.To.Name(), obstacle)
+		return fmt.Errorf("%w from %q to %q: %w", move.ErrImpossible, move.Name(path.From), move.Name(path.To), obstacle)
 	}
 	return err
 }
@@ -36,7 +36,7 @@ func checkSettings(c client) (obstacle, err error) {
 		line, err := c.line()
 		switch string(line) {
 		case "STAT lru_crawler no\r\n", "STAT dump_enabled no\r\n":
-			return c.place.Blame(errors.New("it does not list its keys, as when run with -X or -o no_lru_crawler")), nil
+			return move.Blame(c.place, errors.New("it does not list its keys, as when run with -X or -o no_lru_crawler")), nil
 		case "END\r\n":
 			return nil, nil
 		}
@@ -60,7 +60,7 @@ func tryPlaceholder(from, to client) (obstacle, err error) {
 	}
 	switch {
 	case claim.cas == 0:
-		obstacle = to.place.Blame(errNoCAS)
+		obstacle = move.Blame(to.place, errNoCAS)
 	case echo.code != miss:
 		obstacle = errors.New("they are the same server")
 	}

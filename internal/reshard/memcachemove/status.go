@@ -14,11 +14,11 @@ type status struct {
 }
 
 const (
-	done     = "HD"
-	miss     = "EN"
-	notAdded = "NS"
-	replaced = "EX"
-	vanished = "NF"
+	succeeded = "HD"
+	miss      = "EN"
+	notAdded  = "NS"
+	replaced  = "EX"
+	vanished  = "NF"
 )
 
 func parseStatus(reply []byte) (status, error) {
@@ -28,7 +28,7 @@ func parseStatus(reply []byte) (status, error) {
 	}
 	s := status{code: string(words[0])}
 	switch s.code {
-	case done, miss, notAdded, replaced, vanished:
+	case succeeded, miss, notAdded, replaced, vanished:
 	default:
 		return status{}, unexpected(reply)
 	}
@@ -50,7 +50,7 @@ func parseStatus(reply []byte) (status, error) {
 
 // isPlaceholder reads the reply to inspectRequest.
 func (s status) isPlaceholder() bool {
-	return s.code == done && s.bytes == 0 && (s.flags == byWriter || s.flags == bySweep)
+	return s.code == succeeded && s.bytes == 0 && (s.flags == byWriter || s.flags == bySweep)
 }
 
 // unexpected quotes only a reply's first line, which holds no value.

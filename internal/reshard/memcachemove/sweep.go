@@ -9,6 +9,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
 const (
@@ -22,15 +23,15 @@ var errNoCAS = errors.New("it gives no CAS tokens, as when run with -C")
 
 type source struct {
 	move.Links[client]
-	place move.Place
+	place routing.Place
 }
 
-func newSource(place move.Place) *source {
+func newSource(place routing.Place) *source {
 	return &source{Links: move.Links[client]{Wrap: newClient}, place: place}
 }
 
 // Open implements move.Mover.
-func (mover) Open(ctx context.Context, place move.Place) (move.Source, error) {
+func (mover) Open(ctx context.Context, place routing.Place) (move.Source, error) {
 	s := newSource(place)
 	if err := s.Use(ctx, func([]client) error { return nil }, place); err != nil {
 		return nil, err
@@ -63,7 +64,7 @@ func (s *source) inBatches(ctx context.Context, keys [][]byte, work func(client,
 }
 
 // Tidy implements move.Tidier.
-func (mover) Tidy(ctx context.Context, place move.Place) error {
+func (mover) Tidy(ctx context.Context, place routing.Place) error {
 	s := newSource(place)
 	defer s.Close()
 	return scan(ctx, place, maxPlaceholderSize, func(keys [][]byte) error {
@@ -91,21 +92,13 @@ func releasePlaceholders(c client, keys [][]byte) error {
 }
 
 // Move implements move.Source.
-func (s *source) Move(ctx context.Context, to move.Place, keys [][]byte) (int, error) {
+func (s *source) Move(ctx context.Context, to routing.Place, keys [][]byte) (int, error) {
 	var f filler
-	err := s.Use(ctx, func(clients []client) (err error) {
+	err := s.Use(ctx, func(clients []client) error {
 		f.from, f.to = clients[0], clients[1]
-		for batch := range slices.Chunk(keys, batchSize) {
-			for round := 0; len(batch) > 0; round++ {
-				if round == maxRounds {
-					return to.Blame(errors.New("it keeps evicting new items"))
-				}
-				if batch, err = f.fill(ctx, batch, round > 0); err != nil {
-					return err
-				}
-			}
-		}
-		return nil
+		return move.InRounds(to, keys, batchSize, maxRounds, func(batch [][]byte, again bool) ([][]byte, error) {
+			return f.fill(ctx, batch, again)
+		})
 	}, s.place, to)
 	return f.moved, err
 }
@@ -158,7 +151,7 @@ func (f *filler) fill(ctx context.Context, keys [][]byte, again bool) (lost [][]
 	for i, swap := range swaps {
 		switch {
 		case !present[i]:
-		case swap.code == done:
+		case swap.code == succeeded:
 			f.moved++
 		default:
 			lost = append(lost, held[i].key)
@@ -190,10 +183,10 @@ func (f *filler) claim(keys [][]byte, again bool) (held []placeholder, lost [][]
 	claims, err := f.to.statuses(len(tried))
 	for i, claim := range claims {
 		switch {
-		case claim.code != done:
+		case claim.code != succeeded:
 			lost = append(lost, tried[i])
 		case claim.cas == 0:
-			return nil, nil, f.to.place.Blame(errNoCAS)
+			return nil, nil, move.Blame(f.to.place, errNoCAS)
 		default:
 			held = append(held, placeholder{tried[i], claim.cas})
 		}

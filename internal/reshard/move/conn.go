@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/pool"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
 const (
@@ -16,15 +17,15 @@ const (
 	maxWrite = 1 << 20
 )
 
-// Name is the server's name in the routing document.
-func (p Place) Name() string { return p.Pool.Servers[p.Server].Name }
+// Name is a server's name in the routing document.
+func Name(place routing.Place) string { return place.Pool.Servers[place.Server].Name }
 
-// Blame names the server in an error, if there is one.
-func (p Place) Blame(err error) error {
+// Blame names a server in an error, if there is one.
+func Blame(place routing.Place, err error) error {
 	if err == nil {
 		return nil
 	}
-	return fmt.Errorf("server %q: %w", p.Name(), err)
+	return fmt.Errorf("server %q: %w", Name(place), err)
 }
 
 // Conn is a blocking connection that gives up on a silent server, however long
@@ -32,9 +33,9 @@ func (p Place) Blame(err error) error {
 type Conn struct{ net.Conn }
 
 // Dial connects to a place.
-func Dial(ctx context.Context, place Place) (Conn, error) {
+func Dial(ctx context.Context, place routing.Place) (Conn, error) {
 	conn, err := pool.Connect(ctx, pool.TargetOf(place.Pool, place.Server))
-	return Conn{conn}, place.Blame(err)
+	return Conn{conn}, Blame(place, err)
 }
 
 // Watch closes the connection if ctx ends before stop is called.
@@ -63,9 +64,9 @@ func (c Conn) Write(p []byte) (written int, err error) {
 // Links keeps a Source's connections, each wrapped in its protocol's client C.
 type Links[C any] struct {
 	// Wrap makes the client for a new connection.
-	Wrap func(Place, Conn) C
+	Wrap func(routing.Place, Conn) C
 
-	open map[Place]link[C]
+	open map[routing.Place]link[C]
 }
 
 type link[C any] struct {
@@ -75,12 +76,12 @@ type link[C any] struct {
 
 // Use runs work with a client for each place, dialing those that have none. After
 // an error replies may be left unread, so it starts afresh next time.
-func (l *Links[C]) Use(ctx context.Context, work func(clients []C) error, places ...Place) error {
+func (l *Links[C]) Use(ctx context.Context, work func(clients []C) error, places ...routing.Place) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
 	if l.open == nil {
-		l.open = map[Place]link[C]{}
+		l.open = map[routing.Place]link[C]{}
 	}
 	clients := make([]C, len(places))
 	for i, place := range places {

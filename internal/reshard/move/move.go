@@ -10,14 +10,8 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
-// A Place is a server of one table.
-type Place struct {
-	Pool   *routing.Pool
-	Server int // index in Pool.Servers
-}
-
 // A Path is the way that one key moves.
-type Path struct{ From, To Place }
+type Path struct{ From, To routing.Place }
 
 // A Map says which keys move. It allocates nothing, and leaves out Redis keys
 // whose old owner is abandoned, since those have nothing to move.
@@ -25,7 +19,7 @@ type Map interface {
 	// Path is for a key sent to the listener's pool home, of either table.
 	Path(home *routing.Pool, key []byte) (path Path, moves bool)
 	// Server returns this loop's connection to a place on any Path.
-	Server(place Place) stage.Server
+	Server(place routing.Place) stage.Server
 }
 
 // A Mover moves the keys of one protocol. Holding requests in plan.PhaseHold is
@@ -35,7 +29,7 @@ type Mover interface {
 	// phase, or nil for nothing.
 	Stage(env stage.Env, phase plan.Phase, moves Map, next stage.Handler) stage.Stage
 	// Open connects to a server for a sweep. It and the Source may block.
-	Open(ctx context.Context, place Place) (Source, error)
+	Open(ctx context.Context, place routing.Place) (Source, error)
 }
 
 // A Source is one server under a sweep, used by one goroutine.
@@ -46,7 +40,7 @@ type Source interface {
 	Scan(ctx context.Context, visit func(keys [][]byte) error) error
 	// Move brings keys to their new owner without overwriting anything newer, and
 	// returns how many it brought. After an error the sweep tries them again.
-	Move(ctx context.Context, to Place, keys [][]byte) (moved int, err error)
+	Move(ctx context.Context, to routing.Place, keys [][]byte) (moved int, err error)
 	// Delete removes keys from this server.
 	Delete(ctx context.Context, keys [][]byte) error
 	Close()
@@ -71,5 +65,5 @@ var ErrImpossible = errors.New("keys cannot move")
 // Tidy, begun in it, has succeeded on every destination.
 type Tidier interface {
 	// Tidy removes the placeholders from a server, and may block.
-	Tidy(ctx context.Context, place Place) error
+	Tidy(ctx context.Context, place routing.Place) error
 }

@@ -38,7 +38,7 @@ func New(t *testing.T, mover move.Mover, name protocol.Name, from, to string) *R
 	table := &routing.Pool{Name: "main", Protocol: name, Servers: []routing.Server{{Name: "old", Address: from}, {Name: "new", Address: to}}}
 	limits := protocol.Limits{MaxValueSize: math.MaxInt32, MaxRequestSize: math.MaxInt32, MaxArguments: math.MaxInt32}
 	r := &Rig{
-		Path: move.Path{From: move.Place{Pool: table}, To: move.Place{Pool: table, Server: 1}},
+		Path: move.Path{From: routing.Place{Pool: table}, To: routing.Place{Pool: table, Server: 1}},
 		t:    t, mover: mover, codec: resp.NewCodec(limits), conns: [2]*testbed.Conn{testbed.Dial(t, from), testbed.Dial(t, to)},
 	}
 	if name == protocol.Memcached {
@@ -175,7 +175,7 @@ func (p paths) Path(_ *routing.Pool, key []byte) (move.Path, bool) {
 	return p.request.rig.Path, !bytes.HasPrefix(key, []byte("stays"))
 }
 
-func (p paths) Server(place move.Place) stage.Server {
+func (p paths) Server(place routing.Place) stage.Server {
 	return link{request: p.request, server: place.Server}
 }
 
@@ -233,9 +233,9 @@ func (r *Rig) MoveOnCue(key string, cue func() bool) error {
 	}
 	ended := make(chan error)
 	go func() {
-		source, err := r.mover.Open(r.t.Context(), move.Place{Pool: &table})
+		source, err := r.mover.Open(r.t.Context(), routing.Place{Pool: &table})
 		if err == nil {
-			_, err = source.Move(r.t.Context(), move.Place{Pool: &table, Server: 1}, [][]byte{[]byte(key)})
+			_, err = source.Move(r.t.Context(), routing.Place{Pool: &table, Server: 1}, [][]byte{[]byte(key)})
 			source.Close()
 		}
 		ended <- err

@@ -11,7 +11,9 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
@@ -101,7 +103,7 @@ const (
 )
 
 // place is the server that the current step is for.
-func (t *transfer) place() move.Place {
+func (t *transfer) place() routing.Place {
 	if t.state == looking || t.state == dumping || t.state == removing {
 		return t.id.path.From
 	}
@@ -109,10 +111,7 @@ func (t *transfer) place() move.Place {
 }
 
 func (t *transfer) send(state transferState, name string, args ...[]byte) {
-	wire := redcon.AppendBulkString(redcon.AppendArray(nil, 1+len(args)), name)
-	for _, arg := range args {
-		wire = redcon.AppendBulk(wire, arg)
-	}
+	wire := resp.AppendCommand(nil, append([][]byte{[]byte(name)}, args...)...)
 	t.state = state
 	t.moves.Server(t.place()).Send(stage.Client{}, wire, protocol.Single, t.advance)
 }
@@ -132,13 +131,13 @@ func (t *transfer) advance(result stage.Result) {
 		t.fail("it is too large to move on access, and must wait for the sweep")
 		return
 	case result.Err != nil:
-		t.fail(fmt.Sprintf("server %q did not answer (%s)", t.place().Name(), result.Err.Failure))
+		t.fail(fmt.Sprintf("server %q did not answer (%s)", move.Name(t.place()), result.Err.Failure))
 		return
 	}
 	_, reply := redcon.ReadNextRESP(result.Reply) // already checked by the codec
 	switch {
 	case result.Failed:
-		t.fail(fmt.Sprintf("server %q said: %s", t.place().Name(), reply.Data))
+		t.fail(fmt.Sprintf("server %q said: %s", move.Name(t.place()), reply.Data))
 	case t.state == looking:
 		t.heardTTL(reply.Int())
 	case t.state == opening:
@@ -173,7 +172,7 @@ func (t *transfer) heardRestore(outcome int64) {
 	case t.attempts < maxAttempts:
 		t.look()
 	default:
-		t.fail(fmt.Sprintf("server %q keeps evicting new keys", t.place().Name()))
+		t.fail(fmt.Sprintf("server %q keeps evicting new keys", move.Name(t.place())))
 	}
 }
 

@@ -40,7 +40,7 @@ func (mover) Probe(ctx context.Context, path move.Path) error {
 	case strings.Contains(err.Error(), "payload version"):
 		err = errors.New("an older Redis cannot load the values of a newer one")
 	}
-	return fmt.Errorf("%w from %q to %q: %w", move.ErrImpossible, path.From.Name(), path.To.Name(), err)
+	return fmt.Errorf("%w from %q to %q: %w", move.ErrImpossible, move.Name(path.From), move.Name(path.To), err)
 }
 
 func isReply(err error, prefix string) bool {

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
-	"errors"
 	"fmt"
 	"slices"
 	"time"
@@ -13,6 +12,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
 // batchSize is how many keys share a round trip. Clients wait behind a batch.
@@ -21,11 +21,11 @@ const batchSize = 128
 // client is a connection whose errors name the server. A failed Send shows at the
 // next Flush.
 type client struct {
-	place move.Place
+	place routing.Place
 	conn  redis.Conn
 }
 
-func newClient(place move.Place, conn move.Conn) client {
+func newClient(place routing.Place, conn move.Conn) client {
 	return client{place, redis.NewConn(conn, 0, 0)}
 }
 
@@ -33,28 +33,28 @@ func (c client) send(name string, args ...any) { _ = c.conn.Send(name, args...) 
 
 func (c client) do(name string, args ...any) (any, error) {
 	reply, err := c.conn.Do(name, args...)
-	return reply, c.place.Blame(err)
+	return reply, move.Blame(c.place, err)
 }
 
 func (c client) receive() (any, error) {
 	if err := c.conn.Flush(); err != nil {
-		return nil, c.place.Blame(err)
+		return nil, move.Blame(c.place, err)
 	}
 	reply, err := c.conn.Receive()
-	return reply, c.place.Blame(err)
+	return reply, move.Blame(c.place, err)
 }
 
 type source struct {
 	move.Links[client]
-	place move.Place
+	place routing.Place
 }
 
-func newSource(place move.Place) *source {
+func newSource(place routing.Place) *source {
 	return &source{Links: move.Links[client]{Wrap: newClient}, place: place}
 }
 
 // Open implements move.Mover.
-func (mover) Open(ctx context.Context, place move.Place) (move.Source, error) {
+func (mover) Open(ctx context.Context, place routing.Place) (move.Source, error) {
 	s := newSource(place)
 	if _, err := s.do(ctx, "PING"); err != nil {
 		return nil, err
@@ -79,7 +79,7 @@ func (s *source) Scan(ctx context.Context, visit func(keys [][]byte) error) erro
 		}
 		var keys [][]byte
 		if _, err := redis.Scan(page, &cursor, &keys); err != nil {
-			return s.place.Blame(err)
+			return move.Blame(s.place, err)
 		}
 		if keys = slices.DeleteFunc(keys, protocol.IsReserved); len(keys) > 0 {
 			if err := visit(keys); err != nil {
@@ -104,21 +104,13 @@ func (s *source) Delete(ctx context.Context, keys [][]byte) error {
 
 // Move implements move.Source. A key that either server refuses does not keep
 // the others back.
-func (s *source) Move(ctx context.Context, to move.Place, keys [][]byte) (int, error) {
+func (s *source) Move(ctx context.Context, to routing.Place, keys [][]byte) (int, error) {
 	var c convoy
-	err := s.Use(ctx, func(clients []client) (err error) {
+	err := s.Use(ctx, func(clients []client) error {
 		c.from, c.to = clients[0], clients[1]
-		for batch := range slices.Chunk(keys, batchSize) {
-			for attempt := 0; len(batch) > 0; attempt++ {
-				if attempt == maxAttempts {
-					return to.Blame(errors.New("it keeps evicting new keys"))
-				}
-				if batch, err = c.bring(batch); err != nil {
-					return err
-				}
-			}
-		}
-		return nil
+		return move.InRounds(to, keys, batchSize, maxAttempts, func(batch [][]byte, _ bool) ([][]byte, error) {
+			return c.bring(batch)
+		})
 	}, s.place, to)
 	if err == nil && c.refusal != nil {
 		err = fmt.Errorf("%w: %w", move.ErrKeyRefused, c.refusal)
