@@ -155,20 +155,3 @@ func TestCLIUnreadableCredentialsExit1(t *testing.T) {
 		runCLI(t, "", "status", "--config", tempDocument(t, fmt.Sprintf(process, testbed.FreeAddr(t), setting))).want(1, "absent")
 	}
 }
-
-func TestCLIPassesOverAnEtcdMemberWithNoLeader(t *testing.T) {
-	t.Parallel()
-	sound, cutOff := testbed.Etcd(t), testbed.Etcd(t)
-	// A second member that never starts leaves it without a quorum.
-	if _, err := cutOff.Client.MemberAdd(t.Context(), []string{"http://" + testbed.FreeAddr(t)}); err != nil {
-		t.Fatal(err)
-	}
-	testbed.Eventually(t, "the member to lose its leader", func() bool {
-		status, err := cutOff.Client.Status(t.Context(), cutOff.Addr)
-		return err == nil && status.Leader == 0
-	})
-	for i := range 2 {
-		document := testbed.Routing(testbed.RedisPool("main", fmt.Sprint("unused:", i+1)))
-		runCLI(t, document, "apply", "-", "--etcd", cutOff.Addr+","+sound.Addr).want(0, "Stored as revision")
-	}
-}

@@ -33,7 +33,7 @@ func clientSettings(ctx context.Context, cfg config.Etcd) (settings clientv3.Con
 		Username:    cfg.Username,
 		DialTimeout: callTimeout(cfg),
 		Logger:      zap.NewNop(), // every failure comes back as an error
-		DialOptions: []grpc.DialOption{grpc.WithChainUnaryInterceptor(explainTimeout)},
+		DialOptions: []grpc.DialOption{grpc.WithChainUnaryInterceptor(explainTimeout, seekLeader)},
 	}
 	if cfg.PasswordFile != "" {
 		password, err := credentials.Secret{PasswordFile: cfg.PasswordFile}.Open()
@@ -64,12 +64,17 @@ func explainTimeout(ctx context.Context, method string, req, reply any, conn *gr
 	return err
 }
 
-// seekLeader has an etcd member with no leader refuse a call, which it would
-// otherwise sit on, and tries the next. etcd's client would repeat only reads,
-// but a write that was refused this way has not happened either.
 func seekLeader(ctx context.Context, method string, req, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
+	return withLeader(ctx, func(ctx context.Context) error { return invoke(ctx, method, req, reply, conn, options...) })
+}
+
+// withLeader has an etcd member with no leader refuse a call, which it would
+// otherwise sit on, and tries the next. etcd's client would repeat only reads,
+// but a write that was refused this way has not happened either. Every unary call
+// passes through here; one that opens a stream must ask to.
+func withLeader(ctx context.Context, call func(context.Context) error) error {
 	for ctx = clientv3.WithRequireLeader(ctx); ; {
-		err := invoke(ctx, method, req, reply, conn, options...)
+		err := call(ctx)
 		if !errors.Is(rpctypes.Error(err), rpctypes.ErrNoLeader) {
 			return err
 		}

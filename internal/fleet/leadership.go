@@ -1,6 +1,7 @@
 package fleet
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"strings"
@@ -21,7 +22,7 @@ func (s *session) campaign() error {
 	}
 	holder.Orphan() // keepLeaseAlive renews the lease
 	election := concurrency.NewElection(holder, strings.TrimSuffix(s.keys.election, "/"))
-	err = election.Campaign(s.ctx, s.State().ID)
+	err = withLeader(s.ctx, func(ctx context.Context) error { return election.Campaign(ctx, s.State().ID) })
 	if time.Now().After(s.outage.GraceEnds) {
 		s.roster = nil // another has led since it was taken
 	}

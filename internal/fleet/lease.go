@@ -110,7 +110,11 @@ func (s *session) renewLease() error {
 	ctx, cancel := context.WithTimeout(s.ctx, s.timeout())
 	defer cancel()
 	sent := time.Now()
-	renewed, err := s.client.KeepAliveOnce(ctx, s.lease.current())
+	var renewed *clientv3.LeaseKeepAliveResponse
+	err := withLeader(ctx, func(ctx context.Context) (err error) {
+		renewed, err = s.client.KeepAliveOnce(ctx, s.lease.current())
+		return err
+	})
 	if errors.Is(err, rpctypes.ErrLeaseNotFound) {
 		s.lease.release()
 		s.lease.detach()

@@ -9,7 +9,6 @@ import (
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
-	"google.golang.org/grpc"
 
 	"github.com/cacheproxy/cacheproxy/internal/config"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
@@ -45,7 +44,6 @@ func NewOperator(ctx context.Context, cfg config.Etcd) (*Operator, error) {
 	if err != nil {
 		return nil, err
 	}
-	settings.DialOptions = append(settings.DialOptions, grpc.WithChainUnaryInterceptor(seekLeader))
 	o := &Operator{config: cfg, keys: newKeys(cfg.Prefix)}
 	if o.client, err = clientv3.New(settings); err != nil {
 		return nil, o.explain(err)
