@@ -18,7 +18,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/cacheproxy/cacheproxy/internal/localserver"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/testbed"
 )
 
@@ -91,7 +91,7 @@ func (l lineage) editProcessFile(from, to string) (undo func()) {
 type knock struct{ addr, request, want string }
 
 func (k knock) try() error {
-	network, address := localserver.Network(k.addr)
+	network, address := routing.SplitAddress(k.addr)
 	conn, err := net.DialTimeout(network, address, testbed.Patience)
 	if err != nil {
 		return err
@@ -271,7 +271,7 @@ func TestRestartWithoutEtcdWaitsOutAFailover(t *testing.T) {
 
 func TestSystemdHearsWhoServesAndWhen(t *testing.T) {
 	f := newFleetBed(t)
-	_, path := localserver.Network(testbed.UnixAddr(t))
+	_, path := routing.SplitAddress(testbed.UnixAddr(t))
 	manager, err := net.ListenPacket("unixgram", path)
 	f.must(err)
 	defer manager.Close()

@@ -80,14 +80,11 @@ func Etcd(addr, peerAddr string, args ...string) Spec {
 	return Spec{Program: "etcd", Args: append(own, args...), Addr: addr, Ready: ServesOK(client + "/health")}
 }
 
-// Network splits an address into the arguments of net.Dial.
-func Network(addr string) (network, address string) { return routing.SplitAddress(addr) }
-
 // Answers returns a readiness check that sends a request and wants a line that
 // starts with one of the prefixes. With no request it only connects.
 func Answers(addr, request string, prefixes ...string) func() error {
 	return func() error {
-		network, address := Network(addr)
+		network, address := routing.SplitAddress(addr)
 		conn, err := net.DialTimeout(network, address, probeTimeout)
 		if err != nil {
 			return err

@@ -9,8 +9,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/tidwall/redcon"
-
 	"github.com/cacheproxy/cacheproxy/internal/netloop"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
@@ -81,7 +79,7 @@ func setUp(conn net.Conn, target Target) error {
 		}
 	}
 	for _, words := range commands {
-		failure, err := roundTrip(conn, codec, redcon.AppendAny(nil, words))
+		failure, err := roundTrip(conn, codec, resp.AppendCommand(nil, words...))
 		if err != nil {
 			return fmt.Errorf("%s: %w", words[0], err)
 		}

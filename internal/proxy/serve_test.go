@@ -7,10 +7,10 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/cacheproxy/cacheproxy/internal/config"
-	"github.com/cacheproxy/cacheproxy/internal/localserver"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/proxy"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/testbed"
 	"github.com/cacheproxy/cacheproxy/internal/yamlfile"
 )
@@ -33,7 +33,7 @@ func serve(t testing.TB, pool testbed.Pool, slowLog proxy.SlowLog) string {
 	t.Cleanup(func() { _ = p.Shutdown(t.Context()) })
 	<-p.Apply(view)
 	addr := testbed.UnixAddr(t) // fuzzing would use up the TCP ports
-	socket, err := net.Listen(localserver.Network(addr))
+	socket, err := net.Listen(routing.SplitAddress(addr))
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -10,7 +10,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/cacheproxy/cacheproxy/internal/localserver"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
 // A Conn sends and expects raw bytes. Each call has Patience to finish.
@@ -23,7 +23,7 @@ type Conn struct {
 // Dial connects to host:port or unix:/path.
 func Dial(t testing.TB, addr string) *Conn {
 	t.Helper()
-	network, address := localserver.Network(addr)
+	network, address := routing.SplitAddress(addr)
 	conn, err := net.DialTimeout(network, address, Patience)
 	must(t, err)
 	t.Cleanup(func() { _ = conn.Close() })

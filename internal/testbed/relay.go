@@ -6,7 +6,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/cacheproxy/cacheproxy/internal/localserver"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
 // A Relay is a TCP hop in front of a server, for breaking the network to it.
@@ -123,7 +123,7 @@ func (r *Relay) drop(f *flow) {
 }
 
 func (r *Relay) serve(client net.Conn) {
-	network, address := localserver.Network(r.target)
+	network, address := routing.SplitAddress(r.target)
 	server, err := net.Dial(network, address)
 	if err != nil {
 		_ = client.Close()

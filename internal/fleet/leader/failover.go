@@ -13,8 +13,8 @@ import (
 // that the size of a plan.
 const maxOutages = 128
 
-// failOver takes servers out of service and readmits them. Package failover
-// describes the protocol.
+// failOver takes servers out of service and readmits them. docs/failover.md
+// describes the states.
 func failOver(in *Input, next *plan.Plan) bool {
 	table := in.tableOf(next.Routing)
 	if in.InForce.Table == nil || table == nil {

@@ -76,7 +76,7 @@ func (c *Codec) parseArray(state *protocol.ParseState, in []byte, req *protocol.
 
 	req.Args, req.Wire = args, in[:at:at]
 	if !canonical {
-		c.wire = appendRequest(c.wire[:0], args)
+		c.wire = AppendCommand(c.wire[:0], args...)
 		req.Wire = c.wire
 	}
 	c.classify(req)

@@ -107,18 +107,10 @@ func (c *Codec) AppendItemsTail(dst []byte) []byte { return dst }
 // AppendCount appends the merged reply to a SplitCount command.
 func AppendCount(dst []byte, count int64) []byte { return redcon.AppendInt(dst, count) }
 
-var heartbeat = appendRequest(nil, [][]byte{[]byte("PING")})
+var heartbeat = AppendCommand(nil, "PING")
 
 // Heartbeat implements protocol.Codec.
 func (c *Codec) Heartbeat() []byte { return heartbeat }
-
-func appendRequest(dst []byte, args [][]byte) []byte {
-	dst = redcon.AppendArray(dst, len(args))
-	for _, arg := range args {
-		dst = redcon.AppendBulk(dst, arg)
-	}
-	return dst
-}
 
 // answer has the proxy send reply, which was appended to c.reply[:0].
 func (c *Codec) answer(req *protocol.Request, reply []byte) {

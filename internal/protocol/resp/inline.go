@@ -43,7 +43,7 @@ func (c *Codec) parseInline(state *protocol.ParseState, in []byte, req *protocol
 	case len(c.args) > c.limits.MaxArguments:
 		c.rejectArgumentCount(req, len(c.args))
 	case !c.rejectOversize(req, longest(c.args), end+1):
-		c.wire = appendRequest(c.wire[:0], c.args)
+		c.wire = AppendCommand(c.wire[:0], c.args...)
 		req.Args, req.Wire = c.args, c.wire
 		c.classify(req)
 	}

@@ -144,7 +144,7 @@ func findCopyKeys(c *Codec, req *protocol.Request) {
 		}
 	}
 	if len(kept) < len(req.Args) {
-		c.wire = appendRequest(c.wire[:0], kept)
+		c.wire = AppendCommand(c.wire[:0], kept...)
 		req.Args, req.Wire = kept, c.wire
 	}
 }

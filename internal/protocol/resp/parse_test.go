@@ -49,7 +49,7 @@ func parsePieces(t *testing.T, limits protocol.Limits, pieces ...string) (events
 			case protocol.Close:
 				return append(events, "close "+string(req.Reply))
 			case protocol.Forward:
-				if want := appendRequest(nil, req.Args); !bytes.Equal(req.Wire, want) {
+				if want := AppendCommand(nil, req.Args...); !bytes.Equal(req.Wire, want) {
 					t.Fatalf("forwarded %q, not the canonical %q", req.Wire, want)
 				}
 				events = append(events, fmt.Sprintf("forward %q %q", req.Wire, req.Keys))
