@@ -12,7 +12,6 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/pool"
-	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 	"github.com/cacheproxy/cacheproxy/internal/stats"
 )
@@ -82,26 +81,6 @@ func (a *Agent) monitor(target pool.Target) *monitor {
 	return m
 }
 
-// serversOf gives the timeout of each server that the event loops may use.
-func serversOf(view *plan.View) map[pool.Target]time.Duration {
-	tables := []*routing.Table{view.Table}
-	if view.Change != nil {
-		tables = []*routing.Table{view.Change.Old, view.Change.New, view.Table} // the one in force prevails
-	}
-	timeouts := map[pool.Target]time.Duration{}
-	for _, table := range tables {
-		for _, p := range table.Pools {
-			for index, server := range p.Servers {
-				timeouts[pool.TargetOf(p, index)] = p.Timeout
-				for _, replica := range server.Replicas {
-					timeouts[pool.ReplicaOf(p, index, replica.Address)] = p.Timeout
-				}
-			}
-		}
-	}
-	return timeouts
-}
-
 // Follow hears of each plan just after the data path.
 func (a *Agent) Follow(view *plan.View, drained <-chan struct{}) {
 	a.tracker.Follow(view)
@@ -109,7 +88,7 @@ func (a *Agent) Follow(view *plan.View, drained <-chan struct{}) {
 	for _, target := range Watched(view) {
 		watched[target] = true
 	}
-	inUse := serversOf(view)
+	inUse := pool.TargetsIn(view)
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	for target, timeout := range inUse {
@@ -207,7 +186,7 @@ func (a *Agent) verdictOn(target pool.Target) Verdict {
 // in use. Only Follow may forget those: a loop that already has the next plan may
 // hold one.
 func (a *Agent) settle(view *plan.View) {
-	inUse := serversOf(view)
+	inUse := pool.TargetsIn(view)
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	for target, m := range a.monitors {

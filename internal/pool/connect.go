@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
@@ -39,6 +40,26 @@ func ReplicaOf(pool *routing.Pool, index int, address string) Target {
 	target.Server, target.Replica = address, true
 	target.Network, target.Address = routing.SplitAddress(address)
 	return target
+}
+
+// TargetsIn gives each server and replica that the event loops may use, with its timeout.
+func TargetsIn(view *plan.View) map[Target]time.Duration {
+	tables := []*routing.Table{view.Table}
+	if view.Change != nil {
+		tables = []*routing.Table{view.Change.Old, view.Change.New, view.Table} // the one in force prevails
+	}
+	timeouts := map[Target]time.Duration{}
+	for _, table := range tables {
+		for _, p := range table.Pools {
+			for index, server := range p.Servers {
+				timeouts[TargetOf(p, index)] = p.Timeout
+				for _, replica := range server.Replicas {
+					timeouts[ReplicaOf(p, index, replica.Address)] = p.Timeout
+				}
+			}
+		}
+	}
+	return timeouts
 }
 
 // Resolver looks up host names; *net.Resolver is one.

@@ -17,7 +17,6 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
-	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
 const (
@@ -140,33 +139,11 @@ func (p *Proxy) fitClientsToDescriptors(view *plan.View) {
 	limit := int64(p.limits.MaxClients)
 	var descriptors syscall.Rlimit
 	if syscall.Getrlimit(syscall.RLIMIT_NOFILE, &descriptors) == nil {
-		perWorker := loopDescriptors + 2*serversIn(view) // RESP2 and RESP3
+		perWorker := loopDescriptors + 2*len(pool.TargetsIn(view)) // RESP2 and RESP3
 		spare := int64(min(descriptors.Cur, math.MaxInt32)) - int64(otherDescriptors+perWorker*len(p.workers))
 		limit = min(limit, max(spare, 1))
 	}
 	if p.maxClients.Swap(limit) != limit && limit < int64(p.limits.MaxClients) {
 		p.log.Info("the descriptor limit allows fewer clients than limits.max_clients", zap.Int64("clients", limit))
 	}
-}
-
-// serversIn counts the servers and replicas that a loop may connect to.
-func serversIn(view *plan.View) int {
-	tables := []*routing.Table{view.Table}
-	if view.Change != nil {
-		tables = []*routing.Table{view.Change.Old, view.Change.New}
-	}
-	targets := map[pool.Target]bool{}
-	for _, table := range tables {
-		for _, p := range table.Pools {
-			for i, server := range p.Servers {
-				targets[pool.TargetOf(p, i)] = true
-				for _, replica := range server.Replicas {
-					if p.ReplicaReads != nil {
-						targets[pool.ReplicaOf(p, i, replica.Address)] = true
-					}
-				}
-			}
-		}
-	}
-	return len(targets)
 }

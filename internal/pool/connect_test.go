@@ -1,4 +1,4 @@
-package proxy
+package pool
 
 import (
 	"testing"
@@ -6,7 +6,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 )
 
-func TestDescriptorsAreKeptForReplicasAndBothTablesOfAReshard(t *testing.T) {
+func TestTargetsIncludeReplicasAndBothTablesOfAReshard(t *testing.T) {
 	const before = `pools:
   main: {protocol: redis, servers: [{address: "a:1"}, {address: "b:1"}]}
   read: {protocol: redis, replica_reads: {mode: prefer_replica}, servers: [{address: "c:1", replicas: ["c:2", "c:3"]}]}
@@ -20,7 +20,7 @@ func TestDescriptorsAreKeptForReplicasAndBothTablesOfAReshard(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		if got := serversIn(view); got != want {
+		if got := len(TargetsIn(view)); got != want {
 			t.Errorf("%d servers, want %d", got, want)
 		}
 		p.Reshard = &plan.Reshard{Other: plan.Document{Revision: 2, Text: after}, Homes: []string{"main"}}
