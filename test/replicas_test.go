@@ -72,3 +72,18 @@ func TestReplicaStandsInForReadsWhileThePrimaryIsDown(t *testing.T) {
 		t.Errorf("a write with no primary got %s", reply)
 	}
 }
+
+func TestWatchingClientReadsThePrimary(t *testing.T) {
+	t.Parallel()
+	primary := testbed.Redis(t)
+	link := testbed.StartRelay(t, primary.Addr)
+	replica := startReplica(t, link.Addr)
+	client := replicatedProxy(t, "{mode: prefer_replica, max_lag: 1m}", primary.Addr, replica.Addr)
+	awaitReadsFrom(t, client, "k", replica.Addr)
+
+	link.Stall()
+	client.Want("OK", "SET", "k", "newer")
+	wantLast(t, client, "newer", "WATCH k", "GET k")
+	client.Want("[newer (nil)]", "MGET", "k", "other")
+	wantLast(t, client, "v", "MULTI", "APPEND k !", "EXEC", "GET k")
+}

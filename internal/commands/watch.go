@@ -33,6 +33,10 @@ type watch struct {
 	clean  bool // EXEC has ended the watch on the server
 }
 
+// Watching reports whether the client must read primaries. A replica may lack a
+// write from before the WATCH, which EXEC would then undo.
+func (c *Client) Watching() bool { return c.transaction.watch != nil }
+
 func (t *transaction) startWatching(c *Client, req *protocol.Request) {
 	if t.watch == nil {
 		t.watch = &watch{}

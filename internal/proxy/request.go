@@ -119,7 +119,7 @@ func (p *part) send(req *protocol.Request, wire []byte) {
 		return
 	}
 	server := p.server
-	if server.readers != nil && p.call.Prelude == 0 {
+	if server.readers != nil && p.call.Prelude == 0 && !s.watching() {
 		server = server.reader(p.request.command, s.number)
 	}
 	server.connection(s.resp3).Send(&p.call, wire)

@@ -42,6 +42,8 @@ func (s *session) noteCommandState() {
 	s.kept = kept
 }
 
+func (s *session) watching() bool { return s.commands != nil && s.commands.Watching() }
+
 func (s *session) Listener() *config.Listener { return s.listener }
 func (s *session) Peer() net.Addr             { return s.peer }
 func (s *session) Codec() protocol.Codec      { return s.codec }
