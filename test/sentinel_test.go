@@ -5,6 +5,7 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"strconv"
 	"testing"
 
 	"github.com/cacheproxy/cacheproxy/internal/localserver"
@@ -26,25 +27,28 @@ func startReplica(t *testing.T, primary string) *testbed.Server {
 	return replica
 }
 
+func startSentinel(t *testing.T, config string) *testbed.Server {
+	addr, path := testbed.FreeAddr(t), filepath.Join(t.TempDir(), "sentinel.conf")
+	host, port, _ := net.SplitHostPort(addr)
+	if err := os.WriteFile(path, fmt.Appendf(nil, "bind %s\nport %s\n%s", host, port, config), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	return testbed.Start(t, localserver.Spec{Program: "redis-server", Args: []string{path, "--sentinel"}, Addr: addr})
+}
+
 func startSentinelBed(t *testing.T, settings ...string) *sentinelBed {
 	b, second := &sentinelBed{primary: testbed.Redis(t)}, testbed.Redis(t)
 	b.replica = startReplica(t, b.primary.Addr)
-	addr := testbed.FreeAddr(t)
-	host, port, _ := net.SplitHostPort(addr)
-	config := fmt.Sprintf("bind %s\nport %s\n", host, port)
+	var config string
 	for name, server := range map[string]*testbed.Server{"one": b.primary, "two": second} {
 		host, port, _ := net.SplitHostPort(server.Addr)
 		config += fmt.Sprintf("sentinel monitor %[1]s %[2]s %[3]s 1\nsentinel down-after-milliseconds %[1]s 2000\nsentinel failover-timeout %[1]s 5000\n", name, host, port)
 	}
-	path := filepath.Join(t.TempDir(), "sentinel.conf")
-	if err := os.WriteFile(path, []byte(config), 0o600); err != nil {
-		t.Fatal(err)
-	}
-	b.sentinel = testbed.Start(t, localserver.Spec{Program: "redis-server", Args: []string{path, "--sentinel"}, Addr: addr})
-	sentinel := testbed.DialRedis(t, addr)
+	b.sentinel = startSentinel(t, config)
+	sentinel := testbed.DialRedis(t, b.sentinel.Addr)
 	testbed.Eventually(t, "the sentinel to find the replica", func() bool { return len(sentinel.Do("SENTINEL", "REPLICAS", "one").Items) == 1 })
 
-	pool := testbed.RedisPool("main").With(fmt.Sprintf("sentinel: [%q, %q]", testbed.FreeAddr(t), addr), "servers: [{name: one}, {name: two}]")
+	pool := testbed.RedisPool("main").With(fmt.Sprintf("sentinel: [%q, %q]", testbed.FreeAddr(t), b.sentinel.Addr), "servers: [{name: one}, {name: two}]")
 	b.proxy = testbed.StartProxy(t, testbed.ProxyConfig{Routing: testbed.Routing(pool.With(settings...))})
 	client, direct := testbed.DialRedis(t, b.proxy.Addr("main")), testbed.DialRedis(t, b.primary.Addr)
 	for i := 0; b.key == "" || b.other == ""; i++ {
@@ -95,4 +99,74 @@ func TestSentinelPoolChecksRoles(t *testing.T) {
 	old.Want("OK", "REPLICAOF", host, port)
 	testbed.Eventually(t, "writes to stop", func() bool { return client.Do("SET", b.key, "lost").IsError() })
 	client.Want("untouched", "GET", b.other)
+}
+
+// A splitBed is a master as a partition leaves it: two servers say that they are
+// its primary, each with a sentinel. The key "side" tells them apart.
+type splitBed struct {
+	*testing.T
+	old, current    *testbed.Server
+	stale, informed *testbed.Server // their sentinels
+	pool            testbed.Pool
+	proxy           *testbed.Proxy
+	client          *testbed.RedisConn
+}
+
+func startSplitBed(t *testing.T) *splitBed {
+	t.Parallel()
+	side := func(name string, epoch int) (server, sentinel *testbed.Server) {
+		server = testbed.Redis(t)
+		testbed.DialRedis(t, server.Addr).Want("OK", "SET", "side", name)
+		host, port, _ := net.SplitHostPort(server.Addr)
+		return server, startSentinel(t, fmt.Sprintf("sentinel monitor one %s %s 2\nsentinel config-epoch one %d\n", host, port, epoch))
+	}
+	b := &splitBed{T: t}
+	b.old, b.stale = side("old", 1)
+	b.current, b.informed = side("current", 2)
+	b.pool = testbed.RedisPool("main").With(fmt.Sprintf("sentinel: [%q, %q]", b.stale.Addr, b.informed.Addr), "servers: [{name: one}]")
+	b.proxy = testbed.StartProxy(t, testbed.ProxyConfig{Routing: testbed.Routing(b.pool)})
+	b.client = testbed.DialRedis(t, b.proxy.Addr("main"))
+	b.awaitSide("current")
+	return b
+}
+
+func (b *splitBed) awaitSide(name string) {
+	b.Helper()
+	testbed.Eventually(b, "reads from the "+name+" primary", func() bool { return b.client.Do("GET", "side").Text == name })
+}
+
+// awaitRounds waits until the proxy has asked the stale sentinel a few more times.
+func (b *splitBed) awaitRounds() {
+	sentinel, own := testbed.DialRedis(b, b.stale.Addr), 0
+	asked := func() int {
+		all, _ := strconv.Atoi(sentinel.Info("total_commands_processed"))
+		own++
+		return all - own
+	}
+	before := asked()
+	testbed.Eventually(b, "the proxy to ask again", func() bool { return asked() >= before+4 })
+}
+
+func TestSentinelWithAnOlderEpochIsNotBelieved(t *testing.T) {
+	b := startSplitBed(t)
+	b.informed.Kill()
+	b.awaitRounds()
+	b.client.Want("current", "GET", "side")
+
+	b.current.Kill()
+	b.awaitRounds()
+	wantLast(t, b.client, "(error) …", "GET side")
+
+	b.current.Restart()
+	host, port, _ := net.SplitHostPort(testbed.FreeAddr(t))
+	testbed.DialRedis(t, b.current.Addr).Want("OK", "REPLICAOF", host, port)
+	b.awaitSide("old")
+}
+
+func TestSentinelsThatAllStartAfreshAreBelieved(t *testing.T) {
+	b := startSplitBed(t)
+	host, port, _ := net.SplitHostPort(b.old.Addr)
+	wantLast(t, testbed.DialRedis(t, b.informed.Addr), "OK", "SENTINEL REMOVE one", "SENTINEL MONITOR one "+host+" "+port+" 2")
+	b.current.Kill()
+	b.awaitSide("old")
 }

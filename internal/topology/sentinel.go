@@ -23,8 +23,18 @@ const listenTimeout = time.Minute
 type sentinelSource struct {
 	pool               *routing.Pool
 	sentinels, servers *nodes
-	current            []string   // each master's primary, as in pool.Servers
-	replicas           [][]string // likewise
+	masters            []master // as in pool.Servers
+}
+
+// A master is what earlier rounds found out about one name.
+type master struct {
+	primary  string // the one in use, if any
+	replicas []string
+
+	// The newest configuration heard of:
+	epoch int64
+	named string
+	early bool // named was promoted in a failover that epoch may not count yet
 }
 
 // An opinion is one sentinel's view of one master.
@@ -38,23 +48,14 @@ type opinion struct {
 
 func (s *sentinelSource) discover(ctx context.Context) (shards []routing.Shard, troubled bool, err error) {
 	count := len(s.pool.Servers)
-	if s.current == nil {
-		s.current, s.replicas = make([]string, count), make([][]string, count)
-	}
 	shards = make([]routing.Shard, count)
 	troubles, errs := make([]bool, count), make([]error, count)
 	each(count, func(i int) {
-		name := s.pool.Servers[i].Name
-		view, err := s.consult(ctx, name)
-		if errs[i] = err; err != nil {
-			view.primary, view.replicas = s.current[i], s.replicas[i]
-		}
-		s.replicas[i] = view.replicas
-		var confirmed bool
-		s.current[i], confirmed = s.confirm(ctx, view, s.current[i])
-		shards[i], troubles[i] = routing.Shard{Name: name, Address: s.current[i]}, view.troubled || !confirmed
-		for _, address := range view.replicas {
-			if address != s.current[i] {
+		name, m := s.pool.Servers[i].Name, &s.masters[i]
+		troubles[i], errs[i] = s.update(ctx, name, m)
+		shards[i] = routing.Shard{Name: name, Address: m.primary}
+		for _, address := range m.replicas {
+			if address != m.primary {
 				shards[i].Replicas = append(shards[i].Replicas, routing.Replica{Address: address, State: routing.ReplicaUnfit})
 			}
 		}
@@ -62,30 +63,72 @@ func (s *sentinelSource) discover(ctx context.Context) (shards []routing.Shard, 
 	return shards, slices.Contains(troubles, true), errors.Join(errs...)
 }
 
+func (s *sentinelSource) update(ctx context.Context, name string, m *master) (troubled bool, err error) {
+	view, allAnswered, err := s.consult(ctx, name)
+	believed := false
+	switch {
+	case err != nil:
+		view.primary, view.replicas = m.primary, m.replicas
+	case m.outdates(view) && s.stands(ctx, m.named, view, allAnswered):
+		view.primary, view.promoted = m.named, ""
+	default:
+		believed = true
+	}
+	var confirmed bool
+	m.primary, confirmed = s.confirm(ctx, view, m.primary)
+	m.replicas = view.replicas
+	if believed {
+		m.epoch, m.named = view.epoch, view.primary
+		if m.early = view.promoted != "" && view.promoted == m.primary; m.early {
+			m.named = view.promoted
+		}
+	}
+	return view.troubled || !confirmed, err
+}
+
+// outdates reports whether a view is older than one heard before, as that of a
+// sentinel on the wrong side of a partition is.
+func (m *master) outdates(view opinion) bool {
+	return view.epoch < m.epoch || view.epoch == m.epoch && m.early && view.primary != m.named && view.promoted != m.named
+}
+
+// stands reports whether the primary of a newer configuration still counts against
+// an older view. If every sentinel has answered, they have started afresh.
+func (s *sentinelSource) stands(ctx context.Context, primary string, older opinion, allAnswered bool) bool {
+	if older.primary == primary {
+		return !allAnswered
+	}
+	fields, err := s.servers.info(ctx, primary)
+	if err != nil {
+		return !allAnswered
+	}
+	return fields["role"] == "master"
+}
+
 // consult asks every sentinel, and believes the newest configuration.
-func (s *sentinelSource) consult(ctx context.Context, name string) (opinion, error) {
+func (s *sentinelSource) consult(ctx context.Context, name string) (newest opinion, allAnswered bool, err error) {
 	opinions, errs := make([]opinion, len(s.pool.Sentinel)), make([]error, len(s.pool.Sentinel))
 	each(len(opinions), func(i int) { opinions[i], errs[i] = s.ask(ctx, s.pool.Sentinel[i], name) })
 	if !slices.Contains(errs, nil) {
-		return opinion{}, errs[0]
+		return opinion{}, false, errs[0]
 	}
 	opinions = slices.DeleteFunc(opinions, func(o opinion) bool { return o.primary == "" })
-	newest := slices.MaxFunc(opinions, func(a, b opinion) int { return cmp.Compare(a.epoch, b.epoch) })
+	newest = slices.MaxFunc(opinions, func(a, b opinion) int { return cmp.Compare(a.epoch, b.epoch) })
 	for _, o := range opinions {
 		if o.epoch == newest.epoch {
 			newest.promoted, newest.troubled = cmp.Or(newest.promoted, o.promoted), newest.troubled || o.troubled
 		}
 	}
-	return newest, nil
+	return newest, len(opinions) == len(errs), nil
 }
 
 func (s *sentinelSource) ask(ctx context.Context, sentinel, name string) (o opinion, err error) {
-	master, err := redis.StringMap(s.sentinels.ask(ctx, sentinel, "SENTINEL", "MASTER", name))
+	state, err := redis.StringMap(s.sentinels.ask(ctx, sentinel, "SENTINEL", "MASTER", name))
 	if err != nil {
 		return o, err
 	}
-	o.epoch, _ = strconv.ParseInt(master["config-epoch"], 10, 64)
-	o.troubled = master["flags"] != "master"
+	o.epoch, _ = strconv.ParseInt(state["config-epoch"], 10, 64)
+	o.troubled = state["flags"] != "master"
 	if o.troubled || s.pool.ReplicaReads != nil {
 		replicas, err := redis.Values(s.sentinels.ask(ctx, sentinel, "SENTINEL", "REPLICAS", name))
 		if err != nil {
@@ -103,7 +146,7 @@ func (s *sentinelSource) ask(ctx context.Context, sentinel, name string) (o opin
 		}
 		slices.Sort(o.replicas)
 	}
-	o.primary = net.JoinHostPort(master["ip"], master["port"])
+	o.primary = net.JoinHostPort(state["ip"], state["port"])
 	return o, nil
 }
 
@@ -119,6 +162,8 @@ func (s *sentinelSource) confirm(ctx context.Context, view opinion, current stri
 			return address, true
 		case err == nil && address == current:
 			current = "" // demoted
+		case err != nil && address == current && address == view.promoted:
+			return current, false // silence is no reason to go back
 		case err != nil && address == view.primary && address != current && !view.troubled:
 			return "", false // replaced, by a server that we cannot reach
 		}

@@ -134,7 +134,7 @@ func (w *Watcher) start(pool *routing.Pool) *watch {
 		from = &clusterSource{nodes: servers, seeds: pool.Cluster}
 	} else if pool.Managed() {
 		sentinels := newNodes(pool, pool.SentinelAccess)
-		from = &sentinelSource{pool: pool, sentinels: sentinels, servers: servers}
+		from = &sentinelSource{pool: pool, sentinels: sentinels, servers: servers, masters: make([]master, len(pool.Servers))}
 		context.AfterFunc(ctx, sentinels.close)
 		for _, address := range pool.Sentinel {
 			w.running.Go(func() { sentinels.listen(ctx, address, watch.alert) })
