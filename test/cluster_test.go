@@ -248,3 +248,19 @@ func TestClusterReplicaAnswersReads(t *testing.T) {
 	client.Want("OK", "SET", key, "v")
 	awaitReadsFrom(t, client, key, c.nodes[3].Addr)
 }
+
+func TestClusterOutlivesItsSeedsThroughAnEdit(t *testing.T) {
+	t.Parallel()
+	c, key := startCluster(t, 4), keyOn(0, "k")
+	seed := testbed.StartRelay(t, c.nodes[0].Addr)
+	pool := testbed.RedisPool("main").With(fmt.Sprintf("cluster: [%q]", seed.Addr))
+	proxy := testbed.StartProxy(t, testbed.ProxyConfig{Routing: testbed.Routing(pool)})
+	client := testbed.DialRedis(t, proxy.Addr("main"))
+	client.Want("OK", "SET", key, "v")
+
+	seed.Cut()
+	proxy.SetRouting(testbed.Routing(pool.With("replica_reads: {mode: prefer_replica}")))
+	client.Want("v", "GET", key)
+	c.replicate(3, 0)
+	awaitReadsFrom(t, client, key, c.nodes[3].Addr)
+}

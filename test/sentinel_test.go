@@ -170,3 +170,13 @@ func TestSentinelsThatAllStartAfreshAreBelieved(t *testing.T) {
 	b.current.Kill()
 	b.awaitSide("old")
 }
+
+func TestSentinelPoolRemembersThroughAnEdit(t *testing.T) {
+	b := startSplitBed(t)
+	b.informed.Kill()
+	b.proxy.SetRouting(testbed.Routing(b.pool.With("replica_reads: {mode: prefer_replica}")))
+	b.client.Want("current", "GET", "side")
+	b.stale.Kill()
+	b.proxy.SetRouting(testbed.Routing(b.pool))
+	b.client.Want("current", "GET", "side")
+}

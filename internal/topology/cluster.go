@@ -40,7 +40,7 @@ func (c *clusterSource) discover(ctx context.Context) (shards []routing.Shard, t
 			c.turn++
 		}
 		if err == nil {
-			c.known = c.known[:0]
+			c.known = nil
 			for _, m := range members {
 				if !m.failing {
 					c.known = append(c.known, m.address)
@@ -51,6 +51,8 @@ func (c *clusterSource) discover(ctx context.Context) (shards []routing.Shard, t
 	}
 	return nil, true, err
 }
+
+func (c *clusterSource) memory() memory { return memory{nodes: c.known} }
 
 func (c *clusterSource) read(ctx context.Context, address string) ([]clusterNode, error) {
 	text, err := redis.String(c.nodes.ask(ctx, address, "CLUSTER", "NODES"))

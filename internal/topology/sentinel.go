@@ -63,6 +63,14 @@ func (s *sentinelSource) discover(ctx context.Context) (shards []routing.Shard, 
 	return shards, slices.Contains(troubles, true), errors.Join(errs...)
 }
 
+func (s *sentinelSource) memory() memory {
+	masters := map[string]master{}
+	for i, server := range s.pool.Servers {
+		masters[server.Name] = s.masters[i]
+	}
+	return memory{masters: masters}
+}
+
 func (s *sentinelSource) update(ctx context.Context, name string, m *master) (troubled bool, err error) {
 	view, allAnswered, err := s.consult(ctx, name)
 	believed := false

@@ -32,6 +32,15 @@ const (
 // A source finds one pool's shards, perhaps in spite of an error. troubled asks for another look soon.
 type source interface {
 	discover(ctx context.Context) (shards []routing.Shard, troubled bool, err error)
+	// memory shares nothing that a later discover changes.
+	memory() memory
+}
+
+// A memory is what a source hands to the one that an edit of its pool starts. The
+// seeds may be long gone by then, or the sentinels silent.
+type memory struct {
+	nodes   []string          // of a Cluster
+	masters map[string]master // of a Sentinel pool
 }
 
 // A Watcher keeps the topology of one process's pools.
@@ -49,7 +58,8 @@ type watch struct {
 	pool     *routing.Pool
 	stop     context.CancelFunc
 	suspect  chan struct{}
-	answered chan struct{} // closed after the first attempt
+	answered chan struct{}          // closed after the first attempt
+	memory   atomic.Pointer[memory] // as of the last whole attempt
 }
 
 // NewWatcher returns a watcher of no pools.
@@ -88,16 +98,20 @@ func (w *watch) alert() {
 func (w *Watcher) Follow(table *routing.Table) {
 	before, after := *w.watches.Load(), map[string]*watch{}
 	for name, old := range before {
-		if pool := table.Pool(name); pool != nil && sameQuestions(old.pool, pool) {
+		switch pool := table.Pool(name); {
+		case pool != nil && sameQuestions(old.pool, pool):
 			after[name] = old
-		} else {
+		case pool != nil && pool.Managed() && sameSeeds(old.pool, pool):
+			old.stop()
+			after[name] = w.start(pool, old.memory.Load())
+		default:
 			old.stop()
 			w.publish(context.Background(), name, nil)
 		}
 	}
 	for _, pool := range table.Pools {
 		if after[pool.Name] == nil && (pool.Managed() || pool.ReplicaReads != nil) {
-			after[pool.Name] = w.start(pool)
+			after[pool.Name] = w.start(pool, &memory{})
 		}
 	}
 	w.watches.Store(&after)
@@ -120,21 +134,30 @@ func (w *Watcher) Close() {
 	w.running.Wait()
 }
 
-func sameQuestions(a, b *routing.Pool) bool {
-	return slices.Equal(a.Cluster, b.Cluster) && slices.Equal(a.Sentinel, b.Sentinel) && a.Access == b.Access &&
-		a.SentinelAccess == b.SentinelAccess && reflect.DeepEqual(a.Servers, b.Servers) && reflect.DeepEqual(a.ReplicaReads, b.ReplicaReads)
+func sameSeeds(a, b *routing.Pool) bool {
+	return slices.Equal(a.Cluster, b.Cluster) && slices.Equal(a.Sentinel, b.Sentinel)
 }
 
-func (w *Watcher) start(pool *routing.Pool) *watch {
+func sameQuestions(a, b *routing.Pool) bool {
+	return sameSeeds(a, b) && a.Access == b.Access && a.SentinelAccess == b.SentinelAccess &&
+		reflect.DeepEqual(a.Servers, b.Servers) && reflect.DeepEqual(a.ReplicaReads, b.ReplicaReads)
+}
+
+func (w *Watcher) start(pool *routing.Pool, known *memory) *watch {
 	ctx, stop := context.WithCancel(context.Background())
 	watch := &watch{pool: pool, stop: stop, suspect: make(chan struct{}, 1), answered: make(chan struct{})}
+	watch.memory.Store(known)
 	servers := newNodes(pool, pool.Access)
 	var from source = staticSource{pool}
 	if pool.IsCluster() {
-		from = &clusterSource{nodes: servers, seeds: pool.Cluster}
+		from = &clusterSource{nodes: servers, seeds: pool.Cluster, known: known.nodes}
 	} else if pool.Managed() {
 		sentinels := newNodes(pool, pool.SentinelAccess)
-		from = &sentinelSource{pool: pool, sentinels: sentinels, servers: servers, masters: make([]master, len(pool.Servers))}
+		masters := make([]master, len(pool.Servers))
+		for i, server := range pool.Servers {
+			masters[i] = known.masters[server.Name]
+		}
+		from = &sentinelSource{pool: pool, sentinels: sentinels, servers: servers, masters: masters}
 		context.AfterFunc(ctx, sentinels.close)
 		for _, address := range pool.Sentinel {
 			w.running.Go(func() { sentinels.listen(ctx, address, watch.alert) })
@@ -153,6 +176,11 @@ func (w *Watcher) run(ctx context.Context, watch *watch, from source, replicas *
 	var alertUntil time.Time
 	for failing := false; ctx.Err() == nil; {
 		shards, troubled, err := from.discover(ctx)
+		if ctx.Err() != nil {
+			return // cut short, it took every server for silent
+		}
+		learned := from.memory()
+		watch.memory.Store(&learned)
 		if len(shards) > 0 {
 			replicas.check(ctx, shards)
 			if w.publish(ctx, watch.pool.Name, shards) {
@@ -220,6 +248,8 @@ func sleep(ctx context.Context, d time.Duration) {
 
 // staticSource is for a pool whose document lists its servers and replicas.
 type staticSource struct{ pool *routing.Pool }
+
+func (staticSource) memory() memory { return memory{} }
 
 func (s staticSource) discover(context.Context) (shards []routing.Shard, troubled bool, err error) {
 	for _, server := range s.pool.Servers {
