@@ -137,3 +137,17 @@ func TestScriptsWithNoKeysSpreadOverServersThatAreUp(t *testing.T) {
 	})
 	c.Want(scriptSHA("return 2"), "SCRIPT", "LOAD", "return 2")
 }
+
+func TestFunctionsReachASharedServerOnce(t *testing.T) {
+	t.Parallel()
+	server := testbed.Redis(t)
+	c := testbed.DialRedis(t, testbed.StartProxy(t, testbed.ProxyConfig{Routing: testbed.Routing(
+		testbed.RedisPool("main", server.Addr).With(`prefixes: {"other:": other}`),
+		testbed.RedisPool("other", server.Addr).With("database: 1"),
+	)}).Addr("main"))
+	c.Want("counting", "FUNCTION", "LOAD", countLibrary)
+	dump := c.Do("FUNCTION", "DUMP").Text
+	c.Want("OK", "FUNCTION", "DELETE", "counting")
+	c.Want("OK", "FUNCTION", "RESTORE", dump)
+	c.Want("1", "FCALL", "count", "1", "other:k")
+}

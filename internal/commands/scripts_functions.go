@@ -108,7 +108,8 @@ func findFunction(list []byte, name string) (code string, found bool) {
 // changeFunctions fails if any server may have missed the change, for that one
 // would go on with the old code. It is no failure that some had nothing to delete.
 func (c *Client) changeFunctions(req *protocol.Request) {
-	c.broadcast(c.places(), req.Wire, protocol.Single, func(results []stage.Result) {
+	// A library belongs to the whole server, which refuses to load it twice.
+	c.broadcast(distinct(c.places(), place.address), req.Wire, protocol.Single, func(results []stage.Result) {
 		at := slices.IndexFunc(results, func(r stage.Result) bool {
 			return !succeeded(r) && string(r.Reply) != "-ERR Library not found\r\n"
 		})

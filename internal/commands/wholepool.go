@@ -60,16 +60,18 @@ type keyspace struct {
 	database int
 }
 
-func (at place) keyspace() keyspace {
-	return keyspace{at.pool.Servers[at.index].Address, at.pool.Access.Database}
-}
+func (at place) address() string { return at.pool.Servers[at.index].Address }
 
-// distinctPlaces is places, less the servers that an earlier pool has too.
-func (c *Client) distinctPlaces() []place {
-	seen := map[keyspace]bool{}
-	return slices.DeleteFunc(c.places(), func(at place) bool {
-		again := seen[at.keyspace()]
-		seen[at.keyspace()] = true
+func (at place) keyspace() keyspace { return keyspace{at.address(), at.pool.Access.Database} }
+
+// distinctPlaces is places, less the keyspaces that an earlier pool has too.
+func (c *Client) distinctPlaces() []place { return distinct(c.places(), place.keyspace) }
+
+func distinct[Identity comparable](servers []place, identify func(place) Identity) []place {
+	seen := map[Identity]bool{}
+	return slices.DeleteFunc(servers, func(at place) bool {
+		again := seen[identify(at)]
+		seen[identify(at)] = true
 		return again
 	})
 }
