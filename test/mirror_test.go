@@ -63,3 +63,24 @@ func TestMirrorThatHangsOrDiesCostsClientsNothing(t *testing.T) {
 	read()
 	proxy.AwaitMetric(0, "cacheproxy_errors_total", "pool=main")
 }
+
+func TestMirrorGetsTransactionsOfSeveralSteps(t *testing.T) {
+	t.Parallel()
+	shadow := testbed.Redis(t)
+	proxy := testbed.StartProxy(t, testbed.ProxyConfig{
+		Routing: testbed.Routing(
+			testbed.RedisPool("main", testbed.Redis(t).Addr, testbed.Redis(t).Addr).With("placement: slots", "mirror: {to: shadow}"),
+			testbed.RedisPool("shadow", shadow.Addr),
+		),
+		Listeners: []testbed.Listener{{Protocol: "redis", Pool: "main", Extra: "allow: [split_transactions]"}},
+	})
+	client, direct := testbed.DialRedis(t, proxy.Addr("main")), testbed.DialRedis(t, shadow.Addr)
+	wantLast(t, client, "(nil)", "BLPOP list 0.01")
+	wantLast(t, client, "[1]", "WATCH watched", "MULTI", "INCR watched", "EXEC")
+	wantLast(t, client, "[1 1]", "MULTI", "INCR a", "INCR b", "EXEC")
+	wantLast(t, client, "[2 0]", "MULTI", "INCR a", "PUBLISH news m", "EXEC")
+	if sent := proxy.Metric("cacheproxy_mirror_requests_total"); sent != 3 {
+		t.Fatalf("%v requests were mirrored, want 3", sent)
+	}
+	testbed.Eventually(t, "the writes to arrive", func() bool { return direct.Do("MGET", "a", "b", "watched").String() == "[2 1 (nil)]" })
+}

@@ -164,6 +164,9 @@ func (s *session) runBy(deadline time.Duration, req *protocol.Request, client st
 		done(stage.Result{Reply: s.codec.AppendError(nil, refusal.kind, refusal.message), Failed: true})
 		return
 	}
+	if client.Private == nil && req.Prelude > 0 { // a transaction that no watch can abort
+		s.mirror(req)
+	}
 	routes := s.routes
 	routes.inFlight++
 	// A blocking command keeps its reply, or what it popped would be lost.
