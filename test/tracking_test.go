@@ -194,3 +194,27 @@ func TestCachingClientNeverKeepsAnOldValue(t *testing.T) {
 		}
 	}
 }
+
+func TestTrackingOutlastsAChangeOfReplicas(t *testing.T) {
+	t.Parallel()
+	primary := testbed.Redis(t)
+	replica := startReplica(t, primary.Addr)
+	plain := replicatedProxy(t, "{mode: prefer_replica}", primary.Addr, replica.Addr)
+	awaitReadsFrom(t, plain, "k", replica.Addr)
+	c := dialTracking(t, plain.RemoteAddr().String(), "")
+	c.Want("v", "GET", "k")
+
+	testbed.DialRedis(t, replica.Addr).Want("OK", "REPLICAOF", "NO", "ONE")
+	awaitReadsFrom(t, plain, "k", primary.Addr)
+	plain.Want("OK", "SET", "k", "w")
+	wantNext(t, c, invalidationOf("k"))
+}
+
+func TestTrackingFlushesWhenASlotMoves(t *testing.T) {
+	t.Parallel()
+	cluster, key := startCluster(t, 3), keyOn(0, "absent")
+	c := dialTracking(t, cluster.proxy().Addr("main"), "")
+	c.Want("(nil)", "GET", key)
+	cluster.beginMigration(key, 0, 1).finish()
+	wantNext(t, c, flushPush)
+}

@@ -2,6 +2,9 @@ package commands
 
 import (
 	"bytes"
+	"encoding/binary"
+
+	"github.com/cespare/xxhash/v2"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
@@ -23,6 +26,17 @@ func (c *Client) places() (all []place) {
 		}
 	}
 	return all
+}
+
+// placementDigest changes when the client's keys may have changed servers, or a
+// server its address. It is the same on every proxy that has the same table.
+func (c *Client) placementDigest() uint64 {
+	digest := xxhash.New()
+	_, _ = digest.WriteString(c.View().Plan.Routing.Text)
+	for _, reached := range c.Home().Reach() {
+		_, _ = digest.Write(binary.BigEndian.AppendUint64(nil, reached.ShardDigest()))
+	}
+	return digest.Sum64()
 }
 
 // broadcast sends one request to each server, and gives done their results, in

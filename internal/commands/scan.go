@@ -2,13 +2,11 @@ package commands
 
 import (
 	"bytes"
-	"encoding/binary"
 	"math"
 	"math/rand/v2"
 	"slices"
 	"strconv"
 
-	"github.com/cespare/xxhash/v2"
 	"github.com/tidwall/redcon"
 
 	"github.com/cacheproxy/cacheproxy/internal/hotkey/copies"
@@ -73,16 +71,6 @@ func (l *listing) fail(message string) {
 	l.finish(stage.Result{Reply: redcon.AppendError(nil, message), Failed: true})
 }
 
-// cursorTag changes when keys may have changed servers, or a server its address.
-func (l *listing) cursorTag() uint64 {
-	digest := xxhash.New()
-	_, _ = digest.WriteString(l.view.Plan.Routing.Text)
-	for _, reached := range l.home.Reach() {
-		_, _ = digest.Write(binary.BigEndian.AppendUint64(nil, reached.ShardDigest()))
-	}
-	return digest.Sum64() % cursorTags
-}
-
 // scan serves SCAN, one server after another. A cursor with another tag starts
 // over: SCAN may repeat keys, but must skip none.
 func (l *listing) scan(req *protocol.Request) {
@@ -91,7 +79,7 @@ func (l *listing) scan(req *protocol.Request) {
 		l.fail("ERR invalid cursor")
 		return
 	}
-	tag := l.cursorTag()
+	tag := l.placementDigest() % cursorTags
 	position, servers := cursor/cursorTags, uint64(len(l.servers))
 	if cursor%cursorTags != tag {
 		position = 0

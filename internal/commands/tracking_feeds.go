@@ -27,8 +27,9 @@ var (
 // so it cannot pass the reply that it concerns.
 type tracker struct {
 	trackingOptions
-	client *Client
-	view   *plan.View // the last that it followed
+	client    *Client
+	view      *plan.View // the last that it followed
+	placement uint64     // its digest
 
 	feeds    map[pool.Target]*trackedFeed
 	inFlight int  // ops on their way to feeds
@@ -46,7 +47,7 @@ type trackedFeed struct {
 }
 
 func newTracker(c *Client, options trackingOptions) *tracker {
-	return &tracker{trackingOptions: options, client: c, view: c.View(), feeds: map[pool.Target]*trackedFeed{}}
+	return &tracker{trackingOptions: options, client: c, view: c.View(), placement: c.placementDigest(), feeds: map[pool.Target]*trackedFeed{}}
 }
 
 // via sends an op to its owner's feed, after a step of its command's own.
@@ -240,8 +241,12 @@ func (t *tracker) flush() {
 // replan flushes if some key may now change where no feed would hear of it.
 func (t *tracker) replan() {
 	before, view := t.view, t.client.View()
-	t.view = view
-	moved := view.Table != before.Table
+	placement := t.placement
+	if view.Table != before.Table {
+		placement = t.client.placementDigest()
+	}
+	moved := placement != t.placement
+	t.view, t.placement = view, placement
 	if moved || slices.ContainsFunc(t.client.Home().Reach(), func(table *routing.Pool) bool {
 		return !slices.Equal(outagesIn(before, table), outagesIn(view, table))
 	}) {
