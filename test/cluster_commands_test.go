@@ -109,3 +109,14 @@ func TestClusterServesStatefulCommands(t *testing.T) {
 		}
 	})
 }
+
+func TestShardedChannelThatMovesLeavesNoConnectionBehind(t *testing.T) {
+	t.Parallel()
+	c, channel := startCluster(t, 3), keyOn(0, "chat")
+	proxy := c.proxy()
+	testbed.DialRedis(t, proxy.Addr("main")).Want("[ssubscribe "+channel+" 1]", "SSUBSCRIBE", channel)
+	c.beginMigration(channel, 0, 2).finish()
+	next := c.node(2)
+	testbed.Eventually(t, "the subscription to follow", func() bool { return next.Do("SPUBLISH", channel, "hi").Text == "1" })
+	proxy.AwaitMetric(1, "cacheproxy_private_connections")
+}

@@ -126,9 +126,8 @@ func (s *subscriptions) send(f *topicFeed, round changes, done func(*pool.Error)
 		switch f.pending--; {
 		case err != nil:
 			s.lose(f)
-		case len(f.topics) == 0 && f.pending == 0:
-			delete(s.feeds, endpointOf(f.at))
-			s.client.Return(f.Backend)
+		case f.unused():
+			s.release(f)
 		case len(s.missing) == 0:
 			s.redial.succeeded()
 		}
@@ -153,6 +152,13 @@ func (s *subscriptions) feedTo(at place, patient bool) (*topicFeed, *pool.Error)
 	}
 	s.feeds[endpointOf(at)] = f
 	return f, nil
+}
+
+func (f *topicFeed) unused() bool { return len(f.topics) == 0 && f.pending == 0 }
+
+func (s *subscriptions) release(f *topicFeed) {
+	delete(s.feeds, endpointOf(f.at))
+	s.client.Return(f.Backend)
 }
 
 func (s *subscriptions) lose(f *topicFeed) {
@@ -218,6 +224,9 @@ func (s *subscriptions) pushed(f *topicFeed, push []byte) {
 		// Unasked, a Cluster server says this when a channel's slot has left it.
 		if f.pending == 0 && string(words[0]) == topicVerbs[shardChannel].unsubscribe {
 			delete(f.topics, topic{shardChannel, string(words[1])})
+			if f.unused() {
+				s.release(f)
+			}
 		}
 		return
 	}
