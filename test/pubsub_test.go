@@ -160,6 +160,23 @@ func TestSlowSubscriberIsClosedAlone(t *testing.T) {
 	slow.Rest()
 }
 
+func TestMessagesBehindAConfirmationAreBounded(t *testing.T) {
+	const droppedMetric = "cacheproxy_client_connections_dropped_total"
+	b := startTxnBed(t, "")
+	b.config.Extra = "limits: {client_buffer: 1MiB}"
+	proxy, publisher := testbed.StartProxy(t, b.config), b.direct(2)
+	b.servers[0].Pause()
+	testbed.DialRedis(t, proxy.Addr("main")).Send(respPipeline("SUBSCRIBE a b"))
+	text := strings.Repeat("x", 128<<10)
+	testbed.Eventually(t, "the subscriber to be closed", func() bool {
+		publisher.Do("PUBLISH", "a", text)
+		return proxy.Metric(droppedMetric) > 0
+	})
+	if stalled := proxy.Metric(droppedMetric, "reason=stalled"); stalled != 1 {
+		t.Errorf("%v clients count as stalled", stalled)
+	}
+}
+
 func TestManyMessagesMayWaitBehindOneReply(t *testing.T) {
 	b := startTxnBed(t, "")
 	c, publisher := dialRESP3(t, b.proxy.Addr("main")), b.client()

@@ -249,7 +249,7 @@ func (s *subscriptions) pushed(f *topicFeed, push []byte) {
 	case c.Client().Account.Charge(len(message)):
 		s.early = append(s.early, earlyMessage{topic{topicKind(kind), name}, message})
 	default:
-		c.Close("its unread messages are over limits.client_buffer")
+		c.Overflow()
 		s.stop()
 	}
 }

@@ -49,8 +49,8 @@ type Session interface {
 	// Push queues a message that nothing asked for, likewise. A client whose
 	// buffer is full is closed instead.
 	Push(message []byte)
-	// Close ends the connection after the replies so far.
-	Close(cause string)
+	// Overflow closes a client that has no room for a message.
+	Overflow()
 
 	// Forward routes req like a plain request. With via, it runs as a claimed
 	// request does, through via and then the stages; one that splits, key by key.

@@ -93,7 +93,7 @@ func (s *session) Push(message []byte) {
 		return
 	}
 	if s.replyBytes() >= s.flow.budget {
-		s.drop(closedStalled, "its unread messages are over limits.client_buffer")
+		s.Overflow()
 		return
 	}
 	if s.tail != nil && s.tail.finished {
@@ -104,6 +104,11 @@ func (s *session) Push(message []byte) {
 	s.deliver()
 }
 
+func (s *session) Overflow() {
+	s.drop(closedStalled, "its unread messages are over limits.client_buffer")
+}
+
+// Close ends the connection for bad input, after the replies so far.
 func (s *session) Close(cause string) {
 	s.logClose(closedBadInput, cause)
 	s.ending = true
