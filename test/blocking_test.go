@@ -218,3 +218,22 @@ func TestStoppingEndsAWaitAsATimeout(t *testing.T) {
 	wantNext(t, c, "(nil)")
 	c.ExpectClosed()
 }
+
+func TestBlockingWhereTheServerRefusesToUnblock(t *testing.T) {
+	t.Parallel()
+	for _, denied := range []string{"id", "unblock"} {
+		server := testbed.Redis(t)
+		direct, pool := testbed.DialRedis(t, server.Addr), testbed.RedisPool("main", server.Addr)
+		direct.Want("OK", "ACL", "SETUSER", "default", "-client|"+denied)
+		proxy := proxyOver(t, pool)
+		popper, reader := testbed.DialRedis(t, proxy.Addr("main")), testbed.DialRedis(t, proxy.Addr("main"))
+		popper.Send(respPipeline("BLPOP l 0"))
+		reader.Send(respPipeline("XREAD BLOCK 0 STREAMS s $"))
+		awaitBlocked(t, server, 2)
+
+		proxy.SetRouting(testbed.Routing(pool.With("timeout: 20s")))
+		wantNext(t, popper, "(error) …may have taken effect…CLIENT "+strings.ToUpper(denied)+": NOPERM…")
+		direct.Want("1-1", "XADD", "s", "1-1", "f", "v")
+		wantNext(t, reader, "[[s [[1-1 [f v]]]]]")
+	}
+}

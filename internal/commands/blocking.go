@@ -62,7 +62,9 @@ func (b *blocking) issue(c *Client) {
 	a := &attempt{client: c, blocks: blocks, unwanted: c.Leaving() && !b.command.understood}
 	a.ended = func(result stage.Result) {
 		b.attempt = nil
-		cutShort := a.interrupted && timedOut(result) && !c.Leaving() && !b.command.overdue(c.Env().Now())
+		// A read whose connection had to be closed has lost nothing.
+		repeatable := timedOut(result) || result.Err != nil && !req.Command.Is(protocol.Write)
+		cutShort := a.interrupted && repeatable && !c.Leaving() && !b.command.overdue(c.Env().Now())
 		if result.Err == errWithdrawn || cutShort {
 			b.issue(c)
 		} else {
@@ -125,8 +127,9 @@ type attempt struct {
 	id      *stage.Result // the reply to CLIENT ID on backend
 
 	interrupted bool
-	stopWaiting func() // cancels the limit on an interruption
-	unblocking  bool   // a CLIENT UNBLOCK is in flight
+	stopWaiting func()      // cancels the limit on an interruption
+	unblocking  bool        // a CLIENT UNBLOCK is in flight
+	refusal     *pool.Error // why the server would not unblock
 	result      *stage.Result
 }
 
@@ -179,6 +182,7 @@ func (a *attempt) unblock() {
 		return
 	}
 	if a.id.Failed {
+		a.refusal = failureOf(*a.id, "CLIENT ID")
 		a.backend.Close()
 		return
 	}
@@ -188,6 +192,9 @@ func (a *attempt) unblock() {
 }
 
 func (a *attempt) unblocked(result stage.Result) {
+	if result.Failed {
+		a.refusal = failureOf(result, "CLIENT UNBLOCK")
+	}
 	// One that timed out may yet run, and wake the connection's next user.
 	if result.Failed || result.Err != nil && result.Err.MayHaveRun() {
 		a.backend.Close()
@@ -218,6 +225,9 @@ func (a *attempt) end(result stage.Result) {
 			a.backend.Close()
 		}
 		a.client.Return(a.backend)
+	}
+	if result.Err != nil && a.refusal != nil {
+		result.Err = &pool.Error{Failure: result.Err.Failure, Message: result.Err.Message + "; " + a.refusal.Message}
 	}
 	a.ended(result)
 }
