@@ -69,7 +69,7 @@ func TestMirrorGetsTransactionsOfSeveralSteps(t *testing.T) {
 	shadow := testbed.Redis(t)
 	proxy := testbed.StartProxy(t, testbed.ProxyConfig{
 		Routing: testbed.Routing(
-			testbed.RedisPool("main", testbed.Redis(t).Addr, testbed.Redis(t).Addr).With("placement: slots", "mirror: {to: shadow}"),
+			testbed.RedisPool("main", testbed.Redis(t).Addr, testbed.Redis(t).Addr, testbed.Redis(t).Addr).With("placement: slots", "mirror: {to: shadow}"),
 			testbed.RedisPool("shadow", shadow.Addr),
 		),
 		Listeners: []testbed.Listener{{Protocol: "redis", Pool: "main", Extra: "allow: [split_transactions]"}},
