@@ -119,3 +119,6 @@ func (a *access) mayTouch(key []byte) bool {
 	}
 	return false
 }
+
+// maySee also hides the proxy's own keys.
+func (c *Client) maySee(key []byte) bool { return !protocol.IsReserved(key) && c.access.mayTouch(key) }

@@ -1,7 +1,6 @@
 package commands
 
 import (
-	"bytes"
 	"time"
 
 	"github.com/tidwall/redcon"
@@ -157,11 +156,6 @@ func (a *attempt) connect(table *routing.Pool, index int) (*pool.Backend, *pool.
 		}
 	})
 	return backend, nil
-}
-
-func retained(result stage.Result) *stage.Result {
-	result.Reply = bytes.Clone(result.Reply)
-	return &result
 }
 
 // interrupt has the server end the wait as a timeout would, so that an element

@@ -124,7 +124,7 @@ func (b *blockingCommand) pinStreamEnds(c *Client, done func(failure *stage.Resu
 		pending++
 		wire := bulkArray([]byte("XREVRANGE"), key, []byte("+"), []byte("-"), []byte("COUNT"), []byte("1"))
 		c.Run(&protocol.Request{Command: xrevrange, Keys: b.keys[i : i+1], Wire: wire}, c.Client(), func(result stage.Result) {
-			if result.Err != nil || result.Failed {
+			if !succeeded(result) {
 				failure = retained(result)
 			} else {
 				ids[i] = c.newestID(result.Reply)

@@ -71,27 +71,3 @@ func (c *Client) sendAll(queries []query, shape protocol.Shape, done func([]stag
 		})
 	}
 }
-
-// alone gives a command the session to itself: start runs once nothing is in
-// flight, and must lead to finish.
-func (c *Client) alone(start func()) Outcome {
-	if !c.Idle() {
-		return Wait
-	}
-	c.Suspend()
-	start()
-	return Done
-}
-
-// finish answers a command that ran alone.
-func (c *Client) finish(result stage.Result) {
-	switch {
-	case result.Err != nil:
-		c.Refuse(c.Codec().AppendError(nil, protocol.ServerError, result.Err.Message))
-	case result.Failed:
-		c.Refuse(result.Reply)
-	default:
-		c.Answer(result.Reply)
-	}
-	c.Resume()
-}

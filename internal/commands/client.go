@@ -1,6 +1,7 @@
 // Package commands serves the commands that need more than a route: those that
-// keep state on a connection, wait, or concern a whole pool. A connection that
-// sends none never reaches this package. Everything here runs on an event loop.
+// keep state on a connection, wait, or concern a whole pool. It also checks
+// logins and permissions. So on a listener with no users, a connection that sends
+// no such command never reaches it. Everything here runs on an event loop.
 package commands
 
 import (

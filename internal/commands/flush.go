@@ -2,7 +2,6 @@ package commands
 
 import (
 	"bytes"
-	"slices"
 
 	"github.com/cacheproxy/cacheproxy/internal/config"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
@@ -44,9 +43,9 @@ func (c *Client) flush(req *protocol.Request, wire []byte) Outcome {
 	servers, quiet := c.distinctPlaces(), req.Quiet
 	return c.alone(func() {
 		c.broadcast(servers, wire, protocol.Single, func(results []stage.Result) {
-			result := results[max(slices.IndexFunc(results, unsuccessful), 0)]
+			result := worstOf(results)
 			if quiet {
-				result = stage.Result{Failed: unsuccessful(result)}
+				result = stage.Result{Failed: !succeeded(result)}
 			}
 			c.clearHotKeys(servers, func() { c.finish(result) })
 		})

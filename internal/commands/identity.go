@@ -71,9 +71,6 @@ func (i *identity) handle(c *Client, req *protocol.Request) Outcome {
 
 func (i *identity) reset(*Client) { i.name = "" }
 
-// MayCache reports whether the client keeps replies until it is told to drop them.
-func (c *Client) MayCache() bool { return c.tracking.intercepts() }
-
 // id is unique among the connections of this process.
 func (i *identity) id(c *Client) int64 {
 	if i.number == 0 {

@@ -97,7 +97,7 @@ func (c *Client) configGet(patterns [][]byte) Outcome {
 	request := appendBulks(appendBulks(redcon.AppendArray(nil, 2+len(asked)), "CONFIG", "GET"), asked...)
 	return c.alone(func() {
 		c.reachableServer().Send(c.Client(), request, protocol.Single, func(result stage.Result) {
-			if result.Err == nil && !result.Failed {
+			if succeeded(result) {
 				_, theirs := redcon.ReadNextRESP(result.Reply)
 				theirs.ForEach(func(word redcon.RESP) bool {
 					pairs = append(pairs, word.String())

@@ -100,7 +100,7 @@ func (c *Client) survey(fresh bool) *survey {
 	}
 	next := &survey{began: env.Now(), heard: map[string]serverFacts{}}
 	for _, at := range c.places() {
-		address := at.pool.Servers[at.index].Address
+		address := at.address()
 		if facts, ok := heard[address]; ok {
 			next.heard[address] = facts
 		}

@@ -1,7 +1,6 @@
 package commands
 
 import (
-	"bytes"
 	"fmt"
 	"os"
 	"slices"
@@ -22,7 +21,7 @@ func (c *Client) memcachedStats(req *protocol.Request) Outcome {
 	}
 	return c.alone(func() {
 		c.broadcast(c.distinctPlaces(), req.Wire, protocol.Statistics, func(results []stage.Result) {
-			answers := slices.DeleteFunc(slices.Clone(results), unsuccessful)
+			answers := slices.DeleteFunc(slices.Clone(results), func(r stage.Result) bool { return !succeeded(r) })
 			if len(answers) == 0 {
 				c.finish(results[0])
 				return
@@ -105,13 +104,10 @@ func (s *statSheet) reply() (reply []byte) {
 
 // forwardWithKeyEcho serves an mg whose flag k the codec kept from the backend.
 func (c *Client) forwardWithKeyEcho(req *protocol.Request) Outcome {
-	words := make([][]byte, len(req.Args))
-	for i, word := range req.Args {
-		words[i] = bytes.Clone(word)
-	}
+	words := cloneWords(req.Args)
 	return c.forward(req, func(op *stage.Op, next stage.Handler, done stage.Done) {
 		next.Handle(op, func(result stage.Result) {
-			if !unsuccessful(result) {
+			if succeeded(result) {
 				result.Reply = memcache.WithKeyFlag(result.Reply, words)
 			}
 			done(result)

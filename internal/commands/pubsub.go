@@ -92,7 +92,7 @@ func (c *Client) publish(args [][]byte, done stage.Done) {
 
 func (s *subscriber) of(c *Client) *subscriptions {
 	if s.subscriptions == nil {
-		s.subscriptions = &subscriptions{client: c, view: c.View(), topics: map[topic]struct{}{}, feeds: map[endpoint]*topicFeed{}}
+		s.subscriptions = &subscriptions{client: c, view: c.View(), topics: map[topic]struct{}{}, feeds: map[keyspace]*topicFeed{}}
 	}
 	return s.subscriptions
 }

@@ -27,7 +27,7 @@ func (c *Client) census(servers []place, question func(place) []byte, merge func
 	}
 	for _, at := range servers {
 		c.Env().Server(at.pool, at.index).Send(c.Client(), question(at), protocol.Single, func(result stage.Result) {
-			if replies[at] = retained(result).Reply; result.Err != nil || result.Failed {
+			if replies[at] = retained(result).Reply; !succeeded(result) {
 				failure = retained(result)
 			}
 			step()

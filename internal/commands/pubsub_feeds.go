@@ -21,8 +21,9 @@ type subscriptions struct {
 	counts     [topicKinds]int64
 	topicBytes int
 
-	feeds   map[endpoint]*topicFeed
-	missing map[endpoint]place // servers that should have a feed, and have none
+	// Channels know no databases, except in the names of keyspace notifications.
+	feeds   map[keyspace]*topicFeed
+	missing map[keyspace]place // servers that should have a feed, and have none
 	redial  redial
 	stopped bool
 
@@ -137,7 +138,7 @@ func (s *subscriptions) send(f *topicFeed, round changes, done func(*pool.Error)
 
 // feedTo returns neither a feed nor an error if it is patient and the server is down.
 func (s *subscriptions) feedTo(at place, patient bool) (*topicFeed, *pool.Error) {
-	if f := s.feeds[endpointOf(at)]; f != nil {
+	if f := s.feeds[at.keyspace()]; f != nil {
 		return f, nil
 	}
 	if patient && !s.client.worthDialing(at) {
@@ -150,20 +151,20 @@ func (s *subscriptions) feedTo(at place, patient bool) (*topicFeed, *pool.Error)
 		s.miss(at)
 		return nil, err
 	}
-	s.feeds[endpointOf(at)] = f
+	s.feeds[at.keyspace()] = f
 	return f, nil
 }
 
 func (f *topicFeed) unused() bool { return len(f.topics) == 0 && f.pending == 0 }
 
 func (s *subscriptions) release(f *topicFeed) {
-	delete(s.feeds, endpointOf(f.at))
+	delete(s.feeds, f.at.keyspace())
 	s.client.Return(f.Backend)
 }
 
 func (s *subscriptions) lose(f *topicFeed) {
-	if s.feeds[endpointOf(f.at)] == f {
-		delete(s.feeds, endpointOf(f.at))
+	if s.feeds[f.at.keyspace()] == f {
+		delete(s.feeds, f.at.keyspace())
 		f.Close()
 		s.miss(f.at)
 	}
@@ -171,9 +172,9 @@ func (s *subscriptions) lose(f *topicFeed) {
 
 func (s *subscriptions) miss(at place) {
 	if s.missing == nil {
-		s.missing = map[endpoint]place{}
+		s.missing = map[keyspace]place{}
 	}
-	s.missing[endpointOf(at)] = at
+	s.missing[at.keyspace()] = at
 	s.redial.schedule(s.client, s.retry)
 }
 

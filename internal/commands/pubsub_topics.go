@@ -39,17 +39,6 @@ func topicsOf(kind topicKind, names [][]byte) []topic {
 	return topics
 }
 
-// An endpoint is where a feed leads. Pools may share a server, whose channels
-// know no databases, except in the names of keyspace notifications.
-type endpoint struct {
-	address  string
-	database int
-}
-
-func endpointOf(at place) endpoint {
-	return endpoint{at.pool.Servers[at.index].Address, at.pool.Access.Database}
-}
-
 // channelServer is where a channel's messages are published.
 func (c *Client) channelServer(channel []byte) place {
 	route := c.Locate(channel)
@@ -59,7 +48,7 @@ func (c *Client) channelServer(channel []byte) place {
 // isEcho reports whether a message only came to a server over a Cluster's bus.
 // A pattern is on every server, and must hear each message once.
 func (c *Client) isEcho(channel string, from place) bool {
-	return from.pool.IsCluster() && !isNotification(channel) && endpointOf(c.channelServer([]byte(channel))) != endpointOf(from)
+	return from.pool.IsCluster() && !isNotification(channel) && c.channelServer([]byte(channel)).keyspace() != from.keyspace()
 }
 
 // A source is a server on which a subscription belongs.
@@ -75,9 +64,9 @@ func (c *Client) sourcesOf(t topic) (sources []source) {
 	aboutKeys := strings.HasPrefix(t.name, notificationStem)
 	everywhere := t.kind == channelPattern || t.kind == plainChannel && isNotification(t.name)
 	add := func(at place) {
-		next := endpointOf(at)
+		next := at.keyspace()
 		if !slices.ContainsFunc(sources, func(s source) bool {
-			known := endpointOf(s.place)
+			known := s.keyspace()
 			return known.address == next.address && (!aboutKeys || known.database == next.database)
 		}) {
 			sources = append(sources, source{at, c.inForce(at) && (!everywhere || !c.outOfService(at))})

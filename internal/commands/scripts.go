@@ -77,7 +77,7 @@ func (c *Client) pickServer() place {
 	home := c.Home()
 	start := rand.IntN(len(home.Servers))
 	for step := range home.Servers {
-		if at := (place{home, (start + step) % len(home.Servers)}); c.inService(at) && c.Env().Server(at.pool, at.index).Available() {
+		if at := (place{home, (start + step) % len(home.Servers)}); !c.outOfService(at) && c.Env().Server(at.pool, at.index).Available() {
 			return at
 		}
 	}
@@ -122,11 +122,9 @@ func (c *Client) loadScript(req *protocol.Request) {
 	})
 }
 
-func succeeded(result stage.Result) bool { return result.Err == nil && !result.Failed }
-
 // findScripts says that a script exists if EVALSHA would find it on every server that is up.
 func (c *Client) findScripts(req *protocol.Request) {
-	digests := cloneKeys(req.Args[2:])
+	digests := cloneWords(req.Args[2:])
 	c.broadcast(c.places(), req.Wire, protocol.Single, func(results []stage.Result) {
 		if !slices.ContainsFunc(results, succeeded) {
 			c.finish(results[0])
@@ -164,7 +162,7 @@ func (c *Client) flushScripts(req *protocol.Request) Outcome {
 			if slices.ContainsFunc(results, succeeded) {
 				c.shared.scripts.forget(c.Home().Name)
 			}
-			c.finish(results[max(0, slices.IndexFunc(results, func(r stage.Result) bool { return !succeeded(r) }))])
+			c.finish(worstOf(results))
 		})
 	})
 }

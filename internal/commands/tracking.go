@@ -32,6 +32,9 @@ type trackingOptions struct {
 
 func (t *tracking) intercepts() bool { return t.tracker != nil }
 
+// MayCache reports whether the client keeps replies until it is told to drop them.
+func (c *Client) MayCache() bool { return c.tracking.intercepts() }
+
 func (t *tracking) handle(c *Client, req *protocol.Request) Outcome {
 	switch req.Action {
 	case protocol.Forward:
@@ -59,7 +62,7 @@ func (t *tracking) served(c *Client, req *protocol.Request, outcome Outcome) {
 		return
 	}
 	if outcome == Pass {
-		t.shared.add(c, req.Keys)
+		t.plainKeys.add(c, req.Keys)
 	}
 	if t.caching && !c.transaction.open() && (req.Command == nil || !strings.HasPrefix(req.Command.Name, "client|")) {
 		t.caching = false
@@ -88,13 +91,13 @@ func (t *tracking) follows(c *Client, req *protocol.Request) bool {
 func (t *tracking) forward(c *Client, req *protocol.Request, via Via) bool {
 	if !t.follows(c, req) {
 		if t.tracker != nil {
-			t.shared.add(c, req.Keys)
+			t.plainKeys.add(c, req.Keys)
 		}
 		return c.Forward(req, via)
 	}
 	// The proxy keeps later requests behind this one, but not this one behind
 	// those that are already on the shared connection.
-	if t.shared.mayHold(c, req.Keys) || !c.Forward(req, t.via(via)) {
+	if t.plainKeys.mayHold(c, req.Keys) || !c.Forward(req, t.via(via)) {
 		return false
 	}
 	t.cached = true

@@ -38,7 +38,7 @@ type tracker struct {
 	stopped  bool
 	redial   redial
 
-	shared keyFilter // of the requests that may be in flight on shared connections
+	plainKeys keyFilter // of the requests that may be in flight on shared connections
 }
 
 type trackedFeed struct {
@@ -221,8 +221,6 @@ func (t *tracker) invalidate(c *Client, keys [][]byte) {
 		t.push(append([]byte(invalidationHead), bulkArray(keys...)...))
 	}
 }
-
-func (c *Client) maySee(key []byte) bool { return !protocol.IsReserved(key) && c.access.mayTouch(key) }
 
 func (t *tracker) push(message []byte) {
 	if !t.stopped && t.client.Client().RESP3 {

@@ -136,7 +136,7 @@ func (t *transaction) enqueue(c *Client, req *protocol.Request) Outcome {
 		return c.refuse(refusal)
 	}
 	if !t.spoiled {
-		queued := queuedCommand{command: req.Command, wire: wire, keys: cloneKeys(req.Keys)}
+		queued := queuedCommand{command: req.Command, wire: wire, keys: cloneWords(req.Keys)}
 		if callsFunction(req.Command) {
 			queued.function = string(req.Args[1])
 		}
@@ -168,12 +168,4 @@ func wireInTransaction(c *Client, req *protocol.Request) []byte {
 		}
 	}
 	return bytes.Clone(req.Wire)
-}
-
-func cloneKeys(keys [][]byte) [][]byte {
-	clones := make([][]byte, len(keys))
-	for i, key := range keys {
-		clones[i] = bytes.Clone(key)
-	}
-	return clones
 }

@@ -217,11 +217,3 @@ func (c *Client) publishQueued(queue []queuedCommand, replies execReplies, done 
 	}
 	landed()
 }
-
-// replyOf turns a failure into an error reply.
-func (c *Client) replyOf(result stage.Result) []byte {
-	if result.Err != nil {
-		return c.Codec().AppendError(nil, protocol.ServerError, result.Err.Message)
-	}
-	return result.Reply
-}

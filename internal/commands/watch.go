@@ -41,9 +41,9 @@ func (t *transaction) startWatching(c *Client, req *protocol.Request) {
 	if t.watch == nil {
 		t.watch = &watch{}
 	}
-	w, keys := t.watch, cloneKeys(req.Keys)
+	w, keys := t.watch, cloneWords(req.Keys)
 	finish := func(result stage.Result) {
-		w.failed = w.failed || result.Err != nil || result.Failed
+		w.failed = w.failed || !succeeded(result)
 		c.finish(result)
 	}
 	if refusal := w.objection(c, keys); refusal != "" {
@@ -121,7 +121,7 @@ func (w *watch) exec(c *Client, req *protocol.Request, done stage.Done) {
 		return
 	}
 	w.run(c, req, func(result stage.Result) {
-		w.clean = result.Err == nil && !result.Failed
+		w.clean = succeeded(result)
 		if result.Err == errWatchLost || result.Failed && w.moved {
 			result = stage.Result{Reply: abortedReply(c)}
 		}
@@ -148,12 +148,8 @@ func (w *watch) check(c *Client) {
 	for _, key := range w.keys {
 		route := c.Locate(key)
 		at := place{route.Pool, route.Owner}
-		w.moved = w.moved || !w.isOn(at) || !c.inService(at)
+		w.moved = w.moved || !w.isOn(at) || c.outOfService(at)
 	}
-}
-
-func (c *Client) inService(at place) bool {
-	return c.View().Plan.Outage(at.pool.Name, at.pool.Servers[at.index].Name) == nil
 }
 
 // release gives up the connection. During a request, it is left to run's end.
@@ -167,23 +163,11 @@ func (w *watch) release(c *Client) {
 		c.Return(backend)
 		return
 	}
-	u := &unwatching{session: c.Session, backend: backend}
-	u.call.To = u
-	backend.Send(&u.call, wireUnwatch)
-}
-
-// unwatching returns a connection once it watches nothing.
-type unwatching struct {
-	call    pool.Call
-	session Session
-	backend *pool.Backend
-}
-
-// Receive implements pool.Receiver.
-func (u *unwatching) Receive(reply pool.Reply) {
-	if reply.Err != nil || u.call.Exchange.Failed {
-		u.backend.Close()
-	} else {
-		u.session.Return(u.backend)
-	}
+	runErrand(backend, wireUnwatch, func(result stage.Result) {
+		if succeeded(result) {
+			c.Return(backend)
+		} else {
+			backend.Close()
+		}
+	})
 }

@@ -100,15 +100,13 @@ func (c *Client) obstacle() string {
 	return ""
 }
 
-func unsuccessful(result stage.Result) bool { return result.Err != nil || result.Failed }
-
 // allAnswered is a broadcast's done for a command that fails if any server does.
 func (c *Client) allAnswered(then func([]stage.Result)) func([]stage.Result) {
 	return func(results []stage.Result) {
-		if i := slices.IndexFunc(results, unsuccessful); i >= 0 {
-			c.finish(results[i])
-		} else {
+		if len(results) == 0 || succeeded(worstOf(results)) {
 			then(results)
+		} else {
+			c.finish(worstOf(results))
 		}
 	}
 }
