@@ -110,18 +110,13 @@ var xrevrange = &protocol.Command{Name: "xrevrange"}
 // again later, $ would skip what was added in between.
 func (b *blockingCommand) pinStreamEnds(c *Client, done func(failure *stage.Result)) {
 	var failure *stage.Result
-	pending := 1
-	step := func() {
-		if pending--; pending == 0 {
-			done(failure)
-		}
-	}
+	steps := newCountdown(func() { done(failure) })
 	ids := b.args[len(b.args)-len(b.keys):]
 	for i, key := range b.keys {
 		if b.command.Name != "xread" || string(ids[i]) != "$" {
 			continue
 		}
-		pending++
+		steps.add()
 		wire := bulkArray([]byte("XREVRANGE"), key, []byte("+"), []byte("-"), []byte("COUNT"), []byte("1"))
 		c.Run(&protocol.Request{Command: xrevrange, Keys: b.keys[i : i+1], Wire: wire}, c.Client(), func(result stage.Result) {
 			if !succeeded(result) {
@@ -129,10 +124,10 @@ func (b *blockingCommand) pinStreamEnds(c *Client, done func(failure *stage.Resu
 			} else {
 				ids[i] = c.newestID(result.Reply)
 			}
-			step()
+			steps.end()
 		})
 	}
-	step()
+	steps.end()
 }
 
 func (c *Client) newestID(entries []byte) []byte {

@@ -1,7 +1,6 @@
 package commands
 
 import (
-	"bytes"
 	"encoding/binary"
 
 	"github.com/cespare/xxhash/v2"
@@ -57,17 +56,31 @@ type query struct {
 
 // sendAll is broadcast for requests that differ.
 func (c *Client) sendAll(queries []query, shape protocol.Shape, done func([]stage.Result)) {
-	results, pending := make([]stage.Result, len(queries)), len(queries)
-	if pending == 0 {
-		done(nil)
-	}
+	results := make([]stage.Result, len(queries))
+	steps := newCountdown(func() { done(results) })
 	for i, q := range queries {
+		steps.add()
 		c.Env().Server(q.to.pool, q.to.index).Send(c.Client(), q.wire, shape, func(result stage.Result) {
-			result.Reply = bytes.Clone(result.Reply)
-			results[i] = result
-			if pending--; pending == 0 {
-				done(results)
-			}
+			results[i] = *retained(result)
+			steps.end()
 		})
+	}
+	steps.end()
+}
+
+// A countdown calls done once every step has ended. Starting the others is its
+// first step, since any of them may end at once.
+type countdown struct {
+	pending int
+	done    func()
+}
+
+func newCountdown(done func()) *countdown { return &countdown{1, done} }
+
+func (c *countdown) add() { c.pending++ }
+
+func (c *countdown) end() {
+	if c.pending--; c.pending == 0 {
+		c.done()
 	}
 }

@@ -59,12 +59,7 @@ func (c *Client) clearHotKeys(servers []place, done func()) {
 	for _, at := range servers {
 		flushed[at.keyspace()] = true
 	}
-	pending := 1
-	cleared := func(stage.Result) {
-		if pending--; pending == 0 {
-			done()
-		}
-	}
+	steps := newCountdown(done)
 	view := c.View()
 	for _, hot := range view.Plan.HotKeys {
 		holder := view.Table.Pool(hot.Pool)
@@ -73,11 +68,11 @@ func (c *Client) clearHotKeys(servers []place, done func()) {
 		}
 		owner := holder.Place(hot.Key)
 		if wire := emptyWrite(holder, hot.Key); wire != nil && flushed[place{holder, owner}.keyspace()] {
-			pending++
-			c.RunAt(stage.Route{Home: holder, Pool: holder, Owner: owner}, wire, cleared)
+			steps.add()
+			c.RunAt(stage.Route{Home: holder, Pool: holder, Owner: owner}, wire, func(stage.Result) { steps.end() })
 		}
 	}
-	cleared(stage.Result{})
+	steps.end()
 }
 
 // emptyWrite is a write on a condition that never holds, so it spares a value set

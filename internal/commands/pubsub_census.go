@@ -14,26 +14,17 @@ import (
 // census asks each server its own question, and answers with the merged replies,
 // or with the first failure.
 func (c *Client) census(servers []place, question func(place) []byte, merge func(replies map[place][]byte) []byte) {
-	var failure *stage.Result
-	replies, pending := map[place][]byte{}, 1+len(servers)
-	step := func() {
-		switch pending--; {
-		case pending > 0:
-		case failure != nil:
-			c.finish(*failure)
-		default:
-			c.finish(stage.Result{Reply: merge(replies)})
+	queries := make([]query, len(servers))
+	for i, at := range servers {
+		queries[i] = query{at, question(at)}
+	}
+	c.sendAll(queries, protocol.Single, c.allAnswered(func(results []stage.Result) {
+		replies := map[place][]byte{}
+		for i, result := range results {
+			replies[servers[i]] = result.Reply
 		}
-	}
-	for _, at := range servers {
-		c.Env().Server(at.pool, at.index).Send(c.Client(), question(at), protocol.Single, func(result stage.Result) {
-			if replies[at] = retained(result).Reply; !succeeded(result) {
-				failure = retained(result)
-			}
-			step()
-		})
-	}
-	step()
+		c.finish(stage.Result{Reply: merge(replies)})
+	}))
 }
 
 func (c *Client) serversInService() []place { return slices.DeleteFunc(c.places(), c.outOfService) }

@@ -75,24 +75,22 @@ func (s *subscriptions) reconcile(topics []topic, patient bool, done func(*pool.
 			}
 		}
 	}
-	pending := 1
+	steps := newCountdown(func() { done(failure) })
 	heard := func(err *pool.Error) {
 		if err != nil {
 			failure = err
 		}
-		if pending--; pending == 0 {
-			done(failure)
-		}
+		steps.end()
 	}
 	for f, round := range rounds {
 		if isNeeded, wanted := needed[f]; wanted && !isNeeded && !s.leaving {
 			s.send(f, round, func(*pool.Error) {})
 			continue
 		}
-		pending++
+		steps.add()
 		s.send(f, round, heard)
 	}
-	heard(nil)
+	steps.end()
 }
 
 func (f *topicFeed) change(t topic, wanted bool, round changes) {

@@ -123,19 +123,17 @@ func (c *Client) changeFunctions(req *protocol.Request) {
 // describeFunctions answers from the server with the most to say, since a new
 // one has only the libraries that were called on it.
 func (c *Client) describeFunctions(req *protocol.Request) {
-	servers := c.places()
 	op := &stage.Op{Command: req.Command, Wire: bytes.Clone(req.Wire), Client: c.Client()}
 	var fullest stage.Result
-	pending := len(servers)
-	for _, at := range servers {
+	steps := newCountdown(func() { c.finish(fullest) })
+	for _, at := range c.places() {
+		steps.add()
 		c.Env().Server(at.pool, at.index).Forward(op, func(result stage.Result) {
 			if !succeeded(fullest) || fullest.Reply == nil || succeeded(result) && len(result.Reply) > len(fullest.Reply) {
-				fullest = result
-				fullest.Reply = bytes.Clone(result.Reply)
+				fullest = *retained(result)
 			}
-			if pending--; pending == 0 {
-				c.finish(fullest)
-			}
+			steps.end()
 		})
 	}
+	steps.end()
 }

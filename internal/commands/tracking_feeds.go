@@ -159,22 +159,21 @@ func (t *tracker) broadcasters() []place {
 
 // listen opens a new tracker's first feeds.
 func (t *tracker) listen(done stage.Done) {
-	servers := t.broadcasters()
-	outcome, pending := stage.Result{Reply: replyOK}, len(servers)+1
+	outcome := stage.Result{Reply: replyOK}
+	steps := newCountdown(func() { done(outcome) })
 	opened := func(err *pool.Error) {
 		if err != nil {
 			outcome = stage.Result{Err: err}
 		}
-		if pending--; pending == 0 {
-			done(outcome)
-		}
+		steps.end()
 	}
-	for _, at := range servers {
+	for _, at := range t.broadcasters() {
+		steps.add()
 		if _, err := t.feedTo(at, opened); err != nil {
 			opened(err)
 		}
 	}
-	opened(nil)
+	steps.end()
 }
 
 // relisten opens the feeds that are missing, and owns up to what they missed.

@@ -142,23 +142,19 @@ func keysRead(queue []queuedCommand) (keys [][]byte) {
 // runShares runs transactions side by side. One that fails gives its error as
 // the reply to each of its commands.
 func (c *Client) runShares(shares []*share, replies execReplies, done func()) {
-	pending := 1 + len(shares)
-	landed := func() {
-		if pending--; pending == 0 {
-			done()
-		}
-	}
+	steps := newCountdown(done)
 	for _, s := range shares {
+		steps.add()
 		c.runShare(s, replies, func(failure *stage.Result) {
 			if failure != nil {
 				for _, p := range s.pieces {
 					replies.record(c, p, c.replyOf(*failure))
 				}
 			}
-			landed()
+			steps.end()
 		})
 	}
-	landed()
+	steps.end()
 }
 
 // runShare records a share's replies, or else gives done what came instead.
@@ -199,21 +195,16 @@ func (c *Client) runShare(s *share, replies execReplies, done func(failure *stag
 
 // publishQueued sends the transaction's messages, in order, each to its channel's server.
 func (c *Client) publishQueued(queue []queuedCommand, replies execReplies, done func()) {
-	pending := 1
-	landed := func() {
-		if pending--; pending == 0 {
-			done()
-		}
-	}
+	steps := newCountdown(done)
 	for index, q := range queue {
 		if !q.publishes() {
 			continue
 		}
-		pending++
+		steps.add()
 		c.publish(argsOf(q.wire), func(result stage.Result) {
 			replies.record(c, piece{queuedCommand: q, index: index}, c.replyOf(result))
-			landed()
+			steps.end()
 		})
 	}
-	landed()
+	steps.end()
 }
