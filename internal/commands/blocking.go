@@ -61,8 +61,8 @@ func (b *blocking) issue(c *Client) {
 	a := &attempt{client: c, blocks: blocks, unwanted: c.Leaving() && !b.command.understood}
 	a.ended = func(result stage.Result) {
 		b.attempt = nil
-		// A read whose connection had to be closed has lost nothing.
-		repeatable := timedOut(result) || result.Err != nil && !req.Command.Is(protocol.Write)
+		// A null is a timeout, and a read whose connection was closed has lost nothing.
+		repeatable := isNull(result.Reply) || result.Err != nil && !req.Command.Is(protocol.Write)
 		cutShort := a.interrupted && repeatable && !c.Leaving() && !b.command.overdue(c.Env().Now())
 		if result.Err == errWithdrawn || cutShort {
 			b.issue(c)
@@ -74,14 +74,6 @@ func (b *blocking) issue(c *Client) {
 	client := c.Client()
 	client.Private = a.connect
 	c.Run(req, client, a.heard)
-}
-
-func timedOut(result stage.Result) bool {
-	switch string(result.Reply) {
-	case "*-1\r\n", "$-1\r\n", "_\r\n":
-		return true
-	}
-	return false
 }
 
 func (b *blocking) finish(c *Client, result stage.Result) {

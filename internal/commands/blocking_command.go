@@ -122,7 +122,7 @@ func (b *blockingCommand) pinStreamEnds(c *Client, done func(failure *stage.Resu
 			if !succeeded(result) {
 				failure = retained(result)
 			} else {
-				ids[i] = c.newestID(result.Reply)
+				ids[i] = newestID(result.Reply)
 			}
 			steps.end()
 		})
@@ -130,9 +130,9 @@ func (b *blockingCommand) pinStreamEnds(c *Client, done func(failure *stage.Resu
 	steps.end()
 }
 
-func (c *Client) newestID(entries []byte) []byte {
-	for _, entry := range c.elementsOf(entries) {
-		if fields := c.elementsOf(entry); len(fields) > 0 {
+func newestID(entries []byte) []byte {
+	for _, entry := range elementsOf(entries) {
+		if fields := elementsOf(entry); len(fields) > 0 {
 			return bytes.Clone(scalarOf(fields[0]))
 		}
 	}

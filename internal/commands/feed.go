@@ -1,12 +1,10 @@
 package commands
 
 import (
-	"bytes"
 	"math/rand/v2"
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/pool"
-	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
@@ -103,28 +101,4 @@ func failureOf(result stage.Result, what string) *pool.Error {
 		return result.Err
 	}
 	return &pool.Error{Failure: pool.Unavailable, Message: "a server refused " + what + ": " + string(scalarOf(result.Reply))}
-}
-
-// elementsOf cuts a whole array or push, which the pool has checked, into its
-// elements. A null has none.
-func (c *Client) elementsOf(aggregate []byte) (elements [][]byte) {
-	_, rest, _ := bytes.Cut(aggregate, []byte("\n"))
-	for len(rest) > 0 {
-		var exchange protocol.Exchange
-		size, done, _ := c.Codec().Scan(&exchange, rest)
-		if !done {
-			break
-		}
-		elements, rest = append(elements, rest[:size]), rest[size:]
-	}
-	return elements
-}
-
-// scalarOf returns the text of a whole string, number or error.
-func scalarOf(value []byte) []byte {
-	line, rest, _ := bytes.Cut(value[1:], []byte("\r\n"))
-	if value[0] == '$' {
-		return bytes.TrimSuffix(rest, []byte("\r\n"))
-	}
-	return line
 }

@@ -98,11 +98,7 @@ func (c *Client) configGet(patterns [][]byte) Outcome {
 	return c.alone(func() {
 		c.reachableServer().Send(c.Client(), request, protocol.Single, func(result stage.Result) {
 			if succeeded(result) {
-				_, theirs := redcon.ReadNextRESP(result.Reply)
-				theirs.ForEach(func(word redcon.RESP) bool {
-					pairs = append(pairs, word.String())
-					return true
-				})
+				pairs = append(pairs, textsOf(scalarsOf(result.Reply))...)
 				result.Reply = reply()
 			}
 			c.finish(result)

@@ -3,7 +3,6 @@ package commands
 import (
 	"maps"
 	"slices"
-	"strconv"
 
 	"github.com/tidwall/redcon"
 
@@ -50,8 +49,8 @@ func (c *Client) listChannels(args [][]byte) {
 	c.census(c.serversInService(), question, func(replies map[place][]byte) []byte {
 		var channels []string
 		for at, reply := range replies {
-			for _, element := range c.elementsOf(reply) {
-				if channel := swapDatabase(string(scalarOf(element)), at); c.mayHear(channel, nil) {
+			for _, name := range scalarsOf(reply) {
+				if channel := swapDatabase(string(name), at); c.mayHear(channel, nil) {
 					channels = append(channels, channel)
 				}
 			}
@@ -73,7 +72,7 @@ func (c *Client) countSubscribers(args [][]byte) {
 	c.census(slices.Collect(maps.Keys(shares)), question, func(replies map[place][]byte) []byte {
 		counts := map[string]int64{}
 		for at, reply := range replies {
-			pairs := c.elementsOf(reply)
+			pairs := elementsOf(reply)
 			for i := range min(len(pairs)/2, len(shares[at])) {
 				counts[shares[at][i]] = numberOf(pairs[2*i+1])
 			}
@@ -95,9 +94,4 @@ func (c *Client) countPatterns(wire []byte) {
 		}
 		return redcon.AppendInt(nil, most)
 	})
-}
-
-func numberOf(integer []byte) int64 {
-	number, _ := strconv.ParseInt(string(scalarOf(integer)), 10, 64) // the pool has checked it
-	return number
 }

@@ -211,12 +211,9 @@ func (s *subscriptions) stop() {
 // are dropped.
 func (s *subscriptions) pushed(f *topicFeed, push []byte) {
 	c, from := s.client, f.at
-	words := c.elementsOf(push)
+	words := scalarsOf(push)
 	if len(words) < 3 {
 		return
-	}
-	for i, word := range words {
-		words[i] = scalarOf(word)
 	}
 	kind := slices.IndexFunc(topicVerbs[:], func(verbs verbsOfKind) bool { return verbs.message == string(words[0]) })
 	if kind < 0 {

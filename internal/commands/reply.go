@@ -3,10 +3,12 @@ package commands
 import (
 	"bytes"
 	"slices"
+	"strconv"
 
 	"github.com/tidwall/redcon"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
@@ -73,4 +75,76 @@ func worstOf(results []stage.Result) stage.Result {
 func retained(result stage.Result) *stage.Result {
 	result.Reply = bytes.Clone(result.Reply)
 	return &result
+}
+
+// The functions below read whole RESP values, whose framing the pool has checked.
+
+var scanner = resp.NewCodec(protocol.Limits{})
+
+// elementsOf cuts an array or a push into its elements. Any other value has none.
+func elementsOf(value []byte) (elements [][]byte) {
+	head, rest, _ := bytes.Cut(value, []byte("\n"))
+	if len(head) == 0 || head[0] != '*' && head[0] != '>' {
+		return nil
+	}
+	for len(rest) > 0 {
+		var exchange protocol.Exchange
+		size, done, _ := scanner.Scan(&exchange, rest)
+		if !done {
+			break
+		}
+		elements, rest = append(elements, rest[:size]), rest[size:]
+	}
+	return elements
+}
+
+// itemsOf is elementsOf for an array that must have count. If not, each is an error.
+func itemsOf(array []byte, count int) [][]byte {
+	if items := elementsOf(array); len(items) == count {
+		return items
+	}
+	return slices.Repeat([][]byte{redcon.AppendError(nil, "ERR a server's reply to EXEC does not fit the transaction")}, count)
+}
+
+// fieldOf looks a name up in a RESP2 map. It returns nil if that is not there.
+func fieldOf(value []byte, name string) []byte {
+	for pair := range slices.Chunk(elementsOf(value), 2) {
+		if len(pair) == 2 && string(scalarOf(pair[0])) == name {
+			return pair[1]
+		}
+	}
+	return nil
+}
+
+// scalarOf returns the text of a string, number or error.
+func scalarOf(value []byte) []byte {
+	if len(value) == 0 {
+		return nil
+	}
+	line, rest, _ := bytes.Cut(value[1:], []byte("\r\n"))
+	if value[0] == '$' {
+		return bytes.TrimSuffix(rest, []byte("\r\n"))
+	}
+	return line
+}
+
+func scalarsOf(array []byte) [][]byte {
+	words := elementsOf(array)
+	for i, word := range words {
+		words[i] = scalarOf(word)
+	}
+	return words
+}
+
+func numberOf(value []byte) int64 {
+	number, _ := strconv.ParseInt(string(scalarOf(value)), 10, 64)
+	return number
+}
+
+func isNull(value []byte) bool {
+	switch string(value) {
+	case "*-1\r\n", "$-1\r\n", "_\r\n":
+		return true
+	}
+	return false
 }

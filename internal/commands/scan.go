@@ -1,7 +1,6 @@
 package commands
 
 import (
-	"bytes"
 	"math"
 	"math/rand/v2"
 	"slices"
@@ -109,7 +108,7 @@ func (l *listing) match(req *protocol.Request) {
 	l.ask(l.servers, req.Wire, func(results []stage.Result) {
 		var keys [][]byte
 		for server, result := range results {
-			keys = append(keys, l.shown(server, parseNames(result.Reply))...)
+			keys = append(keys, l.shown(server, scalarsOf(result.Reply))...)
 		}
 		reply, account := appendBulkArray(nil, keys), l.Session.Client().Account
 		if !account.Charge(len(reply)) {
@@ -129,11 +128,11 @@ func (l *listing) count(req *protocol.Request) {
 		var queries []query
 		var hidden []func(reply []byte) int64 // by query
 		for server, result := range sizes {
-			at, size := l.servers[server], parseCount(result.Reply)
+			at, size := l.servers[server], numberOf(result.Reply)
 			total += size
 			if size > smallServer {
 				for _, wire := range l.countCopiesRequests(at) {
-					queries, hidden = append(queries, query{at, wire}), append(hidden, parseCount)
+					queries, hidden = append(queries, query{at, wire}), append(hidden, numberOf)
 				}
 				continue
 			}
@@ -182,8 +181,8 @@ func (l *listing) pick(req *protocol.Request) {
 	l.ask(l.servers, req.Wire, func(results []stage.Result) {
 		var keys [][]byte
 		for server, result := range results {
-			if key, _, ok := cutBulk(result.Reply); ok {
-				keys = append(keys, l.shown(server, [][]byte{key})...)
+			if !isNull(result.Reply) {
+				keys = append(keys, l.shown(server, [][]byte{scalarOf(result.Reply)})...)
 			}
 		}
 		if len(keys) > 0 {
@@ -211,38 +210,12 @@ func (l *listing) pickFromPages(results []stage.Result) {
 	}
 }
 
-// The functions below read replies whose framing the pool has checked.
-
-func cutHeader(reply []byte) (number int64, rest []byte) {
-	line, rest, _ := bytes.Cut(reply, []byte("\r\n"))
-	number, _ = strconv.ParseInt(string(bytes.TrimLeft(line, ":$*")), 10, 64)
-	return number, rest
-}
-
-func parseCount(reply []byte) int64 {
-	count, _ := cutHeader(reply)
-	return count
-}
-
-func cutBulk(reply []byte) (value, rest []byte, ok bool) {
-	size, rest := cutHeader(reply)
-	if size < 0 || size > int64(len(rest)-2) {
-		return nil, nil, false
-	}
-	return rest[:size], rest[size+2:], true
-}
-
-func parseNames(reply []byte) (names [][]byte) {
-	_, rest := cutHeader(reply)
-	for name, rest, ok := cutBulk(rest); ok; name, rest, ok = cutBulk(rest) {
-		names = append(names, name)
-	}
-	return names
-}
-
+// parsePage reads a reply to SCAN.
 func parsePage(reply []byte) (cursor uint64, keys [][]byte) {
-	_, rest := cutHeader(reply)
-	digits, rest, _ := cutBulk(rest)
-	cursor, _ = strconv.ParseUint(string(digits), 10, 64)
-	return cursor, parseNames(rest)
+	parts := elementsOf(reply)
+	if len(parts) != 2 {
+		return 0, nil
+	}
+	cursor, _ = strconv.ParseUint(string(scalarOf(parts[0])), 10, 64)
+	return cursor, scalarsOf(parts[1])
 }

@@ -133,7 +133,7 @@ func (c *Client) findScripts(req *protocol.Request) {
 		missing := make([]bool, len(digests))
 		for _, result := range results {
 			if succeeded(result) {
-				for i, item := range c.arrayItems(result.Reply, len(digests)) {
+				for i, item := range itemsOf(result.Reply, len(digests)) {
 					missing[i] = missing[i] || string(item) != ":1\r\n"
 				}
 			}

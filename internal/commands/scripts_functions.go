@@ -5,8 +5,6 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/tidwall/redcon"
-
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
@@ -93,16 +91,14 @@ func (c *Client) provideFunctions(at place, functions []string, done func()) {
 
 // findFunction searches a reply to FUNCTION LIST.
 func findFunction(list []byte, name string) (code string, found bool) {
-	_, libraries := redcon.ReadNextRESP(list)
-	libraries.ForEach(func(library redcon.RESP) bool {
-		library.MapGet("functions").ForEach(func(function redcon.RESP) bool {
-			found = strings.EqualFold(function.MapGet("name").String(), name)
-			return !found
-		})
-		code = library.MapGet("library_code").String()
-		return !found
-	})
-	return code, found
+	for _, library := range elementsOf(list) {
+		for _, function := range elementsOf(fieldOf(library, "functions")) {
+			if strings.EqualFold(string(scalarOf(fieldOf(function, "name"))), name) {
+				return string(scalarOf(fieldOf(library, "library_code"))), true
+			}
+		}
+	}
+	return "", false
 }
 
 // changeFunctions fails if any server may have missed the change, for that one

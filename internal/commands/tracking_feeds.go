@@ -199,17 +199,14 @@ func (t *tracker) relisten() {
 
 func (t *tracker) pushed(message []byte) {
 	c := t.client
-	parts := c.elementsOf(message)
+	parts := elementsOf(message)
 	if len(parts) != 2 || string(scalarOf(parts[0])) != "invalidate" {
 		return
 	}
-	keys := c.elementsOf(parts[1])
+	keys := scalarsOf(parts[1])
 	if len(keys) == 0 {
 		t.push(invalidateAll)
 		return
-	}
-	for i, key := range keys {
-		keys[i] = scalarOf(key)
 	}
 	t.invalidate(c, keys)
 }

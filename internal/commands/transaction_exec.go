@@ -148,7 +148,7 @@ func (c *Client) runShares(shares []*share, replies execReplies, done func()) {
 		c.runShare(s, replies, func(failure *stage.Result) {
 			if failure != nil {
 				for _, p := range s.pieces {
-					replies.record(c, p, c.replyOf(*failure))
+					replies.record(p, c.replyOf(*failure))
 				}
 			}
 			steps.end()
@@ -162,8 +162,8 @@ func (c *Client) runShare(s *share, replies execReplies, done func(failure *stag
 	table := c.View().Table
 	heard := func(result stage.Result) {
 		if result.Err == nil && result.Reply[0] == '*' && result.Reply[1] != '-' {
-			for i, item := range c.arrayItems(result.Reply, len(s.pieces)) {
-				replies.record(c, s.pieces[i], item)
+			for i, item := range itemsOf(result.Reply, len(s.pieces)) {
+				replies.record(s.pieces[i], item)
 			}
 			done(nil)
 			return
@@ -202,7 +202,7 @@ func (c *Client) publishQueued(queue []queuedCommand, replies execReplies, done 
 		}
 		steps.add()
 		c.publish(argsOf(q.wire), func(result stage.Result) {
-			replies.record(c, piece{queuedCommand: q, index: index}, c.replyOf(result))
+			replies.record(piece{queuedCommand: q, index: index}, c.replyOf(result))
 			steps.end()
 		})
 	}

@@ -140,19 +140,18 @@ func newExecReplies(queue []queuedCommand) execReplies {
 }
 
 // record takes the reply to a piece. One failed piece fails its whole command.
-func (replies execReplies) record(c *Client, p piece, reply []byte) {
+func (replies execReplies) record(p piece, reply []byte) {
 	r := &replies[p.index]
 	switch {
 	case p.positions == nil, reply[0] == '-', p.command.Split == protocol.SplitStatus && r.whole == nil:
 		r.whole = bytes.Clone(reply)
 	case p.command.Split == protocol.SplitCount:
-		_, count := redcon.ReadNextRESP(reply)
-		r.count += count.Int()
+		r.count += numberOf(reply)
 	case p.command.Split == protocol.SplitItems:
 		if r.items == nil {
 			r.items = make([][]byte, r.keys)
 		}
-		for i, item := range c.arrayItems(bytes.Clone(reply), len(p.positions)) {
+		for i, item := range itemsOf(bytes.Clone(reply), len(p.positions)) {
 			r.items[p.positions[i]] = item
 		}
 	}
@@ -172,19 +171,4 @@ func (replies execReplies) join() []byte {
 		}
 	}
 	return joined
-}
-
-// arrayItems cuts up a RESP2 or RESP3 array. If it has not count items, each is an error.
-func (c *Client) arrayItems(array []byte, count int) [][]byte {
-	exchange := protocol.Exchange{Shape: protocol.Items, Keys: count}
-	_, done, _ := c.Codec().Scan(&exchange, array)
-	items, rest := make([][]byte, count), array[exchange.Head:]
-	for i := range items {
-		if done && !exchange.Failed {
-			items[i], rest = rest[:exchange.Sizes[i]], rest[exchange.Sizes[i]:]
-		} else {
-			items[i] = redcon.AppendError(nil, "ERR a server's reply to EXEC does not fit the transaction")
-		}
-	}
-	return items
 }
