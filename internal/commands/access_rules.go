@@ -18,7 +18,7 @@ type scope uint8
 const (
 	anyKey        scope = iota // never
 	ownConnection              // always
-	filteredReply              // outside a transaction, which would have a server answer instead
+	filteredReply              // outside a transaction; inside one, all but TIME are refused to every user anyway
 	namedKeys
 	oneChannel
 	namedChannels
