@@ -1,7 +1,6 @@
 package commands
 
 import (
-	"bytes"
 	"time"
 
 	"github.com/tidwall/redcon"
@@ -62,7 +61,9 @@ func (b *blocking) issue(c *Client) {
 	a := &attempt{client: c, blocks: blocks, unwanted: c.Leaving() && !b.command.understood}
 	a.ended = func(result stage.Result) {
 		b.attempt = nil
-		cutShort := a.interrupted && timedOut(result) && !c.Leaving() && !b.command.overdue(c.Env().Now())
+		// A null is a timeout, and a read whose connection was closed has lost nothing.
+		repeatable := isNull(result.Reply) || result.Err != nil && !req.Command.Is(protocol.Write)
+		cutShort := a.interrupted && repeatable && !c.Leaving() && !b.command.overdue(c.Env().Now())
 		if result.Err == errWithdrawn || cutShort {
 			b.issue(c)
 		} else {
@@ -73,14 +74,6 @@ func (b *blocking) issue(c *Client) {
 	client := c.Client()
 	client.Private = a.connect
 	c.Run(req, client, a.heard)
-}
-
-func timedOut(result stage.Result) bool {
-	switch string(result.Reply) {
-	case "*-1\r\n", "$-1\r\n", "_\r\n":
-		return true
-	}
-	return false
 }
 
 func (b *blocking) finish(c *Client, result stage.Result) {
@@ -125,8 +118,9 @@ type attempt struct {
 	id      *stage.Result // the reply to CLIENT ID on backend
 
 	interrupted bool
-	stopWaiting func() // cancels the limit on an interruption
-	unblocking  bool   // a CLIENT UNBLOCK is in flight
+	stopWaiting func()      // cancels the limit on an interruption
+	unblocking  bool        // a CLIENT UNBLOCK is in flight
+	refusal     *pool.Error // why the server would not unblock
 	result      *stage.Result
 }
 
@@ -156,11 +150,6 @@ func (a *attempt) connect(table *routing.Pool, index int) (*pool.Backend, *pool.
 	return backend, nil
 }
 
-func retained(result stage.Result) *stage.Result {
-	result.Reply = bytes.Clone(result.Reply)
-	return &result
-}
-
 // interrupt has the server end the wait as a timeout would, so that an element
 // that it has just popped still arrives. Closing the connection is the last resort.
 func (a *attempt) interrupt() {
@@ -179,6 +168,7 @@ func (a *attempt) unblock() {
 		return
 	}
 	if a.id.Failed {
+		a.refusal = failureOf(*a.id, "CLIENT ID")
 		a.backend.Close()
 		return
 	}
@@ -188,6 +178,9 @@ func (a *attempt) unblock() {
 }
 
 func (a *attempt) unblocked(result stage.Result) {
+	if result.Failed {
+		a.refusal = failureOf(result, "CLIENT UNBLOCK")
+	}
 	// One that timed out may yet run, and wake the connection's next user.
 	if result.Failed || result.Err != nil && result.Err.MayHaveRun() {
 		a.backend.Close()
@@ -218,6 +211,9 @@ func (a *attempt) end(result stage.Result) {
 			a.backend.Close()
 		}
 		a.client.Return(a.backend)
+	}
+	if result.Err != nil && a.refusal != nil {
+		result.Err = &pool.Error{Failure: result.Err.Failure, Message: result.Err.Message + "; " + a.refusal.Message}
 	}
 	a.ended(result)
 }

@@ -1,7 +1,9 @@
 package commands
 
 import (
-	"bytes"
+	"encoding/binary"
+
+	"github.com/cespare/xxhash/v2"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
@@ -25,6 +27,17 @@ func (c *Client) places() (all []place) {
 	return all
 }
 
+// placementDigest changes when the client's keys may have changed servers, or a
+// server its address. It is the same on every proxy that has the same table.
+func (c *Client) placementDigest() uint64 {
+	digest := xxhash.New()
+	_, _ = digest.WriteString(c.View().Plan.Routing.Text)
+	for _, reached := range c.Home().Reach() {
+		_, _ = digest.Write(binary.BigEndian.AppendUint64(nil, reached.ShardDigest()))
+	}
+	return digest.Sum64()
+}
+
 // broadcast sends one request to each server, and gives done their results, in
 // the same order, to keep. RESP replies come in RESP2.
 func (c *Client) broadcast(servers []place, wire []byte, shape protocol.Shape, done func([]stage.Result)) {
@@ -43,41 +56,31 @@ type query struct {
 
 // sendAll is broadcast for requests that differ.
 func (c *Client) sendAll(queries []query, shape protocol.Shape, done func([]stage.Result)) {
-	results, pending := make([]stage.Result, len(queries)), len(queries)
-	if pending == 0 {
-		done(nil)
-	}
+	results := make([]stage.Result, len(queries))
+	steps := newCountdown(func() { done(results) })
 	for i, q := range queries {
+		steps.add()
 		c.Env().Server(q.to.pool, q.to.index).Send(c.Client(), q.wire, shape, func(result stage.Result) {
-			result.Reply = bytes.Clone(result.Reply)
-			results[i] = result
-			if pending--; pending == 0 {
-				done(results)
-			}
+			results[i] = *retained(result)
+			steps.end()
 		})
 	}
+	steps.end()
 }
 
-// alone gives a command the session to itself: start runs once nothing is in
-// flight, and must lead to finish.
-func (c *Client) alone(start func()) Outcome {
-	if !c.Idle() {
-		return Wait
-	}
-	c.Suspend()
-	start()
-	return Done
+// A countdown calls done once every step has ended. Starting the others is its
+// first step, since any of them may end at once.
+type countdown struct {
+	pending int
+	done    func()
 }
 
-// finish answers a command that ran alone.
-func (c *Client) finish(result stage.Result) {
-	switch {
-	case result.Err != nil:
-		c.Refuse(c.Codec().AppendError(nil, protocol.ServerError, result.Err.Message))
-	case result.Failed:
-		c.Refuse(result.Reply)
-	default:
-		c.Answer(result.Reply)
+func newCountdown(done func()) *countdown { return &countdown{1, done} }
+
+func (c *countdown) add() { c.pending++ }
+
+func (c *countdown) end() {
+	if c.pending--; c.pending == 0 {
+		c.done()
 	}
-	c.Resume()
 }

@@ -2,7 +2,6 @@ package commands
 
 import (
 	"bytes"
-	"slices"
 
 	"github.com/cacheproxy/cacheproxy/internal/config"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
@@ -44,9 +43,9 @@ func (c *Client) flush(req *protocol.Request, wire []byte) Outcome {
 	servers, quiet := c.distinctPlaces(), req.Quiet
 	return c.alone(func() {
 		c.broadcast(servers, wire, protocol.Single, func(results []stage.Result) {
-			result := results[max(slices.IndexFunc(results, unsuccessful), 0)]
+			result := worstOf(results)
 			if quiet {
-				result = stage.Result{Failed: unsuccessful(result)}
+				result = stage.Result{Failed: !succeeded(result)}
 			}
 			c.clearHotKeys(servers, func() { c.finish(result) })
 		})
@@ -60,12 +59,7 @@ func (c *Client) clearHotKeys(servers []place, done func()) {
 	for _, at := range servers {
 		flushed[at.keyspace()] = true
 	}
-	pending := 1
-	cleared := func(stage.Result) {
-		if pending--; pending == 0 {
-			done()
-		}
-	}
+	steps := newCountdown(done)
 	view := c.View()
 	for _, hot := range view.Plan.HotKeys {
 		holder := view.Table.Pool(hot.Pool)
@@ -74,11 +68,11 @@ func (c *Client) clearHotKeys(servers []place, done func()) {
 		}
 		owner := holder.Place(hot.Key)
 		if wire := emptyWrite(holder, hot.Key); wire != nil && flushed[place{holder, owner}.keyspace()] {
-			pending++
-			c.RunAt(stage.Route{Home: holder, Pool: holder, Owner: owner}, wire, cleared)
+			steps.add()
+			c.RunAt(stage.Route{Home: holder, Pool: holder, Owner: owner}, wire, func(stage.Result) { steps.end() })
 		}
 	}
-	cleared(stage.Result{})
+	steps.end()
 }
 
 // emptyWrite is a write on a condition that never holds, so it spares a value set

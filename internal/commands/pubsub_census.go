@@ -3,7 +3,6 @@ package commands
 import (
 	"maps"
 	"slices"
-	"strconv"
 
 	"github.com/tidwall/redcon"
 
@@ -14,26 +13,17 @@ import (
 // census asks each server its own question, and answers with the merged replies,
 // or with the first failure.
 func (c *Client) census(servers []place, question func(place) []byte, merge func(replies map[place][]byte) []byte) {
-	var failure *stage.Result
-	replies, pending := map[place][]byte{}, 1+len(servers)
-	step := func() {
-		switch pending--; {
-		case pending > 0:
-		case failure != nil:
-			c.finish(*failure)
-		default:
-			c.finish(stage.Result{Reply: merge(replies)})
+	queries := make([]query, len(servers))
+	for i, at := range servers {
+		queries[i] = query{at, question(at)}
+	}
+	c.sendAll(queries, protocol.Single, c.allAnswered(func(results []stage.Result) {
+		replies := map[place][]byte{}
+		for i, result := range results {
+			replies[servers[i]] = result.Reply
 		}
-	}
-	for _, at := range servers {
-		c.Env().Server(at.pool, at.index).Send(c.Client(), question(at), protocol.Single, func(result stage.Result) {
-			if replies[at] = retained(result).Reply; result.Err != nil || result.Failed {
-				failure = retained(result)
-			}
-			step()
-		})
-	}
-	step()
+		c.finish(stage.Result{Reply: merge(replies)})
+	}))
 }
 
 func (c *Client) serversInService() []place { return slices.DeleteFunc(c.places(), c.outOfService) }
@@ -59,8 +49,8 @@ func (c *Client) listChannels(args [][]byte) {
 	c.census(c.serversInService(), question, func(replies map[place][]byte) []byte {
 		var channels []string
 		for at, reply := range replies {
-			for _, element := range c.elementsOf(reply) {
-				if channel := swapDatabase(string(scalarOf(element)), at); c.mayHear(channel, nil) {
+			for _, name := range scalarsOf(reply) {
+				if channel := swapDatabase(string(name), at); c.mayHear(channel, nil) {
 					channels = append(channels, channel)
 				}
 			}
@@ -82,7 +72,7 @@ func (c *Client) countSubscribers(args [][]byte) {
 	c.census(slices.Collect(maps.Keys(shares)), question, func(replies map[place][]byte) []byte {
 		counts := map[string]int64{}
 		for at, reply := range replies {
-			pairs := c.elementsOf(reply)
+			pairs := elementsOf(reply)
 			for i := range min(len(pairs)/2, len(shares[at])) {
 				counts[shares[at][i]] = numberOf(pairs[2*i+1])
 			}
@@ -104,9 +94,4 @@ func (c *Client) countPatterns(wire []byte) {
 		}
 		return redcon.AppendInt(nil, most)
 	})
-}
-
-func numberOf(integer []byte) int64 {
-	number, _ := strconv.ParseInt(string(scalarOf(integer)), 10, 64) // the pool has checked it
-	return number
 }

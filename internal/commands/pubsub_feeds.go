@@ -21,8 +21,9 @@ type subscriptions struct {
 	counts     [topicKinds]int64
 	topicBytes int
 
-	feeds   map[endpoint]*topicFeed
-	missing map[endpoint]place // servers that should have a feed, and have none
+	// Channels know no databases, except in the names of keyspace notifications.
+	feeds   map[keyspace]*topicFeed
+	missing map[keyspace]place // servers that should have a feed, and have none
 	redial  redial
 	stopped bool
 
@@ -74,24 +75,22 @@ func (s *subscriptions) reconcile(topics []topic, patient bool, done func(*pool.
 			}
 		}
 	}
-	pending := 1
+	steps := newCountdown(func() { done(failure) })
 	heard := func(err *pool.Error) {
 		if err != nil {
 			failure = err
 		}
-		if pending--; pending == 0 {
-			done(failure)
-		}
+		steps.end()
 	}
 	for f, round := range rounds {
 		if isNeeded, wanted := needed[f]; wanted && !isNeeded && !s.leaving {
 			s.send(f, round, func(*pool.Error) {})
 			continue
 		}
-		pending++
+		steps.add()
 		s.send(f, round, heard)
 	}
-	heard(nil)
+	steps.end()
 }
 
 func (f *topicFeed) change(t topic, wanted bool, round changes) {
@@ -126,9 +125,8 @@ func (s *subscriptions) send(f *topicFeed, round changes, done func(*pool.Error)
 		switch f.pending--; {
 		case err != nil:
 			s.lose(f)
-		case len(f.topics) == 0 && f.pending == 0:
-			delete(s.feeds, endpointOf(f.at))
-			s.client.Return(f.Backend)
+		case f.unused():
+			s.release(f)
 		case len(s.missing) == 0:
 			s.redial.succeeded()
 		}
@@ -138,7 +136,7 @@ func (s *subscriptions) send(f *topicFeed, round changes, done func(*pool.Error)
 
 // feedTo returns neither a feed nor an error if it is patient and the server is down.
 func (s *subscriptions) feedTo(at place, patient bool) (*topicFeed, *pool.Error) {
-	if f := s.feeds[endpointOf(at)]; f != nil {
+	if f := s.feeds[at.keyspace()]; f != nil {
 		return f, nil
 	}
 	if patient && !s.client.worthDialing(at) {
@@ -151,13 +149,20 @@ func (s *subscriptions) feedTo(at place, patient bool) (*topicFeed, *pool.Error)
 		s.miss(at)
 		return nil, err
 	}
-	s.feeds[endpointOf(at)] = f
+	s.feeds[at.keyspace()] = f
 	return f, nil
 }
 
+func (f *topicFeed) unused() bool { return len(f.topics) == 0 && f.pending == 0 }
+
+func (s *subscriptions) release(f *topicFeed) {
+	delete(s.feeds, f.at.keyspace())
+	s.client.Return(f.Backend)
+}
+
 func (s *subscriptions) lose(f *topicFeed) {
-	if s.feeds[endpointOf(f.at)] == f {
-		delete(s.feeds, endpointOf(f.at))
+	if s.feeds[f.at.keyspace()] == f {
+		delete(s.feeds, f.at.keyspace())
 		f.Close()
 		s.miss(f.at)
 	}
@@ -165,9 +170,9 @@ func (s *subscriptions) lose(f *topicFeed) {
 
 func (s *subscriptions) miss(at place) {
 	if s.missing == nil {
-		s.missing = map[endpoint]place{}
+		s.missing = map[keyspace]place{}
 	}
-	s.missing[endpointOf(at)] = at
+	s.missing[at.keyspace()] = at
 	s.redial.schedule(s.client, s.retry)
 }
 
@@ -206,18 +211,18 @@ func (s *subscriptions) stop() {
 // are dropped.
 func (s *subscriptions) pushed(f *topicFeed, push []byte) {
 	c, from := s.client, f.at
-	words := c.elementsOf(push)
+	words := scalarsOf(push)
 	if len(words) < 3 {
 		return
-	}
-	for i, word := range words {
-		words[i] = scalarOf(word)
 	}
 	kind := slices.IndexFunc(topicVerbs[:], func(verbs verbsOfKind) bool { return verbs.message == string(words[0]) })
 	if kind < 0 {
 		// Unasked, a Cluster server says this when a channel's slot has left it.
 		if f.pending == 0 && string(words[0]) == topicVerbs[shardChannel].unsubscribe {
 			delete(f.topics, topic{shardChannel, string(words[1])})
+			if f.unused() {
+				s.release(f)
+			}
 		}
 		return
 	}
@@ -240,7 +245,7 @@ func (s *subscriptions) pushed(f *topicFeed, push []byte) {
 	case c.Client().Account.Charge(len(message)):
 		s.early = append(s.early, earlyMessage{topic{topicKind(kind), name}, message})
 	default:
-		c.Close("its unread messages are over limits.client_buffer")
+		c.Overflow()
 		s.stop()
 	}
 }

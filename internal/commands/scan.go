@@ -1,14 +1,11 @@
 package commands
 
 import (
-	"bytes"
-	"encoding/binary"
 	"math"
 	"math/rand/v2"
 	"slices"
 	"strconv"
 
-	"github.com/cespare/xxhash/v2"
 	"github.com/tidwall/redcon"
 
 	"github.com/cacheproxy/cacheproxy/internal/hotkey/copies"
@@ -73,16 +70,6 @@ func (l *listing) fail(message string) {
 	l.finish(stage.Result{Reply: redcon.AppendError(nil, message), Failed: true})
 }
 
-// cursorTag changes when keys may have changed servers, or a server its address.
-func (l *listing) cursorTag() uint64 {
-	digest := xxhash.New()
-	_, _ = digest.WriteString(l.view.Plan.Routing.Text)
-	for _, reached := range l.home.Reach() {
-		_, _ = digest.Write(binary.BigEndian.AppendUint64(nil, reached.ShardDigest()))
-	}
-	return digest.Sum64() % cursorTags
-}
-
 // scan serves SCAN, one server after another. A cursor with another tag starts
 // over: SCAN may repeat keys, but must skip none.
 func (l *listing) scan(req *protocol.Request) {
@@ -91,7 +78,7 @@ func (l *listing) scan(req *protocol.Request) {
 		l.fail("ERR invalid cursor")
 		return
 	}
-	tag := l.cursorTag()
+	tag := l.placementDigest() % cursorTags
 	position, servers := cursor/cursorTags, uint64(len(l.servers))
 	if cursor%cursorTags != tag {
 		position = 0
@@ -121,7 +108,7 @@ func (l *listing) match(req *protocol.Request) {
 	l.ask(l.servers, req.Wire, func(results []stage.Result) {
 		var keys [][]byte
 		for server, result := range results {
-			keys = append(keys, l.shown(server, parseNames(result.Reply))...)
+			keys = append(keys, l.shown(server, scalarsOf(result.Reply))...)
 		}
 		reply, account := appendBulkArray(nil, keys), l.Session.Client().Account
 		if !account.Charge(len(reply)) {
@@ -141,11 +128,11 @@ func (l *listing) count(req *protocol.Request) {
 		var queries []query
 		var hidden []func(reply []byte) int64 // by query
 		for server, result := range sizes {
-			at, size := l.servers[server], parseCount(result.Reply)
+			at, size := l.servers[server], numberOf(result.Reply)
 			total += size
 			if size > smallServer {
 				for _, wire := range l.countCopiesRequests(at) {
-					queries, hidden = append(queries, query{at, wire}), append(hidden, parseCount)
+					queries, hidden = append(queries, query{at, wire}), append(hidden, numberOf)
 				}
 				continue
 			}
@@ -194,8 +181,8 @@ func (l *listing) pick(req *protocol.Request) {
 	l.ask(l.servers, req.Wire, func(results []stage.Result) {
 		var keys [][]byte
 		for server, result := range results {
-			if key, _, ok := cutBulk(result.Reply); ok {
-				keys = append(keys, l.shown(server, [][]byte{key})...)
+			if !isNull(result.Reply) {
+				keys = append(keys, l.shown(server, [][]byte{scalarOf(result.Reply)})...)
 			}
 		}
 		if len(keys) > 0 {
@@ -223,38 +210,12 @@ func (l *listing) pickFromPages(results []stage.Result) {
 	}
 }
 
-// The functions below read replies whose framing the pool has checked.
-
-func cutHeader(reply []byte) (number int64, rest []byte) {
-	line, rest, _ := bytes.Cut(reply, []byte("\r\n"))
-	number, _ = strconv.ParseInt(string(bytes.TrimLeft(line, ":$*")), 10, 64)
-	return number, rest
-}
-
-func parseCount(reply []byte) int64 {
-	count, _ := cutHeader(reply)
-	return count
-}
-
-func cutBulk(reply []byte) (value, rest []byte, ok bool) {
-	size, rest := cutHeader(reply)
-	if size < 0 || size > int64(len(rest)-2) {
-		return nil, nil, false
-	}
-	return rest[:size], rest[size+2:], true
-}
-
-func parseNames(reply []byte) (names [][]byte) {
-	_, rest := cutHeader(reply)
-	for name, rest, ok := cutBulk(rest); ok; name, rest, ok = cutBulk(rest) {
-		names = append(names, name)
-	}
-	return names
-}
-
+// parsePage reads a reply to SCAN.
 func parsePage(reply []byte) (cursor uint64, keys [][]byte) {
-	_, rest := cutHeader(reply)
-	digits, rest, _ := cutBulk(rest)
-	cursor, _ = strconv.ParseUint(string(digits), 10, 64)
-	return cursor, parseNames(rest)
+	parts := elementsOf(reply)
+	if len(parts) != 2 {
+		return 0, nil
+	}
+	cursor, _ = strconv.ParseUint(string(scalarOf(parts[0])), 10, 64)
+	return cursor, scalarsOf(parts[1])
 }

@@ -5,8 +5,6 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/tidwall/redcon"
-
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
@@ -93,22 +91,21 @@ func (c *Client) provideFunctions(at place, functions []string, done func()) {
 
 // findFunction searches a reply to FUNCTION LIST.
 func findFunction(list []byte, name string) (code string, found bool) {
-	_, libraries := redcon.ReadNextRESP(list)
-	libraries.ForEach(func(library redcon.RESP) bool {
-		library.MapGet("functions").ForEach(func(function redcon.RESP) bool {
-			found = strings.EqualFold(function.MapGet("name").String(), name)
-			return !found
-		})
-		code = library.MapGet("library_code").String()
-		return !found
-	})
-	return code, found
+	for _, library := range elementsOf(list) {
+		for _, function := range elementsOf(fieldOf(library, "functions")) {
+			if strings.EqualFold(string(scalarOf(fieldOf(function, "name"))), name) {
+				return string(scalarOf(fieldOf(library, "library_code"))), true
+			}
+		}
+	}
+	return "", false
 }
 
 // changeFunctions fails if any server may have missed the change, for that one
 // would go on with the old code. It is no failure that some had nothing to delete.
 func (c *Client) changeFunctions(req *protocol.Request) {
-	c.broadcast(c.places(), req.Wire, protocol.Single, func(results []stage.Result) {
+	// A library belongs to the whole server, which refuses to load it twice.
+	c.broadcast(distinct(c.places(), place.address), req.Wire, protocol.Single, func(results []stage.Result) {
 		at := slices.IndexFunc(results, func(r stage.Result) bool {
 			return !succeeded(r) && string(r.Reply) != "-ERR Library not found\r\n"
 		})
@@ -122,19 +119,17 @@ func (c *Client) changeFunctions(req *protocol.Request) {
 // describeFunctions answers from the server with the most to say, since a new
 // one has only the libraries that were called on it.
 func (c *Client) describeFunctions(req *protocol.Request) {
-	servers := c.places()
 	op := &stage.Op{Command: req.Command, Wire: bytes.Clone(req.Wire), Client: c.Client()}
 	var fullest stage.Result
-	pending := len(servers)
-	for _, at := range servers {
+	steps := newCountdown(func() { c.finish(fullest) })
+	for _, at := range c.places() {
+		steps.add()
 		c.Env().Server(at.pool, at.index).Forward(op, func(result stage.Result) {
 			if !succeeded(fullest) || fullest.Reply == nil || succeeded(result) && len(result.Reply) > len(fullest.Reply) {
-				fullest = result
-				fullest.Reply = bytes.Clone(result.Reply)
+				fullest = *retained(result)
 			}
-			if pending--; pending == 0 {
-				c.finish(fullest)
-			}
+			steps.end()
 		})
 	}
+	steps.end()
 }

@@ -27,8 +27,9 @@ var (
 // so it cannot pass the reply that it concerns.
 type tracker struct {
 	trackingOptions
-	client *Client
-	view   *plan.View // the last that it followed
+	client    *Client
+	view      *plan.View // the last that it followed
+	placement uint64     // its digest
 
 	feeds    map[pool.Target]*trackedFeed
 	inFlight int  // ops on their way to feeds
@@ -37,7 +38,7 @@ type tracker struct {
 	stopped  bool
 	redial   redial
 
-	shared keyFilter // of the requests that may be in flight on shared connections
+	plainKeys keyFilter // of the requests that may be in flight on shared connections
 }
 
 type trackedFeed struct {
@@ -46,7 +47,7 @@ type trackedFeed struct {
 }
 
 func newTracker(c *Client, options trackingOptions) *tracker {
-	return &tracker{trackingOptions: options, client: c, view: c.View(), feeds: map[pool.Target]*trackedFeed{}}
+	return &tracker{trackingOptions: options, client: c, view: c.View(), placement: c.placementDigest(), feeds: map[pool.Target]*trackedFeed{}}
 }
 
 // via sends an op to its owner's feed, after a step of its command's own.
@@ -158,22 +159,21 @@ func (t *tracker) broadcasters() []place {
 
 // listen opens a new tracker's first feeds.
 func (t *tracker) listen(done stage.Done) {
-	servers := t.broadcasters()
-	outcome, pending := stage.Result{Reply: replyOK}, len(servers)+1
+	outcome := stage.Result{Reply: replyOK}
+	steps := newCountdown(func() { done(outcome) })
 	opened := func(err *pool.Error) {
 		if err != nil {
 			outcome = stage.Result{Err: err}
 		}
-		if pending--; pending == 0 {
-			done(outcome)
-		}
+		steps.end()
 	}
-	for _, at := range servers {
+	for _, at := range t.broadcasters() {
+		steps.add()
 		if _, err := t.feedTo(at, opened); err != nil {
 			opened(err)
 		}
 	}
-	opened(nil)
+	steps.end()
 }
 
 // relisten opens the feeds that are missing, and owns up to what they missed.
@@ -199,17 +199,14 @@ func (t *tracker) relisten() {
 
 func (t *tracker) pushed(message []byte) {
 	c := t.client
-	parts := c.elementsOf(message)
+	parts := elementsOf(message)
 	if len(parts) != 2 || string(scalarOf(parts[0])) != "invalidate" {
 		return
 	}
-	keys := c.elementsOf(parts[1])
+	keys := scalarsOf(parts[1])
 	if len(keys) == 0 {
 		t.push(invalidateAll)
 		return
-	}
-	for i, key := range keys {
-		keys[i] = scalarOf(key)
 	}
 	t.invalidate(c, keys)
 }
@@ -220,8 +217,6 @@ func (t *tracker) invalidate(c *Client, keys [][]byte) {
 		t.push(append([]byte(invalidationHead), bulkArray(keys...)...))
 	}
 }
-
-func (c *Client) maySee(key []byte) bool { return !protocol.IsReserved(key) && c.access.mayTouch(key) }
 
 func (t *tracker) push(message []byte) {
 	if !t.stopped && t.client.Client().RESP3 {
@@ -240,8 +235,12 @@ func (t *tracker) flush() {
 // replan flushes if some key may now change where no feed would hear of it.
 func (t *tracker) replan() {
 	before, view := t.view, t.client.View()
-	t.view = view
-	moved := view.Table != before.Table
+	placement := t.placement
+	if view.Table != before.Table {
+		placement = t.client.placementDigest()
+	}
+	moved := placement != t.placement
+	t.view, t.placement = view, placement
 	if moved || slices.ContainsFunc(t.client.Home().Reach(), func(table *routing.Pool) bool {
 		return !slices.Equal(outagesIn(before, table), outagesIn(view, table))
 	}) {

@@ -142,23 +142,19 @@ func keysRead(queue []queuedCommand) (keys [][]byte) {
 // runShares runs transactions side by side. One that fails gives its error as
 // the reply to each of its commands.
 func (c *Client) runShares(shares []*share, replies execReplies, done func()) {
-	pending := 1 + len(shares)
-	landed := func() {
-		if pending--; pending == 0 {
-			done()
-		}
-	}
+	steps := newCountdown(done)
 	for _, s := range shares {
+		steps.add()
 		c.runShare(s, replies, func(failure *stage.Result) {
 			if failure != nil {
 				for _, p := range s.pieces {
-					replies.record(c, p, c.replyOf(*failure))
+					replies.record(p, c.replyOf(*failure))
 				}
 			}
-			landed()
+			steps.end()
 		})
 	}
-	landed()
+	steps.end()
 }
 
 // runShare records a share's replies, or else gives done what came instead.
@@ -166,8 +162,8 @@ func (c *Client) runShare(s *share, replies execReplies, done func(failure *stag
 	table := c.View().Table
 	heard := func(result stage.Result) {
 		if result.Err == nil && result.Reply[0] == '*' && result.Reply[1] != '-' {
-			for i, item := range c.arrayItems(result.Reply, len(s.pieces)) {
-				replies.record(c, s.pieces[i], item)
+			for i, item := range itemsOf(result.Reply, len(s.pieces)) {
+				replies.record(s.pieces[i], item)
 			}
 			done(nil)
 			return
@@ -199,29 +195,16 @@ func (c *Client) runShare(s *share, replies execReplies, done func(failure *stag
 
 // publishQueued sends the transaction's messages, in order, each to its channel's server.
 func (c *Client) publishQueued(queue []queuedCommand, replies execReplies, done func()) {
-	pending := 1
-	landed := func() {
-		if pending--; pending == 0 {
-			done()
-		}
-	}
+	steps := newCountdown(done)
 	for index, q := range queue {
 		if !q.publishes() {
 			continue
 		}
-		pending++
+		steps.add()
 		c.publish(argsOf(q.wire), func(result stage.Result) {
-			replies.record(c, piece{queuedCommand: q, index: index}, c.replyOf(result))
-			landed()
+			replies.record(piece{queuedCommand: q, index: index}, c.replyOf(result))
+			steps.end()
 		})
 	}
-	landed()
-}
-
-// replyOf turns a failure into an error reply.
-func (c *Client) replyOf(result stage.Result) []byte {
-	if result.Err != nil {
-		return c.Codec().AppendError(nil, protocol.ServerError, result.Err.Message)
-	}
-	return result.Reply
+	steps.end()
 }

@@ -42,6 +42,8 @@ func (s *session) noteCommandState() {
 	s.kept = kept
 }
 
+func (s *session) watching() bool { return s.commands != nil && s.commands.Watching() }
+
 func (s *session) Listener() *config.Listener { return s.listener }
 func (s *session) Peer() net.Addr             { return s.peer }
 func (s *session) Codec() protocol.Codec      { return s.codec }
@@ -91,7 +93,7 @@ func (s *session) Push(message []byte) {
 		return
 	}
 	if s.replyBytes() >= s.flow.budget {
-		s.drop(closedStalled, "its unread messages are over limits.client_buffer")
+		s.Overflow()
 		return
 	}
 	if s.tail != nil && s.tail.finished {
@@ -102,6 +104,11 @@ func (s *session) Push(message []byte) {
 	s.deliver()
 }
 
+func (s *session) Overflow() {
+	s.drop(closedStalled, "its unread messages are over limits.client_buffer")
+}
+
+// Close ends the connection for bad input, after the replies so far.
 func (s *session) Close(cause string) {
 	s.logClose(closedBadInput, cause)
 	s.ending = true
@@ -161,6 +168,9 @@ func (s *session) runBy(deadline time.Duration, req *protocol.Request, client st
 	if refusal != nil {
 		done(stage.Result{Reply: s.codec.AppendError(nil, refusal.kind, refusal.message), Failed: true})
 		return
+	}
+	if client.Private == nil && req.Prelude > 0 { // a transaction that no watch can abort
+		s.mirror(req)
 	}
 	routes := s.routes
 	routes.inFlight++
