@@ -148,3 +148,6 @@ func isNull(value []byte) bool {
 	}
 	return false
 }
+
+// bulkArray spells a request, or a reply that lists names.
+func bulkArray[Word string | []byte](words ...Word) []byte { return resp.AppendCommand(nil, words...) }

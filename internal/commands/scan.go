@@ -11,6 +11,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/hotkey/copies"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
@@ -99,7 +100,7 @@ func (l *listing) scan(req *protocol.Request) {
 			next = (server+1)*cursorTags + tag
 		}
 		reply := redcon.AppendBulkUint(redcon.AppendArray(nil, 2), next)
-		l.succeed(appendBulkArray(reply, l.shown(int(server), keys)))
+		l.succeed(resp.AppendCommand(reply, l.shown(int(server), keys)...))
 	})
 }
 
@@ -110,7 +111,7 @@ func (l *listing) match(req *protocol.Request) {
 		for server, result := range results {
 			keys = append(keys, l.shown(server, scalarsOf(result.Reply))...)
 		}
-		reply, account := appendBulkArray(nil, keys), l.Session.Client().Account
+		reply, account := bulkArray(keys...), l.Session.Client().Account
 		if !account.Charge(len(reply)) {
 			l.fail("ERR the reply is too large for this client's buffer (limits.client_buffer); use SCAN")
 			return

@@ -9,6 +9,7 @@ import (
 	"github.com/tidwall/redcon"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
@@ -277,7 +278,7 @@ func (t *tracking) info(s spelling) []byte {
 	reply := appendBulks(s.pairs(nil, 3), "flags")
 	reply = appendBulks(s.aggregate(reply, '~', len(flags)), flags...)
 	reply = redcon.AppendInt(appendBulks(reply, "redirect"), t.redirection())
-	return appendBulkArray(appendBulks(reply, "prefixes"), prefixes)
+	return resp.AppendCommand(appendBulks(reply, "prefixes"), prefixes...)
 }
 
 func (t *tracking) replan(*Client) {

@@ -156,7 +156,7 @@ func wireInTransaction(c *Client, req *protocol.Request) []byte {
 			return known.appendEval(nil, req.Command, req.Args)
 		}
 	case "ping", "echo":
-		return appendBulkArray(nil, req.Args)
+		return bulkArray(req.Args...)
 	case "fcall", "fcall_ro", "publish", "spublish", "time", "unwatch":
 	default:
 		if req.Action == protocol.Answer && bytes.Equal(req.Reply, replyOK) {

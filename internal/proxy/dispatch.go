@@ -168,5 +168,5 @@ func (s *session) answer(reply []byte) {
 	}
 	r := s.enqueue()
 	r.finished = true
-	r.hold(reply)
+	r.keep(reply)
 }

@@ -28,16 +28,16 @@ type flow struct {
 	typicalSize int      // of a recent value; rises at once, falls slowly
 	parked      int      // parts that wait to follow a redirect
 	paced       *request // a long multi-get that has parts left to send
-	held        int      // reply bytes not yet in the socket's queue
+	buffered    int      // reply bytes not yet in the socket's queue
 
 	budget   int  // of reply bytes, past which requests wait
 	stranger bool // has yet to authenticate
 
 	suspended   bool // a special command has the session to itself
-	awaitsIdle  bool // blocked until nothing is in flight
+	awaitsIdle  bool // deferred until nothing is in flight
 	inputEnded  bool
 	stalled     bool
-	blocked     bool // the next request is held, or waits for an earlier one on its key
+	deferred    bool // the next request waits for a plan, or for earlier ones
 	heldSince   time.Duration
 	midRequest  bool          // part of a request has arrived
 	stalledAt   time.Duration // since when the next request has waited, or zero
@@ -50,12 +50,12 @@ func (f *flow) noteSize(bytes int) {
 
 func (f *flow) hasRoom() bool { return f.awaited < f.window && f.awaited*f.typicalSize < windowBytes }
 
-func (s *session) replyBytes() int { return s.flow.held + s.conn.Out.Len() }
+func (s *session) replyBytes() int { return s.flow.buffered + s.conn.Out.Len() }
 
 // mayAdmit reports whether the client's next request can start now.
 func (s *session) mayAdmit() bool {
 	f := &s.flow
-	if f.blocked || f.suspended || s.replyBytes() >= f.budget {
+	if f.deferred || f.suspended || s.replyBytes() >= f.budget {
 		return false
 	}
 	// Requests under an older plan finish first: the next may go to another
@@ -112,9 +112,9 @@ func (s *session) Charge(bytes int) bool {
 		s.flow.noteSize(windowBytes)
 		return false
 	}
-	s.flow.held += bytes
+	s.flow.buffered += bytes
 	return true
 }
 
 // Refund implements pool.Account.
-func (s *session) Refund(bytes int) { s.flow.held -= bytes }
+func (s *session) Refund(bytes int) { s.flow.buffered -= bytes }

@@ -82,7 +82,7 @@ func (s *session) begin(req *protocol.Request, to *poolRoutes) *request {
 	r.command, r.stats, r.since = req.Command, to.stats, s.worker.loop.Now()
 	r.silent = req.Quiet || len(req.Reply) > 0
 	if r.silent && !req.Quiet {
-		r.hold(req.Reply)
+		r.keep(req.Reply)
 	}
 	if req.Rejected {
 		to.stats.rejected++
@@ -180,12 +180,12 @@ func (p *part) Receive(reply pool.Reply) {
 		s.flow.noteSize(reply.Len() / values)
 		switch {
 		case p != &r.whole:
-			s.flow.held += reply.Len()
+			s.flow.buffered += reply.Len()
 			reply.MoveTo(&p.reply)
 		case r == s.head:
 			reply.MoveTo(&s.conn.Out)
 		default:
-			s.flow.held += reply.Len()
+			s.flow.buffered += reply.Len()
 			reply.MoveTo(&r.reply)
 		}
 	}
@@ -207,7 +207,7 @@ func (r *request) finish() {
 	switch {
 	case r.silent || s.dropped:
 	case r.failure != nil:
-		r.hold(s.errorReply(protocol.ServerError, r.failure.Message))
+		r.keep(s.errorReply(protocol.ServerError, r.failure.Message))
 	case r.split:
 		r.merge()
 	}
@@ -227,7 +227,7 @@ func (r *request) finish() {
 	if f.inFlight--; f.inFlight == 0 {
 		w.awaiting--
 		if f.awaitsIdle {
-			f.blocked, f.awaitsIdle = false, false
+			f.deferred, f.awaitsIdle = false, false
 		}
 	}
 	s.routes.landed()
@@ -236,7 +236,8 @@ func (r *request) finish() {
 	}
 }
 
-func (r *request) hold(reply []byte) {
-	r.session.flow.held += len(reply)
+// keep adds to the reply that waits for its turn.
+func (r *request) keep(reply []byte) {
+	r.session.flow.buffered += len(reply)
 	r.reply.Append(reply)
 }

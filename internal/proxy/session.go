@@ -94,12 +94,13 @@ func (s *session) Receive(in []byte) (consumed int) {
 	if !s.flow.stalled {
 		s.flow.stalledAt, s.flow.heldSince = 0, 0
 	}
-	if s.tail != nil && (!s.flow.stalled || s.flow.blocked) {
+	if s.tail != nil && (!s.flow.stalled || s.flow.deferred) {
 		s.tail.endsBatch = true
 	}
 	if s.flow.stranger && len(in)-consumed > strangerBudget && !s.ending {
 		s.answer(s.errorReply(protocol.ClientError, "too much input before authentication"))
-		s.Close("it sent too much before it authenticated")
+		s.logClose(closedBadInput, "it sent too much before it authenticated")
+		s.ending = true
 	}
 	if s.flow.inputEnded && !s.flow.stalled {
 		s.ending = true
@@ -120,7 +121,7 @@ func (s *session) deliver() {
 		s.head = r.next
 		s.queued--
 		batchEnded = batchEnded || r.endsBatch
-		s.flow.held -= r.reply.Len()
+		s.flow.buffered -= r.reply.Len()
 		if !s.dropped {
 			s.conn.Out.Move(&r.reply, r.reply.Len())
 		}
@@ -208,7 +209,7 @@ func (s *session) drop(reason closeReason, cause string) {
 func (s *session) discardReplies() {
 	s.ending, s.dropped = true, true
 	for r := s.head; r != nil; r = r.next {
-		s.flow.held -= r.reply.Len()
+		s.flow.buffered -= r.reply.Len()
 		r.reply.Reset()
 	}
 }

@@ -29,8 +29,8 @@ func (s *session) offer(req *protocol.Request) commands.Outcome {
 	}
 	outcome := s.commands.Handle(req)
 	s.noteCommandState()
-	if outcome == commands.Wait && !s.flow.blocked {
-		s.flow.blocked, s.flow.awaitsIdle = true, true
+	if outcome == commands.Wait && !s.flow.deferred {
+		s.flow.deferred, s.flow.awaitsIdle = true, true
 	}
 	return outcome
 }
@@ -97,7 +97,7 @@ func (s *session) Push(message []byte) {
 		return
 	}
 	if s.tail != nil && s.tail.finished {
-		s.tail.hold(message) // so that only their bytes bound the messages behind a slow reply
+		s.tail.keep(message) // so that only their bytes bound the messages behind a slow reply
 	} else {
 		s.answer(message)
 	}
@@ -109,12 +109,6 @@ func (s *session) Overflow() {
 }
 
 // Close ends the connection for bad input, after the replies so far.
-func (s *session) Close(cause string) {
-	s.logClose(closedBadInput, cause)
-	s.ending = true
-	s.deliver()
-}
-
 func (s *session) Forward(req *protocol.Request, via commands.Via) bool {
 	s.via = via
 	consumed := s.route(req)

@@ -158,7 +158,7 @@ func (r *request) merge() {
 			total += p.call.Exchange.Count
 		}
 		w.scratch = resp.AppendCount(w.scratch[:0], total)
-		r.hold(w.scratch)
+		r.keep(w.scratch)
 	default:
 		r.mergeItems()
 	}
@@ -174,7 +174,7 @@ func (r *request) mergeItems() {
 	w.scratch = s.codec.AppendItemsHead(w.scratch[:0], len(r.order))
 	out.Append(w.scratch)
 	for _, p := range r.parts {
-		s.flow.held -= p.reply.Len()
+		s.flow.buffered -= p.reply.Len()
 		p.reply.Discard(p.call.Exchange.Head)
 	}
 	for _, index := range r.order {
@@ -187,13 +187,13 @@ func (r *request) mergeItems() {
 	}
 	w.scratch = s.codec.AppendItemsTail(w.scratch[:0])
 	out.Append(w.scratch)
-	s.flow.held += r.reply.Len()
+	s.flow.buffered += r.reply.Len()
 }
 
 func (r *request) releaseParts() {
 	s := r.session
 	for i, p := range r.parts {
-		s.flow.held -= p.reply.Len()
+		s.flow.buffered -= p.reply.Len()
 		s.worker.recyclePart(p)
 		r.parts[i] = nil
 	}

@@ -34,7 +34,7 @@ func (s *session) forwardStaged(req *protocol.Request) bool {
 	}
 	s.flow.heldSince = 0
 	if s.guards > 0 && s.overtakes(req) {
-		s.flow.blocked = true
+		s.flow.deferred = true
 		return false
 	}
 	if verdict == stage.Pass {
@@ -84,7 +84,7 @@ func (s *session) hold(req *protocol.Request) (consumed bool) {
 		s.reject(req, &heldTooLong)
 		return true
 	}
-	f.blocked = true
+	f.deferred = true
 	w.held[s] = struct{}{}
 	w.loop.ScheduleBy(&w.holdTimer, deadline)
 	return false
@@ -93,7 +93,7 @@ func (s *session) hold(req *protocol.Request) (consumed bool) {
 // releaseHeld offers every held request again.
 func (w *worker) releaseHeld() {
 	for s := range w.held {
-		s.flow.blocked = false
+		s.flow.deferred = false
 		s.resumeIfAble()
 	}
 	clear(w.held)
@@ -124,7 +124,7 @@ func (r *request) releaseGuards() {
 		g := s.worker.guards[id]
 		if g.holders--; g.holders == 0 {
 			delete(s.worker.guards, id)
-			s.flow.blocked = false
+			s.flow.deferred = false
 		} else {
 			s.worker.guards[id] = g
 		}
