@@ -40,7 +40,7 @@ func (b *batch) read(c *Conn) bool {
 	if !plain || b.uring == nil {
 		return false
 	}
-	b.add(opRecv, socket, b.space[len(b.transfers)*readStride:][:readSize])
+	b.add(opRecv, socket, b.space[len(b.transfers)*readStride:][:readSize:readSize])
 	return true
 }
 
