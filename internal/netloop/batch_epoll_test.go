@@ -88,3 +88,47 @@ func TestTransfersThatIOURingRefusesAreMadeOneByOne(t *testing.T) {
 	})
 	echoTogether(t, loop)
 }
+
+// script is a handler made of functions.
+type script struct {
+	receive    func(in []byte) int
+	inputEnded func()
+}
+
+func (s script) Receive(in []byte) int { return s.receive(in) }
+func (s script) InputEnded()           { s.inputEnded() }
+func (script) Sent(int)                {}
+func (script) Closed(error)            {}
+
+func TestHeldInputComesBeforeAnEndReadInTheSameBatch(t *testing.T) {
+	loop := batchingLoop(t)
+	server, serverSide := dialEcho(t, loop, 0)
+	client, clientSide := dialEcho(t, loop, 0)
+	events := make(chan string, 3)
+	answered := false
+	loop.Call(func() {
+		serverSide.conn.handler = script{inputEnded: func() {}, receive: func(in []byte) int {
+			answered = true
+			clientSide.conn.Resume()
+			return len(in)
+		}}
+		clientSide.conn.handler = script{inputEnded: func() { events <- "ended" }, receive: func(in []byte) int {
+			if !answered {
+				events <- "held"
+				return 0
+			}
+			events <- "taken"
+			return len(in)
+		}}
+	})
+	_, _ = client.Write([]byte("request"))
+	<-events
+	loop.Call(func() {
+		_, _ = server.Write([]byte("reply"))
+		_ = client.CloseWrite()
+	})
+	if first := <-events; first != "taken" {
+		t.Fatalf("the input %s before the rest of it was offered again", first)
+	}
+	<-events
+}

@@ -171,6 +171,8 @@ func (c *Conn) received(fresh []byte, more bool, err error) {
 	switch {
 	case len(fresh) > 0:
 		c.deliver(fresh)
+	case errors.Is(err, io.EOF) && c.redeliver:
+		c.readable = true // resumed while its read waited in a batch: the held input goes first
 	case errors.Is(err, io.EOF):
 		c.endInput()
 	case err != nil:
