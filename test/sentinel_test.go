@@ -167,7 +167,6 @@ func TestSentinelsThatAllStartAfreshAreBelieved(t *testing.T) {
 	b := startSplitBed(t)
 	host, port, _ := net.SplitHostPort(b.old.Addr)
 	wantLast(t, testbed.DialRedis(t, b.informed.Addr), "OK", "SENTINEL REMOVE one", "SENTINEL MONITOR one "+host+" "+port+" 2")
-	b.current.Kill()
 	b.awaitSide("old")
 }
 

@@ -77,6 +77,8 @@ func (s *sentinelSource) update(ctx context.Context, name string, m *master) (tr
 	switch {
 	case err != nil:
 		view.primary, view.replicas = m.primary, m.replicas
+	case allAnswered && view.epoch < m.epoch: // they have all started afresh
+		believed = true
 	case m.outdates(view) && s.stands(ctx, m.named, view, allAnswered):
 		view.primary, view.promoted = m.named, ""
 	default:
@@ -101,7 +103,7 @@ func (m *master) outdates(view opinion) bool {
 }
 
 // stands reports whether the primary of a newer configuration still counts against
-// an older view. If every sentinel has answered, they have started afresh.
+// an older view. One that is silent gives way only if every sentinel has answered.
 func (s *sentinelSource) stands(ctx context.Context, primary string, older opinion, allAnswered bool) bool {
 	if older.primary == primary {
 		return !allAnswered
