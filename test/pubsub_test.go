@@ -165,8 +165,10 @@ func TestMessagesBehindAConfirmationAreBounded(t *testing.T) {
 	b := startTxnBed(t, "")
 	b.config.Extra = "limits: {client_buffer: 1MiB}"
 	proxy, publisher := testbed.StartProxy(t, b.config), b.direct(2)
+	subscriber := testbed.DialRedis(t, proxy.Addr("main"))
+	subscriber.Want("[subscribe b 1]", "SUBSCRIBE", "b") // so that no dial to its server can time out
 	b.servers[0].Pause()
-	testbed.DialRedis(t, proxy.Addr("main")).Send(respPipeline("SUBSCRIBE a b"))
+	subscriber.Send(respPipeline("SUBSCRIBE a {b}2"))
 	text := strings.Repeat("x", 128<<10)
 	testbed.Eventually(t, "the subscriber to be closed", func() bool {
 		publisher.Do("PUBLISH", "a", text)

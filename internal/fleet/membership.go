@@ -146,7 +146,7 @@ func (s *session) putBack(own *plan.Plan, published *mirror) error {
 func (s *session) setFault(err error) {
 	s.member.Fault = ""
 	if err != nil {
-		s.member.Fault = "cannot follow the plan: " + err.Error()
+		s.member.Fault = fmt.Sprintf("cannot follow the plan: %v (if no proxy can, delete %s)", err, s.keys.plan)
 		s.log.Error("cannot follow the plan", zap.Error(err))
 		s.lease.detach()
 	}
@@ -184,7 +184,7 @@ func (s *session) verifyRecord() (revision int64, err error) {
 func (s *session) countProxies() error {
 	ctx, cancel := context.WithTimeout(s.ctx, s.timeout())
 	defer cancel()
-	response, err := s.client.Get(ctx, s.keys.members, clientv3.WithPrefix(), clientv3.WithCountOnly(), clientv3.WithSerializable())
+	response, err := s.client.Get(ctx, s.keys.members, clientv3.WithPrefix(), clientv3.WithCountOnly())
 	if err != nil {
 		return fmt.Errorf("counting the proxies in etcd: %w", err)
 	}

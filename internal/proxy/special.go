@@ -108,7 +108,6 @@ func (s *session) Overflow() {
 	s.drop(closedStalled, "its unread messages are over limits.client_buffer")
 }
 
-// Close ends the connection for bad input, after the replies so far.
 func (s *session) Forward(req *protocol.Request, via commands.Via) bool {
 	s.via = via
 	consumed := s.route(req)
