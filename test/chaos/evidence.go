@@ -19,6 +19,9 @@ type evidence struct {
 	plans          []published
 	copyHits       int
 
+	// A rejection lasts into the rounds after its edit, if they have none.
+	edits, rejectedEdits, rejectedRounds int
+
 	// Of servers:
 	emptied  []event
 	troubles []event // a fault on it or its link, or a request that it did not answer
@@ -50,6 +53,19 @@ func (e *evidence) endRound(settled, refilled time.Duration) {
 		r.start = e.rounds[len(e.rounds)-1].settled
 	}
 	e.rounds = append(e.rounds, r)
+}
+
+// countRouting notes how a round left the routing.
+func (e *evidence) countRouting(edited, rejected bool) {
+	if edited {
+		e.edits++
+	}
+	if rejected {
+		e.rejectedRounds++
+	}
+	if edited && rejected {
+		e.rejectedEdits++
+	}
 }
 
 var unanswered = regexp.MustCompile(`^cacheproxy_server_errors_total\{.*reason="(?:timeout|disconnected|unavailable)".*server="(\w+)"`)
@@ -123,7 +139,10 @@ func removals(plans []published) (events []event) {
 const switches = "changes of table"
 
 func (e *evidence) counts() map[string]int {
-	counts := map[string]int{"plans": len(e.plans), "reads answered by a copy": e.copyHits, switches: 0}
+	counts := map[string]int{
+		"plans": len(e.plans), "reads answered by a copy": e.copyHits, switches: 0,
+		"edits rejected": e.rejectedEdits, "rounds that ended with the routing rejected": e.rejectedRounds,
+	}
 	outages := map[string]bool{}
 	for i, p := range e.plans {
 		if i > 0 && p.Plan.Routing.Text != e.plans[i-1].Plan.Routing.Text {
@@ -144,6 +163,9 @@ func (e *evidence) gaps() (gaps []string) {
 	}
 	if e.counts()[switches] == 0 {
 		gaps = append(gaps, "no edit took effect")
+	}
+	if 2*e.rejectedEdits > e.edits {
+		gaps = append(gaps, fmt.Sprintf("%d of %d edits were rejected", e.rejectedEdits, e.edits))
 	}
 	return gaps
 }

@@ -17,6 +17,9 @@ const (
 	longestFault = 5 * time.Second
 )
 
+// editName is that of the one fault that is no failure, and is counted apart.
+const editName = "edit routing"
+
 // A fault is one disturbance. One that is over at once has no heal.
 type fault struct {
 	name, target string
@@ -37,7 +40,7 @@ func newSchedule(random *rand.Rand) *schedule { return &schedule{random: random,
 
 // next returns a round of faults, no two of them on one target.
 func (s *schedule) next() []fault {
-	round := []fault{{name: "move the hot key", inject: func(*rig) {}}} // as the load begins its round
+	var round []fault
 	if s.rounds++; s.rounds == 1 || s.random.IntN(3) > 0 {
 		round = append(round, s.edit())
 	}
@@ -76,7 +79,7 @@ func (s *schedule) edit() fault {
 		l.pinned = register(s.random.IntN(busyRegisters))
 	}
 	edited := *l
-	return fault{name: "edit routing", target: fmt.Sprint(edited), at: s.upTo(latestFault), inject: func(r *rig) {
+	return fault{name: editName, target: fmt.Sprint(edited), at: s.upTo(latestFault), inject: func(r *rig) {
 		r.layout = edited
 		r.store()
 	}}

@@ -161,7 +161,7 @@ func anyOverlaps(ops []*op, from, to time.Duration) bool {
 	return slices.ContainsFunc(ops, func(o *op) bool { return o.Start <= to && from <= o.End })
 }
 
-// A tally counts how requests ended.
+// A tally counts how operations ended.
 type tally struct{ hits, misses, failedReads, changes, failedChanges int }
 
 func count(ops []op) (t tally) {

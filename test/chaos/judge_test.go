@@ -166,3 +166,19 @@ func TestARunMustProveSomething(t *testing.T) {
 		t.Errorf("with no copy read and no edit: got %q", gaps)
 	}
 }
+
+func TestMostlyRejectedEditsAreAGap(t *testing.T) {
+	t.Parallel()
+	e := twoRounds(t)
+	others := len(e.gaps())
+	e.countRouting(true, false)
+	e.countRouting(true, true)
+	e.countRouting(false, true)
+	if gaps := e.gaps(); len(gaps) != others {
+		t.Errorf("with half of the edits rejected: got %q", gaps)
+	}
+	e.countRouting(true, true)
+	if gaps := e.gaps(); len(gaps) != others+1 {
+		t.Errorf("with two of three edits rejected: got %q", gaps)
+	}
+}

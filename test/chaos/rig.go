@@ -1,6 +1,7 @@
 package chaos
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -165,6 +166,14 @@ func (r *rig) settle() {
 		}
 		time.Sleep(200 * time.Millisecond)
 	}
+}
+
+// rejection says why a settled fleet has not taken the stored layout, if it has not.
+func (r *rig) rejection() (cause string) {
+	for _, proxy := range r.proxies {
+		cause = cmp.Or(cause, proxy.Status().RoutingError)
+	}
+	return cause
 }
 
 // unsettled returns the status of a proxy that has not recovered, if any.

@@ -42,12 +42,22 @@ func run(t *testing.T, o options) {
 	faults := newSchedule(rand.New(rand.NewPCG(o.seed, 1)))
 	for number := 0; c.now()-began < o.duration; number++ {
 		l.beginRound(number)
-		round := faults.next()
+		t.Logf("%8.3fs move the hot key", c.now().Seconds())
+		round, edited := faults.next(), false
 		play(t, r, round)
 		for _, f := range round {
-			injected[f.name]++
+			if f.name == editName {
+				edited = true
+			} else {
+				injected[f.name]++
+			}
 		}
 		r.settle()
+		rejection := r.rejection()
+		if rejection != "" {
+			t.Logf("%8.3fs the routing is rejected: %s", c.now().Seconds(), rejection)
+		}
+		r.observer.note(func(e *evidence) { e.countRouting(edited, rejection != "") })
 		settled := c.now()
 		l.audit()
 		l.refill()
@@ -57,9 +67,10 @@ func run(t *testing.T, o options) {
 	seen := r.observer.finish()
 
 	v := judge(ops, seen)
-	t.Logf("%s, seed %d, on_detach %s: %.1f minutes, %d operations, %d faults, %d violations\n%s",
-		o.protocol, o.seed, o.onDetach, elapsed.Minutes(), len(ops), sum(injected), len(v.violations),
-		table("faults", injected)+table("requests", v.tally.counts())+table("the fleet", seen.counts())+table("excused reads", v.excused))
+	t.Logf("%s, seed %d, on_detach %s: %.1f minutes, %d operations, %d faults, %d edits, %d violations\n%s",
+		o.protocol, o.seed, o.onDetach, elapsed.Minutes(), len(ops), sum(injected), seen.edits, len(v.violations),
+		table("faults", injected)+table("operations, one for each key of a request", v.tally.counts())+
+			table("the fleet", seen.counts())+table("excused reads", v.excused))
 	const shown = 10
 	for _, violation := range v.violations[:min(len(v.violations), shown)] {
 		t.Errorf("%v\n%s", violation, seen.plansAround(violation.Read.Start))
