@@ -67,7 +67,7 @@ func deliverStray(w *world) bool {
 	l, ok := pick(w, w.strays, func(l *link) bool { return len(l.requests) > 0 && !l.server.hung })
 	if ok {
 		w.seen["late request"]++
-		w.disturbMove()
+		w.arrivesLate(l.requests[0].wire)
 		l.deliver(w)
 	}
 	return ok

@@ -192,7 +192,7 @@ func endOrphan(w *world) bool {
 	e, ok := pick(w, w.orphans, func(e *errand) bool { return e.next != nil && !e.next.server.hung })
 	if ok {
 		w.logf("a dead sweep's request reaches %s: %s", e.next.server.name, brief(e.next.wire))
-		w.disturbMove()
+		w.arrivesLate(e.next.wire)
 		w.advance(e, true)
 		w.cutOff(e)
 	}

@@ -63,16 +63,24 @@ func TestHotKeys(t *testing.T) {
 func TestASeedRepeats(t *testing.T) {
 	eachProtocol(t, func(t *testing.T, c *cluster) {
 		// Steps also show tokens, which differ from run to run. The history has none.
-		play := func(seed uint64) (ops []string) {
-			w, _ := hotKeyScenario().run(c, seed)
+		play := func(s *scenario, seed uint64) (ops []string) {
+			w, err := s.run(c, seed)
+			if err != nil {
+				t.Fatalf("seed %d: %v", seed, err)
+			}
 			for _, op := range w.ops {
 				ops = append(ops, op.String())
 			}
 			return ops
 		}
-		for seed := range uint64(3) {
-			if first, second := play(seed), play(seed); !slices.Equal(first, second) {
-				t.Errorf("seed %d gave two histories", seed)
+		for seed := range uint64(2) {
+			for name, s := range map[string]func() *scenario{
+				"hot keys":   hotKeyScenario,
+				"everything": func() *scenario { return overlapScenario(true) },
+			} {
+				if !slices.Equal(play(s(), seed), play(s(), seed)) {
+					t.Errorf("%s: seed %d gave two histories", name, seed)
+				}
 			}
 		}
 	})

@@ -11,10 +11,6 @@
 //
 //	go test ./test/simulation -seeds 5000
 //	go test ./test/simulation -run TestHotKeys/redis -seed 17
-//
-// Long runs of TestEverythingAtOnce/memcached find one real fault: a placeholder
-// that was sent on a connection since given up, and arrives after its server was
-// tidied, is read as an empty value until it expires.
 package simulation
 
 import (
@@ -85,6 +81,7 @@ type world struct {
 	ops                 []*history.Op
 	hotKeys             hotKeyState
 	losses              losses
+	latePlaceholders    map[placeholder]bool
 	counter             counter
 
 	steps []step
@@ -98,6 +95,7 @@ func (s *scenario) run(c *cluster, seed uint64) (w *world, err error) {
 	c.reset()
 	w = &world{scenario: s, cluster: c, random: rand.New(rand.NewPCG(seed, 0)), seen: map[string]int{}}
 	w.losses = losses{map[string]*history.Op{}, map[string]bool{}, map[string]bool{}}
+	w.latePlaceholders = map[placeholder]bool{}
 	w.counter.answered = map[int]bool{}
 	defer w.endErrands()
 	defer func() {
