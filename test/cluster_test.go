@@ -118,9 +118,10 @@ func TestClusterCountersAreExactThroughAReshard(t *testing.T) {
 		increments.WriteString(testbed.Command("INCR", keys[i]) + testbed.Command("GET", keys[i]))
 	}
 	resharded := make(chan error, 1)
+	reshard := exec.CommandContext(t.Context(), "redis-cli", "--cluster", "reshard", c.nodes[0].Addr, "--cluster-yes",
+		"--cluster-from", c.id(0), "--cluster-to", c.id(2), "--cluster-slots", "3000")
 	go func() {
-		out, err := exec.CommandContext(t.Context(), "redis-cli", "--cluster", "reshard", c.nodes[0].Addr, "--cluster-yes",
-			"--cluster-from", c.id(0), "--cluster-to", c.id(2), "--cluster-slots", "3000").CombinedOutput()
+		out, err := reshard.CombinedOutput()
 		if err != nil {
 			err = fmt.Errorf("%w: %s", err, out[max(0, len(out)-500):])
 		}

@@ -315,7 +315,8 @@ func TestBreakerFailsFastAndReadsCanMiss(t *testing.T) {
 func TestFailoverRenamesKeysAndCapsTheirLives(t *testing.T) {
 	eachOutageBed(t, func(b *outageBed) {
 		b.pool.Servers = b.pool.Servers[:1]
-		b.join(testbed.ProxyConfig{Routing: b.document("failover: {to: gutter, ttl: 100s}")})
+		b.gutterPool.Settings = nil // a killed server fails at once, so nothing needs a short timeout
+		b.join(testbed.ProxyConfig{Routing: testbed.Routing(b.pool.With("failover: {to: gutter, ttl: 100s}"), b.gutterPool)})
 		b.servers[0].Kill()
 		b.users[0].write("1", "k")
 		if c := b.users[0].redis; c != nil {
@@ -363,7 +364,7 @@ func TestFailoverHistoryOfHotKeysIsNeverStale(t *testing.T) {
 		load := history.NewLoad(b, protocol.Name(b.pool.Protocol), 1)
 		load.Start(history.Traffic{Keys: keys, Readers: 2, Writers: 1, ReadPause: 2 * time.Millisecond, WritePause: 30 * time.Millisecond},
 			b.proxies[0].Addr("main"), b.proxies[1].Addr("main"))
-		fleet := &historyBed{T: b.T, proxies: b.proxies}
+		fleet := &historyBed{T: b.T, load: load, proxies: b.proxies}
 		fleet.awaitCopiesInUse()
 		began := load.Now()
 		b.servers[0].Pause()

@@ -2,7 +2,9 @@ package e2e
 
 import (
 	"fmt"
+	"slices"
 	"strconv"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -27,6 +29,19 @@ func awaitNearHit(p *testbed.Proxy, c valueClient) {
 		c.get("k")
 		return p.Metric(nearHits) > before
 	})
+}
+
+// isNearCached reads a key that has the value v, and reports whether the near
+// cache gave it. On a loaded machine a short-lived key may expire first.
+func isNearCached(p *testbed.Proxy, c valueClient, key string) bool {
+	c.t.Helper()
+	before := p.Metric(nearHits)
+	for range 3 {
+		if c.get(key) != "v" {
+			return false
+		}
+	}
+	return p.Metric(nearHits) > before
 }
 
 func TestNearCacheIsClearedByAWriteOnAnyLoop(t *testing.T) {
@@ -85,11 +100,14 @@ func TestNearCacheDoesNotOutliveTheKey(t *testing.T) {
 		p := s.proxy(longNearCache, pinnedK)
 		c, direct := s.dial(p.Addr("main")), s.dial(s.server.Addr)
 		awaitNearHit(p, c)
-		if c.redis != nil {
-			c.redis.Want("OK", "SET", "k", "v", "PX", "500")
-		} else {
-			c.memcached.Do("set k 0 3 1", "v")
-		}
+		testbed.Eventually(t, "the short-lived value to be cached", func() bool {
+			if c.redis != nil {
+				c.redis.Want("OK", "SET", "k", "v", "PX", "500")
+			} else {
+				c.memcached.Do("set k 0 3 1", "v")
+			}
+			return isNearCached(p, c, "k")
+		})
 		testbed.Eventually(t, "the key to expire", func() bool {
 			gone := direct.get("k") == noValue
 			if got := c.get("k"); gone && got != noValue {
@@ -103,8 +121,8 @@ func TestNearCacheDoesNotOutliveTheKey(t *testing.T) {
 func TestNearCacheDoesNotOutliveAKeyThatIsMoving(t *testing.T) {
 	t.Parallel()
 	b := &reshardBed{T: t, speaks: protocol.Redis, servers: []*testbed.Server{testbed.Redis(t), testbed.Redis(t)}}
-	key := b.movingTo(b.pool(2), reshardKeys("k", 20))[0]
-	settings := []string{longNearCache, "hot_keys: {mode: detect, pinned: [" + key + "]}", "reshard: move"}
+	keys := b.movingTo(b.pool(2), reshardKeys("k", 20)) // each moves once, so each gives one try
+	settings := []string{longNearCache, "hot_keys: {mode: detect, pinned: [" + strings.Join(keys, ", ") + "]}", "reshard: move"}
 	p := testbed.StartProxy(t, testbed.ProxyConfig{Routing: testbed.Routing(b.pool(1, settings...)), Threads: 1})
 	c := valueClient{t: t, redis: testbed.DialRedis(t, p.Addr("main"))}
 	source, destination := testbed.DialRedis(t, b.servers[0].Addr), testbed.DialRedis(t, b.servers[1].Addr)
@@ -114,8 +132,14 @@ func TestNearCacheDoesNotOutliveAKeyThatIsMoving(t *testing.T) {
 	p.AwaitMetric(1, "cacheproxy_reshard_phase", "phase=moving")
 	p.AwaitMetric(1, "cacheproxy_reshard_held_up")
 
-	source.Want("OK", "SET", key, "v", "PX", "1000")
-	c.get(key)
+	cached := slices.IndexFunc(keys, func(key string) bool {
+		source.Want("OK", "SET", key, "v", "PX", "1000")
+		return isNearCached(p, c, key)
+	})
+	if cached < 0 {
+		t.Fatal("no moving key was cached")
+	}
+	key := keys[cached]
 	testbed.Eventually(t, "the key to expire", func() bool { return destination.Do("GET", key).Null })
 	c.want(key, noValue)
 }

@@ -37,7 +37,7 @@ func newReshardBed(t *testing.T, speaks protocol.Name) *reshardBed {
 	b.etcd.PutRouting(testbed.Routing(b.pool(3)))
 	for range 2 {
 		listeners := []testbed.Listener{{Protocol: string(speaks), Pool: "main"}}
-		b.proxies = append(b.proxies, testbed.StartProxy(t, testbed.ProxyConfig{Etcd: b.etcd.Addr, Listeners: listeners}))
+		b.proxies = append(b.proxies, testbed.StartProxy(t, testbed.ProxyConfig{Etcd: b.etcd.Addr, EtcdExtra: neverExpires, Listeners: listeners}))
 	}
 	return b
 }
@@ -119,12 +119,19 @@ func (b *reshardBed) read(addr string, keys []string) map[string]int {
 	counts := map[string]int{}
 	for batch := range slices.Chunk(keys, 1000) {
 		if b.speaks == protocol.Redis {
-			for _, item := range testbed.DialRedis(b, addr).Do(append([]string{"MGET"}, batch...)...).Items {
+			reply := testbed.DialRedis(b, addr).Do(append([]string{"MGET"}, batch...)...)
+			if len(reply.Items) != len(batch) {
+				b.Fatalf("MGET of %d keys at %s gave %.300s", len(batch), addr, reply)
+			}
+			for _, item := range reply.Items {
 				counts[item.Text]++
 			}
 			continue
 		}
 		lines := strings.Split(testbed.DialMemcached(b, addr).Do("get "+strings.Join(batch, " ")), "\r\n")
+		if last := lines[len(lines)-1]; last != "END" {
+			b.Fatalf("get of %d keys at %s ended in %q", len(batch), addr, last)
+		}
 		for i := 1; i < len(lines); i += 2 {
 			counts[lines[i]]++
 		}

@@ -29,6 +29,7 @@ type certFiles struct {
 	cert, key string
 }
 
+// tlsMust is for making and reading certificates, never for what a proxy does.
 func tlsMust[T any](value T, err error) T {
 	if err != nil {
 		panic(err)
@@ -97,6 +98,15 @@ func dialRedisTLS(t *testing.T, addr string, config *tls.Config) (redis.Conn, er
 	return conn, err
 }
 
+func mustDialRedisTLS(t *testing.T, addr string, config *tls.Config) redis.Conn {
+	t.Helper()
+	conn, err := dialRedisTLS(t, addr, config)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return conn
+}
+
 func redisWithTLS(t *testing.T, own, clients certFiles) (secureAddr string) {
 	secureAddr = testbed.FreeAddr(t)
 	_, port, _ := net.SplitHostPort(secureAddr)
@@ -119,13 +129,19 @@ func TestMutualTLSFromClientToRedis(t *testing.T) {
 		Extra:     "limits: {stall_timeout: 1h}",
 	})
 	silent := testbed.Dial(t, proxy.Addr("main")) // holds up neither other clients nor shutdown
-	c := tlsMust(dialRedisTLS(t, proxy.Addr("main"), own.clientConfig(client)))
+	c := mustDialRedisTLS(t, proxy.Addr("main"), own.clientConfig(client))
 	value := strings.Repeat(rand.Text(), 150_000)
-	tlsMust(c.Do("SET", "big", value))
+	if _, err := c.Do("SET", "big", value); err != nil {
+		t.Fatal(err)
+	}
 	for range 4 {
 		_ = c.Send("GET", "big")
 	}
-	for _, got := range tlsMust(redis.Strings(c.Do(""))) {
+	values, err := redis.Strings(c.Do(""))
+	if err != nil {
+		t.Fatal(err)
+	}
+	for _, got := range values {
 		if got != value {
 			t.Fatalf("got %d bytes that differ from the %d stored", len(got), len(value))
 		}
@@ -167,11 +183,13 @@ func TestListenerCertificateIsReloaded(t *testing.T) {
 	trustsOld := own.clientConfig()
 	putSecret(t, own.key, "broken")
 	awaitLogged(t, proxy, "cannot reload credentials")
-	early := tlsMust(dialRedisTLS(t, proxy.Addr("main"), trustsOld))
+	early := mustDialRedisTLS(t, proxy.Addr("main"), trustsOld)
 	own.overwriteWith(next)
 	awaitLogged(t, proxy, "credentials reloaded")
-	tlsMust(dialRedisTLS(t, proxy.Addr("main"), next.clientConfig()))
-	tlsMust(early.Do("PING"))
+	mustDialRedisTLS(t, proxy.Addr("main"), next.clientConfig())
+	if _, err := early.Do("PING"); err != nil {
+		t.Fatalf("a connection from before the reload: %v", err)
+	}
 }
 
 func TestBackendTLSFailuresNameTheirCause(t *testing.T) {

@@ -246,7 +246,8 @@ func incrementByMulti(c *testbed.RedisConn, key string) (done bool, err error) {
 }
 
 // countByEveryMeans has clients of both proxies add to counters until stop is
-// called, which checks the sums. After each step a client reads through the other proxy.
+// called, which requires commits from each client and checks the sums. After each
+// step a client reads through the other proxy.
 func countByEveryMeans(b *reshardBed, keys []string) (steps *atomic.Int64, stop func()) {
 	steps = new(atomic.Int64)
 	sums := make([]atomic.Int64, len(keys))
@@ -255,6 +256,7 @@ func countByEveryMeans(b *reshardBed, keys []string) (steps *atomic.Int64, stop 
 	means := []func(*testbed.RedisConn, string) (bool, error){
 		incrementByWatch, incrementByWatch, incrementByMulti, incrementByScript(b, smallIncrement), incrementByScript(b, largeIncrement),
 	}
+	commits := make([]atomic.Int64, len(means))
 	for i, increment := range means {
 		writer, reader := testbed.DialRedis(b, b.addr(i%2)), testbed.DialRedis(b, b.addr(1-i%2))
 		clients.Go(func() {
@@ -266,6 +268,7 @@ func countByEveryMeans(b *reshardBed, keys []string) (steps *atomic.Int64, stop 
 				}
 				if done {
 					sums[at].Add(1)
+					commits[i].Add(1)
 				}
 				least := sums[at].Load()
 				reply, err := reader.Try("GET", keys[at])
@@ -280,6 +283,9 @@ func countByEveryMeans(b *reshardBed, keys []string) (steps *atomic.Int64, stop 
 	halt := func() { stopped.Store(true); clients.Wait() }
 	b.Cleanup(halt)
 	return steps, func() {
+		for i := range commits {
+			testbed.Eventually(b, fmt.Sprint("commits by client ", i), func() bool { return b.Failed() || commits[i].Load() >= 5 })
+		}
 		halt()
 		c := testbed.DialRedis(b, b.addr(0))
 		for at, key := range keys {

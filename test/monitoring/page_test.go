@@ -71,7 +71,7 @@ func TestPageShowsAViralKeyAsText(t *testing.T) {
 	b.inspect("viral")
 
 	stop()
-	b.await(".servers td.requests", "0|0|0")
+	testbed.Eventually(t, "no requests on any server", func() bool { return strings.Join(b.texts(".servers td.requests"), "|") == "0|0|0" })
 	proxy.Kill()
 	b.await(stateBadge, "No answer")
 	proxy.Restart()
