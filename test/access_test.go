@@ -133,9 +133,9 @@ func TestPasswordsAreReloadedAndNeverLogged(t *testing.T) {
 		Env:       []string{"PW=backend-other"},
 		Listeners: []testbed.Listener{{Protocol: "redis", Pool: "main", Extra: fmt.Sprintf("users: [{password_file: %q}]", userFile)}},
 	})
-	awaitLogged(t, proxy, "unknown command 'AUTH'")
+	proxy.AwaitLogged("unknown command 'AUTH'")
 	putSecret(t, userFile, "")
-	awaitLogged(t, proxy, "cannot reload credentials")
+	proxy.AwaitLogged("cannot reload credentials")
 	c := testbed.DialRedis(t, proxy.Addr("main"))
 	c.Want("OK", "AUTH", "user-old")
 	putSecret(t, userFile, "user-new")
@@ -150,7 +150,7 @@ func TestPasswordsAreReloadedAndNeverLogged(t *testing.T) {
 	direct.Want("OK", "AUTH", "backend-new")
 	direct.Want("OK", "CONFIG", "SET", "requirepass", "backend-newer")
 	direct.Do("CLIENT", "KILL", "TYPE", "normal")
-	awaitLogged(t, proxy, "WRONGPASS")
+	proxy.AwaitLogged("WRONGPASS")
 	putSecret(t, filepath.Join(filepath.Dir(proxy.RoutingFile), "backend"), "backend-newer")
 	testbed.Eventually(t, "the same database again", func() bool { return c.Do("GET", "k").Text == "v" })
 	for _, secret := range []string{"user-old", "user-new", "backend-new", "backend-other"} {
@@ -173,7 +173,7 @@ func TestPoolsShareAServerByDatabase(t *testing.T) {
 	proxy := testbed.StartProxy(t, testbed.ProxyConfig{Routing: document("2"), Listeners: []testbed.Listener{
 		{Protocol: "redis", Pool: "main", Extra: "allow: [flush]"}, {Protocol: "redis", Pool: "other"},
 	}})
-	awaitLogged(t, proxy, "DB index is out of range")
+	proxy.AwaitLogged("DB index is out of range")
 	c, other := testbed.DialRedis(t, proxy.Addr("main")), testbed.DialRedis(t, proxy.Addr("other"))
 	other.Want("OK", "SET", "k", "other")
 	c.Want("OK", "SELECT", "0")

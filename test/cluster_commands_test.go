@@ -69,9 +69,9 @@ func TestClusterServesStatefulCommands(t *testing.T) {
 	})
 
 	run("a blocked command follows its slot", func(t *testing.T, dial func() *testbed.RedisConn) {
-		client, key, old := dial(), keyOn(0, "jobs"), c.node(0)
+		client, key := dial(), keyOn(0, "jobs")
 		client.Send(testbed.Command("BLPOP", key, "0"))
-		testbed.Eventually(t, "the command to block", func() bool { return old.Info("blocked_clients") == "1" })
+		awaitBlocked(t, c.nodes[0], 1)
 		c.beginMigration(key, 0, 1).finish()
 		dial().Want("1", "RPUSH", key, "job")
 		if got, want := client.Reply().String(), "["+key+" job]"; got != want {

@@ -230,9 +230,7 @@ func TestClusterSpreadsAViralKeyWhileItsSlotMoves(t *testing.T) {
 	m.finish()
 	b.awaitCopiesInUse()
 
-	for _, violation := range history.Check(b.load.Finish()) {
-		t.Fatal(violation)
-	}
+	b.load.Verify()
 	for _, p := range b.proxies {
 		if err := b.load.Err(p.Addr("main")); err != nil {
 			t.Error(err)

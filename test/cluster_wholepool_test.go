@@ -19,7 +19,7 @@ func TestClusterServesWholePoolCommands(t *testing.T) {
 	readCopies := func(want string) {
 		t.Helper()
 		for _, key := range []string{"hot", "warm"} {
-			p.untilCounted(copyHitsMetric, func() { client.Want(want, "GET", key) })
+			untilCounted(p.proxy, copyHitsMetric, func() { client.Want(want, "GET", key) })
 		}
 	}
 	wantListed := func(when string) {

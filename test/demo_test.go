@@ -38,7 +38,7 @@ func TestDemoLinesWorkAsPrinted(t *testing.T) {
 		Env:   []string{"TMPDIR=" + tmp, "GORACE=atexit_sleep_ms=0"},
 		Ready: localserver.ServesOK("http://" + adminAddr + "/readyz"),
 	})
-	testbed.Eventually(t, "the demo's instructions", func() bool { return strings.Contains(demo.Log(), "Ctrl-C") })
+	demo.AwaitLogged("Ctrl-C")
 
 	var output strings.Builder
 	for _, line := range regexp.MustCompile(`(?m)^    (\S.*)$`).FindAllStringSubmatch(demo.Log(), -1) {

@@ -1,8 +1,6 @@
 package e2e
 
 import (
-	"fmt"
-	"strings"
 	"testing"
 	"time"
 
@@ -72,7 +70,7 @@ func TestBlockingCommandsGiveTheirDescriptorsBack(t *testing.T) {
 		c.Send(testbed.Command("BLPOP", "jobs", "0"))
 		consumers = append(consumers, c)
 	}
-	testbed.Eventually(t, "all to block", func() bool { return direct.Info("blocked_clients") == fmt.Sprint(len(consumers)) })
+	awaitBlocked(t, redis, len(consumers))
 	for range consumers {
 		direct.Do("RPUSH", "jobs", "job")
 	}
@@ -98,13 +96,10 @@ func TestRunningOutOfDescriptorsIsSurvived(t *testing.T) {
 	for range fewDescriptors {
 		hogs = append(hogs, testbed.Dial(t, proxy.Admin))
 	}
-	awaitLog := func(text string) {
-		testbed.Eventually(t, "the log to say "+text, func() bool { return strings.Contains(proxy.Log(), text) })
-	}
-	awaitLog("too many open files")
+	proxy.AwaitLogged("too many open files")
 	newcomer := testbed.DialRedis(t, proxy.Addr("main"))
 	newcomer.Send(testbed.Command("GET", "k"))
-	awaitLog("cannot accept a client")
+	proxy.AwaitLogged("cannot accept a client")
 	time.Sleep(time.Second) // in which a loop that spins would show
 	veteran.Want("v", "GET", "k")
 

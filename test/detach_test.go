@@ -20,7 +20,7 @@ func TestARefusingProxyAcknowledgesNothingAfterItsLease(t *testing.T) {
 	consumer := testbed.DialRedis(t, refusing.Addr("main"))
 	consumer.Send(testbed.Command("BLPOP", "jobs", "0"))
 	old := testbed.DialRedis(t, f.servers["a"].Addr)
-	testbed.Eventually(t, "the consumer to block", func() bool { return old.Info("blocked_clients") == "1" })
+	awaitBlocked(t, f.servers["a"], 1)
 	transaction.Want("OK", "MULTI")
 	transaction.Want("QUEUED", "SET", "whereami", "written")
 

@@ -35,13 +35,14 @@ type outageBed struct {
 
 func eachOutageBed(t *testing.T, test func(b *outageBed)) {
 	t.Parallel()
-	for name, start := range map[string]func(testing.TB, ...string) *testbed.Server{"redis": testbed.Redis, "memcached": testbed.Memcached} {
+	for _, speaks := range []protocol.Name{protocol.Redis, protocol.Memcached} {
+		name := string(speaks)
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			b := &outageBed{T: t, gutter: start(t), pool: testbed.Pool{Name: "main", Protocol: name}}
+			b := &outageBed{T: t, gutter: testbed.Cache(t, speaks), pool: testbed.Pool{Name: "main", Protocol: name}}
 			b.gutterPool = testbed.Pool{Name: "gutter", Protocol: name, Servers: []string{b.gutter.Addr}, Settings: []string{"timeout: 300ms"}}
 			for i := range 3 {
-				b.servers = append(b.servers, start(t))
+				b.servers = append(b.servers, testbed.Cache(t, speaks))
 				b.pool.Servers = append(b.pool.Servers, b.servers[i].Addr)
 			}
 			test(b)
@@ -373,8 +374,6 @@ func TestFailoverHistoryOfHotKeysIsNeverStale(t *testing.T) {
 		b.awaitState("up")
 		load.Record(history.Op{Kind: history.Loss, Key: keys[0], Start: began, End: load.Now()})
 		fleet.awaitCopiesInUse()
-		if violations := history.Check(load.Finish()); len(violations) > 0 {
-			b.Errorf("%d operations broke the promise; the first:\n%v", len(violations), violations[0])
-		}
+		load.Verify()
 	})
 }

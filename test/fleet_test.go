@@ -200,7 +200,7 @@ func TestFleetBarrierWaitsForRequestsInFlight(t *testing.T) {
 	direct := testbed.DialRedis(t, f.servers["a"].Addr)
 	direct.Want("OK", "CLIENT", "PAUSE", "60000", "WRITE")
 	slow.Send(testbed.Command("SET", "k", "v"))
-	testbed.Eventually(t, "the write to reach the server", func() bool { return direct.Info("blocked_clients") == "1" })
+	awaitBlocked(t, f.servers["a"], 1)
 
 	second := f.etcd.PutRouting(f.routingTo("b"))
 	for _, p := range []*testbed.Proxy{leader, follower} {
@@ -232,7 +232,7 @@ func TestFleetKeepsLastGoodDocument(t *testing.T) {
 	late := f.join(neverExpires)
 	late.AwaitRevision(good)
 	f.awaitRejection(late, "sevrers")
-	testbed.Eventually(t, "the cause in the log", func() bool { return strings.Contains(late.Log(), "sevrers") })
+	late.AwaitLogged("sevrers")
 
 	addr := f.servers["b"].Addr
 	for cause, document := range map[string]string{

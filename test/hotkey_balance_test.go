@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/testbed"
 	"github.com/cacheproxy/cacheproxy/test/bench/skew"
 )
@@ -22,18 +23,14 @@ type balanceRig struct {
 	stored   map[int]string
 }
 
-func newBalanceRig(t *testing.T, protocol string, servers, connections int, settings ...string) *balanceRig {
-	r := &balanceRig{t: t, protocol: protocol, stored: map[int]string{}}
-	start := testbed.Redis
-	if protocol == "memcached" {
-		start = testbed.Memcached
-	}
+func newBalanceRig(t *testing.T, speaks string, servers, connections int, settings ...string) *balanceRig {
+	r := &balanceRig{t: t, protocol: speaks, stored: map[int]string{}}
 	for range servers {
-		r.servers = append(r.servers, start(t).Addr)
+		r.servers = append(r.servers, testbed.Cache(t, protocol.Name(speaks)).Addr)
 	}
 	// With so low a min_rate a key is hot by its share of the load alone, however
 	// slow the machine.
-	pool := testbed.Pool{Name: "main", Protocol: protocol, Servers: r.servers, Settings: settings}.
+	pool := testbed.Pool{Name: "main", Protocol: speaks, Servers: r.servers, Settings: settings}.
 		With("hot_keys: {mode: copy, min_rate: 1}")
 	r.proxy = testbed.StartProxy(t, testbed.ProxyConfig{Routing: testbed.Routing(pool)})
 	for range connections {

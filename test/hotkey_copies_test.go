@@ -28,14 +28,10 @@ type copiedPool struct {
 
 func startCopiedPool(t *testing.T, name protocol.Name, pinned string, settings ...string) *copiedPool {
 	t.Parallel()
-	start := testbed.Redis
-	if name == protocol.Memcached {
-		start = testbed.Memcached
-	}
 	p := &copiedPool{T: t}
 	pool := testbed.Pool{Name: "main", Protocol: string(name), Settings: settings}
 	for range 3 {
-		server := start(t)
+		server := testbed.Cache(t, name)
 		p.servers, pool.Servers = append(p.servers, server), append(pool.Servers, server.Addr)
 	}
 	pool = pool.With("hot_keys: {mode: copy, copy_ttl: 10m, pinned: [" + pinned + "]}")
@@ -46,13 +42,7 @@ func startCopiedPool(t *testing.T, name protocol.Name, pinned string, settings .
 // spread repeats a read until copies have answered it a few times.
 func (p *copiedPool) spread(read func()) {
 	p.Helper()
-	before := p.proxy.Metric(copyHitsMetric)
-	testbed.Eventually(p, "copies answer", func() bool {
-		for range 30 {
-			read()
-		}
-		return p.proxy.Metric(copyHitsMetric) >= before+5
-	})
+	untilCounted(p.proxy, copyHitsMetric, read)
 }
 
 // neverCopied repeats a read, and requires that no copy is filled or answers.

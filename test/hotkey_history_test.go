@@ -3,8 +3,6 @@ package e2e
 import (
 	"encoding/json"
 	"fmt"
-	"io"
-	"net"
 	"regexp"
 	"slices"
 	"testing"
@@ -38,13 +36,12 @@ type historyBed struct {
 // eachHistoryBed reaches each server at the address that via gives for it.
 func eachHistoryBed(t *testing.T, via func(t *testing.T, addr string) string, test func(b *historyBed)) {
 	t.Parallel()
-	servers := map[protocol.Name]func(testing.TB, ...string) *testbed.Server{protocol.Redis: testbed.Redis, protocol.Memcached: testbed.Memcached}
-	for name, start := range servers {
+	for _, name := range []protocol.Name{protocol.Redis, protocol.Memcached} {
 		t.Run(string(name), func(t *testing.T) {
 			t.Parallel()
 			b := &historyBed{T: t, etcd: testbed.Etcd(t), pool: testbed.Pool{Name: "main", Protocol: string(name)}, load: history.NewLoad(t, name, 1)}
 			for range 3 {
-				b.pool.Servers = append(b.pool.Servers, via(t, start(t).Addr))
+				b.pool.Servers = append(b.pool.Servers, via(t, testbed.Cache(t, name).Addr))
 			}
 			test(b)
 		})
@@ -130,15 +127,12 @@ func TestHotKeyHistoryIsNeverStale(t *testing.T) {
 		b.setHotKeys(copyNoKeys)
 		b.awaitNoCopies()
 
-		ops := b.load.Finish()
-		if violations := history.Check(ops); len(violations) > 0 {
-			b.Errorf("%d of %d operations broke the promise; the first:\n%v", len(violations), len(ops), violations[0])
-		}
+		b.load.Verify()
 		for _, p := range b.proxies {
 			if err := b.load.Err(p.Addr("main")); err != nil {
 				b.Errorf("a request to a surviving proxy failed: %v", err)
 			}
-			b.Logf("%d operations in all; copies answered %v through %s", len(ops), p.Metric("cacheproxy_hotkey_copy_hits_total"), p.Addr("main"))
+			b.Logf("%d operations in all; copies answered %v through %s", b.load.Len(), p.Metric("cacheproxy_hotkey_copy_hits_total"), p.Addr("main"))
 		}
 	})
 }
@@ -158,37 +152,7 @@ func TestHotKeyHistoryShowsSwallowedInvalidations(t *testing.T) {
 // swallowInvalidations relays to a server, but turns each request to clear a copy
 // on some other key.
 func swallowInvalidations(t *testing.T, addr string) string {
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	if err != nil {
-		t.Fatal(err)
-	}
-	t.Cleanup(func() { _ = listener.Close() })
-	relay := func(proxy net.Conn) {
-		defer proxy.Close()
-		server, err := net.Dial("tcp", addr)
-		if err != nil {
-			return
-		}
-		defer server.Close()
-		go func() { _, _ = io.Copy(proxy, server) }()
-		_, _ = io.Copy(invalidationSpoiler{server}, proxy)
-	}
-	go func() {
-		for {
-			proxy, err := listener.Accept()
-			if err != nil {
-				return
-			}
-			go relay(proxy)
-		}
-	}()
-	return listener.Addr().String()
+	return testbed.Rewrite(t, addr, func(piece []byte) []byte { return invalidationOnWire.ReplaceAll(piece, []byte("${1}!")) })
 }
 
 var invalidationOnWire = regexp.MustCompile(`((?:DEL\r\n\$\d+\r\n|delete |md )` + protocol.ReservedPrefix + `).`)
-
-type invalidationSpoiler struct{ server io.Writer }
-
-func (s invalidationSpoiler) Write(p []byte) (int, error) {
-	return s.server.Write(invalidationOnWire.ReplaceAll(p, []byte("${1}!")))
-}

@@ -12,10 +12,12 @@ import (
 	"testing"
 
 	"github.com/cacheproxy/cacheproxy/internal/testbed"
+	"github.com/cacheproxy/cacheproxy/test/clients"
 )
 
-// metaOwnNumbers matches the CAS tokens and times, which differ by server.
-var metaOwnNumbers = regexp.MustCompile(`( [ctl]| exp=| la=| cas=)-?\d+`)
+// metaOwnNumbers matches the CAS tokens and times, which differ by server, but not
+// the t-1 of an item with no TTL.
+var metaOwnNumbers = regexp.MustCompile(`( [ctl]| exp=-?| la=| cas=)\d+`)
 
 // binaryKey would be two commands if it were ever sent as it is.
 const binaryKey = "a b\r\nflush_all"
@@ -107,14 +109,15 @@ func TestMetaDifferential(t *testing.T) {
 	}
 }
 
-func TestMemccapable(t *testing.T) {
+func TestStockMemccapable(t *testing.T) {
 	t.Parallel()
-	p := startOpenPool(t, testbed.MemcachedPool, testbed.Memcached)
-	host, port, _ := net.SplitHostPort(p.proxy.Addr("main"))
-	out, err := exec.CommandContext(t.Context(), "memccapable", "-a", "-h", host, "-p", port, "-t", "30").CombinedOutput()
-	if passed := strings.Count(string(out), "[pass]"); err != nil || passed != 27 {
-		t.Errorf("passed %d of 27 (%v):\n%s", passed, err, out)
-	}
+	clients.OnMemcached(t, func(t *testing.T, addr string) {
+		host, port, _ := net.SplitHostPort(addr)
+		out, err := exec.CommandContext(t.Context(), "memccapable", "-a", "-h", host, "-p", port, "-t", "30").CombinedOutput()
+		if passed := strings.Count(string(out), "[pass]"); err != nil || passed != 27 {
+			t.Errorf("passed %d of 27 (%v):\n%s", passed, err, out)
+		}
+	}, "flush")
 }
 
 func TestMemcachedStatsAndBinaryClients(t *testing.T) {
@@ -137,7 +140,7 @@ func TestMemcachedStatsAndBinaryClients(t *testing.T) {
 	binary := testbed.Dial(t, p.proxy.Addr("main"))
 	binary.Send("\x80")
 	binary.ExpectClosed()
-	testbed.Eventually(t, "a log line", func() bool { return strings.Contains(p.proxy.Log(), "binary protocol") })
+	p.proxy.AwaitLogged("binary protocol")
 }
 
 func TestMetaWritesAndFlushesAreNeverStale(t *testing.T) {
@@ -149,7 +152,7 @@ func TestMetaWritesAndFlushesAreNeverStale(t *testing.T) {
 			for key, b := range map[string]string{"k": "", encodeKey(binaryKey): " b"} {
 				cached := func(want string) {
 					t.Helper()
-					p.untilCounted(cache.hits, func() { wantMeta(t, c, want, "mg "+key+b+" v f") })
+					untilCounted(p.proxy, cache.hits, func() { wantMeta(t, c, want, "mg "+key+b+" v f") })
 				}
 				cached("EN")
 				wantMeta(t, c, "HD", "ms "+key+" 1 F7"+b, "1")
@@ -157,7 +160,7 @@ func TestMetaWritesAndFlushesAreNeverStale(t *testing.T) {
 				wantMeta(t, c, "MN", "ma "+key+" q"+b, "mn")
 				cached("VA 1 f7\r\n2")
 				echo := fmt.Sprintf("HD s1 Oo k%s%s", key, b)
-				p.untilCounted(cache.hits, func() { wantMeta(t, c, echo, "mg "+key+b+" s Oo k") })
+				untilCounted(p.proxy, cache.hits, func() { wantMeta(t, c, echo, "mg "+key+b+" s Oo k") })
 
 				// Of many readers of a stale item, exactly one is told to refresh it.
 				wantMeta(t, c, "HD", "md "+key+" I"+b)
@@ -228,7 +231,7 @@ func TestMetaCommandsDuringAReshard(t *testing.T) {
 		keys = append(keys, encodeKey(key))
 		wantMeta(t, c, "HD", "ms "+encodeKey(key)+" 3 b", "old")
 	}
-	grown := p.beginSlowReshard(testbed.Memcached(t))
+	finish := p.beginHeldReshard()
 	wantPrefix(t, c.Do("flush_all"), "SERVER_ERROR flush_all is refused: a reshard")
 	swapped, stale, untouched := keys[:50], keys[50:100], keys[100:]
 	for _, key := range swapped {
@@ -242,7 +245,7 @@ func TestMetaCommandsDuringAReshard(t *testing.T) {
 		wantMeta(t, c, "HD", "md "+key+" b")
 	}
 
-	p.proxy.AwaitRevision(grown)
+	finish()
 	for want, keys := range map[string][]string{"VA 3\r\nnew": swapped, "EN": stale, "VA 3\r\nold": untouched} {
 		for _, key := range keys {
 			wantMeta(t, c, want, "mg "+key+" b v")

@@ -24,11 +24,7 @@ const (
 // awaitNearHit reads k until the near cache answers.
 func awaitNearHit(p *testbed.Proxy, c valueClient) {
 	c.t.Helper()
-	before := p.Metric(nearHits)
-	testbed.Eventually(c.t, "a near cache hit", func() bool {
-		c.get("k")
-		return p.Metric(nearHits) > before
-	})
+	p.UntilGrown(nearHits, 1, func() { c.get("k") })
 }
 
 // isNearCached reads a key that has the value v, and reports whether the near
@@ -252,11 +248,9 @@ func TestNearCacheNeverUndoesAWriteWhilePlansChange(t *testing.T) {
 
 func TestNearCacheAndLeaseAboveCopies(t *testing.T) {
 	forEachValueStore(t, func(t *testing.T, s valueStore) {
-		start := testbed.Redis
-		if s.pool.Protocol == "memcached" {
-			start = testbed.Memcached
+		for range 2 {
+			s.pool.Servers = append(s.pool.Servers, testbed.Cache(t, protocol.Name(s.pool.Protocol)).Addr)
 		}
-		s.pool.Servers = append(s.pool.Servers, start(t).Addr, start(t).Addr)
 		etcd := testbed.Etcd(t)
 		etcd.PutRouting(testbed.Routing(s.pool.With("near_cache: {ttl: 20ms}", pinnedK, longLease)))
 		config := testbed.ProxyConfig{Etcd: etcd.Addr, Listeners: []testbed.Listener{{Protocol: s.pool.Protocol, Pool: "main"}}}

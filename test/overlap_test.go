@@ -66,10 +66,7 @@ func TestHotKeysFailoverAndReshardsOverlap(t *testing.T) {
 		awaitOverlapSettled(b, edit(3))
 		growth.awaitCopiesInUse()
 
-		ops := load.Finish()
-		if violations := history.Check(ops); len(violations) > 0 {
-			b.Errorf("%d of %d operations broke the promise; the first:\n%v", len(violations), len(ops), violations[0])
-		}
+		load.Verify()
 		for _, key := range resting {
 			if got := b.users[1].read(key); !strings.HasPrefix(got, key+"=") {
 				b.Errorf("%s, which was written once, is %s", key, got)

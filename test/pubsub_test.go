@@ -156,7 +156,7 @@ func TestSlowSubscriberIsClosedAlone(t *testing.T) {
 		heard = publisher.Do("PUBLISH", "news", text).Text
 		wantNext(t, quick, ">[message news "+text+"]")
 	}
-	awaitLogged(t, proxy, "its unread messages are over limits.client_buffer")
+	proxy.AwaitLogged("its unread messages are over limits.client_buffer")
 	slow.Rest()
 }
 

@@ -77,7 +77,7 @@ func TestReadmeQuickStart(t *testing.T) {
 				running.Signal(syscall.SIGTERM)
 				_ = running.Wait(testbed.Patience)
 			}()
-			testbed.Eventually(t, "the demo's instructions", func() bool { return strings.Contains(running.Log(), "Ctrl-C") })
+			running.AwaitLogged("Ctrl-C")
 		case strings.HasPrefix(command, "make "):
 			// Such as make test, which would run this test again.
 			pasteIntoShell(t, "cd '"+dir+"' && "+command+" --dry-run")

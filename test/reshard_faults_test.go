@@ -97,10 +97,7 @@ func (d *reshardDrill) run(fault func(*reshardDrill)) {
 func (d *reshardDrill) check() {
 	settled := d.load.Len()
 	testbed.Eventually(d, "traffic after the reshard", func() bool { return d.load.Len() > settled+50*busyKeys })
-	ops := d.load.Finish()
-	if violations := history.Check(ops); len(violations) > 0 {
-		d.Errorf("%d of %d operations broke the promise; the first:\n%v", len(violations), len(ops), violations[0])
-	}
+	d.load.Verify()
 	for _, p := range d.proxies {
 		if err := d.load.Err(p.Addr("main")); err != nil {
 			d.Errorf("a request to a surviving proxy failed: %v", err)

@@ -30,9 +30,8 @@ type reshardBed struct {
 func newReshardBed(t *testing.T, speaks protocol.Name) *reshardBed {
 	t.Parallel()
 	b := &reshardBed{T: t, speaks: speaks, etcd: testbed.Etcd(t)}
-	start := map[protocol.Name]func(testing.TB, ...string) *testbed.Server{protocol.Redis: testbed.Redis, protocol.Memcached: testbed.Memcached}[speaks]
 	for range 5 {
-		b.servers = append(b.servers, start(t))
+		b.servers = append(b.servers, testbed.Cache(t, speaks))
 	}
 	b.etcd.PutRouting(testbed.Routing(b.pool(3)))
 	for range 2 {
@@ -202,9 +201,7 @@ func TestReshardTenEditsUnderTraffic(t *testing.T) {
 			enough := load.Len() + 50
 			testbed.Eventually(b, "more traffic", func() bool { return load.Len() > enough })
 		}
-		for _, violation := range history.Check(load.Finish()) {
-			b.Fatal(violation)
-		}
+		load.Verify()
 		for i := range b.proxies {
 			if err := load.Err(b.addr(i)); err != nil {
 				b.Errorf("a request failed: %v", err)

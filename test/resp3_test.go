@@ -72,12 +72,10 @@ func readInBothVersions(t *testing.T, proxy *testbed.Proxy, hits string) {
 			}
 		}
 		for version, c := range clients {
-			before := proxy.Metric(hits)
-			testbed.Eventually(t, "a stage answers "+step.read, func() bool {
+			proxy.UntilGrown(hits, 1, func() {
 				for range 20 {
 					wantRawReplies(t, c.do(step.read), step.want[version])
 				}
-				return proxy.Metric(hits) > before
 			})
 		}
 	}
@@ -165,11 +163,7 @@ func TestReadsThatAServerMustSeeAreNeverShared(t *testing.T) {
 	addr := p.proxy.Addr("main")
 	plain, tracked := dialVersion(t, addr, 3), dialVersion(t, addr, 3)
 	warm := func(want string) {
-		before := p.proxy.Metric(nearHits)
-		testbed.Eventually(t, "a near cache hit", func() bool {
-			wantRawReplies(t, plain.do("GET k"), want)
-			return p.proxy.Metric(nearHits) > before
-		})
+		p.proxy.UntilGrown(nearHits, 1, func() { wantRawReplies(t, plain.do("GET k"), want) })
 	}
 	plain.do("SET k 1")
 	warm("$1 1")

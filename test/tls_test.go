@@ -114,11 +114,6 @@ func redisWithTLS(t *testing.T, own, clients certFiles) (secureAddr string) {
 	return secureAddr
 }
 
-func awaitLogged(t *testing.T, proxy *testbed.Proxy, text string) {
-	t.Helper()
-	testbed.Eventually(t, "the log to say "+text, func() bool { return strings.Contains(proxy.Log(), text) })
-}
-
 func TestMutualTLSFromClientToRedis(t *testing.T) {
 	t.Parallel()
 	client, own, backend := newCert(t), newCert(t), newCert(t)
@@ -154,7 +149,7 @@ func TestMutualTLSFromClientToRedis(t *testing.T) {
 	plain := testbed.Dial(t, proxy.Addr("main"))
 	plain.Send("PING\r\n")
 	plain.ExpectClosed()
-	awaitLogged(t, proxy, "does not look like a TLS handshake")
+	proxy.AwaitLogged("does not look like a TLS handshake")
 	proxy.Signal(syscall.SIGTERM)
 	silent.ExpectClosed()
 	if err := proxy.Wait(testbed.Patience); err != nil {
@@ -170,7 +165,7 @@ func TestTLSHandshakeHasADeadline(t *testing.T) {
 		Extra:     "limits: {stall_timeout: 50ms}",
 	})
 	testbed.Dial(t, proxy.Addr("main")).ExpectClosed()
-	awaitLogged(t, proxy, "TLS handshake failed")
+	proxy.AwaitLogged("TLS handshake failed")
 }
 
 func TestListenerCertificateIsReloaded(t *testing.T) {
@@ -182,10 +177,10 @@ func TestListenerCertificateIsReloaded(t *testing.T) {
 	})
 	trustsOld := own.clientConfig()
 	putSecret(t, own.key, "broken")
-	awaitLogged(t, proxy, "cannot reload credentials")
+	proxy.AwaitLogged("cannot reload credentials")
 	early := mustDialRedisTLS(t, proxy.Addr("main"), trustsOld)
 	own.overwriteWith(next)
-	awaitLogged(t, proxy, "credentials reloaded")
+	proxy.AwaitLogged("credentials reloaded")
 	mustDialRedisTLS(t, proxy.Addr("main"), next.clientConfig())
 	if _, err := early.Do("PING"); err != nil {
 		t.Fatalf("a connection from before the reload: %v", err)
@@ -294,8 +289,8 @@ func TestMutualTLSToEtcd(t *testing.T) {
 
 	misnamed := testbed.StartProxy(t, testbed.ProxyConfig{Etcd: secure, EtcdExtra: own.trusting(server, "server_name: other.test"), Unready: true})
 	proxy := testbed.StartProxy(t, testbed.ProxyConfig{Etcd: secure, EtcdExtra: wrong.trusting(server, "server_name: cache.test"), Unready: true})
-	awaitLogged(t, misnamed, "not other.test")
-	awaitLogged(t, proxy, "out of touch with etcd")
+	misnamed.AwaitLogged("not other.test")
+	proxy.AwaitLogged("out of touch with etcd")
 	wrong.overwriteWith(own)
 	testbed.Eventually(t, "the new certificate to be used", func() bool {
 		code, _ := proxy.Get("/readyz")

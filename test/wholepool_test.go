@@ -1,9 +1,12 @@
 package e2e
 
 import (
+	"bytes"
+	"context"
 	"fmt"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
@@ -33,26 +36,53 @@ func startOpenPool(t *testing.T, describe func(string, ...string) testbed.Pool,
 }
 
 // untilCounted repeats a read until a metric has grown by a few.
-func (p *openPool) untilCounted(metric string, read func()) {
-	p.Helper()
-	before := p.proxy.Metric(metric)
-	testbed.Eventually(p, metric+" grows", func() bool {
+func untilCounted(p *testbed.Proxy, metric string, read func()) {
+	p.UntilGrown(metric, 5, func() {
 		for range 30 {
 			read()
 		}
-		return p.proxy.Metric(metric) >= before+5
 	})
 }
 
-// beginSlowReshard adds a server, at a pace that moves 75 keys in some seconds,
-// and returns the revision once the first has moved.
-func (p *openPool) beginSlowReshard(added *testbed.Server) int64 {
+// beginHeldReshard adds a server, and returns once a key has moved. Part of the
+// sweep is held up until finish is called.
+func (p *openPool) beginHeldReshard() (finish func()) {
 	p.Helper()
-	revision := p.proxy.Status().RoutingRevision + 1
-	p.pool.Servers = append(p.pool.Servers, added.Addr)
-	p.proxy.WriteRouting(testbed.Routing(p.pool.With("reshard: move", "reshard_rate: 30")))
+	revision, added := p.proxy.Status().RoutingRevision+1, testbed.Cache(p, protocol.Name(p.pool.Protocol)).Addr
+	var release func()
+	if p.pool.Protocol == string(protocol.Redis) {
+		source := testbed.DialRedis(p, p.servers[0].Addr)
+		source.Want("OK", "ACL", "SETUSER", "default", "-scan")
+		release = func() { source.Want("OK", "ACL", "SETUSER", "default", "+scan") }
+	} else {
+		added, release = holdLaterFills(p.T, added)
+	}
+	p.pool.Servers = append(p.pool.Servers, added)
+	p.proxy.WriteRouting(testbed.Routing(p.pool.With("reshard: move")))
 	testbed.Eventually(p, "keys to move", func() bool { return p.proxy.Metric("cacheproxy_reshard_keys_moved_total") > 0 })
-	return revision
+	return func() {
+		p.Helper()
+		if p.proxy.Status().Settled {
+			p.Fatal("the reshard was not held open")
+		}
+		release()
+		p.proxy.AwaitRevision(revision)
+	}
+}
+
+// holdLaterFills relays to a memcached, and lets only a sweep's first batch of
+// placeholders pass until release. A source that hid its keys would be rejected.
+func holdLaterFills(t *testing.T, server string) (addr string, release func()) {
+	const sweepPlaceholder = " F4054639618 "
+	held, release := context.WithCancel(t.Context())
+	var batches atomic.Int64
+	return testbed.Rewrite(t, server, func(piece []byte) []byte {
+		isProbe := bytes.Contains(piece, []byte(protocol.ReservedPrefix))
+		if !isProbe && bytes.Contains(piece, []byte(sweepPlaceholder)) && batches.Add(1) > 1 {
+			<-held.Done()
+		}
+		return piece
+	}), release
 }
 
 // A hotKeyCache keeps a pinned key's value for so long that a stale one would be seen.
@@ -99,7 +129,7 @@ func TestWholePoolListingsHideReservedKeys(t *testing.T) {
 	t.Parallel()
 	p := startOpenPool(t, testbed.RedisPool, testbed.Redis, hotKeyCaches["copies"].settings("hot")...)
 	c := testbed.DialRedis(t, p.proxy.Addr("main"))
-	p.untilCounted(copyHitsMetric, func() { c.Want("(nil)", "GET", "hot") })
+	untilCounted(p.proxy, copyHitsMetric, func() { c.Want("(nil)", "GET", "hot") })
 	c.Want("0", "DBSIZE")
 	c.Want("(nil)", "RANDOMKEY")
 	c.Want("[]", "KEYS", "*")
@@ -157,9 +187,9 @@ func TestRedisFlushIsNeverStale(t *testing.T) {
 			other.Want("OK", "SET", "theirs", "v")
 			for _, flush := range []string{"FLUSHDB", "FLUSHALL", "FLUSHDB async"} {
 				c.Want("OK", "MSET", "hot", "v", "a", "1", "b", "2", "c", "3")
-				p.untilCounted(cache.hits, func() { c.Want("v", "GET", "hot") })
+				untilCounted(p.proxy, cache.hits, func() { c.Want("v", "GET", "hot") })
 				c.Want("OK", strings.Fields(flush)...)
-				p.untilCounted(cache.hits, func() { c.Want("(nil)", "GET", "hot") })
+				untilCounted(p.proxy, cache.hits, func() { c.Want("(nil)", "GET", "hot") })
 				c.Want("0", "DBSIZE")
 			}
 			other.Want("v", "GET", "theirs")
@@ -175,10 +205,10 @@ func TestWholePoolCommandsAcrossAReshard(t *testing.T) {
 		c.Want("OK", "SET", key, "v")
 	}
 	page := c.Do("SCAN", "0", "COUNT", "50").Items
-	grown := p.beginSlowReshard(testbed.Redis(t))
+	finish := p.beginHeldReshard()
 	requireErrorReply(t, c.Do("FLUSHDB"), "reshard")
 	requireErrorReply(t, c.Do("SCAN", page[0].Text), "reshard")
-	p.proxy.AwaitRevision(grown)
+	finish()
 
 	found := append(scanWholePool(c, page[0].Text), sortedNames(page[1].Items)...)
 	for _, key := range keys {
@@ -215,7 +245,7 @@ func TestPoolsThatShareAServerCountItOnce(t *testing.T) {
 	}
 
 	apart.Want("OK", "SET", "hot", "v")
-	(&openPool{T: t, proxy: proxy}).untilCounted(hotKeyCaches["near cache"].hits, func() { apart.Want("v", "GET", "hot") })
+	untilCounted(proxy, hotKeyCaches["near cache"].hits, func() { apart.Want("v", "GET", "hot") })
 	c.Want("OK", "FLUSHDB")
 	apart.Want("(nil)", "GET", "hot")
 }

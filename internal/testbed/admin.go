@@ -83,6 +83,16 @@ func (p *Proxy) AwaitMetric(want float64, name string, labels ...string) {
 	})
 }
 
+// UntilGrown repeats an action until a metric has grown by so much.
+func (p *Proxy) UntilGrown(name string, by float64, act func()) {
+	p.t.Helper()
+	want := p.Metric(name) + by
+	Eventually(p.t, name+" to grow", func() bool {
+		act()
+		return p.Metric(name) >= want
+	})
+}
+
 func hasLabels(series *dto.Metric, labels []string) bool {
 	for _, label := range labels {
 		if !slices.ContainsFunc(series.GetLabel(), func(l *dto.LabelPair) bool { return l.GetName()+"="+l.GetValue() == label }) {

@@ -3,6 +3,7 @@ package testbed
 import (
 	"context"
 	"os"
+	"strings"
 	"testing"
 	"time"
 
@@ -12,6 +13,7 @@ import (
 	"google.golang.org/grpc/backoff"
 
 	"github.com/cacheproxy/cacheproxy/internal/localserver"
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
 )
 
 // A Server is a child process whose failures fail the test. Addr, Pid, Kill,
@@ -43,6 +45,21 @@ func Redis(t testing.TB, args ...string) *Server {
 func Memcached(t testing.TB, args ...string) *Server {
 	t.Helper()
 	return Start(t, localserver.Memcached(FreeAddr(t), args...))
+}
+
+// Cache starts the server of a protocol.
+func Cache(t testing.TB, name protocol.Name) *Server {
+	t.Helper()
+	if name == protocol.Memcached {
+		return Memcached(t)
+	}
+	return Redis(t)
+}
+
+// AwaitLogged waits until the server's log has the text.
+func (s *Server) AwaitLogged(text string) {
+	s.t.Helper()
+	Eventually(s.t, "the log to say "+text, func() bool { return strings.Contains(s.Log(), text) })
 }
 
 // Pause freezes the server: it keeps its data and sockets and answers nothing.

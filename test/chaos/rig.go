@@ -59,11 +59,7 @@ func startRig(t *testing.T, o options, c clock) *rig {
 	r := &rig{clock: c, t: t, protocol: o.protocol, layout: firstLayout}
 	endpoints := r.startEtcd()
 	for range serverCount {
-		start := testbed.Redis
-		if o.protocol == protocol.Memcached {
-			start = testbed.Memcached
-		}
-		server := start(t)
+		server := testbed.Cache(t, o.protocol)
 		r.servers, r.serverLinks = append(r.servers, server), append(r.serverLinks, testbed.StartRelay(t, server.Addr))
 	}
 	var admins []string

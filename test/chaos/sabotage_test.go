@@ -2,8 +2,6 @@ package chaos
 
 import (
 	"bytes"
-	"io"
-	"net"
 	"slices"
 	"strings"
 	"testing"
@@ -58,29 +56,5 @@ func TestBrokenProxiesAreCaught(t *testing.T) {
 
 // tamper relays to a server, and replaces some bytes of the requests on the way.
 func tamper(t *testing.T, server, old, with string) (addr string) {
-	listener, err := net.Listen("tcp", testbed.FreeAddr(t))
-	if err != nil {
-		t.Fatal(err)
-	}
-	t.Cleanup(func() { _ = listener.Close() })
-	relay := func(client net.Conn) {
-		defer client.Close()
-		backend, err := net.Dial("tcp", server)
-		if err != nil {
-			return
-		}
-		defer backend.Close()
-		go func() { _, _ = io.Copy(client, backend) }()
-		for buffer := make([]byte, 64<<10); err == nil; {
-			var n int
-			n, err = client.Read(buffer)
-			_, _ = backend.Write(bytes.ReplaceAll(buffer[:n], []byte(old), []byte(with)))
-		}
-	}
-	go func() {
-		for client, err := listener.Accept(); err == nil; client, err = listener.Accept() {
-			go relay(client)
-		}
-	}()
-	return listener.Addr().String()
+	return testbed.Rewrite(t, server, func(piece []byte) []byte { return bytes.ReplaceAll(piece, []byte(old), []byte(with)) })
 }

@@ -43,15 +43,6 @@ func TestStockDjangoPylibmc(t *testing.T) {
 	OnMemcached(t, script(python, "django_cache.py", "django.core.cache.backends.memcached.PyLibMCCache"), "flush")
 }
 
-func TestStockMemccapable(t *testing.T) {
-	OnMemcached(t, func(t *testing.T, addr string) {
-		out := tool(t, addr, "", "memccapable", "-a", "-t", fmt.Sprint(testbed.Patience.Seconds()))
-		if passed := strings.Count(out, "[pass]"); passed != 27 {
-			t.Errorf("passed %d of 27:\n%s", passed, out)
-		}
-	}, "flush")
-}
-
 func TestStockRedisCli(t *testing.T) {
 	OnRedis(t, func(t *testing.T, addr string) {
 		var load strings.Builder

@@ -135,6 +135,15 @@ func (l *Load) Finish() []Op {
 	return l.ops
 }
 
+// Verify stops all traffic, and fails the test if the history breaks the promise.
+func (l *Load) Verify() {
+	l.t.Helper()
+	ops := l.Finish()
+	if violations := Check(ops); len(violations) > 0 {
+		l.t.Errorf("%d of %d operations broke the promise; the first:\n%v", len(violations), len(ops), violations[0])
+	}
+}
+
 // A user is one client that records what it does.
 type user struct {
 	load   *Load
