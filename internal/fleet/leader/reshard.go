@@ -95,7 +95,9 @@ func beginReshard(in *Input, next *plan.Plan, r *plan.Reshard, change *routing.C
 
 func enter(in *Input, r *plan.Reshard, phase plan.Phase) {
 	r.Phase, r.Since, r.Sweep = phase, in.Now.UTC(), plan.Assignment{}
-	if phase.Sweeps() && !r.Swept {
+	// A write still running under the phase before copying clears its key and does
+	// not fill it again, so that sweep is left for followSweep, after the barrier.
+	if phase.Sweeps() && !r.Swept && phase != plan.PhaseCopying {
 		assignSweep(in, r)
 	}
 }

@@ -3,9 +3,11 @@ package leader
 import (
 	"fmt"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
 )
 
 func onPorts(revision int64, ports ...int) Parsed {
@@ -103,5 +105,23 @@ func TestEditWaitsForAnOutageUnlessItRemovesTheServer(t *testing.T) {
 	in.Newest = onPorts(3, 1, 3)
 	if r := drain(in); r == nil || !slices.Equal(r.Abandoned, []string{"h:2"}) {
 		t.Fatalf("got %+v", r)
+	}
+}
+
+func TestCopyingIsNotSweptUntilEveryWriteRefills(t *testing.T) {
+	onMemcached := func(p Parsed) Parsed {
+		return Parse(plan.Document{Revision: p.Revision, Text: strings.ReplaceAll(p.Text, "redis", "memcached")})
+	}
+	in := &Input{Newest: onMemcached(onPorts(1, 1, 2)), Members: []plan.Member{member("a", "main")}}
+	in.Members[0].Needs[0].Protocol = protocol.Memcached
+	advance(in)
+	in.Newest = onMemcached(onPorts(2, 1, 2, 3))
+	in.Members[0].Reshard = plan.ReshardReport{Sweep: drain(in).Sweep.ID, Done: true}
+	drain(in)
+	if r := drain(in); r.Phase != plan.PhaseCopying || r.Sweep.Member != "" || advance(in) {
+		t.Fatalf("swept before the barrier: %+v", r)
+	}
+	if r := drain(in); r.Phase != plan.PhaseCopying || r.Sweep.Member != "a" {
+		t.Fatalf("not swept after the barrier: %+v", r)
 	}
 }
