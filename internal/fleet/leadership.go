@@ -9,6 +9,7 @@ import (
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/client/v3/concurrency"
+	"go.uber.org/zap"
 
 	"github.com/cacheproxy/cacheproxy/internal/fleet/leader"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
@@ -83,6 +84,7 @@ type term struct {
 	wroteAt int64
 	// understoodAt is the revision of the last plan that was found to compile.
 	understoodAt int64
+	toldOfWait   bool
 }
 
 func (t *term) act() error {
@@ -98,6 +100,9 @@ func (t *term) act() error {
 	}
 	if own := t.State().Plan; own != nil && isBehind(t.census.Plan, own) {
 		return nil // the mirror lags, or putBack is about to mend the plan
+	}
+	if t.awaitsLostPlan() {
+		return nil
 	}
 
 	t.keepHistory()
@@ -118,6 +123,17 @@ func (t *term) act() error {
 		return nil
 	}
 	return t.publish(next)
+}
+
+// awaitsLostPlan holds the first plan back after an outage. etcd may have come
+// back empty, and a table begun afresh would strand the keys of the one in force.
+func (t *term) awaitsLostPlan() bool {
+	waits := t.census.Plan == nil && time.Now().Before(t.othersBackAt)
+	if waits && !t.toldOfWait {
+		t.toldOfWait = true
+		t.log.Info("etcd has no plan; waiting for running proxies to put their plan back", zap.Duration("up_to", returnTime))
+	}
+	return waits
 }
 
 func (t *term) understandsPlan() bool {

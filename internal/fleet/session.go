@@ -12,8 +12,14 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/fleet/leader"
 )
 
-// verifyInterval bounds how long a dead watch goes unnoticed.
-const verifyInterval = time.Second
+const (
+	// verifyInterval bounds how long a dead watch goes unnoticed.
+	verifyInterval = time.Second
+	// redialTime is the least that gRPC waits after a refused connection.
+	redialTime = 800 * time.Millisecond
+	// returnTime is ample for running proxies to find that etcd is back.
+	returnTime = 5 * time.Second
+)
 
 // A session is one unbroken stretch of contact with etcd. Any failure ends it,
 // and the next dials, registers and reads everything afresh: one remedy for a
@@ -26,6 +32,8 @@ type session struct {
 	client  *clientv3.Client
 	leaseID clientv3.LeaseID
 	outage  leader.Outage
+	// othersBackAt is zero unless etcd was out of reach just before this session.
+	othersBackAt time.Time
 
 	// reported is the member record as last written, at reportedAt.
 	reported   string
@@ -44,8 +52,12 @@ func (e *Etcd) runSession(ctx context.Context) (err error) {
 		return err
 	}
 	defer s.client.Close()
+	asked := time.Now()
 	if err := s.acquireLease(); err != nil {
 		return err
+	}
+	if e.interrupted || time.Since(asked) >= redialTime {
+		s.othersBackAt = time.Now().Add(returnTime)
 	}
 	s.leaseID = e.lease.current()
 	if e.interrupted {

@@ -47,3 +47,21 @@ func TestFleetWorksPastAnEtcdMemberThatHasNoLeader(t *testing.T) {
 		t.Error("a proxy lost touch with etcd")
 	}
 }
+
+func TestNewcomerLetsVeteransRestoreThePlanToAnEmptyEtcd(t *testing.T) {
+	f := newFleetBed(t)
+	f.etcd.PutRouting(f.routingTo("a"))
+	relay := testbed.StartRelay(t, f.etcd.Addr)
+	veteran := testbed.StartProxy(t, testbed.ProxyConfig{Etcd: relay.Addr, EtcdExtra: expiresSoon})
+	relay.Cut()
+	f.etcd.Kill()
+	newcomer := testbed.StartProxy(t, testbed.ProxyConfig{Etcd: f.etcd.Addr, EtcdExtra: "lease_ttl: 6s", Unready: true})
+	newcomer.AwaitLogged("out of touch")
+	f.replaceEtcd(func(string) {})
+	f.etcd.PutRouting(f.routingTo("b"))
+	newcomer.AwaitLogged("waiting for running proxies to put their plan back")
+
+	relay.Heal()
+	veteran.AwaitLogged("put it back")
+	f.moveTo("b", veteran, newcomer)
+}
