@@ -174,6 +174,12 @@ func encodeMemcached(r request) string {
 	}
 }
 
+// isPlaceholder knows a reshard's, which is left for the judge as an empty value.
+func isPlaceholder(flags, size string) bool {
+	const byWriter, bySweep = "4054639617", "4054639618"
+	return size == "0" && (flags == byWriter || flags == bySweep)
+}
+
 func (c *client) receiveMemcached(r request) error {
 	for kind := r[0].Kind; ; {
 		line, err := c.line("SERVER_ERROR ")
@@ -185,7 +191,7 @@ func (c *client) receiveMemcached(r request) error {
 			return nil
 		}
 		words := strings.Fields(line)
-		if kind != history.Read || len(words) != 4 || words[0] != "VALUE" || words[2] != "0" {
+		if kind != history.Read || len(words) != 4 || words[0] != "VALUE" || words[2] != "0" && !isPlaceholder(words[2], words[3]) {
 			return misfit(line)
 		}
 		i := slices.Index(keysOf(r), words[1])
