@@ -141,6 +141,9 @@ func (b *Backend) Close() {
 	b.failWaiting(b.down)
 	b.loop.Cancel(&b.redial)
 	b.loop.Cancel(&b.upkeep)
+	if len(b.refused) == 0 {
+		b.loop.Cancel(&b.deadlines) // it would keep the backend, and its client, for a timeout
+	}
 }
 
 func (b *Backend) refuse(call *Call, err *Error) {

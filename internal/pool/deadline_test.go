@@ -33,3 +33,22 @@ func TestAnEarlyCheckDoesNotEndAReprieve(t *testing.T) {
 		}
 	})
 }
+
+func TestAClosedBackendLeavesNoTimer(t *testing.T) {
+	loop, err := netloop.New()
+	if err != nil {
+		t.Fatal(err)
+	}
+	go loop.Run(noOwner{})
+	defer loop.Stop()
+
+	loop.Call(func() {
+		b := newBackend(&Options{Loop: loop, Log: zap.NewNop(), MaxUnsent: 1 << 10}, Target{}, nil, time.Hour)
+		b.stats = &counters{}
+		b.Send(&Call{}, []byte("PING\r\n"))
+		before := b.deadlines.IsSet()
+		if b.Close(); !before || b.deadlines.IsSet() {
+			t.Errorf("the timer was set: %t before closing, %t after", before, b.deadlines.IsSet())
+		}
+	})
+}
