@@ -95,8 +95,16 @@ type usage struct{ goroutines, descriptors, heap, buffered int }
 // usage leaves out connections to servers, of which a loop keeps two at most
 // and dials the second only on demand.
 func (s *soak) usage() usage {
-	s.proxy.Get("/debug/pprof/heap?gc=1")
-	s.proxy.Get("/debug/pprof/heap?gc=1") // a sync.Pool survives one collection
+	// The text profile has the heap as just collected. A metric would add the 800 KB
+	// of a gzip writer whenever the scrape needs a new one.
+	const collect = "/debug/pprof/heap?gc=1&debug=1"
+	s.proxy.Get(collect) // a sync.Pool survives one collection
+	_, stats := s.proxy.Get(collect)
+	_, stats, _ = strings.Cut(stats, "# HeapAlloc = ")
+	var heap int
+	if _, err := fmt.Sscan(stats, &heap); err != nil {
+		s.Fatal(err)
+	}
 	// go_goroutines would count a varying number that gather the metrics.
 	var goroutines int
 	_, profile := s.proxy.Get("/debug/pprof/goroutine?debug=1")
@@ -105,7 +113,7 @@ func (s *soak) usage() usage {
 	}
 	metric := func(name string) int { return int(s.proxy.Metric(name)) }
 	return usage{
-		heap: metric("go_memstats_heap_alloc_bytes"), goroutines: goroutines, buffered: metric("cacheproxy_buffer_bytes"),
+		heap: heap, goroutines: goroutines, buffered: metric("cacheproxy_buffer_bytes"),
 		descriptors: metric("process_open_fds") - metric("cacheproxy_server_connections"),
 	}
 }
