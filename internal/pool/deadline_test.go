@@ -5,17 +5,10 @@ import (
 	"time"
 
 	"go.uber.org/zap"
-
-	"github.com/cacheproxy/cacheproxy/internal/netloop"
 )
 
 func TestAnEarlyCheckDoesNotEndAReprieve(t *testing.T) {
-	loop, err := netloop.New()
-	if err != nil {
-		t.Fatal(err)
-	}
-	go loop.Run(noOwner{})
-	defer loop.Stop()
+	loop := startLoop(t)
 
 	outcomes := make(replies, 2)
 	loop.Call(func() {
@@ -35,12 +28,7 @@ func TestAnEarlyCheckDoesNotEndAReprieve(t *testing.T) {
 }
 
 func TestAClosedBackendLeavesNoTimer(t *testing.T) {
-	loop, err := netloop.New()
-	if err != nil {
-		t.Fatal(err)
-	}
-	go loop.Run(noOwner{})
-	defer loop.Stop()
+	loop := startLoop(t)
 
 	loop.Call(func() {
 		b := newBackend(&Options{Loop: loop, Log: zap.NewNop(), MaxUnsent: 1 << 10}, Target{}, nil, time.Hour)

@@ -59,15 +59,21 @@ func (r replies) Receive(reply Reply) {
 	}
 }
 
-func TestAHostNameIsFollowed(t *testing.T) {
-	port, _ := serveOwnAddress(t, "127.0.0.1", "0")
-	_, stopSecond := serveOwnAddress(t, "127.0.0.2", port)
+func startLoop(t *testing.T) *netloop.Loop {
+	t.Helper()
 	loop, err := netloop.New()
 	if err != nil {
 		t.Fatal(err)
 	}
 	go loop.Run(noOwner{})
-	defer loop.Stop()
+	t.Cleanup(loop.Stop)
+	return loop
+}
+
+func TestAHostNameIsFollowed(t *testing.T) {
+	port, _ := serveOwnAddress(t, "127.0.0.1", "0")
+	_, stopSecond := serveOwnAddress(t, "127.0.0.2", port)
+	loop := startLoop(t)
 
 	name := &movableName{}
 	options := &Options{Loop: loop, Log: zap.NewNop(), Resolver: name, MaxUnsent: 1 << 20, MaxReplySize: 1 << 20}
