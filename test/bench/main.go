@@ -49,6 +49,7 @@ var studies = []study{
 	{"features", printFeaturesHeading, (*lab).compareFeatures},
 	{"latency", printLatencyHeading, (*lab).compareLatency},
 	{"memory", printMemoryHeading, (*lab).compareMemory},
+	{"light", printLightHeading, (*lab).compareLight},
 	{"idle", printIdleHeading, (*lab).compareIdle},
 	{"scale", printScaleHeading, (*lab).compareScales},
 	{"balance", printBalanceHeading, (*lab).compareBalance},
