@@ -36,6 +36,7 @@ type Loop struct {
 
 	poller  *poller
 	batch   batch
+	tempo   tempo
 	now     time.Duration
 	timers  timerHeap
 	ready   []*Conn // have input to read or deliver
@@ -83,8 +84,9 @@ func (l *Loop) Flushes() uint64 { return l.flushes }
 // Run serves until Stop.
 func (l *Loop) Run(owner Owner) {
 	for !l.stopped {
-		woken := l.poller.wait(l.patience())
+		woken := l.poller.wait(l.now, l.waitUntil(), l.tempo.busy)
 		l.now = Clock()
+		l.tempo.observe(l.now, len(l.ready) > 0)
 		if woken {
 			l.runInbox()
 		}
@@ -134,13 +136,13 @@ func (l *Loop) Stop() {
 	<-l.done
 }
 
-// patience is how long the next wait may block.
-func (l *Loop) patience() time.Duration {
+// waitUntil is the time at which the next wait must end.
+func (l *Loop) waitUntil() time.Duration {
 	switch {
 	case len(l.ready) > 0 || len(l.dirty) > 0:
-		return 0
+		return l.now
 	case len(l.timers) > 0:
-		return max(l.timers[0].when-l.now, 0)
+		return max(l.timers[0].when, l.now)
 	default:
 		return forever
 	}

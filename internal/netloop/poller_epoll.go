@@ -14,6 +14,7 @@ import (
 
 const (
 	maxEvents   = 512
+	longestHold = 10 * time.Millisecond
 	inputEvents = unix.EPOLLIN | unix.EPOLLRDHUP | unix.EPOLLET
 	endEvents   = unix.EPOLLRDHUP | unix.EPOLLHUP | unix.EPOLLERR
 )
@@ -22,8 +23,10 @@ type poller struct {
 	epoll   int
 	waker   int       // an eventfd
 	sockets []*Socket // by descriptor
-	busy    bool      // the last wait found events
+	parking *parking
+	found   func(uintptr) bool // made once, so that parking allocates nothing
 	events  [maxEvents]unix.EpollEvent
+	count   int // of events
 	vectors [maxPieces]unix.Iovec
 }
 
@@ -38,20 +41,27 @@ func newPoller() (*poller, error) {
 		return nil, os.NewSyscallError("eventfd", err)
 	}
 	// Edge-triggered, every write to the eventfd is an event, so it is never read.
-	if err := p.control(unix.EPOLL_CTL_ADD, p.waker, inputEvents); err != nil {
+	if err = control(epoll, unix.EPOLL_CTL_ADD, p.waker, inputEvents); err == nil {
+		p.parking, err = newParking(epoll)
+	}
+	if err != nil {
 		p.close()
 		return nil, err
+	}
+	p.found = func(uintptr) bool {
+		p.poll(0)
+		return p.count > 0
 	}
 	return p, nil
 }
 
-func (p *poller) control(operation, fd int, events uint32) error {
+func control(epoll, operation, fd int, events uint32) error {
 	event := unix.EpollEvent{Events: events, Fd: int32(fd)}
-	return os.NewSyscallError("epoll_ctl", unix.EpollCtl(p.epoll, operation, fd, &event))
+	return os.NewSyscallError("epoll_ctl", unix.EpollCtl(epoll, operation, fd, &event))
 }
 
 func (p *poller) watch(socket *Socket, conn *Conn) error {
-	if err := p.control(unix.EPOLL_CTL_ADD, socket.fd, inputEvents); err != nil {
+	if err := control(p.epoll, unix.EPOLL_CTL_ADD, socket.fd, inputEvents); err != nil {
 		return err
 	}
 	for len(p.sockets) <= socket.fd {
@@ -63,10 +73,9 @@ func (p *poller) watch(socket *Socket, conn *Conn) error {
 }
 
 // wait notifies connections of their events, and reports whether wake was called.
-func (p *poller) wait(patience time.Duration) (woken bool) {
-	count := p.collect(patience)
-	p.busy = count > 0
-	for _, event := range p.events[:count] {
+func (p *poller) wait(now, until time.Duration, busy bool) (woken bool) {
+	p.collect(now, until, busy)
+	for _, event := range p.events[:p.count] {
 		if int(event.Fd) == p.waker {
 			woken = true
 			continue
@@ -83,30 +92,33 @@ func (p *poller) wait(patience time.Duration) (woken bool) {
 	return woken
 }
 
-// collect keeps its processor for a short wait while traffic flows: handing it
+// collect waits for events. A busy loop keeps its processor meanwhile: handing it
 // to the Go scheduler and back costs more than a request does. The runtime's
-// preemption signal still interrupts that wait. An idle loop blocks normally.
-func (p *poller) collect(patience time.Duration) int {
-	milliseconds := -1
-	if patience != forever {
-		milliseconds = int((patience + time.Millisecond - 1) / time.Millisecond)
+// preemption signal still interrupts that wait.
+func (p *poller) collect(now, until time.Duration, busy bool) {
+	p.count = 0
+	switch {
+	case busy:
+		p.parking.leave()
+		if until == forever || until > now+longestHold {
+			until = now + longestHold
+		}
+		p.poll(max(until-now, 0))
+	case until != forever && until <= now:
+		p.poll(0)
+	default:
+		p.parking.park(until, p.found)
 	}
-	if !p.busy && milliseconds != 0 {
-		count, _ := unix.EpollWait(p.epoll, p.events[:], milliseconds) // only EINTR is possible
-		return max(count, 0)
-	}
-	if milliseconds < 0 || milliseconds > busyWaitMilliseconds {
-		milliseconds = busyWaitMilliseconds
-	}
-	count, _, errno := syscall.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(p.epoll),
-		uintptr(unsafe.Pointer(&p.events[0])), maxEvents, uintptr(milliseconds), 0, 0)
-	if errno != 0 {
-		return 0
-	}
-	return int(count)
 }
 
-const busyWaitMilliseconds = 10
+func (p *poller) poll(patience time.Duration) {
+	milliseconds := (patience + time.Millisecond - 1) / time.Millisecond
+	count, _, errno := syscall.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(p.epoll),
+		uintptr(unsafe.Pointer(&p.events[0])), maxEvents, uintptr(milliseconds), 0, 0)
+	if errno == 0 { // only EINTR is possible
+		p.count = int(count)
+	}
+}
 
 func (p *poller) nap(length time.Duration) {
 	interval := unix.NsecToTimespec(length.Nanoseconds())
@@ -120,6 +132,9 @@ func (p *poller) wake() {
 }
 
 func (p *poller) close() {
+	if p.parking != nil {
+		p.parking.close()
+	}
 	_ = unix.Close(p.waker)
 	_ = unix.Close(p.epoll)
 }

@@ -28,10 +28,10 @@ func (p *poller) watch(socket *Socket, conn *Conn) error {
 }
 
 // wait notifies connections of their events, and reports whether wake was called.
-func (p *poller) wait(patience time.Duration) (woken bool) {
+func (p *poller) wait(now, until time.Duration, _ bool) (woken bool) {
 	p.timer.Stop()
-	if patience != forever {
-		p.timer.Reset(patience)
+	if until != forever {
+		p.timer.Reset(until - now)
 	}
 	select {
 	case <-p.timer.C:

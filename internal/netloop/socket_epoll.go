@@ -115,7 +115,7 @@ func (s *Socket) watchRoom(on bool) error {
 	if on {
 		events |= unix.EPOLLOUT
 	}
-	return s.poller.control(unix.EPOLL_CTL_MOD, s.fd, events)
+	return control(s.poller.epoll, unix.EPOLL_CTL_MOD, s.fd, events)
 }
 
 func (s *Socket) closeWrite() { _ = unix.Shutdown(s.fd, unix.SHUT_WR) }

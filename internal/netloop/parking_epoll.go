@@ -1,0 +1,78 @@
+//go:build linux && !portable
+
+package netloop
+
+import (
+	"errors"
+	"os"
+	"runtime"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// parking lets a quiet loop sleep in Go's own poller. A goroutine that blocks in
+// a system call instead keeps the runtime's monitor thread spinning for 10 ms,
+// which costs several times what a request does.
+//
+// Go's poller watches a second epoll instance, the gate, which holds only the
+// loop's. A busy loop shuts the gate, so that its events wake no other thread.
+type parking struct {
+	epoll, gate int
+	file        *os.File // owns gate
+	conn        syscall.RawConn
+	isOpen      bool
+	until       time.Duration
+}
+
+func newParking(epoll int) (*parking, error) {
+	gate, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
+	if err != nil {
+		return nil, os.NewSyscallError("epoll_create1", err)
+	}
+	p := &parking{epoll: epoll, gate: gate, until: forever}
+	err = errors.Join(unix.SetNonblock(gate, true), control(gate, unix.EPOLL_CTL_ADD, epoll, 0))
+	p.file = os.NewFile(uintptr(gate), "epoll")
+	p.conn, _ = p.file.SyscallConn() // fails only for a nil file
+	// A file that Go's poller did not take has no deadlines.
+	if err := errors.Join(err, p.file.SetReadDeadline(time.Time{})); err != nil {
+		p.close()
+		return nil, err
+	}
+	return p, nil
+}
+
+// park calls found, and again after each event, until it is satisfied or the
+// Clock reaches until.
+func (p *parking) park(until time.Duration, found func(uintptr) bool) {
+	if !p.isOpen {
+		p.isOpen = true
+		_ = control(p.gate, unix.EPOLL_CTL_MOD, p.epoll, unix.EPOLLIN) // needs nothing that can run out
+	}
+	if until != p.until {
+		var deadline time.Time
+		if p.until = until; until != forever {
+			deadline = processStart.Add(until)
+		}
+		_ = p.file.SetReadDeadline(deadline)
+	}
+	if p.conn.Read(found) != nil {
+		found(0) // a reply that came by the deadline is read before its timeout fires
+	}
+}
+
+// leave is for a loop that is about to keep its thread.
+func (p *parking) leave() {
+	if !p.isOpen {
+		return
+	}
+	p.isOpen = false
+	_ = control(p.gate, unix.EPOLL_CTL_MOD, p.epoll, 0)
+	// This thread may be the one that served Go's poller, and the monitor may be
+	// asleep. Yielding starts another thread; an ordinary call wakes the monitor.
+	runtime.Gosched()
+	_, _, _ = unix.Syscall(unix.SYS_GETPID, 0, 0, 0)
+}
+
+func (p *parking) close() { _ = p.file.Close() }
