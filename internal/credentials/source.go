@@ -14,14 +14,14 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"go.uber.org/zap"
+
+	"github.com/cacheproxy/cacheproxy/internal/filewatch"
 )
 
 const (
-	pollInterval = 250 * time.Millisecond
-	maxFileSize  = 4 << 20
+	maxFileSize = 4 << 20
 	// maxSources counts all that a process has used since it started.
 	maxSources = 16384
 )
@@ -86,7 +86,7 @@ func (s *Source[T]) adopt(r reading) error {
 	return err
 }
 
-// refresh takes a change once it has held for two polls, since half of a
+// refresh takes a change once it has held for two readings, since half of a
 // password being written in place is a password too.
 func (s *Source[T]) refresh(log *zap.Logger) {
 	s.refreshing.Lock()
@@ -100,7 +100,7 @@ func (s *Source[T]) refresh(log *zap.Logger) {
 		return
 	}
 	s.reported = true
-	files := zap.Strings("files", slices.DeleteFunc(slices.Clone(s.paths), func(path string) bool { return path == "" }))
+	files := zap.Strings("files", s.files())
 	if err := s.adopt(r); err != nil {
 		log.Error("cannot reload credentials; the old ones stay in force", files, zap.Error(err))
 	} else {
@@ -108,14 +108,21 @@ func (s *Source[T]) refresh(log *zap.Logger) {
 	}
 }
 
-type refresher interface{ refresh(log *zap.Logger) }
+func (s *Source[T]) files() []string {
+	return slices.DeleteFunc(slices.Clone(s.paths), func(path string) bool { return path == "" })
+}
+
+type refresher interface {
+	files() []string
+	refresh(log *zap.Logger)
+}
 
 var registry = struct {
 	sync.Mutex
 	directory string
 	sources   map[string]refresher
-	used      chan struct{} // closed by the first source
-}{sources: map[string]refresher{}, used: make(chan struct{})}
+	grown     chan struct{} // signalled by each new source
+}{sources: map[string]refresher{}, grown: make(chan struct{}, 1)}
 
 // SetDirectory says where relative paths start.
 func SetDirectory(directory string) {
@@ -142,8 +149,10 @@ func open[T any](kind string, parse func([][]byte) (T, error), paths ...string) 
 	if err := source.adopt(source.read()); err != nil {
 		return nil, err
 	}
-	if registry.sources[key] = source; len(registry.sources) == 1 {
-		close(registry.used)
+	registry.sources[key] = source
+	select {
+	case registry.grown <- struct{}{}:
+	default:
 	}
 	return source, nil
 }
@@ -156,30 +165,37 @@ func Anchor(directory, path string) string {
 	return filepath.Join(directory, path)
 }
 
-// Watch keeps every source up to date until ctx ends. It polls by name, and so
-// also sees a rename or a swapped symlink.
+// Watch keeps every source up to date until ctx ends.
 func Watch(ctx context.Context, log *zap.Logger) {
-	select {
-	case <-ctx.Done():
-	case <-registry.used:
+	for ctx.Err() == nil {
+		watchUntilMore(ctx, log)
 	}
-	poll := time.NewTicker(pollInterval)
-	defer poll.Stop()
+}
+
+func watchUntilMore(ctx context.Context, log *zap.Logger) {
+	registry.Lock()
+	sources := slices.Collect(maps.Values(registry.sources))
+	registry.Unlock()
+	var paths []string
+	for _, source := range sources {
+		paths = append(paths, source.files()...)
+	}
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	var ticks <-chan struct{}
+	if len(paths) > 0 {
+		ticks = filewatch.Ticks(ctx, paths...)
+	}
 	for {
 		select {
 		case <-ctx.Done():
 			return
-		case <-poll.C:
-			refreshAll(log)
+		case <-registry.grown:
+			return
+		case <-ticks:
+			for _, source := range sources {
+				source.refresh(log)
+			}
 		}
-	}
-}
-
-func refreshAll(log *zap.Logger) {
-	registry.Lock()
-	sources := slices.Collect(maps.Values(registry.sources))
-	registry.Unlock()
-	for _, source := range sources {
-		source.refresh(log)
 	}
 }

@@ -120,7 +120,7 @@ func Run(ctx context.Context, cfg *config.Config, restart <-chan os.Signal, log 
 	work, stopWork := context.WithCancel(membership)
 	var working sync.WaitGroup
 	working.Go(func() { reportLoad(work, detector, node, gate.View) })
-	working.Go(func() { gate.followTopology(work) })
+	working.Go(func() { gate.followTopology(work, node) })
 	for _, a := range agents {
 		working.Go(func() { a.Run(work, node) })
 	}

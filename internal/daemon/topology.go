@@ -5,6 +5,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/cacheproxy/cacheproxy/internal/fleet"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
@@ -53,7 +54,7 @@ func (g *gate) route(planned *plan.View) <-chan struct{} {
 
 // followTopology applies the plan in force again at each change, until ctx ends.
 // The fleet has no part in that: every proxy follows Redis by itself.
-func (g *gate) followTopology(ctx context.Context) {
+func (g *gate) followTopology(ctx context.Context, node fleet.Node) {
 	for {
 		select {
 		case <-ctx.Done():
@@ -65,5 +66,6 @@ func (g *gate) followTopology(ctx context.Context) {
 			g.route(g.planned)
 		}
 		g.routing.Unlock()
+		node.Reconsider()
 	}
 }

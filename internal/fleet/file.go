@@ -5,22 +5,13 @@ import (
 	"fmt"
 	"os"
 	"sync/atomic"
-	"time"
 
 	"go.uber.org/zap"
 
+	"github.com/cacheproxy/cacheproxy/internal/filewatch"
 	"github.com/cacheproxy/cacheproxy/internal/fleet/leader"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/yamlfile"
-)
-
-const (
-	// The file is polled by name, which unlike a watch on it also sees a rename
-	// over it, a swapped symlink and a network file system.
-	filePollInterval = 500 * time.Millisecond
-	// Half of a file being written in place can be a valid document with fewer
-	// servers, so a change must hold for this long.
-	fileSettleTime = 200 * time.Millisecond
 )
 
 // File is a fleet of one that takes its document from a file.
@@ -57,8 +48,7 @@ func NewFile(name string, reload <-chan os.Signal, self plan.Member, path DataPa
 
 // Run implements Node.
 func (f *File) Run(ctx context.Context) {
-	poll := time.NewTimer(filePollInterval)
-	defer poll.Stop()
+	ticks := filewatch.Ticks(ctx, f.name)
 	previous := f.accepted
 	for {
 		f.lead()
@@ -75,16 +65,14 @@ func (f *File) Run(ctx context.Context) {
 			if previous = f.read(); previous != f.accepted || f.input.Plan.Rejection != nil {
 				f.accept(previous)
 			}
-		case <-poll.C:
+		case <-ticks:
+			// Half of a file being written in place can be a valid document with fewer
+			// servers, so a change must hold for two readings.
 			if current := f.read(); current != previous {
 				previous = current
-				poll.Reset(fileSettleTime)
-				break
+			} else if current != f.accepted {
+				f.accept(current)
 			}
-			if previous != f.accepted {
-				f.accept(previous)
-			}
-			poll.Reset(filePollInterval)
 		}
 	}
 }

@@ -34,6 +34,9 @@ type Node interface {
 	// Report has edit replace Reports, Failover or Reshard in the member record.
 	// It does not wait for the store, and quick edits may be written as one.
 	Report(edit func(*plan.Member))
+	// Reconsider says that the data path's Topology has changed, by which a leader
+	// places copies.
+	Reconsider()
 	// Survey asks the store about the whole fleet.
 	Survey(ctx context.Context) (Survey, error)
 }

@@ -17,7 +17,7 @@ type follower struct {
 	member plan.Member
 	// draining closes when the newest plan has drained, and is nil afterwards.
 	draining <-chan struct{}
-	// news is signalled when latest has something that member lacks.
+	// news is signalled when latest may have something that member lacks.
 	news chan struct{}
 
 	mu     sync.Mutex
@@ -34,6 +34,11 @@ func (f *follower) Report(edit func(*plan.Member)) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	edit(&f.latest)
+	f.Reconsider()
+}
+
+// Reconsider implements Node. Over etcd the leader also does so at each pulse.
+func (f *follower) Reconsider() {
 	select {
 	case f.news <- struct{}{}:
 	default:
