@@ -17,7 +17,11 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/credentials"
 )
 
-const noLeaderPause = 25 * time.Millisecond
+const (
+	noLeaderPause = 25 * time.Millisecond
+	// flowWindow holds the largest plan. Left to size it, gRPC pings after every reply.
+	flowWindow = 2 << 20
+)
 
 // callTimeout bounds one call to etcd, leaving time to try again within the lease.
 func callTimeout(cfg config.Etcd) time.Duration {
@@ -33,7 +37,10 @@ func clientSettings(ctx context.Context, cfg config.Etcd) (settings clientv3.Con
 		Username:    cfg.Username,
 		DialTimeout: callTimeout(cfg),
 		Logger:      zap.NewNop(), // every failure comes back as an error
-		DialOptions: []grpc.DialOption{grpc.WithChainUnaryInterceptor(explainTimeout, seekLeader)},
+		DialOptions: []grpc.DialOption{
+			grpc.WithChainUnaryInterceptor(explainTimeout, seekLeader),
+			grpc.WithStaticStreamWindowSize(flowWindow), grpc.WithStaticConnWindowSize(flowWindow),
+		},
 	}
 	if cfg.PasswordFile != "" {
 		password, err := credentials.Secret{PasswordFile: cfg.PasswordFile}.Open()

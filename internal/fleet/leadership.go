@@ -21,7 +21,6 @@ func (s *session) campaign() error {
 	if err != nil {
 		return fmt.Errorf("joining the election: %w", err)
 	}
-	holder.Orphan() // keepLeaseAlive renews the lease
 	election := concurrency.NewElection(holder, strings.TrimSuffix(s.keys.election, "/"))
 	err = withLeader(s.ctx, func(ctx context.Context) error { return election.Campaign(ctx, s.State().ID) })
 	if time.Now().After(s.outage.GraceEnds) {

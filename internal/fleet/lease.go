@@ -126,6 +126,17 @@ func (s *session) renewLease() error {
 	return nil
 }
 
+// ownRenewal stands in for the library's keep-alive, which an election starts
+// unasked. keepLeaseAlive does that work, and the library's timers would go on
+// waking an idle proxy three times a second.
+type ownRenewal struct{ clientv3.Lease }
+
+func (ownRenewal) KeepAlive(context.Context, clientv3.LeaseID) (<-chan *clientv3.LeaseKeepAliveResponse, error) {
+	none := make(chan *clientv3.LeaseKeepAliveResponse)
+	close(none)
+	return none, nil
+}
+
 func (s *session) keepLeaseAlive() error {
 	renew := time.NewTicker(s.config.LeaseTTL / 3)
 	defer renew.Stop()

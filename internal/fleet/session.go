@@ -52,6 +52,7 @@ func (e *Etcd) runSession(ctx context.Context) (err error) {
 		return err
 	}
 	defer s.client.Close()
+	s.client.Lease = ownRenewal{s.client.Lease}
 	asked := time.Now()
 	if err := s.acquireLease(); err != nil {
 		return err
