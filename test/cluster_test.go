@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"encoding/json"
 	"fmt"
 	"os/exec"
 	"slices"
@@ -262,4 +263,23 @@ func TestClusterOutlivesItsSeedsThroughAnEdit(t *testing.T) {
 	client.Want("v", "GET", key)
 	c.replicate(3, 0)
 	awaitReadsFrom(t, client, key, c.nodes[3].Addr)
+}
+
+// Nothing else wakes an idle fleet of one.
+func TestCopiesFollowASlotOnARoutingFile(t *testing.T) {
+	t.Parallel()
+	c := startCluster(t, 3)
+	proxy := c.proxy("hot_keys: {mode: copy, pinned: [hot]}")
+	owner := routing.Slot([]byte("hot")) * 3 / routing.SlotCount
+	for range 3 {
+		former := owner
+		owner = (owner + 1) % 3
+		c.beginMigration("hot", former, owner).finish()
+		want := slices.Sorted(slices.Values([]string{c.nodes[former].Addr, c.nodes[(owner+1)%3].Addr}))
+		testbed.Eventually(t, "copies on the other two primaries", func() bool {
+			var keys []struct{ Servers []string }
+			_, body := proxy.Get("/v1/hotkeys")
+			return json.Unmarshal([]byte(body), &keys) == nil && len(keys) == 1 && slices.Equal(slices.Sorted(slices.Values(keys[0].Servers)), want)
+		})
+	}
 }

@@ -1,0 +1,38 @@
+package filewatch
+
+import (
+	"testing"
+	"time"
+)
+
+func TestTicksRestUntilAChange(t *testing.T) {
+	layOut(t)
+	guarded, polled := Ticks(t.Context(), "etc/app/file"), Ticks(t.Context(), "missing")
+	await := func(ticks <-chan struct{}, count int) {
+		t.Helper()
+		for range count {
+			select {
+			case <-ticks:
+			case <-time.After(longestRest / 2):
+				t.Fatal("no tick came")
+			}
+		}
+	}
+	await(guarded, 2)
+	await(polled, 4) // which never rests, and so serves as the clock
+	select {
+	case <-guarded:
+		t.Fatal("a tick came with no change")
+	default:
+	}
+	// The second change is to a file that was not there to be watched at first.
+	for _, change := range []func() error{
+		func() error { return relink("v2", "etc/app/..data") },
+		func() error { return write("etc/app/v2/file") },
+	} {
+		if err := change(); err != nil {
+			t.Fatal(err)
+		}
+		await(guarded, 2)
+	}
+}
