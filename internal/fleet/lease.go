@@ -148,6 +148,7 @@ func (s *session) keepLeaseAlive() error {
 			if err := s.renewLease(); err != nil {
 				return err
 			}
+			s.verifySoon() // one wake-up serves both
 		}
 	}
 }

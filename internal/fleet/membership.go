@@ -65,10 +65,14 @@ func (s *session) follow() error {
 			s.takeNews()
 		case response, open := <-published.changes:
 			published.absorb(response, open)
+		case <-s.verifyNow:
+			verify.Reset(verifyInterval)
+			err = s.verify(published)
 		case <-verify.C:
-			if err := s.verify(published); err != nil {
-				return err
-			}
+			err = s.verify(published)
+		}
+		if err != nil {
+			return err
 		}
 	}
 }

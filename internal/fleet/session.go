@@ -13,8 +13,9 @@ import (
 )
 
 const (
-	// verifyInterval bounds how long a dead watch goes unnoticed.
-	verifyInterval = time.Second
+	// verifyInterval bounds how long a dead watch goes unnoticed. It is longer
+	// than the default time between renewals, each of which brings a check forward.
+	verifyInterval = 2 * time.Second
 	// redialTime is the least that gRPC waits after a refused connection.
 	redialTime = 800 * time.Millisecond
 	// returnTime is ample for running proxies to find that etcd is back.
@@ -38,14 +39,16 @@ type session struct {
 	// reported is the member record as last written, at reportedAt.
 	reported   string
 	reportedAt int64
-	// pulse gives the leader etcd's revision once in each verifyInterval.
+	// verifyNow brings the next check forward.
+	verifyNow chan struct{}
+	// pulse gives the leader etcd's revision at each check.
 	pulse       chan int64
 	campaigning bool
 }
 
 // runSession returns the reason that the session ended.
 func (e *Etcd) runSession(ctx context.Context) (err error) {
-	s := &session{Etcd: e, pulse: make(chan int64, 1)}
+	s := &session{Etcd: e, verifyNow: make(chan struct{}, 1), pulse: make(chan int64, 1)}
 	s.ctx, s.end = context.WithCancelCause(ctx)
 	defer s.end(nil)
 	if s.client, err = e.dial(s.ctx); err != nil {
@@ -65,6 +68,7 @@ func (e *Etcd) runSession(ctx context.Context) (err error) {
 		s.outage = leader.Outage{GraceEnds: time.Now().Add(e.config.LeaseTTL), Roster: e.roster}
 	}
 	s.start(s.keepLeaseAlive)
+	s.start(s.watchConnection)
 	s.start(s.follow)
 	s.tasks.Wait()
 	return context.Cause(s.ctx)
@@ -73,6 +77,23 @@ func (e *Etcd) runSession(ctx context.Context) (err error) {
 // start runs a task whose return ends the session.
 func (s *session) start(task func() error) {
 	s.tasks.Go(func() { s.end(task()) })
+}
+
+// watchConnection asks for a check when etcd goes or returns, since it may not
+// have kept its data.
+func (s *session) watchConnection() error {
+	conn := s.client.ActiveConnection()
+	for conn.WaitForStateChange(s.ctx, conn.GetState()) {
+		s.verifySoon()
+	}
+	return s.ctx.Err()
+}
+
+func (s *session) verifySoon() {
+	select {
+	case s.verifyNow <- struct{}{}:
+	default:
+	}
 }
 
 // read returns keys and the revision they were read at.

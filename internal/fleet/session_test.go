@@ -1,0 +1,21 @@
+package fleet
+
+import (
+	"testing"
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/testbed"
+)
+
+func TestARestartOfEtcdBringsTheCheckForward(t *testing.T) {
+	etcd := testbed.Etcd(t)
+	etcd.PutRouting("so that the client has connected")
+	s := &session{ctx: t.Context(), client: etcd.Client, verifyNow: make(chan struct{}, 1)}
+	go func() { _ = s.watchConnection() }()
+	etcd.Restart()
+	select {
+	case <-s.verifyNow:
+	case <-time.After(testbed.Patience):
+		t.Fatal("no check was asked for")
+	}
+}
