@@ -97,6 +97,9 @@ func (l *Loop) Run(owner Owner) {
 		if nap := owner.EndIteration(events); nap > 0 && len(l.ready) == 0 {
 			l.poller.nap(nap)
 		}
+		if !l.tempo.busy {
+			l.tempo.worked(Clock() - l.now)
+		}
 	}
 	l.inboxLock.Lock()
 	l.sealed = true

@@ -33,3 +33,17 @@ func TestTempoIsBusyOnlyWhileTrafficFlows(t *testing.T) {
 		}
 	}
 }
+
+func TestLongIterationsMakeALoopBusy(t *testing.T) {
+	for length, wantBusy := range map[time.Duration]bool{50 * time.Microsecond: false, 400 * time.Microsecond: true, 2 * time.Millisecond: true} {
+		var pace tempo
+		for now := time.Second; now < 2*time.Second; now += 2 * time.Millisecond {
+			if pace.observe(now, true); !pace.busy {
+				pace.worked(length)
+			}
+		}
+		if pace.busy != wantBusy {
+			t.Errorf("with iterations of %v, busy is %v", length, pace.busy)
+		}
+	}
+}
