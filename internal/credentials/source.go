@@ -88,18 +88,22 @@ func (s *Source[T]) adopt(r reading) error {
 
 // refresh takes a change once it has held for two readings, since half of a
 // password being written in place is a password too.
-func (s *Source[T]) refresh(log *zap.Logger) {
+func (s *Source[T]) refresh(log *zap.Logger) (settled bool) {
 	s.refreshing.Lock()
 	defer s.refreshing.Unlock()
 	r := s.read()
 	if !r.equal(s.pending) {
 		s.pending, s.reported = r, false
-		return
+		return false
 	}
-	if s.reported || r.equal(s.inForce) {
-		return
+	if !s.reported && !r.equal(s.inForce) {
+		s.reported = true
+		s.reload(r, log)
 	}
-	s.reported = true
+	return r.err == nil
+}
+
+func (s *Source[T]) reload(r reading, log *zap.Logger) {
 	files := zap.Strings("files", s.files())
 	if err := s.adopt(r); err != nil {
 		log.Error("cannot reload credentials; the old ones stay in force", files, zap.Error(err))
@@ -114,7 +118,7 @@ func (s *Source[T]) files() []string {
 
 type refresher interface {
 	files() []string
-	refresh(log *zap.Logger)
+	refresh(log *zap.Logger) (settled bool)
 }
 
 var registry = struct {
@@ -182,7 +186,7 @@ func watchUntilMore(ctx context.Context, log *zap.Logger) {
 	}
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
-	var ticks <-chan struct{}
+	var ticks <-chan filewatch.Tick
 	if len(paths) > 0 {
 		ticks = filewatch.Ticks(ctx, paths...)
 	}
@@ -192,10 +196,12 @@ func watchUntilMore(ctx context.Context, log *zap.Logger) {
 			return
 		case <-registry.grown:
 			return
-		case <-ticks:
+		case tick := <-ticks:
+			settled := true
 			for _, source := range sources {
-				source.refresh(log)
+				settled = source.refresh(log) && settled
 			}
+			tick <- settled
 		}
 	}
 }

@@ -15,22 +15,29 @@ const (
 	longestRest = time.Minute
 )
 
-// Ticks is a ticker that rests while the kernel vouches for the files. Any change
-// is followed by two ticks, and no two are closer than the interval, so a reader
-// can wait for two equal readings and skip a file that is half written. It ends
-// with ctx.
-func Ticks(ctx context.Context, paths ...string) <-chan struct{} {
-	ticks := make(chan struct{})
+// A Tick asks for the files to be read. The reader answers whether they have
+// settled: it could read them, and found them as at the last tick.
+type Tick chan<- bool
+
+// Ticks is a ticker that rests while the files have settled and the kernel
+// vouches for them. No two ticks are closer than the interval, so two equal
+// readings are seldom of a file that is half written. It ends with ctx.
+func Ticks(ctx context.Context, paths ...string) <-chan Tick {
+	ticks, answer := make(chan Tick), make(chan bool)
+	tick := func() (done bool) {
+		select {
+		case ticks <- answer:
+			defer pause(ctx)
+			return <-answer
+		case <-ctx.Done():
+			return true
+		}
+	}
 	go func() {
 		pause(ctx)
 		for ctx.Err() == nil {
 			guard, err := watch(paths)
-			for range 2 {
-				select {
-				case ticks <- struct{}{}:
-				case <-ctx.Done():
-				}
-				pause(ctx)
+			for !tick() {
 			}
 			if err == nil {
 				guard.rest(ctx, longestRest)

@@ -5,21 +5,22 @@ import (
 	"time"
 )
 
-func TestTicksRestUntilAChange(t *testing.T) {
+func TestTicksRestFromSettlingUntilAChange(t *testing.T) {
 	layOut(t)
 	guarded, polled := Ticks(t.Context(), "etc/app/file"), Ticks(t.Context(), "missing")
-	await := func(ticks <-chan struct{}, count int) {
+	await := func(ticks <-chan Tick, answers ...bool) {
 		t.Helper()
-		for range count {
+		for _, settled := range answers {
 			select {
-			case <-ticks:
+			case tick := <-ticks:
+				tick <- settled
 			case <-time.After(longestRest / 2):
 				t.Fatal("no tick came")
 			}
 		}
 	}
-	await(guarded, 2)
-	await(polled, 4) // which never rests, and so serves as the clock
+	await(guarded, false, false, true)
+	await(polled, true, true, true, true) // which never rests, and so serves as the clock
 	select {
 	case <-guarded:
 		t.Fatal("a tick came with no change")
@@ -33,6 +34,6 @@ func TestTicksRestUntilAChange(t *testing.T) {
 		if err := change(); err != nil {
 			t.Fatal(err)
 		}
-		await(guarded, 2)
+		await(guarded, true)
 	}
 }

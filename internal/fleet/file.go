@@ -65,10 +65,12 @@ func (f *File) Run(ctx context.Context) {
 			if previous = f.read(); previous != f.accepted || f.input.Plan.Rejection != nil {
 				f.accept(previous)
 			}
-		case <-ticks:
+		case tick := <-ticks:
 			// Half of a file being written in place can be a valid document with fewer
 			// servers, so a change must hold for two readings.
-			if current := f.read(); current != previous {
+			current := f.read()
+			tick <- current == previous && current.failure == ""
+			if current != previous {
 				previous = current
 			} else if current != f.accepted {
 				f.accept(current)
