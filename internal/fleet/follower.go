@@ -37,7 +37,7 @@ func (f *follower) Report(edit func(*plan.Member)) {
 	f.Reconsider()
 }
 
-// Reconsider implements Node. Over etcd the leader also does so at each pulse.
+// Reconsider implements Node. Over etcd the leader waits for its next pulse instead.
 func (f *follower) Reconsider() {
 	select {
 	case f.news <- struct{}{}:

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
@@ -52,9 +53,10 @@ func (s *session) lead(election *concurrency.Election) error {
 		case <-s.ctx.Done():
 			return s.ctx.Err()
 		case <-alarm(&t.input):
+		case <-s.outageAlarm():
 		case response, open := <-fleet.changes:
 			fleet.absorb(response, open)
-		case revision := <-s.pulse: // which also ends an outage's grace
+		case revision := <-s.pulse: // which also brings a new topology to notice
 			if err := fleet.verifyIfPast(revision); err != nil {
 				return err
 			}
@@ -66,6 +68,15 @@ func (s *session) lead(election *concurrency.Election) error {
 func alarm(in *leader.Input) <-chan time.Time {
 	if wait := in.Patience(); wait > 0 {
 		return time.After(wait)
+	}
+	return nil
+}
+
+// outageAlarm fires when the next of the waits that follow an outage ends.
+func (s *session) outageAlarm() <-chan time.Time {
+	waits := []time.Duration{time.Until(s.outage.GraceEnds), time.Until(s.othersBackAt)}
+	if waits = slices.DeleteFunc(waits, func(wait time.Duration) bool { return wait <= 0 }); len(waits) > 0 {
+		return time.After(slices.Min(waits))
 	}
 	return nil
 }
