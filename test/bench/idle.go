@@ -11,8 +11,8 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/localserver"
 )
 
-// idleTime is long enough for several of every heartbeat.
-const idleTime = 20 * time.Second
+// idleTime takes in the slowest timer, that of Go's periodic collection.
+const idleTime = 130 * time.Second
 
 var onEtcd = ours{etcd: true}.named("on etcd, leading")
 
