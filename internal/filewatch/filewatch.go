@@ -37,7 +37,8 @@ func Ticks(ctx context.Context, paths ...string) <-chan Tick {
 		pause(ctx)
 		for ctx.Err() == nil {
 			guard, err := watch(paths)
-			for !tick() {
+			for done := false; !done; {
+				done = tick()
 			}
 			if err == nil {
 				guard.rest(ctx, longestRest)

@@ -35,7 +35,8 @@ func TestNoEventIsLostBetweenParkingAndHolding(t *testing.T) {
 	for round := range 2000 {
 		turns <- random.IntN(50)
 		// A holding wait may end with nothing, and the next may be of either kind.
-		for !p.wait(Clock(), until, random.IntN(4) == 0) && Clock() < until {
+		for woken := false; !woken && Clock() < until; {
+			woken = p.wait(Clock(), until, random.IntN(4) == 0)
 		}
 		if Clock() >= until {
 			t.Fatalf("slept through the event of round %d", round)
