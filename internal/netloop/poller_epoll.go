@@ -120,7 +120,10 @@ func (p *poller) poll(patience time.Duration) {
 	}
 }
 
+// nap first clears the timer slack of whichever thread it is on, or the kernel
+// would add 50 µs.
 func (p *poller) nap(length time.Duration) {
+	_, _, _ = syscall.RawSyscall(unix.SYS_PRCTL, unix.PR_SET_TIMERSLACK, 1, 0)
 	interval := unix.NsecToTimespec(length.Nanoseconds())
 	_, _, _ = syscall.RawSyscall(unix.SYS_NANOSLEEP, uintptr(unsafe.Pointer(&interval)), 0, 0)
 }

@@ -3,31 +3,44 @@ package proxy
 import "time"
 
 const (
-	// With this many clients waiting on backends, a pause of napTime lets more
-	// requests share each send, and costs less time than the sends it saves.
-	napClients = 10
-	napTime    = 70 * time.Microsecond
+	// With this many clients waiting on backends, a long nap lets more requests
+	// share each send, and costs less time than the sends it saves.
+	longNapClients = 10
+	longNap        = 120 * time.Microsecond
+	// With fewer, but events that come about as fast as the loop can fall asleep
+	// and be woken, a short nap spares each sender the cost of waking it.
+	shortNapClients = 2
+	shortNapGap     = 25 * time.Microsecond
+	shortNap        = 12 * time.Microsecond
 	// napEvents is the size of an iteration that is batched well enough already.
 	napEvents = 40
-	// crowdMemory is long enough that a hiccup at light load starts no naps,
+	// loadMemory is long enough that a hiccup at light load starts no long naps,
 	// which would only delay its backlog.
-	crowdMemory = 10 * time.Millisecond
+	loadMemory = 10 * time.Millisecond
 )
 
-// crowd is a moving average of how many clients wait on backends.
-type crowd struct {
-	mean   float64
-	latest int
-	at     time.Duration
+// recentLoad holds moving averages of a worker's traffic.
+type recentLoad struct {
+	waiting       float64 // clients that wait on backends
+	events        float64 // in a loadMemory
+	latestWaiting int
+	at            time.Duration
 }
 
 // nap says how long to pause after an iteration that leaves waiting clients.
-func (c *crowd) nap(now time.Duration, waiting, events int) time.Duration {
-	share := min(float64(now-c.at)/float64(crowdMemory), 1)
-	c.mean += share * (float64(c.latest) - c.mean)
-	c.latest, c.at = waiting, now
-	if c.mean >= napClients && events > 0 && events < napEvents {
-		return napTime
+func (l *recentLoad) nap(now time.Duration, waiting, events int) time.Duration {
+	share := min(float64(now-l.at)/float64(loadMemory), 1)
+	l.waiting += share * (float64(l.latestWaiting) - l.waiting)
+	l.events += float64(events) - share*l.events
+	l.latestWaiting, l.at = waiting, now
+	switch {
+	case events == 0 || events >= napEvents:
+		return 0
+	case l.waiting >= longNapClients:
+		return longNap
+	case l.waiting >= shortNapClients && l.events >= float64(loadMemory/shortNapGap):
+		return shortNap
+	default:
+		return 0
 	}
-	return 0
 }

@@ -37,7 +37,7 @@ type worker struct {
 	idleExpiry  netloop.Timer
 	sessions    map[*session]struct{}
 	awaiting    int // sessions with a request in flight
-	crowd       crowd
+	load        recentLoad
 	serveUntil  time.Duration
 	draining    bool
 
@@ -99,7 +99,7 @@ func newCodecs(limits *config.Limits) map[protocol.Name]protocol.Codec {
 // EndIteration implements netloop.Owner.
 func (w *worker) EndIteration(events int) time.Duration {
 	w.watchMemory()
-	return w.crowd.nap(w.loop.Now(), w.awaiting, events)
+	return w.load.nap(w.loop.Now(), w.awaiting, events)
 }
 
 // drain closes each client as soon as it has been answered.
