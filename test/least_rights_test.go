@@ -1,0 +1,119 @@
+package e2e
+
+import (
+	"os"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/cacheproxy/cacheproxy/internal/testbed"
+)
+
+// documentedRights turns a row of the manual's table into ACL rules.
+func documentedRights(t *testing.T, row string) (rules []string) {
+	t.Helper()
+	page, err := os.ReadFile("../docs/security.md")
+	if err != nil {
+		t.Fatal(err)
+	}
+	_, table, _ := strings.Cut(string(page), "### What the pool's login needs")
+	_, commands, found := strings.Cut(table, "\n| "+row+" |")
+	if !found {
+		t.Fatalf("the manual has no row %q", row)
+	}
+	commands, _, _ = strings.Cut(commands, "\n")
+	for _, name := range regexp.MustCompile("`([A-Z_ ]+)`").FindAllStringSubmatch(commands, -1) {
+		if name[1] != "HPTTL" { // Redis before 7.4 refuses a rule for it
+			rules = append(rules, "+"+strings.ReplaceAll(name[1], " ", "|"))
+		}
+	}
+	return rules
+}
+
+// A restrictedPool is two of three servers, whose login has only some rights.
+type restrictedPool struct {
+	*testing.T
+	servers []*testbed.Server
+	pool    testbed.Pool
+	proxy   *testbed.Proxy
+	client  *testbed.RedisConn
+}
+
+// want takes requests, each followed by its reply.
+func (p *restrictedPool) want(exchanges ...string) {
+	p.Helper()
+	for exchange := range slices.Chunk(exchanges, 2) {
+		p.client.Want(exchange[1], strings.Fields(exchange[0])...)
+	}
+}
+
+// wantOfEach sends a command for keys enough to reach every server.
+func (p *restrictedPool) wantOfEach(command, reply string) {
+	p.Helper()
+	for _, key := range reshardKeys("k", 30) {
+		retryUntilServed(p.T, p.client, reply, command, key)
+	}
+}
+
+func TestDocumentedRightsAreEnough(t *testing.T) {
+	t.Parallel()
+	for _, feature := range []struct {
+		row, clientRights string
+		settings          []string
+		use               func(p *restrictedPool)
+	}{
+		{"hot-key copies and the near cache", "+incr +strlen", []string{"hot_keys: {mode: copy, pinned: [k]}"}, func(p *restrictedPool) {
+			p.want("INCR k", "1")
+			untilCounted(p.proxy, copyHitsMetric, func() { p.want("STRLEN k", "1") })
+			p.want("INCR k", "2")
+		}},
+		{"stampede leases and TTL jitter", "+setex", []string{"stampede: {lease: 1s, ttl_jitter: 10%}"}, func(p *restrictedPool) {
+			p.want("GET k", "(nil)", "SETEX k 1000 v", "OK", "GET k", "v")
+		}},
+		{"reshards", "+incr", []string{"reshard: move"}, func(p *restrictedPool) {
+			p.wantOfEach("INCR", "1")
+			p.pool.Servers = append(p.pool.Servers, p.servers[2].Addr)
+			p.proxy.SetRouting(testbed.Routing(p.pool))
+			p.wantOfEach("INCR", "2")
+		}},
+		{"failover", "+persist", []string{"failover: {to: next}", "timeout: 300ms"}, func(p *restrictedPool) {
+			p.servers[0].Pause()
+			p.wantOfEach("PERSIST", "0")
+			p.servers[0].Resume()
+			p.proxy.AwaitMetric(1, "cacheproxy_server_state", "pool=main", "server=s0", "state=up")
+		}},
+		{"transactions", "+watch +multi +exec +discard +incr", nil, func(p *restrictedPool) {
+			p.want("WATCH k", "OK", "MULTI", "OK", "DISCARD", "OK", "WATCH k", "OK", "MULTI", "OK", "INCR k", "QUEUED", "EXEC", "[1]")
+		}},
+		{"blocking commands", "+blpop +xread", nil, func(p *restrictedPool) {
+			p.want("BLPOP k 0.01", "(nil)", "XREAD BLOCK 10 STREAMS k $", "(nil)")
+		}},
+		{"scripts", "", nil, func(p *restrictedPool) {
+			p.want("EVALSHA "+p.client.Do("SCRIPT", "LOAD", "return 7").Text+" 1 k", "7")
+		}},
+		{"`DBSIZE`, `RANDOMKEY`", "+incr +dbsize +randomkey", nil, func(p *restrictedPool) {
+			p.want("INCR k", "1", "DBSIZE", "1", "RANDOMKEY", "k")
+		}},
+	} {
+		t.Run(feature.row, func(t *testing.T) {
+			t.Parallel()
+			p := &restrictedPool{T: t}
+			rules := slices.Concat([]string{"ACL", "SETUSER", "proxy", "on", ">" + accessPassword, "~k*", "~__cacheproxy:*"},
+				documentedRights(t, "connections"), documentedRights(t, feature.row), strings.Fields(feature.clientRights))
+			for range 3 {
+				server := testbed.Redis(t)
+				testbed.DialRedis(t, server.Addr).Want("OK", rules...)
+				p.servers = append(p.servers, server)
+			}
+			p.pool = testbed.RedisPool("main", p.servers[0].Addr, p.servers[1].Addr).
+				With("auth: {username: proxy, password_env: PW}").With(feature.settings...)
+			p.proxy = testbed.StartProxy(t, testbed.ProxyConfig{Routing: testbed.Routing(p.pool), Env: []string{"PW=" + accessPassword}})
+			p.client = testbed.DialRedis(t, p.proxy.Addr("main"))
+			feature.use(p)
+			for _, server := range p.servers {
+				testbed.DialRedis(t, server.Addr).Want("[]", "ACL", "LOG")
+			}
+		})
+	}
+}
