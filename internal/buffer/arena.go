@@ -4,8 +4,16 @@
 // has its own Arena.
 package buffer
 
+import "github.com/cacheproxy/cacheproxy/internal/prefetch"
+
 // chunkSizes suit a small reply, a pipeline, a large value and a whole read.
-var chunkSizes = [...]int{512, 4 << 10, 32 << 10, 128 << 10}
+var chunkSizes = [...]int{smallSize, 4 << 10, 32 << 10, 128 << 10}
+
+const (
+	smallSize = 512
+	// chunkFront covers a small chunk's fields and the start of its bytes.
+	chunkFront = 192
+)
 
 // oversize is the class of chunks too large to be worth recycling.
 const oversize = len(chunkSizes)
@@ -15,6 +23,19 @@ type chunk struct {
 	start int    // first byte not yet consumed
 	class int
 	next  *chunk
+}
+
+// newChunk puts a small chunk's bytes right behind it, so that both are fetched together.
+func newChunk(size, class int) *chunk {
+	if size != smallSize {
+		return &chunk{data: make([]byte, 0, size), class: class}
+	}
+	small := new(struct {
+		chunk
+		space [smallSize]byte
+	})
+	small.data = small.space[:0]
+	return &small.chunk
 }
 
 func (c *chunk) unread() []byte { return c.data[c.start:] }
@@ -68,11 +89,12 @@ func (a *Arena) take(size int) *chunk {
 	}
 	a.inUse += size
 	if class == oversize || a.free[class].top == nil {
-		return &chunk{data: make([]byte, 0, size), class: class}
+		return newChunk(size, class)
 	}
 	list := &a.free[class]
 	c := list.top
 	list.top, c.next = c.next, nil
+	prefetch.Front(list.top, chunkFront)
 	list.length--
 	list.unused = min(list.unused, list.length)
 	a.spare -= size

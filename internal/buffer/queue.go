@@ -1,5 +1,7 @@
 package buffer
 
+import "github.com/cacheproxy/cacheproxy/internal/prefetch"
+
 const (
 	// maxQueueChunk keeps the slack at the end of a long queue small.
 	maxQueueChunk = 32 << 10
@@ -24,6 +26,9 @@ func (a *Arena) NewSendQueue() Queue { return Queue{arena: a, minChunk: chunkSiz
 
 // Len is the number of bytes queued.
 func (q *Queue) Len() int { return q.length }
+
+// Prefetch hints that the front of the queue is about to be read.
+func (q *Queue) Prefetch() { prefetch.Front(q.head, chunkFront) }
 
 // Append copies p to the end of the queue.
 func (q *Queue) Append(p []byte) {

@@ -2,6 +2,7 @@ package pool
 
 import (
 	"time"
+	"unsafe"
 
 	"github.com/cacheproxy/cacheproxy/internal/buffer"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
@@ -28,6 +29,14 @@ type Call struct {
 	Exchange protocol.Exchange
 	Detour   Detour
 }
+
+const (
+	// PlainCallSize is the bytes at the front of a Call that a single reply uses.
+	PlainCallSize = unsafe.Offsetof(Call{}.Exchange) + unsafe.Offsetof(protocol.Exchange{}.Head)
+	// senderLead is the bytes before a Call in which its sender does best to keep
+	// what Receive uses: they are fetched with it.
+	senderLead = 128
+)
 
 // Receiver hears how a call ended.
 type Receiver interface {

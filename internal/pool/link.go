@@ -8,6 +8,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/buffer"
 	"github.com/cacheproxy/cacheproxy/internal/netloop"
+	"github.com/cacheproxy/cacheproxy/internal/prefetch"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 )
 
@@ -49,6 +50,7 @@ func (l *link) Receive(in []byte) (consumed int) {
 			l.broke(errSurplusReply)
 			break
 		}
+		prefetch.Around(call.next, senderLead, PlainCallSize)
 		exchange := &call.Exchange
 		if call.Prelude > 0 {
 			exchange = &l.prelude

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/netloop"
+	"github.com/cacheproxy/cacheproxy/internal/prefetch"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 )
 
@@ -47,6 +48,14 @@ func (l *spareList[T]) take() *T {
 	return spare
 }
 
+// peek returns what take will return next, or nil if that will be new.
+func (l spareList[T]) peek() *T {
+	if len(l) == 0 {
+		return nil
+	}
+	return l[len(l)-1]
+}
+
 func (l *spareList[T]) give(spare *T) {
 	if len(*l) < maxSpares {
 		*l = append(*l, spare)
@@ -55,6 +64,7 @@ func (l *spareList[T]) give(spare *T) {
 
 func (w *worker) newRequest() *request {
 	r := w.spare.requests.take()
+	prefetch.Front(w.spare.requests.peek(), plainRequestSize)
 	r.reply = w.loop.Arena.NewQueue()
 	return r
 }

@@ -2,10 +2,12 @@ package proxy
 
 import (
 	"time"
+	"unsafe"
 
 	"github.com/cacheproxy/cacheproxy/internal/buffer"
 	"github.com/cacheproxy/cacheproxy/internal/commands"
 	"github.com/cacheproxy/cacheproxy/internal/pool"
+	"github.com/cacheproxy/cacheproxy/internal/prefetch"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
@@ -41,6 +43,13 @@ type request struct {
 	guarded []uint64     // hashes of the keys that later requests must wait for
 }
 
+// The bytes at the front of a request that a plain one uses: to be delivered,
+// and in all.
+const (
+	deliverySize     = unsafe.Offsetof(request{}.whole)
+	plainRequestSize = deliverySize + unsafe.Offsetof(part{}.call) + pool.PlainCallSize
+)
+
 // part is what one server is asked for a request.
 type part struct {
 	request *request
@@ -74,6 +83,14 @@ func (s *session) enqueue() *request {
 	s.tail = r
 	s.queued++
 	return r
+}
+
+// prefetchFollowers readies the next two for delivery: a request, then its reply.
+func (r *request) prefetchFollowers() {
+	if next := r.next; next != nil {
+		prefetch.Front(next.next, deliverySize)
+		next.reply.Prefetch()
+	}
 }
 
 // begin queues a request that is about to go to backends.

@@ -119,6 +119,7 @@ func (s *session) deliver() {
 	batchEnded := false
 	for r := s.head; r != nil && r.finished; r = s.head {
 		s.head = r.next
+		r.prefetchFollowers()
 		s.queued--
 		batchEnded = batchEnded || r.endsBatch
 		s.flow.buffered -= r.reply.Len()
