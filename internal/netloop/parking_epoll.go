@@ -23,7 +23,6 @@ type parking struct {
 	file        *os.File // owns gate
 	conn        syscall.RawConn
 	isOpen      bool
-	until       time.Duration
 }
 
 func newParking(epoll int) (*parking, error) {
@@ -31,7 +30,7 @@ func newParking(epoll int) (*parking, error) {
 	if err != nil {
 		return nil, os.NewSyscallError("epoll_create1", err)
 	}
-	p := &parking{epoll: epoll, gate: gate, until: forever}
+	p := &parking{epoll: epoll, gate: gate}
 	err = errors.Join(unix.SetNonblock(gate, true), control(gate, unix.EPOLL_CTL_ADD, epoll, 0))
 	p.file = os.NewFile(uintptr(gate), "epoll")
 	p.conn, _ = p.file.SyscallConn() // fails only for a nil file
@@ -43,23 +42,13 @@ func newParking(epoll int) (*parking, error) {
 	return p, nil
 }
 
-// park calls found, and again after each event, until it is satisfied or the
-// Clock reaches until.
-func (p *parking) park(until time.Duration, found func(uintptr) bool) {
+// park calls found, and again after each event, until it is satisfied.
+func (p *parking) park(found func(uintptr) bool) {
 	if !p.isOpen {
 		p.isOpen = true
 		_ = control(p.gate, unix.EPOLL_CTL_MOD, p.epoll, unix.EPOLLIN) // needs nothing that can run out
 	}
-	if until != p.until {
-		var deadline time.Time
-		if p.until = until; until != forever {
-			deadline = processStart.Add(until)
-		}
-		_ = p.file.SetReadDeadline(deadline)
-	}
-	if p.conn.Read(found) != nil {
-		found(0) // a reply that came by the deadline is read before its timeout fires
-	}
+	_ = p.conn.Read(found) // fails only once the file is closed
 }
 
 // leave is for a loop that is about to keep its thread.

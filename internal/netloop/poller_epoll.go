@@ -4,6 +4,7 @@ package netloop
 
 import (
 	"encoding/binary"
+	"errors"
 	"os"
 	"syscall"
 	"time"
@@ -21,7 +22,8 @@ const (
 
 type poller struct {
 	epoll   int
-	waker   int       // an eventfd
+	waker   int // an eventfd
+	alarm   alarm
 	sockets []*Socket // by descriptor
 	parking *parking
 	found   func(uintptr) bool // made once, so that parking allocates nothing
@@ -41,10 +43,11 @@ func newPoller() (*poller, error) {
 		return nil, os.NewSyscallError("eventfd", err)
 	}
 	// Edge-triggered, every write to the eventfd is an event, so it is never read.
-	if err = control(epoll, unix.EPOLL_CTL_ADD, p.waker, inputEvents); err == nil {
-		p.parking, err = newParking(epoll)
-	}
-	if err != nil {
+	wakerErr := control(epoll, unix.EPOLL_CTL_ADD, p.waker, inputEvents)
+	var alarmErr error
+	p.alarm, alarmErr = newAlarm(epoll)
+	p.parking, err = newParking(epoll)
+	if err := errors.Join(wakerErr, alarmErr, err); err != nil {
 		p.close()
 		return nil, err
 	}
@@ -76,8 +79,8 @@ func (p *poller) watch(socket *Socket, conn *Conn) error {
 func (p *poller) wait(now, until time.Duration, busy bool) (woken bool) {
 	p.collect(now, until, busy)
 	for _, event := range p.events[:p.count] {
-		if int(event.Fd) == p.waker {
-			woken = true
+		if fd := int(event.Fd); fd == p.waker || fd == p.alarm.fd {
+			woken = woken || fd == p.waker
 			continue
 		}
 		socket := p.sockets[event.Fd]
@@ -107,7 +110,8 @@ func (p *poller) collect(now, until time.Duration, busy bool) {
 	case until != forever && until <= now:
 		p.poll(0)
 	default:
-		p.parking.park(until, p.found)
+		p.alarm.set(until)
+		p.parking.park(p.found)
 	}
 }
 
@@ -138,6 +142,7 @@ func (p *poller) close() {
 	if p.parking != nil {
 		p.parking.close()
 	}
+	p.alarm.close()
 	_ = unix.Close(p.waker)
 	_ = unix.Close(p.epoll)
 }

@@ -23,7 +23,7 @@ const (
 	acceptRetryDelay = 20 * time.Millisecond
 	// otherDescriptors covers listeners, etcd, the admin port, logs and dials.
 	otherDescriptors = 24
-	loopDescriptors  = 4 // two of epoll, an eventfd and io_uring
+	loopDescriptors  = 5 // two of epoll, an eventfd, a timerfd and io_uring
 	// maxHandshakes bounds the TLS handshakes under way on one listener. Further
 	// clients wait their turn.
 	maxHandshakes = 1024
