@@ -74,6 +74,15 @@ func (l *link) checkDeadlines(now time.Duration) {
 	b.failAll(&expired, err)
 }
 
+// dropDeadlineIfIdle spares an idle loop a second wake-up for each heartbeat.
+// After a client's request the timer stays, as the next request would set it again.
+func (l *link) dropDeadlineIfIdle() {
+	if b := l.backend; l.idle() && b.waiting.head == nil && len(b.refused) == 0 {
+		l.moved = 0
+		b.loop.Cancel(&b.deadlines)
+	}
+}
+
 // deservesReprieve holds while large values keep the connection busy, and once
 // after the proxy itself was paused, as the request may only just have left.
 func (l *link) deservesReprieve(now, overdue time.Duration, moved int) bool {

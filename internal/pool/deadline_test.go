@@ -40,3 +40,27 @@ func TestAClosedBackendLeavesNoTimer(t *testing.T) {
 		}
 	})
 }
+
+func TestOnlyAnIdleBackendDropsItsTimerAfterAHeartbeat(t *testing.T) {
+	loop := startLoop(t)
+
+	for name, other := range map[string]func(*Backend, *link){
+		"nothing else":   nil,
+		"a later call":   func(_ *Backend, l *link) { l.calls.push(&Call{}) },
+		"a waiting call": func(b *Backend, _ *link) { b.waiting.push(&Call{}) },
+		"a refused call": func(b *Backend, _ *link) { b.refuse(&Call{}, nil) },
+	} {
+		loop.Call(func() {
+			b := newBackend(&Options{Loop: loop, Log: zap.NewNop()}, Target{}, nil, time.Hour)
+			defer loop.Cancel(&b.deadlines)
+			l := &link{backend: b}
+			loop.Schedule(&b.deadlines, loop.Now()+time.Hour)
+			if other != nil {
+				other(b, l)
+			}
+			if l.complete(&Call{}, nil); b.deadlines.IsSet() != (other != nil) {
+				t.Errorf("with %s, the timer is set: %t", name, b.deadlines.IsSet())
+			}
+		})
+	}
+}

@@ -139,6 +139,7 @@ func (l *link) complete(call *Call, last []byte) {
 	b := l.backend
 	l.answered = true
 	if call.To == nil {
+		l.dropDeadlineIfIdle()
 		return
 	}
 	if l.tooLarge {

@@ -24,6 +24,8 @@ const (
 	bufferReportStep = 256 << 10
 
 	trimInterval = 2 * time.Second
+	// restingSpare is left for heartbeats, so that they set off no trims.
+	restingSpare = 256 << 10
 	// How much the trims must free to justify a collection, on a busy and on an idle loop.
 	worthReturningBusy = 16 << 20
 	worthReturningIdle = 1 << 20
@@ -113,7 +115,7 @@ type memoryWatch struct {
 
 func (w *worker) watchMemory() {
 	arena := &w.loop.Arena
-	if !w.memory.trim.IsSet() && arena.Spare() > 0 {
+	if !w.memory.trim.IsSet() && !w.atRest() {
 		w.loop.Schedule(&w.memory.trim, w.loop.Now()+trimInterval)
 	}
 	change := arena.InUse() + w.memory.kept - w.memory.reported
@@ -148,11 +150,17 @@ func (w *worker) shed() {
 	}
 }
 
+// atRest reports whether a trim would find nothing that clients left behind.
+func (w *worker) atRest() bool {
+	spare := w.loop.Arena.Spare()
+	return spare == 0 || spare <= restingSpare && len(w.spare.requests) == 0
+}
+
 // trimMemory gives back what a burst left behind.
 func (w *worker) trimMemory() {
 	released := w.loop.Arena.Trim()
 	w.memory.trimmed += released
-	idle := w.loop.Arena.Spare() == 0
+	idle := w.atRest()
 	if idle {
 		w.spare = spares{}
 		w.forgetParsed()
