@@ -391,14 +391,22 @@ func TestFleetServesThroughEtcdDeath(t *testing.T) {
 	f.moveTo("b", veteran, late)
 }
 
-func TestFleetLogsInToEtcd(t *testing.T) {
+func TestFleetLogsInToEtcdButNotAtEachRenewal(t *testing.T) {
 	f := newFleetBed(t)
 	revision := f.etcd.PutRouting(f.routingTo("a"))
 	f.etcdctl("user", "add", "root:sesame")
 	f.etcdctl("auth", "enable")
 	passwordFile := filepath.Join(t.TempDir(), "password")
 	f.must(os.WriteFile(passwordFile, []byte("sesame\r\n"), 0o600))
-	f.join(fmt.Sprintf("%s, username: root, password_file: %q", neverExpires, passwordFile)).AwaitRevision(revision)
+	p := f.join(fmt.Sprintf("lease_ttl: 5s, username: root, password_file: %q", passwordFile))
+	p.AwaitRevision(revision)
+
+	// Each login costs etcd a password hash and a write.
+	testbed.Eventually(t, "two renewals with no login", func() bool {
+		logins := f.etcd.Calls("Authenticate")
+		f.awaitChecks(p, 2)
+		return logins > 0 && f.etcd.Calls("Authenticate") == logins
+	})
 }
 
 func TestFleetOfOneFollowsItsFile(t *testing.T) {

@@ -110,9 +110,10 @@ func (s *session) renewLease() error {
 	ctx, cancel := context.WithTimeout(s.ctx, s.timeout())
 	defer cancel()
 	sent := time.Now()
-	var renewed *clientv3.LeaseKeepAliveResponse
+	id := s.lease.current()
+	var seconds int64
 	err := withLeader(ctx, func(ctx context.Context) (err error) {
-		renewed, err = s.client.KeepAliveOnce(ctx, s.lease.current())
+		seconds, err = s.renewer.renew(ctx, id, s.raftTerm.Load())
 		return err
 	})
 	if errors.Is(err, rpctypes.ErrLeaseNotFound) {
@@ -122,19 +123,8 @@ func (s *session) renewLease() error {
 	if err != nil {
 		return fmt.Errorf("renewing the lease: %w", err)
 	}
-	s.lease.extend(renewed.ID, sent, renewed.TTL)
+	s.lease.extend(id, sent, seconds)
 	return nil
-}
-
-// ownRenewal stands in for the library's keep-alive, which an election starts
-// unasked. keepLeaseAlive does that work, and the library's timers would go on
-// waking an idle proxy three times a second.
-type ownRenewal struct{ clientv3.Lease }
-
-func (ownRenewal) KeepAlive(context.Context, clientv3.LeaseID) (<-chan *clientv3.LeaseKeepAliveResponse, error) {
-	none := make(chan *clientv3.LeaseKeepAliveResponse)
-	close(none)
-	return none, nil
 }
 
 func (s *session) keepLeaseAlive() error {

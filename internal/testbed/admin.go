@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"slices"
 	"strings"
+	"testing"
 
 	dto "github.com/prometheus/client_model/go"
 	"github.com/prometheus/common/expfmt"
@@ -18,11 +19,16 @@ var adminClient = &http.Client{Timeout: Patience, Transport: &http.Transport{Dis
 // Get fetches a path from the admin address.
 func (p *Proxy) Get(path string) (code int, body string) {
 	p.t.Helper()
-	resp, err := adminClient.Get("http://" + p.Admin + path)
-	must(p.t, err)
+	return get(p.t, p.Admin, path)
+}
+
+func get(t testing.TB, addr, path string) (code int, body string) {
+	t.Helper()
+	resp, err := adminClient.Get("http://" + addr + path)
+	must(t, err)
 	defer resp.Body.Close()
 	data, err := io.ReadAll(resp.Body)
-	must(p.t, err)
+	must(t, err)
 	return resp.StatusCode, string(data)
 }
 
@@ -55,10 +61,21 @@ func (p *Proxy) AwaitRevision(revision int64) {
 // "name=value". A histogram gives its count, and no series gives 0.
 func (p *Proxy) Metric(name string, labels ...string) float64 {
 	p.t.Helper()
-	_, body := p.Get("/metrics")
+	return metric(p.t, p.Admin, name, labels...)
+}
+
+// Calls is how many times etcd has been called by a gRPC method.
+func (e *EtcdServer) Calls(method string) float64 {
+	e.t.Helper()
+	return metric(e.t, e.Addr, "grpc_server_started_total", "grpc_method="+method)
+}
+
+func metric(t testing.TB, addr, name string, labels ...string) float64 {
+	t.Helper()
+	_, body := get(t, addr, "/metrics")
 	parser := expfmt.NewTextParser(model.UTF8Validation)
 	families, err := parser.TextToMetricFamilies(strings.NewReader(body))
-	must(p.t, err)
+	must(t, err)
 	var sum float64
 	for _, series := range families[name].GetMetric() {
 		if hasLabels(series, labels) {
