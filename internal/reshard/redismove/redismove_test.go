@@ -215,3 +215,24 @@ func TestProbe(t *testing.T) {
 		t.Errorf("with a server down the probe gave %v", err)
 	}
 }
+
+// Redis hangs up on an argument over proto-max-bulk-len, where it answers other refusals.
+func TestDumpOverTheBulkLimitStaysAndOthersMove(t *testing.T) {
+	b := newBed(t)
+	b.from.Want("OK", "CONFIG", "SET", "rdbcompression", "no")
+	b.to.Want("OK", "CONFIG", "SET", "proto-max-bulk-len", "3mb")
+	b.from.Want("OK", "MSET", "huge", strings.Repeat("v", 4<<20), "large", strings.Repeat("v", 2<<20), "small1", "v", "small2", "v")
+	moved, err := b.Sweep()
+	if moved != 3 || !errors.Is(err, move.ErrKeyRefused) || !strings.Contains(err.Error(), "proto-max-bulk-len") {
+		t.Fatalf("the sweep moved %d keys, with the error %v", moved, err)
+	}
+	b.from.Want("[huge]", "KEYS", "*")
+	b.to.Want("2097152", "STRLEN", "large")
+
+	b.to.Want("OK", "CONFIG", "SET", "proto-max-bulk-len", "8mb")
+	if moved, err := b.Sweep(); moved != 1 || err != nil {
+		t.Fatalf("under a higher limit the sweep moved %d keys, with the error %v", moved, err)
+	}
+	b.from.Want("0", "DBSIZE")
+	b.to.Want("4", "DBSIZE")
+}
