@@ -84,6 +84,14 @@ func (b *reshardBed) awaitSweep() {
 	})
 }
 
+func (b *reshardBed) abandon() {
+	b.Helper()
+	order := plan.Encode(&plan.Order{ID: "1", Kind: plan.OrderAbandon})
+	if _, err := b.etcd.Client.Put(b.Context(), testbed.Prefix+"/order", order); err != nil {
+		b.Fatal(err)
+	}
+}
+
 func (b *reshardBed) addr(proxy int) string { return b.proxies[proxy].Addr("main") }
 
 func reshardKeys(prefix string, n int) (keys []string) {
@@ -291,10 +299,7 @@ func TestReshardCanBeAbandoned(t *testing.T) {
 		revision := b.put(b.pool(4, "reshard_rate: 100"))
 		b.awaitSweep()
 		b.write(b.addr(1), moving[:50], "new")
-		order := plan.Encode(&plan.Order{ID: "1", Kind: plan.OrderAbandon})
-		if _, err := b.etcd.Client.Put(b.Context(), testbed.Prefix+"/order", order); err != nil {
-			b.Fatal(err)
-		}
+		b.abandon()
 		if b.speaks == protocol.Memcached {
 			b.awaitRejection("abandoned")
 			b.want(b.addr(0), moving[50:], "old")
@@ -310,6 +315,23 @@ func TestReshardCanBeAbandoned(t *testing.T) {
 		}
 		b.want(b.addr(0), moving[:50], "new")
 	})
+}
+
+func TestReshardThatIsRejectedHalfwayTakesItsCopiesBack(t *testing.T) {
+	b := newReshardBed(t, protocol.Memcached)
+	keys := reshardKeys("k", 2000)
+	moving := b.movingTo(b.pool(4), keys)
+	b.write(b.addr(0), keys, "old")
+	b.write(b.servers[3].Addr, []string{"unrelated"}, "kept")
+	b.put(b.pool(4, "reshard_rate: 500"))
+	b.awaitSweep()
+	b.abandon()
+	testbed.Eventually(t, "the rejection", func() bool { return b.proxies[1].Status().RoutingError != "" })
+	b.write(b.addr(1), keys, "new")
+
+	b.await(b.put(b.pool(4, "reshard: swap")))
+	b.want(b.addr(0), moving, "")
+	b.want(b.servers[3].Addr, []string{"unrelated"}, "kept")
 }
 
 func TestReshardMovesOnARoutingFileIfAsked(t *testing.T) {

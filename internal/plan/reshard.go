@@ -50,6 +50,9 @@ type Assignment struct {
 // Switched reports whether the new table is in force.
 func (r *Reshard) Switched() bool { return r.Phase == PhaseMoving || r.Phase == PhasePurging }
 
+// Coming reports whether the new table is still to be put in force.
+func (r *Reshard) Coming() bool { return !r.Switched() && r.Phase != PhaseRetracting }
+
 // Skips reports whether a sweep must leave the source at an address alone.
 func (r *Reshard) Skips(address string) bool {
 	return r.GivenUp || slices.Contains(r.Abandoned, address) || slices.Contains(r.Abandoning, address)
@@ -89,6 +92,9 @@ const (
 	PhaseMoving Phase = "moving"
 	// PhasePurging deletes what memcached's old owners still hold.
 	PhasePurging Phase = "purging"
+	// PhaseRetracting ends a reshard that was called off, under the old table. It
+	// deletes what was copied to memcached's destinations, which no write clears now.
+	PhaseRetracting Phase = "retracting"
 )
 
 // Sweeps reports whether the phase has work to do on the servers.

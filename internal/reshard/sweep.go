@@ -48,6 +48,8 @@ const (
 	Purge
 	// Tidy removes what unfinished fills have left on a memcached destination.
 	Tidy
+	// Retract deletes what a reshard that was called off copied to a memcached destination.
+	Retract
 )
 
 // A Job is one server's part of a sweep. It takes one pass or more over the keys.
@@ -76,13 +78,10 @@ func NewSweep(view *plan.View) *Sweep {
 	r := view.Plan.Reshard
 	s := &Sweep{change: view.Change, report: plan.ReshardReport{Sweep: r.Sweep.ID}}
 	for _, node := range view.Change.Nodes {
-		if r.Phase == plan.PhaseChecking && node.Destination {
-			s.jobs = append(s.jobs, &Job{Task: Check, Node: node, Place: node.New})
+		if task, found := destinationTasks[occasion{r.Phase, node.Protocol}]; found && node.Destination {
+			s.jobs = append(s.jobs, &Job{Task: task, Node: node, Place: node.New})
 		}
-		if r.Phase == plan.PhasePurging && node.Destination && node.Protocol == protocol.Memcached {
-			s.jobs = append(s.jobs, &Job{Task: Tidy, Node: node, Place: node.New})
-		}
-		if task, found := sourceTasks[sourceWork{r.Phase, node.Protocol}]; found && node.Source && !r.Skips(node.Address) {
+		if task, found := sourceTasks[occasion{r.Phase, node.Protocol}]; found && node.Source && !r.Skips(node.Address) {
 			job := &Job{Task: task, Node: node, Place: node.Old}
 			readsOld := node.Protocol == protocol.Memcached && !r.Switched()
 			if !readsOld && node.Old.Address() != node.Address {
@@ -95,12 +94,19 @@ func NewSweep(view *plan.View) *Sweep {
 	return s
 }
 
-type sourceWork struct {
+type occasion struct {
 	phase    plan.Phase
 	protocol protocol.Name
 }
 
-var sourceTasks = map[sourceWork]Task{
+var destinationTasks = map[occasion]Task{
+	{plan.PhaseChecking, protocol.Redis}:       Check,
+	{plan.PhaseChecking, protocol.Memcached}:   Check,
+	{plan.PhasePurging, protocol.Memcached}:    Tidy,
+	{plan.PhaseRetracting, protocol.Memcached}: Retract,
+}
+
+var sourceTasks = map[occasion]Task{
 	{plan.PhaseChecking, protocol.Redis}:     Probe,
 	{plan.PhaseChecking, protocol.Memcached}: Probe,
 	{plan.PhaseCopying, protocol.Memcached}:  Copy,
@@ -139,6 +145,10 @@ type Pass struct {
 // Sort says what to do about keys found on the job's server, and counts them in pass.
 func (s *Sweep) Sort(job *Job, keys [][]byte, pass *Pass) (batches []Batch) {
 	pass.Answered = true
+	sought := routing.Leaves
+	if job.Task == Check || job.Task == Retract {
+		sought = routing.Stray
+	}
 	for _, key := range keys {
 		fate, to := s.change.Fate(job.Node, key)
 		switch {
@@ -146,10 +156,10 @@ func (s *Sweep) Sort(job *Job, keys [][]byte, pass *Pass) (batches []Batch) {
 			pass.Clashes++
 		case job.Task == Check && fate == routing.Stray && to.Pool.Reshard.Strays == routing.StraysRefuse:
 			pass.Strays++
-		case job.Task == Check && fate == routing.Stray, job.Task != Check && fate == routing.Leaves:
+		case fate == sought:
 			i := slices.IndexFunc(batches, func(b Batch) bool { return b.To == to })
 			if i < 0 {
-				i, batches = len(batches), append(batches, Batch{To: to, Delete: job.Task == Check || job.Task == Purge})
+				i, batches = len(batches), append(batches, Batch{To: to, Delete: sought == routing.Stray || job.Task == Purge})
 			}
 			batches[i].Keys = append(batches[i].Keys, key)
 			pass.Found++
@@ -200,7 +210,7 @@ func (s *Sweep) fail(job *Job, pass Pass, now time.Duration) {
 	}
 	switch {
 	case job.failures < minFailures || now-job.failingSince < wait:
-	case job.Task == Tidy:
+	case job.Task == Tidy, job.Task == Retract:
 		job.done, job.trouble = true, ""
 	case silent && job.Task != Check, job.Task == Purge:
 		job.done, job.trouble = true, ""

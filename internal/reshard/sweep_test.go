@@ -17,7 +17,7 @@ import (
 // They are Redis servers unless only memcached has the phase.
 func replacing(t *testing.T, phase plan.Phase) *Sweep {
 	speaks := "redis"
-	if phase == plan.PhaseCopying {
+	if phase == plan.PhaseCopying || phase == plan.PhaseRetracting {
 		speaks = "memcached"
 	}
 	on := func(address string) plan.Document {
@@ -52,6 +52,7 @@ func TestWhatALastingFailureLeadsTo(t *testing.T) {
 		"source answers with errors":        {plan.PhaseMoving, Migrate, reply, "waits", time.Minute},
 		"destination dead from the start":   {plan.PhaseChecking, Check, silence, "refused", patience},
 		"destination dies after the switch": {plan.PhaseMoving, Migrate, Pass{WorkErr: io.EOF}, "waits", time.Minute},
+		"destination dead while retracting": {plan.PhaseRetracting, Retract, silence, "done", patience},
 		"source refuses connections":        {plan.PhaseCopying, Copy, dialing("connect", syscall.ECONNREFUSED), "dead", patience},
 		"the proxy's disk is full":          {plan.PhaseCopying, Copy, diskFull, "refused", patience},
 		"the proxy has no descriptor left":  {plan.PhaseMoving, Migrate, dialing("socket", syscall.EMFILE), "waits", time.Minute},
@@ -68,6 +69,9 @@ func TestWhatALastingFailureLeadsTo(t *testing.T) {
 				break
 			} else if len(report.Dead) > 0 {
 				got = "dead"
+				break
+			} else if report.Done {
+				got = "done"
 				break
 			}
 		}

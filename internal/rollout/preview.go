@@ -108,7 +108,7 @@ func baseOf(survey fleet.Survey) plan.Document {
 	switch p := survey.Plan; {
 	case p == nil || !p.Routing.Exists():
 		return survey.Document
-	case p.Reshard != nil && !p.Reshard.Switched():
+	case p.Reshard != nil && p.Reshard.Coming():
 		return p.Reshard.Other
 	default:
 		return p.Routing

@@ -129,6 +129,7 @@ func (w *world) noteEvents(before, after *plan.Plan) {
 		note("switch of tables", r.Switched() && !before.Reshard.Switched())
 		note("source abandoned", len(r.Abandoned) > len(before.Reshard.Abandoned))
 		note("reshard given up", r.GivenUp)
+		note("copies retracted", r.Phase == plan.PhaseRetracting)
 		note("outage during a reshard", len(after.Outages) > 0)
 	}
 }

@@ -142,7 +142,7 @@ func (p *proxy) beginTask(view *plan.View) {
 	w, s, r := p.world, p.sweep, view.Plan.Reshard
 	t, mover := s.tasks[0], movers[w.protocol]
 	server, batch := w.serverAt(t.Node.Address), [][]byte{[]byte(t.key)}
-	asSource := t.Task != reshard.Check && t.Task != reshard.Tidy
+	asSource := t.Task != reshard.Check && t.Task != reshard.Tidy && t.Task != reshard.Retract
 	if asSource && r.Skips(t.Node.Address) {
 		s.tasks = s.tasks[1:]
 		return

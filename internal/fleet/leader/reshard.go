@@ -96,8 +96,9 @@ func beginReshard(in *Input, next *plan.Plan, r *plan.Reshard, change *routing.C
 func enter(in *Input, r *plan.Reshard, phase plan.Phase) {
 	r.Phase, r.Since, r.Sweep = phase, in.Now.UTC(), plan.Assignment{}
 	// A write still running under the phase before copying clears its key and does
-	// not fill it again, so that sweep is left for followSweep, after the barrier.
-	if phase.Sweeps() && !r.Swept && phase != plan.PhaseCopying {
+	// not fill it again, and one from before retracting may yet fill it. So those
+	// sweeps are left for followSweep, after the barrier.
+	if phase.Sweeps() && !r.Swept && phase != plan.PhaseCopying && phase != plan.PhaseRetracting {
 		assignSweep(in, r)
 	}
 }
@@ -209,12 +210,19 @@ func proceed(in *Input, next *plan.Plan, r *plan.Reshard) {
 	}
 }
 
-// callOff stays on the old table.
+// callOff stays on the old table. Copies that were made go stale from here on, and
+// a later swap would serve them, so later edits wait until they are retracted.
 func callOff(in *Input, next *plan.Plan, cause string) {
-	if target := next.Reshard.Other; target == in.Newest.Document {
-		reject(next, target, cause)
+	r := *next.Reshard
+	if r.Coming() && r.Other == in.Newest.Document {
+		reject(next, r.Other, cause)
 	}
 	next.Reshard = nil
+	if r.Phase == plan.PhaseCopying || r.Phase == plan.PhaseHold && slices.Contains(r.Phases, plan.PhaseCopying) {
+		r.Phases, r.Swept, r.Setbacks = []plan.Phase{plan.PhaseRetracting}, false, 0
+		enter(in, &r, plan.PhaseRetracting)
+		next.Reshard = &r
+	}
 }
 
 // orderAbandon takes up an order to give up the reshard, or says why not.

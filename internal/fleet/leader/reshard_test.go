@@ -108,7 +108,8 @@ func TestEditWaitsForAnOutageUnlessItRemovesTheServer(t *testing.T) {
 	}
 }
 
-func TestCopyingIsNotSweptUntilEveryWriteRefills(t *testing.T) {
+// copying returns a memcached fleet that has just published that phase.
+func copying() *Input {
 	onMemcached := func(p Parsed) Parsed {
 		return Parse(plan.Document{Revision: p.Revision, Text: strings.ReplaceAll(p.Text, "redis", "memcached")})
 	}
@@ -118,10 +119,34 @@ func TestCopyingIsNotSweptUntilEveryWriteRefills(t *testing.T) {
 	in.Newest = onMemcached(onPorts(2, 1, 2, 3))
 	in.Members[0].Reshard = plan.ReshardReport{Sweep: drain(in).Sweep.ID, Done: true}
 	drain(in)
-	if r := drain(in); r.Phase != plan.PhaseCopying || r.Sweep.Member != "" || advance(in) {
+	drain(in)
+	return in
+}
+
+func TestCopyingIsNotSweptUntilEveryWriteRefills(t *testing.T) {
+	in := copying()
+	if r := in.Plan.Reshard; r.Phase != plan.PhaseCopying || r.Sweep.Member != "" || advance(in) {
 		t.Fatalf("swept before the barrier: %+v", r)
 	}
 	if r := drain(in); r.Phase != plan.PhaseCopying || r.Sweep.Member != "a" {
 		t.Fatalf("not swept after the barrier: %+v", r)
+	}
+}
+
+func TestARefusalWhileCopyingRetractsBehindABarrier(t *testing.T) {
+	for _, ending := range []string{"the sweep", "an order"} {
+		in := copying()
+		in.Members[0].Reshard = plan.ReshardReport{Sweep: drain(in).Sweep.ID, Refusal: "no room"}
+		if r := drain(in); r.Phase != plan.PhaseRetracting || r.Sweep.Member != "" || advance(in) {
+			t.Fatalf("swept before the barrier: %+v", r)
+		}
+		if sweep := drain(in).Sweep.ID; ending == "the sweep" {
+			in.Members[0].Reshard = plan.ReshardReport{Sweep: sweep, Done: true}
+		} else {
+			in.Order = &plan.Order{ID: "1", Kind: plan.OrderAbandon}
+		}
+		if drain(in) != nil || in.Plan.Routing.Revision != 1 || in.Plan.Rejection.Cause != "no room" {
+			t.Errorf("after %s: %+v", ending, in.Plan)
+		}
 	}
 }
