@@ -15,6 +15,8 @@ const (
 	patience = 10 * time.Second
 	// maxWrite is the most that must be sent within that time.
 	maxWrite = 1 << 20
+	// maxIdle is under a second, the shortest idle timeout that a server can have.
+	maxIdle = 900 * time.Millisecond
 )
 
 // Name is a server's name in the routing document.
@@ -66,12 +68,13 @@ type Links[C any] struct {
 	// Wrap makes the client for a new connection.
 	Wrap func(routing.Place, Conn) C
 
-	open map[routing.Place]link[C]
+	open map[routing.Place]*link[C]
 }
 
 type link[C any] struct {
 	conn   Conn
 	client C
+	usedAt time.Time
 }
 
 // Use runs work with a client for each place, dialing those that have none. After
@@ -81,19 +84,17 @@ func (l *Links[C]) Use(ctx context.Context, work func(clients []C) error, places
 		return err
 	}
 	if l.open == nil {
-		l.open = map[routing.Place]link[C]{}
+		l.open = map[routing.Place]*link[C]{}
 	}
 	clients := make([]C, len(places))
 	for i, place := range places {
-		if _, ok := l.open[place]; !ok {
-			conn, err := Dial(ctx, place)
-			if err != nil {
-				return err
-			}
-			l.open[place] = link[C]{conn, l.Wrap(place, conn)}
+		link, err := l.linkTo(ctx, place)
+		if err != nil {
+			return err
 		}
-		clients[i] = l.open[place].client
-		defer l.open[place].conn.Watch(ctx)()
+		clients[i] = link.client
+		defer link.conn.Watch(ctx)()
+		defer func() { link.usedAt = time.Now() }()
 	}
 	err := work(clients)
 	if ctx.Err() != nil {
@@ -103,6 +104,22 @@ func (l *Links[C]) Use(ctx context.Context, work func(clients []C) error, places
 		l.Close()
 	}
 	return err
+}
+
+// linkTo replaces a connection that has idled, as one does between slow batches.
+func (l *Links[C]) linkTo(ctx context.Context, place routing.Place) (*link[C], error) {
+	if old := l.open[place]; old != nil {
+		if time.Since(old.usedAt) < maxIdle {
+			return old, nil
+		}
+		_ = old.conn.Close()
+	}
+	conn, err := Dial(ctx, place)
+	if err != nil {
+		return nil, err
+	}
+	l.open[place] = &link[C]{conn, l.Wrap(place, conn), time.Now()}
+	return l.open[place], nil
 }
 
 // Close ends every connection.
