@@ -22,9 +22,14 @@ func TestReshardsOfHotKeys(t *testing.T) {
 
 func TestEverythingAtOnce(t *testing.T) {
 	eachProtocol(t, func(t *testing.T, c *cluster) {
-		explore(t, c, overlapScenario(true), *seeds/2,
+		events := []string{
 			"hotkey_copy_hits_total", "failover_diverted_requests_total", "cleaned key", "swept key",
-			"switch of tables", "late request", "killed proxy")
+			"switch of tables", "late request", "killed proxy",
+		}
+		if c.protocol == protocol.Memcached {
+			events = append(events, "copies retracted")
+		}
+		explore(t, c, overlapScenario(true), *seeds/2, events...)
 	})
 }
 
