@@ -5,6 +5,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"strings"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
@@ -34,14 +35,15 @@ func checkSettings(c client) (obstacle, err error) {
 	c.send([]byte("stats settings\r\n"))
 	for {
 		line, err := c.line()
-		switch string(line) {
-		case "STAT lru_crawler no\r\n", "STAT dump_enabled no\r\n":
-			return move.Blame(c.place, errors.New("it does not list its keys, as when run with -X or -o no_lru_crawler")), nil
-		case "END\r\n":
-			return nil, nil
-		}
-		if err != nil {
+		switch text := string(line); {
+		case err != nil:
 			return nil, err
+		case text == "STAT lru_crawler no\r\n", text == "STAT dump_enabled no\r\n":
+			return move.Blame(c.place, errors.New("it does not list its keys, as when run with -X or -o no_lru_crawler")), nil
+		case text == "END\r\n":
+			return nil, nil
+		case !strings.HasPrefix(text, "STAT "):
+			return nil, move.Blame(c.place, unexpected(line))
 		}
 	}
 }

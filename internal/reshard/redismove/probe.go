@@ -13,6 +13,11 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
 )
 
+// plantScript sets the probe's key even on a full server, which is the one that
+// most needs relief: Redis lets a script that has begun to write go on.
+const plantScript = `redis.call('DEL', KEYS[1])
+return redis.call('SET', KEYS[1], '', 'EX', 60)`
+
 // Probe implements move.Prober by moving a key of its own.
 func (mover) Probe(ctx context.Context, path move.Path) error {
 	from, to := newSource(path.From), newSource(path.To)
@@ -21,9 +26,9 @@ func (mover) Probe(ctx context.Context, path move.Path) error {
 	key := []byte(protocol.ReservedPrefix + "probe:" + rand.Text())
 	keys := [][]byte{key}
 
-	_, err := from.do(ctx, "SET", key, "", "EX", 60)
-	if isReply(err, "OOM") {
-		return nil // a full server takes no probe, and is the one that most needs relief
+	_, err := from.do(ctx, "SCAN", 0, "COUNT", 1)
+	if err == nil {
+		_, err = from.do(ctx, "EVAL", plantScript, 1, key)
 	}
 	if err == nil {
 		_, err = from.Move(ctx, path.To, keys)
@@ -35,7 +40,7 @@ func (mover) Probe(ctx context.Context, path move.Path) error {
 	_, _ = from.Delete(ctx, keys), to.Delete(ctx, append(keys, gateOf(key)))
 
 	switch {
-	case err == nil || isReply(err, "LOADING") || isReply(err, "BUSY"):
+	case err == nil || isReply(err, "LOADING") || isReply(err, "BUSY") || isReply(err, "ERR max number of clients"):
 		return err
 	case strings.Contains(err.Error(), "payload version"):
 		err = errors.New("an older Redis cannot load the values of a newer one")

@@ -236,3 +236,36 @@ func TestDumpOverTheBulkLimitStaysAndOthersMove(t *testing.T) {
 	b.from.Want("0", "DBSIZE")
 	b.to.Want("4", "DBSIZE")
 }
+
+func TestProbeTriesAFullSourceToo(t *testing.T) {
+	b := newBed(t)
+	b.from.Want("OK", "CONFIG", "SET", "maxmemory", "1")
+	if err := (mover{}).Probe(t.Context(), b.Path); err != nil {
+		t.Fatal(err)
+	}
+	b.to.Want("OK", "ACL", "SETUSER", "default", "-restore")
+	b.wantImpossible(`server "new"`)
+}
+
+func TestProbeNeedsASourceThatScans(t *testing.T) {
+	b := newBed(t)
+	b.from.Want("OK", "ACL", "SETUSER", "default", "-scan")
+	b.wantImpossible("'scan'")
+}
+
+func TestSweepOutlastsAnIdleTimeout(t *testing.T) {
+	b := newBed(t)
+	b.from.Want("OK", "SET", "first", "v")
+	source, err := mover{}.Open(t.Context(), b.Path.From)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer source.Close()
+	b.from.Want("OK", "CONFIG", "SET", "timeout", "1")
+	testbed.Eventually(t, "the server to close the sweep's connection", func() bool {
+		return strings.Contains(b.from.Do("INFO", "clients").Text, "connected_clients:1\r")
+	})
+	if moved, err := source.Move(t.Context(), b.Path.To, [][]byte{[]byte("first")}); moved != 1 || err != nil {
+		t.Fatalf("moved %d keys, with the error %v", moved, err)
+	}
+}
