@@ -22,6 +22,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
 	"github.com/cacheproxy/cacheproxy/internal/handover"
 	"github.com/cacheproxy/cacheproxy/internal/hotkey"
+	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/proxy"
 	"github.com/cacheproxy/cacheproxy/internal/topology"
 )
@@ -56,11 +57,13 @@ func Run(ctx context.Context, cfg *config.Config, restart <-chan os.Signal, log 
 	defer adminPort.close()
 
 	detector := hotkey.NewDetector(time.Now())
-	sweeps, failovers := newReshardAgent(log), failover.NewAgent(log)
+	var dataPath *proxy.Proxy // made of the agents' features, before the agents run
+	answers := func(ctx context.Context, target pool.Target) bool { return dataPath.Answers(ctx, target) }
+	sweeps, failovers := newReshardAgent(answers, log), failover.NewAgent(log)
 	agents, breakers := []agent{sweeps, failovers}, failovers.Breaker
 	watcher := topology.NewWatcher(log)
 	defer watcher.Close()
-	dataPath, err := proxy.New(proxy.Options{
+	dataPath, err = proxy.New(proxy.Options{
 		Threads: cfg.Threads, IOURing: cfg.IOURing, Limits: cfg.Limits, Log: log,
 		SlowLog:  proxy.SlowLog{Threshold: cfg.SlowLog, HideKeys: cfg.HideKeys},
 		Sampling: detector.Sampling, Features: features(agents), Breakers: breakers,

@@ -14,9 +14,9 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/reshard/redismove"
 )
 
-func newReshardAgent(log *zap.Logger) reshardAgent {
+func newReshardAgent(answers reshard.Answers, log *zap.Logger) reshardAgent {
 	movers := reshard.Movers{protocol.Redis: redismove.New(), protocol.Memcached: memcachemove.New()}
-	return reshardAgent{reshard.NewAgent(movers, log)}
+	return reshardAgent{reshard.NewAgent(movers, answers, log)}
 }
 
 type reshardAgent struct{ *reshard.Agent }

@@ -11,7 +11,6 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/cacheproxy/cacheproxy/internal/netloop"
-	"github.com/cacheproxy/cacheproxy/internal/protocol"
 )
 
 const (
@@ -110,9 +109,7 @@ func (b *Backend) keepUp() {
 	}
 	b.loop.Schedule(&b.upkeep, b.loop.Now()+upkeepInterval)
 	if l.idle() && b.loop.Now()-l.activeAt >= upkeepInterval/2 {
-		heartbeat := &Call{}
-		heartbeat.Exchange.Expect(protocol.Single)
-		b.send(heartbeat, b.codec.Heartbeat())
+		b.sendHeartbeat(nil)
 	}
 	if host, _, named := b.target.hostName(); named && b.release == nil {
 		go func() {

@@ -9,6 +9,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 	"github.com/cacheproxy/cacheproxy/internal/stats"
@@ -22,11 +23,15 @@ type Fleet interface {
 	Report(plan.ReshardReport)
 }
 
+// Answers reports whether a server replies on the data path's own connection.
+type Answers func(context.Context, pool.Target) bool
+
 // An Agent is one proxy's part in reshards. It runs the sweeps assigned to it.
 type Agent struct {
-	movers Movers
-	log    *zap.Logger
-	news   chan struct{}
+	movers  Movers
+	answers Answers
+	log     *zap.Logger
+	news    chan struct{}
 
 	mu       sync.Mutex
 	view     *plan.View
@@ -45,8 +50,8 @@ type running struct {
 type totals struct{ scanned, moved, deleted int }
 
 // NewAgent returns an agent that has seen no plan.
-func NewAgent(movers Movers, log *zap.Logger) *Agent {
-	return &Agent{movers: movers, log: log, news: make(chan struct{}, 1), totals: map[string]totals{}}
+func NewAgent(movers Movers, answers Answers, log *zap.Logger) *Agent {
+	return &Agent{movers: movers, answers: answers, log: log, news: make(chan struct{}, 1), totals: map[string]totals{}}
 }
 
 func assignment(view *plan.View) plan.Assignment {

@@ -14,6 +14,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
@@ -105,6 +106,7 @@ func (w *sweeper) work(ctx context.Context, job *Job) (refused bool) {
 		w.slots <- struct{}{}
 		pass := w.pass(ctx, job)
 		<-w.slots
+		pass.ScanErr = w.secondOpinion(ctx, job.Place, pass.ScanErr)
 		if ctx.Err() != nil {
 			return false
 		}
@@ -120,6 +122,17 @@ func (w *sweeper) work(ctx context.Context, job *Job) (refused bool) {
 		}
 	}
 	return refused
+}
+
+// secondOpinion keeps a server that still serves clients from passing for dead.
+// Over TLS, a Redis at its maxclients hangs up on a sweep without a word.
+func (w *sweeper) secondOpinion(ctx context.Context, place routing.Place, err error) error {
+	ctx, cancel := context.WithTimeout(ctx, askTimeout)
+	defer cancel()
+	if unreachable(err) && w.agent.answers(ctx, pool.TargetOf(place.Pool, place.Server)) {
+		return errors.New(err.Error() + "; it answers on an older connection, so it may be at its limit of clients")
+	}
+	return err
 }
 
 func pause(ctx context.Context) {
