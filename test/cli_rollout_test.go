@@ -127,7 +127,7 @@ func TestCLIHistoryIsBoundedAndVersioned(t *testing.T) {
 func TestCLIWithoutEtcdExits3(t *testing.T) {
 	t.Parallel()
 	unused := testbed.FreeAddr(t)
-	runCLI(t, "", "status", "--etcd", unused).want(3, "etcd at "+unused+": no answer")
+	runCLI(t, "", "status", "--etcd", unused).want(3, "etcd at "+unused+": no answer", "connection refused")
 }
 
 func TestCLIRollbackAfterARejectionRestoresTheOneInForce(t *testing.T) {

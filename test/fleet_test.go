@@ -391,22 +391,27 @@ func TestFleetServesThroughEtcdDeath(t *testing.T) {
 	f.moveTo("b", veteran, late)
 }
 
-func TestFleetLogsInToEtcdButNotAtEachRenewal(t *testing.T) {
+func TestFleetLogsInToEtcdOnceItsPasswordIsRight(t *testing.T) {
 	f := newFleetBed(t)
 	revision := f.etcd.PutRouting(f.routingTo("a"))
 	f.etcdctl("user", "add", "root:sesame")
 	f.etcdctl("auth", "enable")
-	passwordFile := filepath.Join(t.TempDir(), "password")
-	f.must(os.WriteFile(passwordFile, []byte("sesame\r\n"), 0o600))
-	p := f.join(fmt.Sprintf("lease_ttl: 5s, username: root, password_file: %q", passwordFile))
+	passwordFile := putSecret(t, filepath.Join(t.TempDir(), "password"), "wrong")
+	p := testbed.StartProxy(t, testbed.ProxyConfig{
+		Etcd: f.etcd.Addr, EtcdExtra: fmt.Sprintf("username: root, password_file: %q", passwordFile), Unready: true,
+	})
+	testbed.Eventually(t, "/readyz to name the cause", func() bool {
+		_, body := p.Get("/readyz")
+		return strings.Contains(body, "authentication failed")
+	})
+	putSecret(t, passwordFile, "sesame\r\n")
 	p.AwaitRevision(revision)
 
-	// Each login costs etcd a password hash and a write.
-	testbed.Eventually(t, "two renewals with no login", func() bool {
-		logins := f.etcd.Calls("Authenticate")
-		f.awaitChecks(p, 2)
-		return logins > 0 && f.etcd.Calls("Authenticate") == logins
-	})
+	logins := f.etcd.Calls("Authenticate")
+	f.awaitChecks(p, 2) // and so for renewals of the lease
+	if more := f.etcd.Calls("Authenticate") - logins; logins == 0 || more > 0 {
+		t.Fatalf("%v logins at the start, and %v while idle", logins, more)
+	}
 }
 
 func TestFleetOfOneFollowsItsFile(t *testing.T) {

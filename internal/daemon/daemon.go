@@ -4,7 +4,6 @@ package daemon
 
 import (
 	"context"
-	"errors"
 	"os"
 	"os/signal"
 	"runtime"
@@ -103,9 +102,9 @@ func Run(ctx context.Context, cfg *config.Config, restart <-chan os.Signal, log 
 		case process.IsReplaced():
 			return nil // the address is served, if not by this process
 		case state.View == nil:
-			return errors.New("no routing table yet")
+			return state.Explain("no routing table yet")
 		case state.Refusing:
-			return errors.New("detached from the fleet, and on_detach is refuse")
+			return state.Explain("detached from the fleet, and on_detach is refuse")
 		}
 		return gate.ready()
 	}

@@ -11,6 +11,7 @@ import (
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
 	"github.com/cacheproxy/cacheproxy/internal/config"
@@ -28,27 +29,59 @@ func callTimeout(cfg config.Etcd) time.Duration {
 	return min(max(cfg.LeaseTTL/3, time.Second), 3*time.Second)
 }
 
-// clientSettings has the newest password and certificates, so each session does.
-// It fails only on this host's files.
-func clientSettings(ctx context.Context, cfg config.Etcd) (settings clientv3.Config, err error) {
-	settings = clientv3.Config{
-		Context:     ctx,
-		Endpoints:   cfg.Endpoints,
-		Username:    cfg.Username,
-		DialTimeout: callTimeout(cfg),
-		Logger:      zap.NewNop(), // every failure comes back as an error
-		DialOptions: []grpc.DialOption{
-			grpc.WithChainUnaryInterceptor(explainTimeout, seekLeader),
-			grpc.WithStaticStreamWindowSize(flowWindow), grpc.WithStaticConnWindowSize(flowWindow),
-		},
-	}
+// A dialer makes a process's connections to etcd.
+type dialer struct {
+	config config.Etcd
+	login  *login // nil without a password
+}
+
+// newDialer fails only on this host's files.
+func newDialer(cfg config.Etcd) (dialer, error) {
+	d := dialer{config: cfg}
 	if cfg.PasswordFile != "" {
 		password, err := credentials.Secret{PasswordFile: cfg.PasswordFile}.Open()
 		if err != nil {
-			return settings, fmt.Errorf("etcd password_file: %w", err)
+			return d, fmt.Errorf("etcd password_file: %w", err)
 		}
-		settings.Password = password.Current().Reveal()
+		d.login = newLogin(cfg.Username, password)
 	}
+	_, err := d.settings(context.Background())
+	return d, err
+}
+
+// dial returns a client that lasts until ctx ends. It logs in first if need be,
+// as that may take longer than a call is given.
+func (d dialer) dial(ctx context.Context) (*clientv3.Client, error) {
+	settings, err := d.settings(ctx)
+	if err != nil {
+		return nil, err
+	}
+	client, err := clientv3.New(settings)
+	if err != nil || d.login == nil {
+		return client, err
+	}
+	client.Watcher = separateWatches{client.Watcher}
+	if _, err := d.login.ensure(ctx, client.ActiveConnection()); err != nil {
+		_ = client.Close()
+		return nil, rpctypes.Error(err)
+	}
+	return client, nil
+}
+
+// settings has the newest certificates, so each session does.
+func (d dialer) settings(ctx context.Context) (settings clientv3.Config, err error) {
+	cfg := d.config
+	settings = clientv3.Config{
+		Context:     ctx,
+		Endpoints:   cfg.Endpoints,
+		DialTimeout: callTimeout(cfg),
+		Logger:      zap.NewNop(), // every failure comes back as an error
+		DialOptions: []grpc.DialOption{grpc.WithStaticStreamWindowSize(flowWindow), grpc.WithStaticConnWindowSize(flowWindow)},
+	}
+	if d.login != nil {
+		settings.DialOptions = append(settings.DialOptions, grpc.WithPerRPCCredentials(d.login), grpc.WithChainUnaryInterceptor(d.login.intercept))
+	}
+	settings.DialOptions = append(settings.DialOptions, grpc.WithChainUnaryInterceptor(explainTimeout, seekLeader))
 	if cfg.TLS != nil {
 		if settings.TLS, err = cfg.TLS.Config(""); err != nil {
 			return settings, fmt.Errorf("etcd tls: %w", err)
@@ -59,6 +92,15 @@ func clientSettings(ctx context.Context, cfg config.Etcd) (settings clientv3.Con
 		}
 	}
 	return settings, nil
+}
+
+// separateWatches gives each watch a stream of its own, which the library does
+// for distinct metadata. A shared stream keeps the token that it was opened with,
+// and etcd refuses new watches on it once that has expired.
+type separateWatches struct{ clientv3.Watcher }
+
+func (w separateWatches) Watch(ctx context.Context, key string, options ...clientv3.OpOption) clientv3.WatchChan {
+	return w.Watcher.Watch(metadata.AppendToOutgoingContext(ctx, "cacheproxy-watch", nonce()), key, options...)
 }
 
 // explainTimeout keeps gRPC's reason for having no connection, such as a bad

@@ -2,7 +2,6 @@ package fleet
 
 import (
 	"context"
-	"errors"
 	"sync/atomic"
 	"time"
 
@@ -18,9 +17,9 @@ import (
 // session after another; the lease and the plan in force outlive each of them.
 type Etcd struct {
 	*follower
-	config config.Etcd
-	keys   keys
-	lease  lease
+	dialer
+	keys  keys
+	lease lease
 
 	// current is the session that is registered, if any.
 	current atomic.Pointer[session]
@@ -33,10 +32,11 @@ type Etcd struct {
 
 // NewEtcd returns a node that has not yet contacted etcd.
 func NewEtcd(cfg config.Etcd, self plan.Member, path DataPath, log *zap.Logger) (*Etcd, error) {
-	e := &Etcd{follower: newFollower(self, path, log), config: cfg, keys: newKeys(cfg.Prefix)}
+	e := &Etcd{follower: newFollower(self, path, log), keys: newKeys(cfg.Prefix)}
 	e.state.LastContact = time.Now()
 	e.lease.onChange, e.lease.onDeadline = e.setDetached, e.setDeadline
-	_, err := clientSettings(context.Background(), cfg)
+	var err error
+	e.dialer, err = newDialer(cfg)
 	return e, err
 }
 
@@ -57,7 +57,9 @@ func (e *Etcd) Run(ctx context.Context) {
 		}
 		e.interrupted = true
 		registered := e.current.Swap(nil) != nil
-		if registered || time.Since(lastLogged) > 30*time.Second {
+		changed := false
+		e.update(func(s *State) { changed, s.OutOfTouch = s.OutOfTouch != err.Error(), err.Error() })
+		if changed || time.Since(lastLogged) > 30*time.Second {
 			lastLogged = time.Now()
 			e.log.Warn("out of touch with etcd; the plan in force stays", zap.Strings("endpoints", e.config.Endpoints), zap.Error(err))
 		}
@@ -95,7 +97,7 @@ func (e *Etcd) leave() {
 func (e *Etcd) Survey(ctx context.Context) (Survey, error) {
 	s := e.current.Load()
 	if s == nil {
-		return Survey{}, errors.New("out of touch with etcd")
+		return Survey{}, e.State().Explain("out of touch with etcd")
 	}
 	stored, _, err := s.read(ctx, e.keys.election, clientv3.WithRange(through(e.keys.routing)))
 	if err != nil {
@@ -124,11 +126,3 @@ func (e *Etcd) setDeadline(deadline time.Time) {
 }
 
 func (e *Etcd) timeout() time.Duration { return callTimeout(e.config) }
-
-func (e *Etcd) dial(ctx context.Context) (*clientv3.Client, error) {
-	settings, err := clientSettings(ctx, e.config)
-	if err != nil {
-		return nil, err
-	}
-	return clientv3.New(settings)
-}

@@ -5,6 +5,7 @@ package fleet
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"time"
 
@@ -67,6 +68,16 @@ type State struct {
 	// LastContact is when etcd last answered, or when the node started. It is
 	// zero with a routing file.
 	LastContact time.Time
+	// OutOfTouch is why contact with etcd last failed, until the node has registered again.
+	OutOfTouch string
+}
+
+// Explain makes an error of a symptom, and adds OutOfTouch as its cause.
+func (s State) Explain(symptom string) error {
+	if s.OutOfTouch == "" {
+		return errors.New(symptom)
+	}
+	return errors.New(symptom + ": " + s.OutOfTouch)
 }
 
 // A Survey is the whole fleet at one moment.

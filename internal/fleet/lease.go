@@ -110,21 +110,33 @@ func (s *session) renewLease() error {
 	ctx, cancel := context.WithTimeout(s.ctx, s.timeout())
 	defer cancel()
 	sent := time.Now()
-	id := s.lease.current()
-	var seconds int64
-	err := withLeader(ctx, func(ctx context.Context) (err error) {
-		seconds, err = s.renewer.renew(ctx, id, s.raftTerm.Load())
-		return err
+	var renewed *clientv3.LeaseKeepAliveResponse
+	err := s.login.around(ctx, s.client.ActiveConnection(), func() error {
+		return withLeader(ctx, func(ctx context.Context) (err error) {
+			renewed, err = s.client.KeepAliveOnce(ctx, s.lease.current())
+			return err
+		})
 	})
 	if errors.Is(err, rpctypes.ErrLeaseNotFound) {
 		s.lease.release()
 		s.lease.detach()
 	}
 	if err != nil {
-		return fmt.Errorf("renewing the lease: %w", err)
+		return fmt.Errorf("renewing the lease: %w", rpctypes.Error(err))
 	}
-	s.lease.extend(id, sent, seconds)
+	s.lease.extend(renewed.ID, sent, renewed.TTL)
 	return nil
+}
+
+// ownRenewal stands in for the library's keep-alive, which an election starts
+// unasked. keepLeaseAlive does that work, and the library's timers would go on
+// waking an idle proxy three times a second.
+type ownRenewal struct{ clientv3.Lease }
+
+func (ownRenewal) KeepAlive(context.Context, clientv3.LeaseID) (<-chan *clientv3.LeaseKeepAliveResponse, error) {
+	none := make(chan *clientv3.LeaseKeepAliveResponse)
+	close(none)
+	return none, nil
 }
 
 func (s *session) keepLeaseAlive() error {

@@ -32,6 +32,7 @@ func (s *session) follow() error {
 		return err
 	}
 	s.current.Store(s)
+	s.update(func(state *State) { state.OutOfTouch = "" })
 	s.log.Info("registered with the fleet", zap.String("id", s.member.ID), zap.String("prefix", s.config.Prefix))
 
 	verify := time.NewTicker(verifyInterval)

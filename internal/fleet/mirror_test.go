@@ -15,7 +15,7 @@ import (
 func TestMirrorRecoversFromBrokenWatch(t *testing.T) {
 	const key = testbed.Prefix + "/routing"
 	etcd := testbed.Etcd(t)
-	node := &Etcd{follower: &follower{}, config: config.Etcd{LeaseTTL: time.Minute}}
+	node := &Etcd{follower: &follower{}, dialer: dialer{config: config.Etcd{LeaseTTL: time.Minute}}}
 	m, err := (&session{Etcd: node, ctx: t.Context(), client: etcd.Client}).newMirror(key, key)
 	if err != nil {
 		t.Fatal(err)

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/cacheproxy/cacheproxy/internal/config"
@@ -40,12 +41,12 @@ type Operator struct {
 
 // NewOperator connects to a fleet's etcd.
 func NewOperator(ctx context.Context, cfg config.Etcd) (*Operator, error) {
-	settings, err := clientSettings(ctx, cfg)
+	dialer, err := newDialer(cfg)
 	if err != nil {
 		return nil, err
 	}
 	o := &Operator{config: cfg, keys: newKeys(cfg.Prefix)}
-	if o.client, err = clientv3.New(settings); err != nil {
+	if o.client, err = dialer.dial(ctx); err != nil {
 		return nil, o.explain(err)
 	}
 	return o, nil
@@ -80,6 +81,8 @@ func (o *Operator) Replace(ctx context.Context, revision int64, text string) (pl
 	response, err := o.client.Txn(ctx).If(clientv3.Compare(clientv3.ModRevision(key), "=", revision)).
 		Then(clientv3.OpPut(key, text)).Commit()
 	switch {
+	case errors.Is(err, rpctypes.ErrPermissionDenied):
+		return plan.Document{}, o.explain(err)
 	case err != nil:
 		return plan.Document{}, fmt.Errorf("%w; the write may have happened, so check status", o.explain(err))
 	case !response.Succeeded:
@@ -148,7 +151,7 @@ func (o *Operator) explain(err error) error {
 		return nil
 	}
 	if errors.Is(err, context.DeadlineExceeded) {
-		err = errors.New("no answer")
+		err = errors.New(strings.Replace(err.Error(), context.DeadlineExceeded.Error(), "no answer", 1))
 	}
 	return fmt.Errorf("%w at %s: %w", ErrEtcd, strings.Join(o.config.Endpoints, ","), err)
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
@@ -33,10 +32,7 @@ type session struct {
 	tasks   sync.WaitGroup
 	client  *clientv3.Client
 	leaseID clientv3.LeaseID
-	renewer renewer
 	outage  leader.Outage
-	// raftTerm is etcd's, at the last read.
-	raftTerm atomic.Uint64
 	// othersBackAt is zero unless etcd was out of reach just before this session.
 	othersBackAt time.Time
 
@@ -60,7 +56,6 @@ func (e *Etcd) runSession(ctx context.Context) (err error) {
 	}
 	defer s.client.Close()
 	s.client.Lease = ownRenewal{s.client.Lease}
-	s.renewer = renewer{session: s.ctx, leases: clientv3.RetryLeaseClient(s.client)}
 	asked := time.Now()
 	if err := s.acquireLease(); err != nil {
 		return err
@@ -109,7 +104,6 @@ func (s *session) read(ctx context.Context, key string, options ...clientv3.OpOp
 	if err != nil {
 		return nil, 0, fmt.Errorf("reading %s from etcd: %w", key, err)
 	}
-	s.raftTerm.Store(response.Header.RaftTerm)
 	s.update(func(state *State) { state.LastContact = time.Now() })
 	stored := make(map[string]*mvccpb.KeyValue, len(response.Kvs))
 	for _, kv := range response.Kvs {
