@@ -52,6 +52,7 @@ type Backend struct {
 	refused    []refusal    // calls to fail as soon as Send has returned
 	handover   buffer.Queue // lends a receiver the earlier pieces of its reply
 	down       *Error       // set while calls fail at once, after a failed attempt
+	hindrance  string       // why no call can ever succeed, if that is known
 	attempts   int          // failed since a connection last proved good
 	linksEnded uint64
 	closed     bool
@@ -82,6 +83,9 @@ func newBackend(options *Options, target Target, codec protocol.Codec, timeout t
 		codec:   codec,
 		log:     options.Log.With(zap.String("pool", target.Pool), zap.String("server", target.Server), zap.String("address", target.Address)),
 		unsent:  options.Loop.Arena.NewQueue(),
+	}
+	if target.unresolved() {
+		b.hindrance = noPrimary
 	}
 	b.breaker, b.tripped = neverOpen{}, b.failure(Unavailable, "is down")
 	if options.Breakers != nil {

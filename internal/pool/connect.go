@@ -14,10 +14,14 @@ import (
 
 const dialTimeout = 2 * time.Second
 
+const noPrimary = "has no known primary: no sentinel that answers knows the name, or the server that they name is not a working primary"
+
+var errNoPrimary = errors.New("the master " + noPrimary)
+
 // Target identifies a server. A change to any field needs a new connection.
 type Target struct {
 	Pool, Server     string
-	Network, Address string
+	Network, Address string // empty for a Sentinel master with no known primary
 	Protocol         protocol.Name
 	// Cluster has calls kept for redirects, and Replica has them read a replica.
 	Cluster, Replica bool
@@ -30,9 +34,13 @@ func TargetOf(pool *routing.Pool, index int) Target {
 	server := pool.Servers[index]
 	target := Target{Pool: pool.Name, Server: server.Name, Protocol: pool.Protocol, Access: pool.Access}
 	target.Cluster = pool.IsCluster()
-	target.Network, target.Address = routing.SplitAddress(server.Address)
+	if !pool.Unresolved(index) {
+		target.Network, target.Address = routing.SplitAddress(server.Address)
+	}
 	return target
 }
+
+func (t Target) unresolved() bool { return t.Address == "" }
 
 // ReplicaOf describes a replica of the server at an index of a pool.
 func ReplicaOf(pool *routing.Pool, index int, address string) Target {
@@ -85,6 +93,9 @@ func connect(ctx context.Context, resolver Resolver, target Target) (net.Conn, n
 }
 
 func reach(ctx context.Context, resolver Resolver, target Target) (net.Conn, netip.Addr, error) {
+	if target.unresolved() {
+		return nil, netip.Addr{}, errNoPrimary
+	}
 	dialer := net.Dialer{Timeout: dialTimeout}
 	host, port, named := target.hostName()
 	if !named {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"net"
 	"net/netip"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -15,6 +16,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/netloop"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
 type noOwner struct{}
@@ -115,4 +117,33 @@ func TestAHostNameIsFollowed(t *testing.T) {
 	stopSecond()
 	name.moveTo("127.0.0.1")
 	askUntil("+127.0.0.1\r\n")
+}
+
+// countedLookups resolves nothing.
+type countedLookups struct{ atomic.Int32 }
+
+func (c *countedLookups) LookupNetIP(context.Context, string, string) ([]netip.Addr, error) {
+	c.Add(1)
+	return nil, errors.New("no such host")
+}
+
+func TestAMasterWithNoPrimaryIsNotLookedUp(t *testing.T) {
+	t.Parallel()
+	table, err := routing.Parse([]byte(`pools:
+  masters: {protocol: redis, sentinel: ["127.0.0.1:1"], servers: [{name: carts}, {name: "6379"}]}
+  plain: {protocol: redis, servers: [{name: "6379", address: "unknown:6379"}]}
+`))
+	if err != nil {
+		t.Fatal(err)
+	}
+	lookups, masters := &countedLookups{}, table.Pool("masters")
+	for index := range masters.Servers {
+		_, _, err := connect(t.Context(), lookups, TargetOf(masters, index))
+		if err == nil || !strings.Contains(err.Error(), "no known primary") || lookups.Load() > 0 {
+			t.Fatalf("got %v after %d lookups", err, lookups.Load())
+		}
+	}
+	if _, _, err := connect(t.Context(), lookups, TargetOf(table.Pool("plain"), 0)); lookups.Load() != 1 {
+		t.Errorf("a host that the document names was not looked up: %v", err)
+	}
 }

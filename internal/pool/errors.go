@@ -37,5 +37,8 @@ func (e *Error) Error() string { return e.Message }
 func (e *Error) MayHaveRun() bool { return e.Failure != Unavailable && e.Failure != Overloaded }
 
 func (b *Backend) failure(kind Failure, what string) *Error {
+	if b.hindrance != "" {
+		what = b.hindrance
+	}
 	return &Error{Failure: kind, Message: fmt.Sprintf("server %q %s", b.target.Server, what)}
 }

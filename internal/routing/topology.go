@@ -5,6 +5,7 @@ import (
 	"maps"
 	"slices"
 	"strconv"
+	"strings"
 
 	"github.com/cespare/xxhash/v2"
 
@@ -51,14 +52,21 @@ func (p *Pool) IsCluster() bool { return len(p.Cluster) > 0 }
 // Managed reports whether Redis decides where the pool's keys live.
 func (p *Pool) Managed() bool { return p.IsCluster() || len(p.Sentinel) > 0 }
 
+// Unresolved reports whether a server is a Sentinel master with no known primary.
+// Its address then only tells it from other servers, and must not be dialled.
+func (p *Pool) Unresolved(index int) bool {
+	server := &p.Servers[index]
+	name, marked := strings.CutPrefix(server.Address, unknownPrimary)
+	return len(p.Sentinel) > 0 && marked && name == server.Name
+}
+
 // sameServer compares addresses. That of an unresolved master is only its name,
 // which means the same in two pools if they share a sentinel.
 func (p Place) sameServer(other Place) bool {
 	if p.Address() != other.Address() {
 		return false
 	}
-	unresolved := len(p.Pool.Sentinel) > 0 && p.Address() == unknownPrimary+p.Pool.Servers[p.Server].Name
-	return !unresolved || slices.ContainsFunc(p.Pool.Sentinel, func(sentinel string) bool { return slices.Contains(other.Pool.Sentinel, sentinel) })
+	return !p.Pool.Unresolved(p.Server) || slices.ContainsFunc(p.Pool.Sentinel, func(sentinel string) bool { return slices.Contains(other.Pool.Sentinel, sentinel) })
 }
 
 // Resolve returns the table with a topology filled in. Until then a Cluster is
