@@ -6,7 +6,9 @@ import (
 	"os"
 	"path/filepath"
 	"strconv"
+	"strings"
 	"testing"
+	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/localserver"
 	"github.com/cacheproxy/cacheproxy/internal/testbed"
@@ -178,4 +180,42 @@ func TestSentinelPoolRemembersThroughAnEdit(t *testing.T) {
 	b.stale.Kill()
 	b.proxy.SetRouting(testbed.Routing(b.pool))
 	b.client.Want("current", "GET", "side")
+}
+
+// startLoneMaster returns a server and a sentinel that knows it as "one".
+func startLoneMaster(t *testing.T) (server, sentinel *testbed.Server) {
+	server = testbed.Redis(t)
+	host, port, _ := net.SplitHostPort(server.Addr)
+	return server, startSentinel(t, fmt.Sprintf("sentinel monitor one %s %s 1\n", host, port))
+}
+
+func TestSentinelPoolWithAnUnknownName(t *testing.T) {
+	t.Parallel()
+	server, sentinel := startLoneMaster(t)
+	pool := testbed.RedisPool("main").With(fmt.Sprintf("sentinel: [%q, %q]", testbed.FreeAddr(t), sentinel.Addr), "servers: [{name: one}, {name: two}]")
+	proxy := testbed.StartProxy(t, testbed.ProxyConfig{Routing: testbed.Routing(pool)})
+	client, key := testbed.DialRedis(t, proxy.Addr("main")), "k"
+	for !client.Do("GET", key).IsError() {
+		key += "k"
+	}
+	for _, command := range []string{"GET %s", "BLPOP %s 1", "SUBSCRIBE %s", "WATCH %s"} {
+		wantLast(t, client, `(error) …"two" has no known primary…`, fmt.Sprintf(command, key))
+	}
+	proxy.AwaitLogged("No such master with that name")
+
+	direct, last, since := testbed.DialRedis(t, server.Addr), 0, time.Now()
+	testbed.Eventually(t, "the healthy master to be asked less often", func() bool {
+		client.Do("GET", key)
+		// The sentinel asks too, but only every 10 s. This INFO counts itself.
+		count, _ := strconv.Atoi(strings.TrimPrefix(strings.Split(direct.Info("cmdstat_info"), ",")[0], "calls="))
+		if count != last+1 {
+			since = time.Now()
+		}
+		last = count
+		return time.Since(since) > 600*time.Millisecond
+	})
+
+	host, port, _ := net.SplitHostPort(testbed.Redis(t).Addr)
+	testbed.DialRedis(t, sentinel.Addr).Want("OK", "SENTINEL", "MONITOR", "two", host, port, "1")
+	testbed.Eventually(t, "the name to work", func() bool { return !client.Do("GET", key).IsError() })
 }

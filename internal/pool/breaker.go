@@ -20,7 +20,8 @@ func (neverOpen) Open() bool { return false }
 // failed reports one failure of the server.
 func (b *Backend) failed() {
 	b.breaker.Failed()
-	if b.options.Follower != nil {
+	// With no address nothing was tried, so the failure is no news of the topology.
+	if b.options.Follower != nil && !b.target.unresolved() {
 		b.options.Follower.Suspect(b.target.Pool)
 	}
 }

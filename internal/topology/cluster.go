@@ -49,7 +49,7 @@ func (c *clusterSource) discover(ctx context.Context) (shards []routing.Shard, t
 			return shards, troubled, nil
 		}
 	}
-	return nil, true, err
+	return nil, false, err
 }
 
 func (c *clusterSource) memory() memory { return memory{nodes: c.known} }

@@ -75,6 +75,12 @@ func (n *nodes) ask(ctx context.Context, address string, words ...string) (reply
 	return reply, err
 }
 
+// refused reports whether err is a server's own reply.
+func refused(err error) bool {
+	_, is := errors.AsType[redis.Error](err)
+	return is
+}
+
 func (n *nodes) keep(address string, conn redis.Conn) {
 	n.mu.Lock()
 	defer n.mu.Unlock()

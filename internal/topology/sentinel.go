@@ -93,7 +93,7 @@ func (s *sentinelSource) update(ctx context.Context, name string, m *master) (tr
 			m.named = view.promoted
 		}
 	}
-	return view.troubled || !confirmed, err
+	return err == nil && (view.troubled || !confirmed), err
 }
 
 // outdates reports whether a view is older than one heard before, as that of a
@@ -120,7 +120,8 @@ func (s *sentinelSource) consult(ctx context.Context, name string) (newest opini
 	opinions, errs := make([]opinion, len(s.pool.Sentinel)), make([]error, len(s.pool.Sentinel))
 	each(len(opinions), func(i int) { opinions[i], errs[i] = s.ask(ctx, s.pool.Sentinel[i], name) })
 	if !slices.Contains(errs, nil) {
-		return opinion{}, false, errs[0]
+		// One that answers, as with "No such master", says more than one that is down.
+		return opinion{}, false, errs[max(0, slices.IndexFunc(errs, refused))]
 	}
 	opinions = slices.DeleteFunc(opinions, func(o opinion) bool { return o.primary == "" })
 	newest = slices.MaxFunc(opinions, func(a, b opinion) int { return cmp.Compare(a.epoch, b.epoch) })

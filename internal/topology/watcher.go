@@ -29,7 +29,8 @@ const (
 	firstAnswerWait = 2 * time.Second
 )
 
-// A source finds one pool's shards, perhaps in spite of an error. troubled asks for another look soon.
+// A source finds one pool's shards, perhaps in spite of an error. troubled
+// asks for another look soon, which an error does only when it is new.
 type source interface {
 	discover(ctx context.Context) (shards []routing.Shard, troubled bool, err error)
 	// memory shares nothing that a later discover changes.
@@ -174,7 +175,8 @@ func (w *Watcher) run(ctx context.Context, watch *watch, from source, replicas *
 	log := w.log.With(zap.String("pool", watch.pool.Name))
 	answered := sync.OnceFunc(func() { close(watch.answered) })
 	var alertUntil time.Time
-	for failing := false; ctx.Err() == nil; {
+	var lastErr error
+	for ctx.Err() == nil {
 		shards, troubled, err := from.discover(ctx)
 		if ctx.Err() != nil {
 			return // cut short, it took every server for silent
@@ -187,12 +189,15 @@ func (w *Watcher) run(ctx context.Context, watch *watch, from source, replicas *
 				log.Info("topology changed", zap.Strings("primaries", primaries(shards)))
 			}
 		}
-		if err != nil && !failing && ctx.Err() == nil {
+		// Texts will not do for comparing, as they hold the ports of connections.
+		newErr := err != nil && (lastErr == nil || refused(err) && !refused(lastErr))
+		lastErr = err
+		if newErr && ctx.Err() == nil {
 			log.Warn("cannot learn the topology; what was last known stays", zap.Error(err))
 		}
 		answered()
 		replicas.nodes.closeUnused()
-		if failing = err != nil; troubled || failing {
+		if troubled || newErr {
 			alertUntil = time.Now().Add(alertTime)
 		}
 		sleep(ctx, alertInterval)
