@@ -219,3 +219,22 @@ func TestSentinelPoolWithAnUnknownName(t *testing.T) {
 	testbed.DialRedis(t, sentinel.Addr).Want("OK", "SENTINEL", "MONITOR", "two", host, port, "1")
 	testbed.Eventually(t, "the name to work", func() bool { return !client.Do("GET", key).IsError() })
 }
+
+func TestSentinelThatRefusesItsEventsIsLoggedOnce(t *testing.T) {
+	t.Parallel()
+	_, sentinel := startLoneMaster(t)
+	direct := testbed.DialRedis(t, sentinel.Addr)
+	direct.Want("OK", "ACL", "SETUSER", "proxy", "on", ">"+accessPassword, "resetchannels", "+sentinel", "+psubscribe")
+	pool := testbed.RedisPool("main").With(fmt.Sprintf("sentinel: [%q]", sentinel.Addr), "servers: [{name: one}]",
+		"sentinel_access: {auth: {username: proxy, password_env: PW}}")
+	proxy := testbed.StartProxy(t, testbed.ProxyConfig{Routing: testbed.Routing(pool), Env: []string{"PW=" + accessPassword}})
+	testbed.Eventually(t, "a second refusal", func() bool {
+		refusals := direct.Do("ACL", "LOG").Items
+		return len(refusals) > 0 && refusals[0].Items[1].Text != "1" // its count
+	})
+	direct.Want("OK", "ACL", "SETUSER", "proxy", "&*")
+	testbed.Eventually(t, "the subscription", func() bool { return strings.Contains(direct.Do("CLIENT", "LIST").Text, "psub=1") })
+	if count := strings.Count(proxy.Log(), "NOPERM"); count != 1 {
+		t.Errorf("the refusal was logged %d times", count)
+	}
+}

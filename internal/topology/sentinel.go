@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/gomodule/redigo/redis"
+	"go.uber.org/zap"
 
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
@@ -183,7 +184,8 @@ func (s *sentinelSource) confirm(ctx context.Context, view opinion, current stri
 }
 
 // listen calls alert at each of a sentinel's events, until ctx ends.
-func (n *nodes) listen(ctx context.Context, address string, alert func()) {
+func (n *nodes) listen(ctx context.Context, address string, alert func(), log *zap.Logger) {
+	warned := false
 	for ; ctx.Err() == nil; sleep(ctx, calmInterval) {
 		conn, err := n.dial(ctx, address)
 		if err != nil {
@@ -195,9 +197,16 @@ func (n *nodes) listen(ctx context.Context, address string, alert func()) {
 			switch event := events.ReceiveWithTimeout(listenTimeout).(type) {
 			case error:
 				err = event
+			case redis.Subscription:
+				warned = false
 			case redis.Message:
 				alert()
 			}
+		}
+		if refused(err) && !warned {
+			warned = true
+			log.Warn("a sentinel refuses its events, so a failover may be noticed a second later; its user needs +psubscribe and &*",
+				zap.String("pool", n.target.Pool), zap.String("sentinel", address), zap.Error(err))
 		}
 		release()
 		_ = conn.Close()

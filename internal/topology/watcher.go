@@ -161,7 +161,7 @@ func (w *Watcher) start(pool *routing.Pool, known *memory) *watch {
 		from = &sentinelSource{pool: pool, sentinels: sentinels, servers: servers, masters: masters}
 		context.AfterFunc(ctx, sentinels.close)
 		for _, address := range pool.Sentinel {
-			w.running.Go(func() { sentinels.listen(ctx, address, watch.alert) })
+			w.running.Go(func() { sentinels.listen(ctx, address, watch.alert, w.log) })
 		}
 	}
 	w.running.Go(func() {
