@@ -2,6 +2,8 @@ package e2e
 
 import (
 	"fmt"
+	"os"
+	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
@@ -140,6 +142,29 @@ func TestPubSubResumesAfterARestart(t *testing.T) {
 	b.restart(0, "b")
 	awaitSubscribers(t, b.servers, len(clients), len(channels))
 	wantEachMessageOnce(publisher, clients, channels, "again")
+}
+
+func TestSubscriptionsAndWatchesOutliveAFailedSave(t *testing.T) {
+	t.Parallel()
+	dir := t.TempDir()
+	server := testbed.Redis(t, "--dir", dir)
+	pool := testbed.RedisPool("main", server.Addr)
+	proxy := testbed.StartProxy(t, testbed.ProxyConfig{Routing: testbed.Routing(pool)})
+	channels, publisher := []string{"a"}, testbed.DialRedis(t, proxy.Addr("main"))
+	clients := listenInBothVersions(t, proxy.Addr("main"), channels)
+
+	if err := os.Mkdir(filepath.Join(dir, "dump.rdb"), 0o700); err != nil {
+		t.Fatal(err)
+	}
+	direct := testbed.DialRedis(t, server.Addr)
+	wantLast(t, direct, "Background saving started", "BGSAVE")
+	direct.Want("OK", "CONFIG", "SET", "save", "3600 1")
+	testbed.Eventually(t, "PING to be refused", func() bool { return direct.Do("PING").IsError() })
+
+	proxy.SetRouting(testbed.Routing(pool.With("timeout: 20s")))
+	clients = append(clients, listenInBothVersions(t, proxy.Addr("main"), channels)...)
+	wantEachMessageOnce(publisher, clients, channels, "heard")
+	wantLast(t, publisher, "[(nil)]", "WATCH k", "MULTI", "GET k", "EXEC")
 }
 
 func TestSlowSubscriberIsClosedAlone(t *testing.T) {

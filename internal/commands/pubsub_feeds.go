@@ -107,8 +107,12 @@ func (f *topicFeed) change(t topic, wanted bool, round changes) {
 	round[verb] = append(round[verb], swapDatabase(t.name, f.at))
 }
 
-// send follows a round with a PING. The round draws only pushes, unless it is
-// refused, so the next reply tells how it went.
+// wireRoundEnd changes nothing on a feed, and no server that has one refuses it.
+// PING is refused in states that allow SUBSCRIBE, such as after a failed save.
+var wireRoundEnd = bulkArray("HELLO", "3")
+
+// send follows a round with wireRoundEnd. The round draws only pushes, unless it
+// is refused, so the next reply tells how it went.
 func (s *subscriptions) send(f *topicFeed, round changes, done func(*pool.Error)) {
 	for verb, names := range round {
 		perRequest := len(names)
@@ -120,7 +124,7 @@ func (s *subscriptions) send(f *topicFeed, round changes, done func(*pool.Error)
 		}
 	}
 	f.pending++
-	runErrand(f.Backend, s.client.Codec().Heartbeat(), func(result stage.Result) {
+	runErrand(f.Backend, wireRoundEnd, func(result stage.Result) {
 		err := failureOf(result, "the subscription")
 		switch f.pending--; {
 		case err != nil:

@@ -55,7 +55,8 @@ func (t *transaction) startWatching(c *Client, req *protocol.Request) {
 		return
 	}
 	// Only a request with a prelude keeps the command that it is given. In a
-	// Cluster, any other prelude would use up the ASKING of a redirect.
+	// Cluster, any other prelude would use up the ASKING of a redirect. The reply
+	// is dropped, so a server may refuse it.
 	prelude := c.Codec().Heartbeat()
 	if c.Locate(keys[0]).Pool.IsCluster() {
 		prelude = wireAsking
