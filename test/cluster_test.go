@@ -249,6 +249,23 @@ func TestClusterReplicaAnswersReads(t *testing.T) {
 	awaitReadsFrom(t, client, key, c.nodes[3].Addr)
 }
 
+func TestClusterReplicaIsLeftOutWhileASlotMigrates(t *testing.T) {
+	t.Parallel()
+	c := startCluster(t, 4)
+	c.replicate(3, 0)
+	client := testbed.DialRedis(t, c.proxy("replica_reads: {mode: prefer_replica, max_lag: 1s}").Addr("main"))
+	moved, kept := keyOn(0, "moved"), keyOn(0, "kept")
+	client.Want("OK", "MSET", moved, "v", kept, "v")
+	awaitReadsFrom(t, client, moved, c.nodes[3].Addr)
+
+	m := c.beginMigration(moved, 0, 2)
+	m.move(moved)
+	awaitReadsFrom(t, client, moved, c.nodes[2].Addr)
+	client.Want("v", "GET", moved)
+	m.finish()
+	awaitReadsFrom(t, client, kept, c.nodes[3].Addr)
+}
+
 func TestClusterOutlivesItsSeedsThroughAnEdit(t *testing.T) {
 	t.Parallel()
 	c, key := startCluster(t, 4), keyOn(0, "k")

@@ -48,7 +48,8 @@ type Replica struct {
 type ReplicaState string
 
 const (
-	// ReplicaUnfit is unchecked, unreachable, loading, unlinked or lagging.
+	// ReplicaUnfit is unchecked, unreachable, loading, unlinked or lagging, or its
+	// primary is giving a slot away.
 	ReplicaUnfit ReplicaState = "unfit"
 	// ReplicaInStep is within max_lag of its primary.
 	ReplicaInStep ReplicaState = "in_step"

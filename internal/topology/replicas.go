@@ -4,10 +4,17 @@ import (
 	"context"
 	"slices"
 	"strconv"
+	"strings"
 	"time"
+
+	"github.com/gomodule/redigo/redis"
 
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
+
+// migrationHold is how long a shard counts as migrating after it last had an open
+// slot. It spans the gaps between slots, and the replicas' wait for the news.
+const migrationHold = 2 * calmInterval
 
 // replicaChecker decides which replicas are fit to read. Redis reports no lag in
 // time, so it is worked out from offsets: a replica is in step if it has all that
@@ -15,6 +22,7 @@ import (
 type replicaChecker struct {
 	nodes   *nodes
 	policy  *routing.ReplicaReads // nil if the pool reads no replica
+	cluster bool
 	history map[string]*shardHistory
 }
 
@@ -22,6 +30,8 @@ type shardHistory struct {
 	stream  string // the primary's replication ID
 	offsets []offsetAt
 	fit     map[string]bool // replicas that were in step when the primary last answered
+
+	slotsAskedAt, slotOpenAt time.Time
 }
 
 type offsetAt struct {
@@ -54,6 +64,9 @@ func (c *replicaChecker) checkShard(ctx context.Context, shard routing.Shard, h 
 	primaryUp := err == nil && primary["role"] == "master"
 	if primaryUp {
 		h.note(primary, asked, c.policy.MaxLag)
+		if c.cluster {
+			c.noteOpenSlots(ctx, shard.Address, h, asked)
+		}
 	}
 	replicas := make([]map[string]string, len(shard.Replicas))
 	each(len(replicas), func(i int) { replicas[i], _ = c.nodes.info(ctx, shard.Replicas[i].Address) })
@@ -64,6 +77,7 @@ func (c *replicaChecker) checkShard(ctx context.Context, shard routing.Shard, h 
 		offset, err := strconv.ParseInt(replica["slave_repl_offset"], 10, 64)
 		following := err == nil && replica["master_replid"] == h.stream && replica["master_sync_in_progress"] == "0"
 		switch {
+		case h.migrating(): // a replica answers nil, not ASK, for a key that has left
 		case following && primaryUp && replica["master_link_status"] == "up" && offset >= h.offsets[0].offset:
 			state = routing.ReplicaInStep
 		case following && !primaryUp && h.fit[address]:
@@ -72,6 +86,27 @@ func (c *replicaChecker) checkShard(ctx context.Context, shard routing.Shard, h 
 		shard.Replicas[i].State, fit[address] = state, state != routing.ReplicaUnfit
 	}
 	h.fit = fit
+}
+
+// noteOpenSlots asks the primary itself, as no other node knows what it is giving
+// away. The reply lists the whole cluster, so it asks at most twice a second.
+func (c *replicaChecker) noteOpenSlots(ctx context.Context, primary string, h *shardHistory, now time.Time) {
+	if now.Sub(h.slotsAskedAt) < calmInterval/2 {
+		return
+	}
+	text, err := redis.String(c.nodes.ask(ctx, primary, "CLUSTER", "NODES"))
+	if err != nil {
+		return
+	}
+	h.slotsAskedAt = now
+	if strings.Contains(text, "->-") { // as in [slot->-node]
+		h.slotOpenAt = now
+	}
+}
+
+// migrating goes by the primary's last answer, so it lasts while that is down.
+func (h *shardHistory) migrating() bool {
+	return !h.slotOpenAt.IsZero() && h.slotsAskedAt.Sub(h.slotOpenAt) < migrationHold
 }
 
 // note records the primary's offset, and forgets those older than maxLag.

@@ -166,7 +166,7 @@ func (w *Watcher) start(pool *routing.Pool, known *memory) *watch {
 	}
 	w.running.Go(func() {
 		defer servers.close()
-		w.run(ctx, watch, from, &replicaChecker{nodes: servers, policy: pool.ReplicaReads})
+		w.run(ctx, watch, from, &replicaChecker{nodes: servers, policy: pool.ReplicaReads, cluster: pool.IsCluster()})
 	})
 	return watch
 }
