@@ -237,3 +237,16 @@ func TestBlockingWhereTheServerRefusesToUnblock(t *testing.T) {
 		wantNext(t, reader, "[[s [[1-1 [f v]]]]]")
 	}
 }
+
+func TestAServerAtItsMaxclientsIsNamed(t *testing.T) {
+	t.Parallel()
+	server := testbed.Redis(t)
+	proxy := testbed.StartProxy(t, testbed.ProxyConfig{Routing: testbed.Routing(testbed.RedisPool("main", server.Addr))})
+	client := testbed.DialRedis(t, proxy.Addr("main"))
+	client.Want("(nil)", "GET", "k")
+	testbed.DialRedis(t, server.Addr).Want("OK", "CONFIG", "SET", "maxclients", "1")
+	for _, command := range []string{"BLPOP k 1", "SUBSCRIBE k", "WATCH k"} {
+		// The server's reset can overtake its reason.
+		testbed.Eventually(t, command+" to name the limit", func() bool { return fitsPattern(lastReply(client, command), "(error) …maxclients…") })
+	}
+}

@@ -90,6 +90,9 @@ func (b *Backend) backOff(cause error) {
 	}
 	b.failed()
 	if b.release != nil {
+		if refusal, ok := errors.AsType[*Refusal](cause); ok {
+			b.noteFull(refusal.Reply)
+		}
 		b.afterLink()
 		return
 	}

@@ -1,6 +1,12 @@
 package pool
 
-import "fmt"
+import (
+	"fmt"
+	"strings"
+)
+
+// fullReply starts what Redis says to a connection too many, before it hangs up.
+const fullReply = "ERR max number of clients"
 
 // Failure classifies why a call got no reply.
 type Failure uint8
@@ -35,6 +41,14 @@ func (e *Error) Error() string { return e.Message }
 
 // MayHaveRun reports whether the request may have taken effect, or yet may.
 func (e *Error) MayHaveRun() bool { return e.Failure != Unavailable && e.Failure != Overloaded }
+
+// noteFull looks at the first thing that a server says. A shared backend will
+// connect again, so only a private one keeps the reason.
+func (b *Backend) noteFull(reply string) {
+	if b.release != nil && strings.HasPrefix(reply, fullReply) {
+		b.hindrance = "is at its maxclients, and this command needs a connection of its own"
+	}
+}
 
 func (b *Backend) failure(kind Failure, what string) *Error {
 	if b.hindrance != "" {

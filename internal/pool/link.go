@@ -43,6 +43,9 @@ type link struct {
 func (l *link) Receive(in []byte) (consumed int) {
 	l.activeAt = l.backend.loop.Now()
 	l.moved += len(in)
+	if !l.answered && len(in) > len(fullReply) && in[0] == '-' {
+		l.backend.noteFull(string(in[1:][:len(fullReply)]))
+	}
 	for consumed < len(in) && !l.disconnected {
 		queue := l.nextInLine(in[consumed])
 		call := queue.head
