@@ -52,7 +52,9 @@ func (c *redisCluster) proxy(settings ...string) *testbed.Proxy {
 func (c *redisCluster) node(i int) *testbed.RedisConn { return testbed.DialRedis(c, c.nodes[i].Addr) }
 func (c *redisCluster) id(i int) string               { return c.node(i).Do("CLUSTER", "MYID").Text }
 
-func (c *redisCluster) replicate(replica, primary int) {
+// replicate makes the fourth node a replica of the first.
+func (c *redisCluster) replicate() {
+	const replica, primary = 3, 0
 	testbed.Eventually(c, "the replica to know its primary", func() bool {
 		return !c.node(replica).Do("CLUSTER", "REPLICATE", c.id(primary)).IsError()
 	})
@@ -203,7 +205,7 @@ func awaitPromotion(t *testing.T, proxy *testbed.Proxy, replica, key, other stri
 func TestClusterFollowsAFailover(t *testing.T) {
 	t.Parallel()
 	c := startCluster(t, 4, "--cluster-node-timeout", "2000", "--cluster-replica-validity-factor", "0")
-	c.replicate(3, 0)
+	c.replicate()
 	proxy := c.proxy()
 	key, other := keyOn(0, "k"), keyOn(1, "k")
 	testbed.DialRedis(t, proxy.Addr("main")).Want("OK", "MSET", key, "kept", other, "untouched")
@@ -242,7 +244,7 @@ func TestClusterSpreadsAViralKeyWhileItsSlotMoves(t *testing.T) {
 func TestClusterReplicaAnswersReads(t *testing.T) {
 	t.Parallel()
 	c := startCluster(t, 4)
-	c.replicate(3, 0)
+	c.replicate()
 	client := testbed.DialRedis(t, c.proxy("replica_reads: {mode: prefer_replica}").Addr("main"))
 	key := keyOn(0, "k")
 	client.Want("OK", "SET", key, "v")
@@ -252,7 +254,7 @@ func TestClusterReplicaAnswersReads(t *testing.T) {
 func TestClusterReplicaIsLeftOutWhileASlotMigrates(t *testing.T) {
 	t.Parallel()
 	c := startCluster(t, 4)
-	c.replicate(3, 0)
+	c.replicate()
 	client := testbed.DialRedis(t, c.proxy("replica_reads: {mode: prefer_replica, max_lag: 1s}").Addr("main"))
 	moved, kept := keyOn(0, "moved"), keyOn(0, "kept")
 	client.Want("OK", "MSET", moved, "v", kept, "v")
@@ -278,7 +280,7 @@ func TestClusterOutlivesItsSeedsThroughAnEdit(t *testing.T) {
 	seed.Cut()
 	proxy.SetRouting(testbed.Routing(pool.With("replica_reads: {mode: prefer_replica}")))
 	client.Want("v", "GET", key)
-	c.replicate(3, 0)
+	c.replicate()
 	awaitReadsFrom(t, client, key, c.nodes[3].Addr)
 }
 
