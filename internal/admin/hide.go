@@ -26,6 +26,9 @@ func (s *Status) hideQuotes() {
 	if s.Reshard != nil {
 		texts = append(texts, &s.Reshard.Progress.Trouble, &s.Reshard.Progress.Refusal)
 	}
+	for i := range s.Outages {
+		texts = append(texts, &s.Outages[i].Trouble)
+	}
 	for i := range s.Members {
 		m := &s.Members[i]
 		texts = append(texts, &m.Fault, &m.Reshard.Trouble, &m.Reshard.Refusal)

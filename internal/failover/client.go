@@ -66,6 +66,16 @@ func isFull(err error) bool {
 	return ok && strings.HasPrefix(refusal.Reply, "ERR max number of clients")
 }
 
+// gist drops the keys that Redis quotes, and the port numbers that would make a
+// new plan of each attempt.
+func gist(err error) error {
+	if op, ok := errors.AsType[*net.OpError](err); ok {
+		return op.Err
+	}
+	text, _, _ := strings.Cut(err.Error(), ", with args")
+	return errors.New(text)
+}
+
 func (c *client) close() {
 	if c.conn != nil {
 		reset(c.conn)

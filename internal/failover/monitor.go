@@ -11,8 +11,13 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/pool"
 )
 
-// minChoreTimeout allows for a chore being many requests' worth of work.
-const minChoreTimeout = 2 * time.Second
+const (
+	// minChoreTimeout allows for a chore being many requests' worth of work.
+	minChoreTimeout = 2 * time.Second
+	// The pause after a failed chore doubles each time.
+	minChorePause = 500 * time.Millisecond
+	maxChorePause = 4 * time.Second
+)
 
 // A monitor is one server's breaker, and the goroutine that probes and cleans it.
 type monitor struct {
@@ -59,8 +64,9 @@ func (m *monitor) run(ctx context.Context) {
 	defer server.close()
 	defer m.verdict.Store(uint32(Unsure))
 	var health Health
-	var due <-chan time.Time // nil while the server is left alone
-	var choreFailing bool
+	var due <-chan time.Time     // nil while the server is left alone
+	var chorePause time.Duration // zero unless the last chore failed
+	var choreFailed time.Time
 	for ctx.Err() == nil {
 		failures := m.failures
 		if due != nil && health.Verdict() != Healthy {
@@ -82,14 +88,22 @@ func (m *monitor) run(ctx context.Context) {
 				server.close()
 			}
 		}
-		if health.Verdict() == Healthy && m.watched.Load() {
-			m.tracker.Cleared(m.target)
-			err := m.clean(ctx, server)
-			if err != nil && !choreFailing && ctx.Err() == nil {
-				m.log.Error("cannot clean the server; retrying", zap.Error(err))
-			}
-			choreFailing = err != nil
+		if health.Verdict() == Down {
+			chorePause = 0
 		}
+		if health.Verdict() != Healthy || !m.watched.Load() || time.Since(choreFailed) < chorePause {
+			continue
+		}
+		m.tracker.Cleared(m.target)
+		err := m.clean(ctx, server)
+		if err == nil || ctx.Err() != nil {
+			chorePause = 0
+			continue
+		}
+		if chorePause == 0 {
+			m.log.Error("cannot clean the server, so it stays out of service; retrying", zap.Error(err))
+		}
+		chorePause, choreFailed = min(max(2*chorePause, minChorePause), maxChorePause), time.Now()
 	}
 }
 
@@ -123,18 +137,23 @@ func (m *monitor) probe(ctx context.Context, server *client, health *Health) {
 }
 
 func (m *monitor) clean(ctx context.Context, server *client) error {
+	defer m.changed()
 	for {
 		chore, found := m.tracker.NextChore(m.target)
 		if !found {
-			m.changed()
 			return nil
 		}
 		timeout := max(time.Duration(m.timeout.Load()), minChoreTimeout)
 		if err := server.do(ctx, timeout, func(d dialect) error { return d.perform(chore) }); err != nil {
+			if ctx.Err() == nil {
+				m.tracker.Failed(chore, gist(err))
+			}
 			return err
 		}
 		m.tracker.Done(chore)
-		m.cleaned.Add(uint64(len(chore.Keys)))
+		if chore.round != "" { // the round deletes a trial's keys again
+			m.cleaned.Add(uint64(len(chore.Keys)))
+		}
 		if chore.Flush {
 			m.log.Warn("flushed the server")
 		}

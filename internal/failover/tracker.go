@@ -1,6 +1,7 @@
 package failover
 
 import (
+	"fmt"
 	"maps"
 	"slices"
 	"sync"
@@ -17,6 +18,8 @@ const (
 	maxDoubts = 1 << 16
 	// choreKeys is the most keys in one Chore.
 	choreKeys = 512
+	// maxCause bounds the characters of an error that go into the plan.
+	maxCause = 200
 )
 
 // A Tracker makes one proxy's decisions about outages: which keys to remember,
@@ -45,6 +48,7 @@ type ledger struct {
 	drainedRound string   // from this round on, no diverted write is in flight
 	loadedRound  string   // backlog has all that this round must delete
 	cleanedRound string
+	trouble      string // why the last chore failed
 	bequest      []byte
 }
 
@@ -124,9 +128,12 @@ func (t *Tracker) Report(verdictOn func(pool.Target) Verdict) plan.FailoverRepor
 		doubtful := doubts != nil && doubts.keys.Load() > 0
 		if outage := t.view.Plan.Outage(target.Pool, target.Server); outage != nil {
 			l := t.ledger(outage.ID)
+			if verdict == Down { // a proxy that cannot try again must not keep the server out
+				l.trouble = ""
+			}
 			report.Outages = append(report.Outages, plan.OutageReport{
-				ID: outage.ID, Reachable: verdict == Healthy, Writing: l.writing.Load() || doubtful,
-				Overflowed: l.overflowed.Load(), Cleaned: l.cleanedRound, Bequest: l.bequest,
+				ID: outage.ID, Reachable: verdict == Healthy && l.trouble == "", Trouble: l.trouble,
+				Writing: l.writing.Load() || doubtful, Overflowed: l.overflowed.Load(), Cleaned: l.cleanedRound, Bequest: l.bequest,
 			})
 		}
 	}
@@ -153,13 +160,13 @@ func (t *Tracker) takeDoubts(target pool.Target) []string {
 	return keys
 }
 
-// A Chore is one request to a recovering server: flush it, or else delete Keys.
+// A Chore is one request to a server that is out: flush it, or else delete Keys.
 type Chore struct {
 	Flush bool
 	Keys  []string
 
 	ledger *ledger
-	round  string
+	round  string // empty for a trial
 }
 
 // NextChore returns the same work until that is Done. When it returns false,
@@ -171,10 +178,13 @@ func (t *Tracker) NextChore(target pool.Target) (Chore, bool) {
 		return Chore{}, false
 	}
 	outage := t.view.Plan.Outage(target.Pool, target.Server)
-	if outage == nil || outage.State != plan.OutageRecovering {
+	if outage == nil {
 		return Chore{}, false
 	}
 	l, executes := t.ledger(outage.ID), outage.Executor == t.self
+	if outage.State != plan.OutageRecovering {
+		return l.trial(outage)
+	}
 	chore := Chore{ledger: l, round: outage.Round}
 	switch {
 	case l.drainedRound != outage.Round || l.cleanedRound == outage.Round:
@@ -197,6 +207,20 @@ func (t *Tracker) NextChore(target pool.Target) (Chore, bool) {
 	l.written.release(l.counted)
 	l.backlog, l.counted, l.cleanedRound = nil, nil, outage.Round
 	l.writing.Store(false)
+	return Chore{}, false
+}
+
+// trial repeats a failed chore while stand-ins serve the keys, which another
+// round would refuse and then start absent. It counts towards no round.
+func (l *ledger) trial(outage *plan.Outage) (Chore, bool) {
+	switch {
+	case l.trouble == "":
+	case outage.Remedy == plan.OrderFlush:
+		return Chore{Flush: true, ledger: l}, true
+	case len(l.backlog) > 0:
+		return Chore{Keys: l.backlog[:min(len(l.backlog), choreKeys)], ledger: l}, true
+	}
+	l.trouble = "" // a release may have called off the flush
 	return Chore{}, false
 }
 
@@ -223,10 +247,25 @@ func (t *Tracker) Done(chore Chore) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	l := chore.ledger
+	if l.trouble = ""; chore.round == "" {
+		return
+	}
 	l.backlog = l.backlog[len(chore.Keys):]
 	if chore.Flush {
 		l.cleanedRound = chore.round
 	}
+}
+
+// Failed notes that the server has not confirmed a chore. Report then keeps the
+// server out of service until one is Done.
+func (t *Tracker) Failed(chore Chore, cause error) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	work := "delete the keys that were written meanwhile"
+	if chore.Flush {
+		work = "flush it"
+	}
+	chore.ledger.trouble = fmt.Sprintf("cannot %s: %.*s", work, maxCause, cause)
 }
 
 // Bequeath offers the remembered keys to the fleet, through Report, where they

@@ -191,8 +191,8 @@ func (s *Status) addServers(pool *routing.Pool, p *plan.Plan, seen map[string]si
 		switch outage := p.Outage(pool.Name, server.Name); {
 		case outage != nil:
 			server.State = string(outage.State)
-			s.problem("server %s of pool %s is %s since %s%s", server.Name, pool.Name, outage.State,
-				outage.Since.Format(time.RFC3339), prefixed(": ", outage.LostTrack))
+			s.problem("server %s of pool %s is %s since %s%s%s", server.Name, pool.Name, outage.State,
+				outage.Since.Format(time.RFC3339), prefixed(": ", outage.LostTrack), prefixed("; ", outage.Trouble))
 		case sighted.failing > 0:
 			server.State = "failing"
 			s.problem("server %s of pool %s fails for %d of %d proxies", server.Name, pool.Name, sighted.failing, len(s.Proxies))

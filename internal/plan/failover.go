@@ -32,6 +32,8 @@ type Outage struct {
 	LostTrack string `json:"lost_track,omitempty"`
 	// Remedy is what the operator or on_lost_track chose to do about that.
 	Remedy OrderKind `json:"remedy,omitempty"`
+	// Trouble says why a server that passes its probes cannot be cleaned.
+	Trouble string `json:"trouble,omitempty"`
 
 	// Round is unique to one spell in OutageRecovering.
 	Round string `json:"round,omitempty"`
@@ -92,8 +94,10 @@ type FailoverReport struct {
 // An OutageReport is one proxy's part in an outage.
 type OutageReport struct {
 	ID string `json:"id"`
-	// Reachable means that the server passes this proxy's probes.
+	// Reachable means that the server passes this proxy's probes, with no Trouble.
 	Reachable bool `json:"reachable,omitempty"`
+	// Trouble says why the proxy's last attempt to clean the server failed.
+	Trouble string `json:"trouble,omitempty"`
 	// Writing asks for a place among the Writers.
 	Writing bool `json:"writing,omitempty"`
 	// Overflowed means that the proxy wrote more keys than it could remember.

@@ -1,6 +1,7 @@
 package simulation
 
 import (
+	"errors"
 	"reflect"
 	"slices"
 
@@ -152,7 +153,10 @@ func performChore(w *world) bool {
 		return false
 	}
 	c := p.chores[0]
-	if p.chores = p.chores[1:]; !p.reaches(c.server) {
+	if p.chores = p.chores[1:]; !p.reaches(c.server) || w.oneIn(4) {
+		w.seen["failed chore"]++
+		w.logf("%s fails to clean %s", p.id, c.server.name)
+		p.tracker.Failed(c.Chore, errors.New("refused"))
 		return true
 	}
 	w.logf("%s cleans %s of %q (flush: %v)", p.id, c.server.name, c.Keys, c.Flush)

@@ -23,7 +23,7 @@ func TestReshardsOfHotKeys(t *testing.T) {
 func TestEverythingAtOnce(t *testing.T) {
 	eachProtocol(t, func(t *testing.T, c *cluster) {
 		events := []string{
-			"hotkey_copy_hits_total", "failover_diverted_requests_total", "cleaned key", "swept key",
+			"hotkey_copy_hits_total", "failover_diverted_requests_total", "cleaned key", "failed chore", "swept key",
 			"switch of tables", "late request", "killed proxy",
 		}
 		if c.protocol == protocol.Memcached {

@@ -67,6 +67,7 @@ export function failoverCard({ outages }) {
       html("p", html("strong", `${outage.pool} / ${outage.server}`), html("span.quiet", ` out since ${moment(outage.since)}`)),
       steps(["down", outage.state === "held" ? "held" : "diverted", "recovering", "up"], outage.state),
       outage.lost_track && notice("warn", "The fleet lost track of its writes.", outage.lost_track),
+      outage.trouble && notice("warn", "It stays out until it can be cleaned.", outage.trouble),
       outage.state === "held" && html("p", "It waits for ", html("code", "cacheproxy flush"), " or ", html("code", "cacheproxy release"), "."))));
 }
 

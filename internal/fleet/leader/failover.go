@@ -149,10 +149,13 @@ func (t *triage) advance(o *plan.Outage) (over bool) {
 	o.LostTrack = t.lostTrack(o)
 	flushes := o.Remedy == plan.OrderFlush || o.LostTrack != "" && pool.Failover != nil && pool.Failover.OnLostTrack == routing.LostTrackFlush
 	held := o.LostTrack != "" && !flushes
-	executor := t.chooseExecutor(o)
+	executor, trouble := t.chooseExecutor(o), t.trouble(o)
+	if trouble == "" || t.thrift < noOutageGrowth {
+		o.Trouble = trouble
+	}
 
 	switch {
-	case held || executor == "" || !flushes && !t.allReach(o.Writers, o):
+	case held || trouble != "" || executor == "" || !flushes && !t.allReach(o.Writers, o):
 		t.keepOut(o, pool, held)
 	case o.State != plan.OutageRecovering, flushes && o.Remedy != plan.OrderFlush,
 		o.Executor != "" && !t.allReach([]string{o.Executor}, o):
@@ -189,6 +192,17 @@ func (t *triage) lostTrack(o *plan.Outage) string {
 	for _, member := range t.voters {
 		if member.Failover.Outage(o.ID).Overflowed && o.Remedy == "" {
 			return fmt.Sprintf("proxy %s diverted more keys than it can remember (failover.max_keys)", member.ID)
+		}
+	}
+	return ""
+}
+
+// trouble says why a member cannot clean the server. One such member keeps it
+// out, since a round for each of the others would refuse its keys as many times.
+func (t *triage) trouble(o *plan.Outage) string {
+	for _, member := range t.voters {
+		if cause := member.Failover.Outage(o.ID).Trouble; cause != "" {
+			return fmt.Sprintf("proxy %s %s", member.ID, cause)
 		}
 	}
 	return ""
@@ -295,7 +309,10 @@ func orderServer(in *Input, next *plan.Plan) error {
 	switch {
 	case o == nil:
 		return fmt.Errorf("server %q of pool %q is not out of service", order.Server, order.Pool)
-	case o.State != plan.OutageHeld && o.Remedy != plan.OrderFlush: // a server may refuse to be flushed
+	case o.State == plan.OutageHeld, o.Remedy == plan.OrderFlush: // a server may refuse to be flushed
+	case o.Trouble != "":
+		return fmt.Errorf("server %q of pool %q is %s, not held: it is readmitted once it can be cleaned, and %s", order.Server, order.Pool, o.State, o.Trouble)
+	default:
 		return fmt.Errorf("server %q of pool %q is %s, not held: it is readmitted once it passes its probes", order.Server, order.Pool, o.State)
 	}
 	t := newTriage(in, next, in.InForce.Table)

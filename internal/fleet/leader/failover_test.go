@@ -130,3 +130,22 @@ func TestAnEditRenewsOrEndsADiversion(t *testing.T) {
 	w.report(plan.OutageReport{Reachable: true}, 0, 1, 2)
 	w.expect("recovering")
 }
+
+func TestOneMembersTroubleKeepsAServerOut(t *testing.T) {
+	w := divertedWard(t)
+	w.report(plan.OutageReport{Reachable: true}, 0, 1)
+	w.report(plan.OutageReport{Reachable: true, Overflowed: true}, 2)
+	w.Newest = Parse(plan.Document{Revision: 2, Text: strings.Replace(failoverDocument, "next", "next, on_lost_track: flush", 1)})
+	w.expect("recovering")
+
+	w.report(plan.OutageReport{Trouble: "cannot flush it: no"}, 0)
+	w.expect("diverted")
+	if got := w.outage().Trouble; got != "proxy p0 cannot flush it: no" {
+		t.Errorf("the trouble is %q", got)
+	}
+	w.report(plan.OutageReport{Reachable: true}, 0)
+	w.expect("recovering")
+	if o := w.outage(); o.Trouble != "" || o.Remedy != plan.OrderFlush || o.Executor == "" {
+		t.Errorf("the next round is %+v", o)
+	}
+}
