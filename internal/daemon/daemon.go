@@ -58,7 +58,7 @@ func Run(ctx context.Context, cfg *config.Config, restart <-chan os.Signal, log 
 	detector := hotkey.NewDetector(time.Now())
 	var dataPath *proxy.Proxy // made of the agents' features, before the agents run
 	answers := func(ctx context.Context, target pool.Target) bool { return dataPath.Answers(ctx, target) }
-	sweeps, failovers := newReshardAgent(answers, log), failover.NewAgent(log)
+	sweeps, failovers := newReshardAgent(answers, log), failover.NewAgent(answers, log)
 	agents, breakers := []agent{sweeps, failovers}, failovers.Breaker
 	watcher := topology.NewWatcher(log)
 	defer watcher.Close()

@@ -8,13 +8,14 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/reshard"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/memcachemove"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/redismove"
 )
 
-func newReshardAgent(answers reshard.Answers, log *zap.Logger) reshardAgent {
+func newReshardAgent(answers pool.Witness, log *zap.Logger) reshardAgent {
 	movers := reshard.Movers{protocol.Redis: redismove.New(), protocol.Memcached: memcachemove.New()}
 	return reshardAgent{reshard.NewAgent(movers, answers, log)}
 }

@@ -33,6 +33,7 @@ var (
 // An Agent does the I/O that a Tracker and each server's Health call for.
 type Agent struct {
 	tracker *Tracker
+	answers pool.Witness
 	log     *zap.Logger
 	news    signal
 
@@ -48,8 +49,8 @@ type Agent struct {
 }
 
 // NewAgent returns an agent, whose Run must be called to end its goroutines.
-func NewAgent(log *zap.Logger) *Agent {
-	a := &Agent{log: log, news: newSignal(), monitors: map[pool.Target]*monitor{}}
+func NewAgent(answers pool.Witness, log *zap.Logger) *Agent {
+	a := &Agent{log: log, answers: answers, news: newSignal(), monitors: map[pool.Target]*monitor{}}
 	a.tracker = NewTracker(a.news.raise)
 	a.monitoring, a.stop = context.WithCancel(context.Background())
 	return a
@@ -67,7 +68,7 @@ func (a *Agent) monitor(target pool.Target) *monitor {
 	m := a.monitors[target]
 	if m == nil {
 		m = &monitor{
-			target: target, tracker: a.tracker, changed: a.news.raise, failures: newSignal(), plans: newSignal(),
+			target: target, tracker: a.tracker, answers: a.answers, changed: a.news.raise, failures: newSignal(), plans: newSignal(),
 			log: a.log.With(zap.String("pool", target.Pool), zap.String("server", target.Server)),
 		}
 		m.timeout.Store(int64(defaultTimeout))

@@ -13,7 +13,7 @@ import (
 )
 
 func startAgent(t *testing.T) *Agent {
-	a := NewAgent(zap.NewNop())
+	a := NewAgent(nil, zap.NewNop())
 	t.Cleanup(func() {
 		a.stop()
 		a.running.Wait()

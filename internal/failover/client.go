@@ -4,10 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"net/textproto"
 	"slices"
 	"strings"
+	"syscall"
 	"time"
 
 	"github.com/gomodule/redigo/redis"
@@ -64,6 +66,11 @@ func (c *client) do(ctx context.Context, timeout time.Duration, work func(dialec
 func isFull(err error) bool {
 	refusal, ok := errors.AsType[*pool.Refusal](err)
 	return ok && strings.HasPrefix(refusal.Reply, "ERR max number of clients")
+}
+
+// hungUp reports that a server took a TLS connection and closed it.
+func (c *client) hungUp(err error) bool {
+	return c.target.Access.Secure && (errors.Is(err, io.EOF) || errors.Is(err, syscall.ECONNRESET) || errors.Is(err, syscall.EPIPE))
 }
 
 // gist drops the keys that Redis quotes, and the port numbers that would make a

@@ -22,6 +22,7 @@ const (
 // A monitor is one server's breaker, and the goroutine that probes and cleans it.
 type monitor struct {
 	target  pool.Target
+	answers pool.Witness
 	tracker *Tracker
 	log     *zap.Logger
 	changed func() // tells the agent that its report may be out of date
@@ -117,7 +118,7 @@ func (m *monitor) probe(ctx context.Context, server *client, health *Health) {
 	}
 	switch {
 	case ctx.Err() != nil:
-	case err == nil, isFull(err):
+	case err == nil, isFull(err), server.hungUp(err) && m.servesOthers(ctx, began.Add(timeout)):
 		health.Passed(time.Now())
 	default:
 		health.Failed(began, time.Now(), timeout)
@@ -134,6 +135,12 @@ func (m *monitor) probe(ctx context.Context, server *client, health *Health) {
 		m.log.Info("breaker closed: the server passes its probes")
 	}
 	m.changed()
+}
+
+func (m *monitor) servesOthers(ctx context.Context, by time.Time) bool {
+	ctx, cancel := context.WithDeadline(ctx, by)
+	defer cancel()
+	return m.answers(ctx, m.target)
 }
 
 func (m *monitor) clean(ctx context.Context, server *client) error {

@@ -130,23 +130,29 @@ func (p *Proxy) ServeUntil(deadline time.Time) {
 	}
 }
 
-// Answers reports whether a server replies, before ctx ends, on the connection
-// that a loop already has. One that turns new connections away may still do so.
+// Answers is a pool.Witness.
 func (p *Proxy) Answers(ctx context.Context, target pool.Target) bool {
-	w, answered := p.workers[0], make(chan bool, 1)
-	w.loop.Post(func() {
-		if backend := w.backends[target]; backend != nil {
-			backend.Ping(answered)
-		} else {
-			answered <- false
-		}
-	})
-	select {
-	case yes := <-answered:
-		return yes
-	case <-ctx.Done():
-		return false
+	answered := make(chan bool, len(p.workers))
+	for _, w := range p.workers {
+		w.loop.Post(func() {
+			if backend := w.backends[target]; backend != nil && backend.Available() {
+				backend.Ping(answered)
+			} else {
+				answered <- false
+			}
+		})
 	}
+	for range p.workers {
+		select {
+		case yes := <-answered:
+			if yes {
+				return true
+			}
+		case <-ctx.Done():
+			return false
+		}
+	}
+	return false
 }
 
 // Retire stops accepting, and serves the clients it has until they have all left

@@ -23,13 +23,10 @@ type Fleet interface {
 	Report(plan.ReshardReport)
 }
 
-// Answers reports whether a server replies on the data path's own connection.
-type Answers func(context.Context, pool.Target) bool
-
 // An Agent is one proxy's part in reshards. It runs the sweeps assigned to it.
 type Agent struct {
 	movers  Movers
-	answers Answers
+	answers pool.Witness
 	log     *zap.Logger
 	news    chan struct{}
 
@@ -50,7 +47,7 @@ type running struct {
 type totals struct{ scanned, moved, deleted int }
 
 // NewAgent returns an agent that has seen no plan.
-func NewAgent(movers Movers, answers Answers, log *zap.Logger) *Agent {
+func NewAgent(movers Movers, answers pool.Witness, log *zap.Logger) *Agent {
 	return &Agent{movers: movers, answers: answers, log: log, news: make(chan struct{}, 1), totals: map[string]totals{}}
 }
 

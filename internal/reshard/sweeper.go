@@ -125,7 +125,6 @@ func (w *sweeper) work(ctx context.Context, job *Job) (refused bool) {
 }
 
 // secondOpinion keeps a server that still serves clients from passing for dead.
-// Over TLS, a Redis at its maxclients hangs up on a sweep without a word.
 func (w *sweeper) secondOpinion(ctx context.Context, place routing.Place, err error) error {
 	ctx, cancel := context.WithTimeout(ctx, askTimeout)
 	defer cancel()
