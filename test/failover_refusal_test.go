@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"context"
+	"fmt"
 	"os/exec"
 	"strings"
 	"testing"
@@ -76,4 +77,35 @@ func TestFailoverGoesOnDivertingAServerThatCannotBeCleaned(t *testing.T) {
 		b.expect(outageMiss, meanwhile)
 		b.expect("old", untouched)
 	})
+}
+
+func TestADetachedProxyDoesNotCleanAServerThatOthersHaveReadmitted(t *testing.T) {
+	t.Parallel()
+	server := testbed.Redis(t)
+	b := &outageBed{
+		T: t, etcd: testbed.Etcd(t), pool: testbed.RedisPool("main", server.Addr),
+		gutterPool: testbed.RedisPool("gutter", testbed.Redis(t).Addr),
+	}
+	b.etcd.PutRouting(b.document("failover: {to: gutter}"))
+	relay := testbed.StartRelay(t, b.etcd.Addr)
+	b.join(testbed.ProxyConfig{Etcd: relay.Addr, EtcdExtra: expiresSoon})
+	direct := testbed.DialRedis(t, server.Addr)
+	direct.Do("CONFIG", "SET", "min-replicas-to-write", "1")
+	server.Pause()
+	b.awaitState("diverted")
+	b.users[0].write("diverted", "k")
+	server.Resume()
+	b.awaitCause("NOREPLICAS")
+
+	relay.Cut()
+	b.proxies[0].AwaitMetric(1, "cacheproxy_detached")
+	direct.Do("CONFIG", "SET", "min-replicas-to-write", "0")
+	direct.Want("OK", "SET", "k", "written by the others")
+	direct.Do("CONFIG", "RESETSTAT")
+	testbed.Eventually(t, "more probes than come between two attempts", func() bool {
+		var probes int
+		_, _ = fmt.Sscanf(direct.Info("cmdstat_ping"), "calls=%d", &probes)
+		return probes > 11
+	})
+	direct.Want("written by the others", "GET", "k")
 }

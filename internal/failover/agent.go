@@ -5,6 +5,7 @@ import (
 	"maps"
 	"reflect"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"go.uber.org/zap"
@@ -36,6 +37,7 @@ type Agent struct {
 	answers pool.Witness
 	log     *zap.Logger
 	news    signal
+	node    atomic.Pointer[fleet.Node] // nil until Run
 
 	monitoring context.Context
 	stop       context.CancelFunc
@@ -68,7 +70,8 @@ func (a *Agent) monitor(target pool.Target) *monitor {
 	m := a.monitors[target]
 	if m == nil {
 		m = &monitor{
-			target: target, tracker: a.tracker, answers: a.answers, changed: a.news.raise, failures: newSignal(), plans: newSignal(),
+			target: target, tracker: a.tracker, answers: a.answers, attached: a.attached,
+			changed: a.news.raise, failures: newSignal(), plans: newSignal(),
 			log: a.log.With(zap.String("pool", target.Pool), zap.String("server", target.Server)),
 		}
 		m.timeout.Store(int64(defaultTimeout))
@@ -131,6 +134,7 @@ func (a *Agent) logOutages(after *plan.Plan) {
 
 // Run reports to the fleet until ctx ends, and then hands over its keys.
 func (a *Agent) Run(ctx context.Context, node fleet.Node) {
+	a.node.Store(&node)
 	a.tracker.Identify(node.State().ID)
 	a.report(ctx, node, func() bool { return false })
 
@@ -172,6 +176,17 @@ func (a *Agent) report(ctx context.Context, node fleet.Node, finished func() boo
 			a.settle(view)
 		}
 	}
+}
+
+// attached reports whether barriers still wait for this proxy. If not, a server
+// that its plan has out of service may be back in use.
+func (a *Agent) attached() bool {
+	node := a.node.Load()
+	if node == nil {
+		return false
+	}
+	until := (*node).State().AttachedUntil
+	return until.IsZero() || time.Now().Before(until)
 }
 
 func (a *Agent) verdictOn(target pool.Target) Verdict {

@@ -21,11 +21,12 @@ const (
 
 // A monitor is one server's breaker, and the goroutine that probes and cleans it.
 type monitor struct {
-	target  pool.Target
-	answers pool.Witness
-	tracker *Tracker
-	log     *zap.Logger
-	changed func() // tells the agent that its report may be out of date
+	target   pool.Target
+	answers  pool.Witness
+	attached func() bool
+	tracker  *Tracker
+	log      *zap.Logger
+	changed  func() // tells the agent that its report may be out of date
 
 	stop    context.CancelFunc // nil while stopped; under the agent's lock
 	running sync.Mutex         // keeps a run from overlapping the one that was stopped
@@ -145,10 +146,10 @@ func (m *monitor) servesOthers(ctx context.Context, by time.Time) bool {
 
 func (m *monitor) clean(ctx context.Context, server *client) error {
 	defer m.changed()
-	for {
+	for m.attached() { // first: a proxy is attached again only once it has the newest plan
 		chore, found := m.tracker.NextChore(m.target)
 		if !found {
-			return nil
+			break
 		}
 		timeout := max(time.Duration(m.timeout.Load()), minChoreTimeout)
 		if err := server.do(ctx, timeout, func(d dialect) error { return d.perform(chore) }); err != nil {
@@ -165,4 +166,5 @@ func (m *monitor) clean(ctx context.Context, server *client) error {
 			m.log.Warn("flushed the server")
 		}
 	}
+	return nil
 }
