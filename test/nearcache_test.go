@@ -122,11 +122,12 @@ func TestNearCacheDoesNotOutliveAKeyThatIsMoving(t *testing.T) {
 	p := testbed.StartProxy(t, testbed.ProxyConfig{Routing: testbed.Routing(b.pool(1, settings...)), Threads: 1})
 	c := valueClient{t: t, redis: testbed.DialRedis(t, p.Addr("main"))}
 	source, destination := testbed.DialRedis(t, b.servers[0].Addr), testbed.DialRedis(t, b.servers[1].Addr)
-	source.Want("OK", "ACL", "SETUSER", "default", "-scan") // so that only the read moves the key
-	p.WriteRouting(testbed.Routing(b.pool(2, settings...)))
+	// At this rate the sweep's first page takes most of a minute, so only the read moves the key.
+	b.write(b.servers[0].Addr, reshardKeys("filler", 1000), "v")
+	p.WriteRouting(testbed.Routing(b.pool(2, append(settings, "reshard_rate: 1")...)))
 	p.Signal(syscall.SIGHUP)
 	p.AwaitMetric(1, "cacheproxy_reshard_phase", "phase=moving")
-	p.AwaitMetric(1, "cacheproxy_reshard_held_up")
+	testbed.Eventually(t, "the first page", func() bool { return p.Metric("cacheproxy_reshard_keys_scanned_total") > 0 })
 
 	cached := slices.IndexFunc(keys, func(key string) bool {
 		source.Want("OK", "SET", key, "v", "PX", "1000")

@@ -52,8 +52,8 @@ func (p *openPool) beginHeldReshard() (finish func()) {
 	var release func()
 	if p.pool.Protocol == string(protocol.Redis) {
 		source := testbed.DialRedis(p, p.servers[0].Addr)
-		source.Want("OK", "ACL", "SETUSER", "default", "-scan")
-		release = func() { source.Want("OK", "ACL", "SETUSER", "default", "+scan") }
+		source.Want("OK", "ACL", "SETUSER", "default", "-dump", "(+dump ~"+protocol.ReservedPrefix+"*)") // the probe still passes
+		release = func() { source.Want("OK", "ACL", "SETUSER", "default", "+dump") }
 	} else {
 		added, release = holdLaterFills(p.T, added)
 	}
