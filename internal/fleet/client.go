@@ -10,6 +10,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
@@ -23,6 +24,8 @@ const (
 	// flowWindow holds the largest plan. Left to size it, gRPC pings after every reply.
 	flowWindow = 2 << 20
 )
+
+var steadyRedial = backoff.Config{BaseDelay: time.Second, Multiplier: 1, Jitter: 0.2, MaxDelay: time.Second}
 
 // callTimeout bounds one call to etcd, leaving time to try again within the lease.
 func callTimeout(cfg config.Etcd) time.Duration {
@@ -79,7 +82,9 @@ func (d dialer) settings(ctx context.Context) (settings clientv3.Config, err err
 		DialOptions: []grpc.DialOption{grpc.WithStaticStreamWindowSize(flowWindow), grpc.WithStaticConnWindowSize(flowWindow)},
 	}
 	if d.login != nil {
-		settings.DialOptions = append(settings.DialOptions, grpc.WithPerRPCCredentials(d.login), grpc.WithChainUnaryInterceptor(d.login.intercept))
+		settings.DialOptions = append(settings.DialOptions, grpc.WithPerRPCCredentials(d.login), grpc.WithChainUnaryInterceptor(d.login.intercept),
+			// A login may wait long, and must find etcd as soon as a new session would.
+			grpc.WithConnectParams(grpc.ConnectParams{Backoff: steadyRedial, MinConnectTimeout: callTimeout(cfg)}))
 	}
 	settings.DialOptions = append(settings.DialOptions, grpc.WithChainUnaryInterceptor(explainTimeout, seekLeader))
 	if cfg.TLS != nil {

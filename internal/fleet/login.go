@@ -77,10 +77,10 @@ func (l *login) ensure(ctx context.Context, conn *grpc.ClientConn) (*token, erro
 	if password == l.refusal.password && time.Now().Before(l.refusal.until) {
 		return nil, rpctypes.ErrGRPCAuthFailed
 	}
-	ctx, cancel := context.WithTimeout(ctx, l.wait)
+	patient, cancel := context.WithTimeout(ctx, l.wait)
 	defer cancel()
 	var reached peer.Peer
-	reply, err := pb.NewAuthClient(conn).Authenticate(ctx, &pb.AuthenticateRequest{Name: l.username, Password: password},
+	reply, err := pb.NewAuthClient(conn).Authenticate(patient, &pb.AuthenticateRequest{Name: l.username, Password: password},
 		grpc.WaitForReady(true), grpc.Peer(&reached))
 	switch answer := rpctypes.Error(err); {
 	case err == nil, errors.Is(answer, rpctypes.ErrAuthNotEnabled):
@@ -92,7 +92,7 @@ func (l *login) ensure(ctx context.Context, conn *grpc.ClientConn) (*token, erro
 		return t, nil
 	case errors.Is(answer, rpctypes.ErrAuthFailed):
 		l.refusal.password, l.refusal.until = password, time.Now().Add(l.refusal.pauses.NextBackOff())
-	case reached.Addr != nil && ctx.Err() != nil:
+	case reached.Addr != nil && patient.Err() != nil && ctx.Err() == nil && !errors.Is(answer, rpctypes.ErrNoLeader):
 		l.wait = min(2*l.wait, maxLoginWait)
 	}
 	return nil, err
@@ -122,7 +122,8 @@ func refusesToken(err error) bool {
 }
 
 // intercept is around for every unary call. Only these vouch for a token, since
-// some releases of etcd renew a lease without looking at it.
+// some releases of etcd renew a lease without looking at it. Nothing vouches for an
+// empty one: once authentication is on, etcd takes a certificate's name instead.
 func (l *login) intercept(ctx context.Context, method string, req, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
 	if method == pb.Auth_Authenticate_FullMethodName {
 		return invoke(ctx, method, req, reply, conn, options...)
@@ -130,7 +131,7 @@ func (l *login) intercept(ctx context.Context, method string, req, reply any, co
 	return l.around(ctx, conn, func() error {
 		t := l.token.Load()
 		err := invoke(ctx, method, req, reply, conn, options...)
-		if t != nil && (err == nil || errors.Is(rpctypes.Error(err), rpctypes.ErrPermissionDenied)) {
+		if t != nil && t.text != "" && (err == nil || errors.Is(rpctypes.Error(err), rpctypes.ErrPermissionDenied)) {
 			t.accepted()
 		}
 		return err

@@ -96,6 +96,18 @@ func TestARefusedTokenIsReplacedForCallsAndNewWatches(t *testing.T) {
 	b.wantLogins(2)
 }
 
+func TestALoginIsRepeatedWhileAuthenticationIsOff(t *testing.T) {
+	b := newLoginBed(t, "sesame")
+	_, err := b.client().AuthDisable(t.Context())
+	b.must(err)
+	b.login.token.Store(nil)
+	client := b.client()
+	since := b.login.token.Load().acceptedAt.Load()
+	if b.use(client); b.login.token.Load().acceptedAt.Load() != since {
+		t.Fatal("calls vouched for an empty token, so it would outlive the enabling of authentication")
+	}
+}
+
 func TestATokenThatEtcdHangsOnIsGivenUp(t *testing.T) {
 	b := newLoginBed(t, "sesame")
 	fromTheFuture := &token{text: "restored.999999999"}
@@ -128,6 +140,11 @@ func TestLoginWaitsLongerOnlyForAnEtcdThatItReached(t *testing.T) {
 	relay.Stall()
 	if _, err := b.login.ensure(t.Context(), conn); err == nil || b.login.wait != 2*brief {
 		t.Fatalf("after a stall the wait is %v, with the error %v", b.login.wait, err)
+	}
+	ended, cancel := context.WithTimeout(t.Context(), brief/10)
+	defer cancel()
+	if _, err := b.login.ensure(ended, conn); err == nil || b.login.wait != 2*brief {
+		t.Fatalf("after its caller left the wait is %v, with the error %v", b.login.wait, err)
 	}
 	relay.Cut()
 	if _, err := b.dial(t.Context()); err == nil || b.login.wait != 2*brief {
