@@ -32,7 +32,7 @@ func failOver(in *Input, next *plan.Plan) bool {
 		}
 		outages = append(outages, outage)
 	}
-	if in.barrierPassed() && in.Plan.Reshard == nil && next.Reshard == nil && in.thrift < noOutageGrowth {
+	if in.barrierPassed() && !movesKeys(in.Plan) && !movesKeys(next) && in.thrift < noOutageGrowth {
 		outages = t.eject(outages)
 	}
 	if len(outages)+len(next.Outages) == 0 || reflect.DeepEqual(outages, next.Outages) {

@@ -59,6 +59,9 @@ func awaitsReadmission(outages []plan.Outage, change *routing.Change) bool {
 	})
 }
 
+// movesKeys is false for a reshard that is only retracting, which no request heeds.
+func movesKeys(p *plan.Plan) bool { return p.Reshard != nil && p.Reshard.Phase != plan.PhaseRetracting }
+
 func beginReshard(in *Input, next *plan.Plan, r *plan.Reshard, change *routing.Change) {
 	speaks := map[protocol.Name]bool{}
 	for _, node := range change.Nodes {

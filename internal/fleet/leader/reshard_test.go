@@ -150,3 +150,16 @@ func TestARefusalWhileCopyingRetractsBehindABarrier(t *testing.T) {
 		}
 	}
 }
+
+func TestAServerGoesOutWhileRetractingButNotWhileCopying(t *testing.T) {
+	in := copying()
+	in.Members[0].Failover.Down = []plan.ServerName{{Pool: "main", Server: "s1"}}
+	if drain(in); len(in.Plan.Outages) > 0 {
+		t.Fatalf("out while copying: %+v", in.Plan.Outages)
+	}
+	in.Order = &plan.Order{ID: "1", Kind: plan.OrderAbandon}
+	drain(in)
+	if r := drain(in); r.Phase != plan.PhaseRetracting || len(in.Plan.Outages) != 1 {
+		t.Fatalf("in phase %s the outages are %+v", r.Phase, in.Plan.Outages)
+	}
+}
