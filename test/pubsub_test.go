@@ -144,6 +144,28 @@ func TestPubSubResumesAfterARestart(t *testing.T) {
 	wantEachMessageOnce(publisher, clients, channels, "again")
 }
 
+// The pause between attempts starts over only when the warning is due again.
+func TestARefusalToResubscribeIsLoggedOnce(t *testing.T) {
+	b := startTxnBed(t, "")
+	channels, direct := []string{"b"}, b.direct(0)
+	clients := listenInBothVersions(t, b.proxy.Addr("main"), channels)
+	for outage := 1; outage <= 2; outage++ {
+		direct.Want("OK", "CONFIG", "RESETSTAT")
+		direct.Want("OK", "ACL", "SETUSER", "default", "resetchannels") // this also closes the subscribers
+		testbed.Eventually(t, "several refused attempts", func() bool {
+			var refusals int
+			_, _ = fmt.Sscanf(direct.Info("errorstat_NOPERM"), "count=%d", &refusals)
+			return refusals > 30
+		})
+		direct.Want("OK", "ACL", "SETUSER", "default", "allchannels")
+		awaitSubscribers(t, b.servers, len(clients), len(channels))
+		wantEachMessageOnce(b.client(), clients, channels, "again")
+		if got, want := strings.Count(b.proxy.Log(), "NOPERM"), outage*len(clients); got != want {
+			t.Fatalf("%d warnings after %d outages, want %d", got, outage, want)
+		}
+	}
+}
+
 func TestSubscriptionsAndWatchesOutliveAFailedSave(t *testing.T) {
 	t.Parallel()
 	dir := t.TempDir()

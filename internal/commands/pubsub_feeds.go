@@ -25,6 +25,7 @@ type subscriptions struct {
 	feeds   map[keyspace]*topicFeed
 	missing map[keyspace]place // servers that should have a feed, and have none
 	redial  redial
+	warned  bool // of a refusal, since the feeds were last whole
 	stopped bool
 
 	joining bool           // a subscription has yet to be confirmed
@@ -128,14 +129,30 @@ func (s *subscriptions) send(f *topicFeed, round changes, done func(*pool.Error)
 		err := failureOf(result, "the subscription")
 		switch f.pending--; {
 		case err != nil:
+			if result.Failed && !s.joining && !s.warned { // no client waits to be told
+				s.warned = true
+				f.Warn("a subscriber is missing this server's messages; retrying", err)
+			}
 			s.lose(f)
 		case f.unused():
 			s.release(f)
-		case len(s.missing) == 0:
+		case s.whole():
+			s.warned = false
 			s.redial.succeeded()
 		}
 		done(err)
 	})
+}
+
+// whole reports that every server has confirmed. One that is being tried again
+// is not missing, and must not have its pause reset by the others' answers.
+func (s *subscriptions) whole() bool {
+	for _, f := range s.feeds {
+		if f.pending > 0 {
+			return false
+		}
+	}
+	return len(s.missing) == 0
 }
 
 // feedTo returns neither a feed nor an error if it is patient and the server is down.
