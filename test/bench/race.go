@@ -5,6 +5,7 @@ package main
 import (
 	"cmp"
 	"fmt"
+	"math/rand/v2"
 	"slices"
 	"time"
 )
@@ -69,13 +70,15 @@ func (l *lab) race(runners []*runner, pace pace) error {
 	for _, r := range runners {
 		r.samples = nil
 	}
+	order := rand.New(rand.NewPCG(1, 1))
 	for round := range l.rounds {
 		rate, err := pace()
 		if err != nil {
 			return err
 		}
-		for turn := range runners {
-			r := runners[(round+turn)%len(runners)] // none always goes first
+		// None always goes first, or always inherits the same one's caches.
+		for _, turn := range order.Perm(len(runners)) {
+			r := runners[turn]
 			if err := r.takeTurn(uint64(round), rate, l.duration); err != nil {
 				return fmt.Errorf("%s: %w", r.name, err)
 			}
