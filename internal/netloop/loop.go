@@ -57,9 +57,10 @@ type Loop struct {
 
 // Owner is the code that a loop runs on behalf of.
 type Owner interface {
-	// EndIteration runs after the iteration's writes. It returns how long the
-	// loop should nap so that more events gather, normally zero.
-	EndIteration(events int) time.Duration
+	// EndIteration runs after the iteration's writes, and is told how long it has
+	// worked. It returns how long the loop should nap so that more events gather,
+	// normally zero.
+	EndIteration(events int, work time.Duration) time.Duration
 }
 
 // New returns a loop that is ready to Run.
@@ -94,11 +95,12 @@ func (l *Loop) Run(owner Owner) {
 		l.serve(&l.ready, (*Conn).serveInput)
 		l.fireTimers()
 		l.flush()
-		if nap := owner.EndIteration(events); nap > 0 && len(l.ready) == 0 {
+		work := Clock() - l.now
+		if nap := owner.EndIteration(events, work); nap > 0 && len(l.ready) == 0 {
 			l.poller.nap(nap)
 		}
 		if !l.tempo.busy {
-			l.tempo.worked(Clock() - l.now)
+			l.tempo.worked(work)
 		}
 	}
 	l.inboxLock.Lock()

@@ -15,7 +15,7 @@ import (
 
 type noOwner struct{}
 
-func (noOwner) EndIteration(int) time.Duration { return 0 }
+func (noOwner) EndIteration(int, time.Duration) time.Duration { return 0 }
 
 func startLoop(t *testing.T) *Loop {
 	t.Helper()

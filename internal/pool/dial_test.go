@@ -21,7 +21,7 @@ import (
 
 type noOwner struct{}
 
-func (noOwner) EndIteration(int) time.Duration { return 0 }
+func (noOwner) EndIteration(int, time.Duration) time.Duration { return 0 }
 
 // movableName resolves every host to one address, or to none.
 type movableName struct{ address atomic.Pointer[netip.Addr] }

@@ -97,9 +97,9 @@ func newCodecs(limits *config.Limits) map[protocol.Name]protocol.Codec {
 }
 
 // EndIteration implements netloop.Owner.
-func (w *worker) EndIteration(events int) time.Duration {
+func (w *worker) EndIteration(events int, work time.Duration) time.Duration {
 	w.watchMemory()
-	return w.load.nap(w.loop.Now(), w.awaiting, events)
+	return w.load.nap(w.loop.Now(), w.awaiting, events, work)
 }
 
 // drain closes each client as soon as it has been answered.
