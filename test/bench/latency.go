@@ -41,12 +41,13 @@ func (l *lab) compareLatency() error {
 	}
 	l.closeFrom(0)
 
-	if runners, err = l.prepareAll(peers, plain); err != nil {
+	// The machine's speed drifts, so each round measures twemproxy's limit afresh.
+	// A second one does that, or the first would start its turns warmer than the rest.
+	if runners, err = l.prepareAll(append(peers, twemproxy), plain); err != nil {
 		return err
 	}
-	// The machine's speed drifts, so each round measures twemproxy's limit afresh.
-	gauge := *runners[yardstick]
-	return report("fixed rate", runners, func() (float64, error) {
+	gauge := runners[len(peers)]
+	return report("fixed rate", runners[:len(peers)], func() (float64, error) {
 		if err := gauge.takeTurn(0, 0, l.duration); err != nil {
 			return 0, err
 		}
