@@ -37,18 +37,9 @@ func TestHideKeys(t *testing.T) {
 
 func TestHideKeysCoversWhatAServerSaysOfItsCleaning(t *testing.T) {
 	t.Parallel()
-	server := testbed.Redis(t)
-	b := &outageBed{
-		T: t, etcd: testbed.Etcd(t), pool: testbed.RedisPool("main", server.Addr),
-		gutterPool: testbed.RedisPool("gutter", testbed.Redis(t).Addr),
-	}
-	b.etcd.PutRouting(b.document("failover: {to: gutter}"))
+	b := newOneServerOutageBed(t)
 	b.join(testbed.ProxyConfig{Etcd: b.etcd.Addr, Extra: "hide_keys: true"})
-	testbed.DialRedis(t, server.Addr).Want("OK", "CONFIG", "SET", "min-replicas-to-write", "1")
-	server.Pause()
-	b.awaitState("diverted")
-	b.users[0].write("diverted", "k")
-	server.Resume()
+	b.divertAndRefuseCleaning("k")
 
 	var status string
 	testbed.Eventually(t, "the status to tell of trouble", func() bool {

@@ -79,22 +79,35 @@ func TestFailoverGoesOnDivertingAServerThatCannotBeCleaned(t *testing.T) {
 	})
 }
 
-func TestADetachedProxyDoesNotCleanAServerThatOthersHaveReadmitted(t *testing.T) {
-	t.Parallel()
+// newOneServerOutageBed has a Redis and its gutter in etcd, and no proxy yet.
+func newOneServerOutageBed(t *testing.T) *outageBed {
 	server := testbed.Redis(t)
 	b := &outageBed{
-		T: t, etcd: testbed.Etcd(t), pool: testbed.RedisPool("main", server.Addr),
+		T: t, etcd: testbed.Etcd(t), servers: []*testbed.Server{server}, pool: testbed.RedisPool("main", server.Addr),
 		gutterPool: testbed.RedisPool("gutter", testbed.Redis(t).Addr),
 	}
 	b.etcd.PutRouting(b.document("failover: {to: gutter}"))
+	return b
+}
+
+// divertAndRefuseCleaning writes key while the first server is out, and brings
+// that back refusing writes. It returns a connection to it.
+func (b *outageBed) divertAndRefuseCleaning(key string) *testbed.RedisConn {
+	direct := testbed.DialRedis(b, b.servers[0].Addr)
+	direct.Want("OK", "CONFIG", "SET", "min-replicas-to-write", "1")
+	b.servers[0].Pause()
+	b.awaitState("diverted")
+	b.users[0].write("diverted", key)
+	b.servers[0].Resume()
+	return direct
+}
+
+func TestADetachedProxyDoesNotCleanAServerThatOthersHaveReadmitted(t *testing.T) {
+	t.Parallel()
+	b := newOneServerOutageBed(t)
 	relay := testbed.StartRelay(t, b.etcd.Addr)
 	b.join(testbed.ProxyConfig{Etcd: relay.Addr, EtcdExtra: expiresSoon})
-	direct := testbed.DialRedis(t, server.Addr)
-	direct.Do("CONFIG", "SET", "min-replicas-to-write", "1")
-	server.Pause()
-	b.awaitState("diverted")
-	b.users[0].write("diverted", "k")
-	server.Resume()
+	direct := b.divertAndRefuseCleaning("k")
 	b.awaitCause("NOREPLICAS")
 
 	relay.Cut()
