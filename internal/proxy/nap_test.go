@@ -45,17 +45,17 @@ func TestNapSuitsASteadyLoad(t *testing.T) {
 }
 
 func TestNapsFollowOnlyLastingChanges(t *testing.T) {
-	n := napper{eventCost: fastEvent}
+	n := napper{eventCost: slowEvent}
 	n.longestIn(time.Second, 3, 2)
 	if nap := max(n.longestIn(time.Millisecond, 50, 10), n.longestIn(time.Second, 3, 2)); nap > 0 {
 		t.Errorf("a nap of %v at light load with one hiccup", nap)
 	}
 	n.longestIn(time.Second, 30, 10)
 	n.longestIn(time.Millisecond, 2, 10)
-	if nap := n.nap(n.now, 0, 1, fastEvent); nap != longNap {
+	if nap := n.nap(n.now, 0, 1, slowEvent); nap != longNap {
 		t.Errorf("a nap of %v while the crowd was away for a moment", nap)
 	}
-	if nap := n.nap(n.now+time.Second, 1, 1, fastEvent); nap > 0 {
+	if nap := n.nap(n.now+time.Second, 1, 1, slowEvent); nap > 0 {
 		t.Errorf("a nap of %v after the first request to end a silence", nap)
 	}
 }
