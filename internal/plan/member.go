@@ -2,6 +2,7 @@ package plan
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
@@ -16,6 +17,8 @@ type Member struct {
 	// Seat names something that only one line of restarts can hold. A proxy that
 	// took its seat anew and finds it in another record knows that owner is dead.
 	Seat string `json:"seat,omitempty"`
+	// Level is the Level of the proxy's release.
+	Level int `json:"level,omitempty"`
 
 	// Needs lists the pools that the proxy's listeners lead to.
 	Needs []Need `json:"needs"`
@@ -29,6 +32,19 @@ type Member struct {
 	Reports  []Report       `json:"reports,omitempty"`
 	Failover FailoverReport `json:"failover,omitzero"`
 	Reshard  ReshardReport  `json:"reshard,omitzero"`
+}
+
+// Level counts the releases that added to what a member must honour. The first
+// had none, and level 1 brought stamps, server identities and Redis moves that
+// copy first. The leader uses nothing that a member's level lacks.
+const Level = 1
+
+// Outdated returns a member of an earlier level, or nil.
+func Outdated(members []Member) *Member {
+	if i := slices.IndexFunc(members, func(m Member) bool { return m.Level < Level }); i >= 0 {
+		return &members[i]
+	}
+	return nil
 }
 
 // A Need is a pool that a listener cannot work without.

@@ -52,6 +52,7 @@ type Pool struct {
 	ReplicaReads   *ReplicaReads // nil if only primaries are read
 	Mirror         *Mirror       // nil if there is none
 
+	identities  Identities
 	prefixes    *prefixes // nil if there are none
 	hashTag     string    // an opening and a closing byte, or empty
 	hash        string    // for ketama and modula
