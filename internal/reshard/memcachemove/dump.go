@@ -78,11 +78,13 @@ func dump(ctx context.Context, place routing.Place, maxSize int, spool io.Writer
 	c, out := newClient(place, conn), bufio.NewWriter(spool)
 	// Walking the LRUs instead would miss items that are used meanwhile.
 	c.send([]byte("lru_crawler metadump hash\r\n"))
-	for {
+	for first := true; ; first = false {
 		line, err := c.line()
 		switch {
 		case err != nil:
 			return err
+		case first && string(line) == "OK\r\n": // from memcached 1.6.43
+			continue
 		case string(line) == "END\r\n":
 			return out.Flush()
 		case bytes.HasPrefix(line, []byte("BUSY")), bytes.HasPrefix(line, []byte("ERROR locked")):

@@ -132,7 +132,8 @@ func TestScanWaitsForTheCrawlerAndThenFreesIt(t *testing.T) {
 	hog := testbed.DialMemcached(t, b.Path.From.Pool.Servers[0].Address)
 	testbed.Eventually(t, "a dump to start", func() bool {
 		hog.Send("lru_crawler metadump hash\r\n")
-		return strings.HasPrefix(hog.Line(), "key=")
+		line := hog.Line()
+		return line == "OK" || strings.HasPrefix(line, "key=")
 	})
 	time.AfterFunc(3*busyPause, func() { _ = hog.Close() })
 

@@ -1,0 +1,36 @@
+package memcachemove
+
+import (
+	"errors"
+	"strings"
+	"testing"
+
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/reshard/movetest"
+	"github.com/cacheproxy/cacheproxy/internal/testbed"
+)
+
+func TestDumpReadsOldAndNewServers(t *testing.T) {
+	t.Parallel()
+	const (
+		oldItem = "key=a%2Fb exp=-1 la=1 cas=2 fetch=no cls=1 size=63\n"
+		newItem = "key=a%2Fb exp=-1 la=1 cas=2 fetch=no cls=1 size=63 flags=0 \n"
+	)
+	other := testbed.Memcached(t).Addr
+	for reply, want := range map[string]struct {
+		keys string
+		err  error
+	}{
+		oldItem + "END\r\n":                      {keys: "YS9i\n"},
+		"OK\r\n" + newItem + "END\r\n":           {keys: "YS9i\n"},
+		"OK\r\nEND\r\n":                          {},
+		"OK\r\nERROR locked try again later\r\n": {err: errBusy},
+	} {
+		server := testbed.ScriptedMemcached(t, func([]string) string { return reply })
+		rig := movetest.New(t, New(), protocol.Memcached, server, other)
+		var keys strings.Builder
+		if err := dump(t.Context(), rig.Path.From, 100, &keys); !errors.Is(err, want.err) || keys.String() != want.keys {
+			t.Errorf("%q gave the keys %q and the error %v", reply, keys.String(), err)
+		}
+	}
+}
