@@ -42,6 +42,7 @@ type poolSpec struct {
 	OnReadError    OnReadError       `yaml:"on_read_error" default:"error" oneof:"error miss"`
 	Reshard        ReshardMode       `yaml:"reshard" oneof:"move swap"`
 	Strays         Strays            `yaml:"strays" oneof:"refuse delete"`
+	WhenFull       WhenFull          `yaml:"when_full" default:"refuse" oneof:"refuse evict"`
 	ReshardRate    int               `yaml:"reshard_rate" default:"20000" min:"1" max:"10000000"`
 	SentinelAccess *accessSpec       `yaml:"sentinel_access"`
 	accessSpec

@@ -8,9 +8,10 @@ import (
 
 // Reshard says how a pool takes in the keys that an edit hands to its servers.
 type Reshard struct {
-	Mode   ReshardMode // empty leaves it to the fleet
-	Strays Strays
-	Rate   int // keys that a sweep moves or deletes in a second
+	Mode     ReshardMode // empty leaves it to the fleet
+	Strays   Strays
+	WhenFull WhenFull
+	Rate     int // keys that a sweep moves or deletes in a second
 }
 
 // ReshardMode says whether keys follow a change of placement.
@@ -33,10 +34,20 @@ const (
 	StraysDelete Strays = "delete"
 )
 
+// WhenFull says what to do about a server that has no room for the keys it is to get.
+type WhenFull string
+
+const (
+	// WhenFullRefuse rejects the edit.
+	WhenFullRefuse WhenFull = "refuse"
+	// WhenFullEvict lets a server that evicts make room, as it would for any write.
+	WhenFullEvict WhenFull = "evict"
+)
+
 func (p poolSpec) reshard() Reshard {
 	strays := StraysRefuse
 	if p.Protocol == protocol.Memcached {
 		strays = StraysDelete
 	}
-	return Reshard{Mode: p.Reshard, Strays: cmp.Or(p.Strays, strays), Rate: p.ReshardRate}
+	return Reshard{Mode: p.Reshard, Strays: cmp.Or(p.Strays, strays), WhenFull: p.WhenFull, Rate: p.ReshardRate}
 }
