@@ -2,8 +2,10 @@ package commands
 
 import (
 	"bytes"
+	"cmp"
 
 	"github.com/cacheproxy/cacheproxy/internal/config"
+	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
@@ -43,23 +45,29 @@ func (c *Client) flush(req *protocol.Request, wire []byte) Outcome {
 	servers, quiet := c.distinctPlaces(), req.Quiet
 	return c.alone(func() {
 		c.broadcast(servers, wire, protocol.Single, func(results []stage.Result) {
-			result := worstOf(results)
-			if quiet {
-				result = stage.Result{Failed: !succeeded(result)}
-			}
-			c.clearHotKeys(servers, func() { c.finish(result) })
+			result := *retained(worstOf(results))
+			c.clearHotKeys(servers, func(uncleared *pool.Error) {
+				if succeeded(result) && uncleared != nil {
+					result = stage.Result{Err: uncleared}
+				}
+				if quiet {
+					result = stage.Result{Failed: !succeeded(result)}
+				}
+				c.finish(result)
+			})
 		})
 	})
 }
 
 // clearHotKeys has the stages drop what they keep of the hot keys that the servers
 // own, whichever pool those are in.
-func (c *Client) clearHotKeys(servers []place, done func()) {
-	flushed := map[keyspace]bool{}
+func (c *Client) clearHotKeys(servers []place, done func(uncleared *pool.Error)) {
+	flushed := map[routing.ServerID]bool{}
 	for _, at := range servers {
-		flushed[at.keyspace()] = true
+		flushed[at.pool.ServerID(at.index)] = true
 	}
-	steps := newCountdown(done)
+	var uncleared *pool.Error
+	steps := newCountdown(func() { done(uncleared) })
 	view := c.View()
 	for _, hot := range view.Plan.HotKeys {
 		holder := view.Table.Pool(hot.Pool)
@@ -67,9 +75,12 @@ func (c *Client) clearHotKeys(servers []place, done func()) {
 			continue
 		}
 		owner := holder.Place(hot.Key)
-		if wire := emptyWrite(holder, hot.Key); wire != nil && flushed[place{holder, owner}.keyspace()] {
+		if wire := emptyWrite(holder, hot.Key); wire != nil && flushed[holder.ServerID(owner)] {
 			steps.add()
-			c.RunAt(stage.Route{Home: holder, Pool: holder, Owner: owner}, wire, func(stage.Result) { steps.end() })
+			c.RunAt(stage.Route{Home: holder, Pool: holder, Owner: owner}, wire, func(result stage.Result) {
+				uncleared = cmp.Or(uncleared, result.Err)
+				steps.end()
+			})
 		}
 	}
 	steps.end()

@@ -20,6 +20,9 @@ const (
 var (
 	readingExec = &protocol.Command{Name: "exec"}
 	writingExec = &protocol.Command{Name: "exec", Traits: protocol.Write}
+
+	scriptedExec  = &protocol.Command{Name: "exec", Traits: protocol.Write | protocol.Script}
+	unboundedExec = &protocol.Command{Name: "exec", Traits: protocol.Write | protocol.Script | protocol.Unbounded}
 )
 
 func (t *transaction) exec(c *Client) Outcome {
@@ -73,6 +76,19 @@ func abortedReply(c *Client) []byte {
 	return []byte("*-1\r\n")
 }
 
+// exec returns the EXEC whose traits cover all that the command may change.
+func (q queuedCommand) exec() *protocol.Command {
+	switch {
+	case q.command.Is(protocol.Script) && len(q.keys) == 0:
+		return unboundedExec
+	case q.command.Is(protocol.Script):
+		return scriptedExec
+	case q.command.Is(protocol.Write):
+		return writingExec
+	}
+	return readingExec
+}
+
 // request is the share as one transaction.
 func (s *share) request() *protocol.Request {
 	req := &protocol.Request{Action: protocol.Forward, Command: readingExec, Prelude: 1 + len(s.pieces)}
@@ -83,8 +99,8 @@ func (s *share) request() *protocol.Request {
 	req.Wire = append(make([]byte, 0, size), wireMulti...)
 	for _, p := range s.pieces {
 		req.Wire, req.Keys = append(req.Wire, p.wire...), append(req.Keys, p.keys...)
-		if p.command.Is(protocol.Write) {
-			req.Command = writingExec
+		if exec := p.exec(); exec.Traits&^req.Command.Traits != 0 {
+			req.Command = exec
 		}
 	}
 	req.Wire = append(req.Wire, wireExec...)

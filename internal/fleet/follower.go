@@ -50,6 +50,7 @@ func (f *follower) takeNews() {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.member.Reports, f.member.Failover, f.member.Reshard = f.latest.Reports, f.latest.Failover, f.latest.Reshard
+	f.member.Copies = f.latest.Copies
 }
 
 // State implements Node.

@@ -3,6 +3,8 @@ package plan
 import (
 	"bytes"
 	"slices"
+
+	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
 // A HotKey is a key that draws much of its pool's load.
@@ -66,6 +68,17 @@ const (
 	CopyAnnounced CopyState = "announced"
 	// CopyActive is read and filled.
 	CopyActive CopyState = "active"
-	// CopyRetiring is no longer read, and leaves the plan next.
+	// CopyRetiring is no longer read. It leaves the plan once every proxy knows that.
 	CopyRetiring CopyState = "retiring"
 )
+
+// A CopyReport is what one proxy knows of copies that cannot be cleared.
+type CopyReport struct {
+	// Stuck has the promotions of such copies. Writes wait for them to leave the plan.
+	Stuck []string `json:"stuck,omitempty"`
+	// Unreachable has their servers, until those answer again.
+	Unreachable []routing.ServerID `json:"unreachable,omitempty"`
+	// Applied is a plan by which all the proxy's new requests go. It is reported
+	// only if a copy is retiring and the plan is slow to drain.
+	Applied Generation `json:"applied,omitzero"`
+}

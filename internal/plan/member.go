@@ -32,6 +32,7 @@ type Member struct {
 	Reports  []Report       `json:"reports,omitempty"`
 	Failover FailoverReport `json:"failover,omitzero"`
 	Reshard  ReshardReport  `json:"reshard,omitzero"`
+	Copies   CopyReport     `json:"copies,omitzero"`
 }
 
 // Level counts the releases that added to what a member must honour. The first

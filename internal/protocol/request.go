@@ -93,6 +93,12 @@ const (
 	Repeatable
 	// Terse has its usual reply left out: a miss for a Lookup, or else a success.
 	Terse
+	// Script is a Write that may also change keys that it does not name: those that
+	// share a hash tag with one that it does, or any on its server if it names none.
+	Script
+	// Unbounded is a Script that may change any key on its server, whichever it
+	// names: a transaction that holds a script with no keys.
+	Unbounded
 )
 
 // Is reports whether the command has any of the given traits.

@@ -1,6 +1,7 @@
 package routing
 
 import (
+	"cmp"
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
@@ -50,6 +51,10 @@ type stampedeSpec struct {
 	Lease     time.Duration `yaml:"lease" min:"1ms" max:"1m"`
 	TTLJitter string        `yaml:"ttl_jitter"`
 }
+
+// ScriptTag returns what a key has in common with those that a script may use
+// beside it: its hash tag, by Redis's braces if the pool has none, or else all of it.
+func (p *Pool) ScriptTag(key []byte) []byte { return hashed(key, cmp.Or(p.hashTag, "{}")) }
 
 func (p *Pool) setHotKeyPolicy(spec poolSpec, at yamlfile.Position) error {
 	p.HotKeys, p.NearCache, p.Stampede.Lease = spec.HotKeys, spec.NearCache, spec.Stampede.Lease

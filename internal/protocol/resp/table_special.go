@@ -1,6 +1,10 @@
 package resp
 
-import "slices"
+import (
+	"slices"
+
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+)
 
 // specialCommands need the connection's state or several servers, so package
 // commands serves them.
@@ -41,9 +45,9 @@ var transactionCommands = []command{
 }
 
 var scriptCommands = []command{
-	keyed("eval", -3, countedAt(2), write),
-	keyed("evalsha", -3, countedAt(2), write),
-	keyed("fcall", -3, countedAt(2), write),
+	keyed("eval", -3, countedAt(2), write|protocol.Script),
+	keyed("evalsha", -3, countedAt(2), write|protocol.Script),
+	keyed("fcall", -3, countedAt(2), write|protocol.Script),
 	keyed("eval_ro", -3, countedAt(2), read),
 	keyed("evalsha_ro", -3, countedAt(2), read),
 	keyed("fcall_ro", -3, countedAt(2), read),
