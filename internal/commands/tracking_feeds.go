@@ -252,7 +252,7 @@ func (t *tracker) replan() {
 }
 
 func outagesIn(view *plan.View, table *routing.Pool) (ids []string) {
-	for _, outage := range view.Plan.Outages {
+	for _, outage := range view.Plan.OutagesByName() {
 		if outage.Pool == table.Name {
 			ids = append(ids, outage.ID)
 		}

@@ -91,7 +91,7 @@ func (c *Client) obstacle() string {
 		if r := view.Plan.Reshard; r != nil && (r.Phase == plan.PhaseHold || r.Switched()) && view.Change.MovesIn(reached) {
 			return "keys are changing servers; try again after the reshard"
 		}
-		for _, outage := range view.Plan.Outages {
+		for _, outage := range view.Plan.OutagesByName() {
 			if outage.Pool == reached.Name {
 				return fmt.Sprintf("server %q is out of service", outage.Server)
 			}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"maps"
 	"reflect"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -115,7 +116,7 @@ func (a *Agent) logOutages(after *plan.Plan) {
 		before = a.view.Plan
 	}
 	for _, o := range after.Outages {
-		if old := before.Outage(o.Pool, o.Server); old != nil && old.State == o.State {
+		if slices.ContainsFunc(before.Outages, func(old plan.Outage) bool { return old.ID == o.ID && old.State == o.State }) {
 			continue
 		}
 		log := a.log.With(zap.String("pool", o.Pool), zap.String("server", o.Server))
@@ -126,7 +127,7 @@ func (a *Agent) logOutages(after *plan.Plan) {
 		}
 	}
 	for _, o := range before.Outages {
-		if after.Outage(o.Pool, o.Server) == nil {
+		if !slices.ContainsFunc(after.Outages, func(now plan.Outage) bool { return now.ID == o.ID }) {
 			a.log.Info("outage over", zap.String("pool", o.Pool), zap.String("server", o.Server))
 		}
 	}

@@ -7,8 +7,10 @@
 // requests, and Tracker decides what to clean and report. None of them does I/O:
 // Agent does that, with a monitor for each server.
 //
-// Three rules keep stale values out:
+// Four rules keep stale values out:
 //
+//   - An outage is a store's. It covers every name that the table has for it, and
+//     all of them share one set of stand-ins and of remembered keys.
 //   - A proxy diverts a write only once the plan lists it as a writer, and it
 //     remembers the key before sending. So the leader knows whose keys it lacks.
 //   - The server returns only once every writer has deleted its keys there, and

@@ -18,28 +18,50 @@ const capScript = `for _, key in ipairs(KEYS) do
 end
 return 0`
 
-// forwardRedis follows a write with the cap on its keys' lives, in the same
-// pipeline. That covers every way to set, lengthen or remove an expiry.
+// What EXEC puts around the write's own reply.
+const (
+	execHead = "*2\r\n"
+	execTail = ":0\r\n"
+)
+
+const standInRefused = "-ERR the key's server is out of service, and its stand-in refused the write: it may be full or read-only, or not allow EVAL\r\n"
+
+// forwardRedis runs a write and the cap on its keys' lives as one transaction.
+// That covers every way to set, lengthen or remove an expiry, and a connection
+// that breaks leaves both or neither.
 func (d *detour) forwardRedis(server stage.Server, op *stage.Op, done stage.Done) {
 	if !op.Command.Is(protocol.Write) {
 		server.Forward(op, done)
 		return
 	}
-	var outcome stage.Result
-	pending := 2
-	heard := func(result stage.Result, wanted bool) {
-		if wanted && outcome.Err == nil && !outcome.Failed {
-			outcome = result
-			outcome.Reply = bytes.Clone(result.Reply)
-		}
-		if pending--; pending == 0 {
-			done(outcome)
-		}
-	}
-	server.Forward(op, func(result stage.Result) { heard(result, true) })
 	head := [][]byte{[]byte("EVAL"), []byte(capScript), strconv.AppendInt(nil, int64(len(op.Keys)), 10)}
-	wire := resp.AppendCommand(nil, append(append(head, op.Keys...), strconv.AppendInt(nil, d.pool.Failover.TTL.Milliseconds(), 10))...)
-	server.Forward(d.env.Derive(op, wire), func(result stage.Result) { heard(result, result.Err != nil || result.Failed) })
+	ttl := strconv.AppendInt(nil, d.pool.Failover.TTL.Milliseconds(), 10)
+	wire := append(resp.AppendCommand(nil, "MULTI"), op.Wire...)
+	wire = resp.AppendCommand(wire, append(append(head, op.Keys...), ttl)...)
+	transaction := &stage.Op{Route: op.Route, Client: op.Client, Command: cappedWrite, Keys: op.Keys, Wire: resp.AppendCommand(wire, "EXEC"), Prelude: 3}
+	server.Forward(transaction, func(result stage.Result) {
+		switch {
+		case result.Err != nil:
+		case !result.Failed:
+			result = unwrap(result.Reply)
+		case bytes.HasPrefix(result.Reply, []byte("-EXECABORT")): // the client began no transaction
+			result.Reply = []byte(standInRefused)
+		}
+		done(result)
+	})
+}
+
+var cappedWrite = &protocol.Command{Name: "exec", Shape: protocol.Single}
+
+// unwrap returns the write's part of EXEC's reply or, if the cap failed, the cap's.
+func unwrap(reply []byte) stage.Result {
+	var write protocol.Exchange
+	reply = bytes.TrimPrefix(reply, []byte(execHead))
+	end, _, _ := resp.NewCodec(protocol.Limits{}).Scan(&write, reply) // the pool has checked it
+	if string(reply[end:]) != execTail && !write.Failed {
+		return stage.Result{Reply: reply[end:], Failed: true}
+	}
+	return stage.Result{Reply: reply[:end], Failed: write.Failed}
 }
 
 // forwardMemcached puts the client's key back where the reply echoes it. An op

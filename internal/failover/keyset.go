@@ -18,6 +18,7 @@ const maxKeyBytes = 64 << 20
 type keySet struct {
 	shards      []*shard // by loop; guarded by the Tracker's lock
 	keys, bytes atomic.Int64
+	overflowed  atomic.Bool // a key was turned away
 }
 
 type shard struct {
@@ -33,15 +34,15 @@ func (s *keySet) shard(loop int) *shard {
 	return s.shards[loop]
 }
 
-// add reports false if the set is full.
-func (s *shard) add(key []byte, maxKeys int) bool {
+// add reports whether key is the first that the set had no room for.
+func (s *shard) add(key []byte, maxKeys int) (overflows bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if _, known := s.keys[string(key)]; known {
-		return true
+		return false
 	}
 	if s.set.keys.Load() >= int64(maxKeys) || s.set.bytes.Load()+int64(len(key)) > maxKeyBytes {
-		return false
+		return !s.set.overflowed.Swap(true)
 	}
 	if s.keys == nil {
 		s.keys = map[string]struct{}{}
@@ -49,7 +50,7 @@ func (s *shard) add(key []byte, maxKeys int) bool {
 	s.keys[string(key)] = struct{}{}
 	s.set.keys.Add(1)
 	s.set.bytes.Add(int64(len(key)))
-	return true
+	return false
 }
 
 // take empties the shards. The keys count against the bound until released.
@@ -64,6 +65,13 @@ func (s *keySet) take() []string {
 	}
 	slices.Sort(all) // for a repeatable order, and smaller bequests
 	return all
+}
+
+// drain is take and release at once.
+func (s *keySet) drain() []string {
+	keys := s.take()
+	s.release(keys)
+	return keys
 }
 
 func (s *keySet) release(keys []string) {

@@ -16,7 +16,7 @@ import (
 // divertedName is the same on every proxy of a fleet, whatever its release. As a
 // digest it fits memcached's limit however long the key is.
 func (d *detour) divertedName(key []byte) []byte {
-	digest := sha256.Sum256(fmt.Appendf(nil, "%x %x %x", d.pool.Name, d.generation, key))
+	digest := sha256.Sum256(fmt.Appendf(nil, "%x %x %x", d.scope, d.generation, key))
 	return fmt.Appendf(nil, "%sdiverted:%x", protocol.ReservedPrefix, digest[:16])
 }
 

@@ -1,6 +1,7 @@
 package failover
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"slices"
@@ -43,13 +44,13 @@ func (t *Tracker) Feature() stage.Feature {
 func (f *feature) Bind(env stage.Env, view *plan.View, p *routing.Pool, next stage.Handler) stage.Stage {
 	before := f.counters[p.Name]
 	maps.DeleteFunc(f.counters, func(name string, _ map[string]*counters) bool { return name == p.Name || view.Table.Pool(name) == nil })
-	if p.Failover == nil && !slices.ContainsFunc(view.Plan.Outages, func(o plan.Outage) bool { return o.Pool == p.Name }) {
+	if p.Failover == nil && !slices.ContainsFunc(view.Plan.OutagesByName(), func(o plan.Outage) bool { return o.Pool == p.Name }) {
 		return nil
 	}
 	t := f.tracker
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	s := &switchboard{next: next, doubts: make([]*shard, len(p.Servers)), detours: make([]*detour, len(p.Servers))}
+	s := &switchboard{next: next, maxDoubts: maxKeys(p), doubts: make([]*shard, len(p.Servers)), detours: make([]*detour, len(p.Servers))}
 	f.counters[p.Name] = map[string]*counters{}
 	for index, server := range p.Servers {
 		c := before[server.Name]
@@ -57,16 +58,20 @@ func (f *feature) Bind(env stage.Env, view *plan.View, p *routing.Pool, next sta
 			c = &counters{}
 		}
 		f.counters[p.Name][server.Name] = c
-		target := pool.TargetOf(p, index)
-		if t.doubts[target] == nil {
-			t.doubts[target] = &keySet{}
-		}
-		s.doubts[index] = t.doubts[target].shard(f.loop)
+		s.doubts[index] = t.doubtsOf(p.ServerID(index)).shard(f.loop)
 		if outage := view.Plan.Outage(p.Name, server.Name); outage != nil {
-			s.detours[index] = f.newDetour(env, view, p, outage, c)
+			s.detours[index] = f.newDetour(env, view, routing.Place{Pool: p, Server: index}, outage, c)
 		}
 	}
 	return s
+}
+
+// maxKeys is 0 for a pool that does not fail over, and so remembers no key.
+func maxKeys(p *routing.Pool) int {
+	if p.Failover == nil {
+		return 0
+	}
+	return p.Failover.MaxKeys
 }
 
 // Report implements stage.Feature.
@@ -84,6 +89,8 @@ type switchboard struct {
 	next    stage.Handler
 	doubts  []*shard  // as in the pool
 	detours []*detour // likewise; nil for a server in service
+
+	maxDoubts int
 }
 
 // Screen implements stage.Stage.
@@ -98,7 +105,11 @@ func (s *switchboard) Screen(access *stage.Access) stage.Verdict {
 }
 
 // Unknown implements stage.Witness.
-func (s *switchboard) Unknown(owner int, key []byte) { s.doubts[owner].add(key, maxDoubts) }
+func (s *switchboard) Unknown(owner int, key []byte) {
+	if s.maxDoubts > 0 {
+		s.doubts[owner].add(key, s.maxDoubts)
+	}
+}
 
 // Handle implements stage.Handler.
 func (s *switchboard) Handle(op *stage.Op, done stage.Done) {
@@ -133,24 +144,27 @@ type detour struct {
 	written  *shard
 	enlisted bool // the plan lists this proxy as a writer
 
+	scope      string // with generation, sets the diverted names apart
 	generation string
 	standIns   *routing.StandIns // nil while keys are refused
 	servers    []stage.Server    // as in the stand-in pool
 }
 
-func (f *feature) newDetour(env stage.Env, view *plan.View, p *routing.Pool, outage *plan.Outage, c *counters) *detour {
-	t := f.tracker
+func (f *feature) newDetour(env stage.Env, view *plan.View, at routing.Place, outage *plan.Outage, c *counters) *detour {
+	t, p := f.tracker, at.Pool
 	d := &detour{env: env, pool: p, counters: c, wake: t.wake, ledger: t.ledger(outage.ID), enlisted: slices.Contains(outage.Writers, t.self)}
 	d.written = d.ledger.written.shard(f.loop)
-	d.refusal = &pool.Error{Failure: pool.Unavailable, Message: fmt.Sprintf("server %q is out of service (%s)", outage.Server, outage.State)}
+	d.refusal = &pool.Error{Failure: pool.Unavailable, Message: fmt.Sprintf("server %q is out of service (%s)", p.Servers[at.Server].Name, outage.State)}
 	if outage.State == plan.OutageRecovering {
 		d.graceEnds = env.Now() + graceTime
 	}
 	// After an edit, proxies could disagree on the stand-ins until the leader renews the choice.
-	if choice := outage.Diversion; choice != nil && choice.Document == view.Plan.Routing.Source().Digest {
-		d.generation, d.standIns = choice.Generation, p.StandIns(choice.Skip)
-		for index := range p.Failover.Pool.Servers {
-			d.servers = append(d.servers, env.Server(p.Failover.Pool, index))
+	if choice := outage.Diversion; choice != nil && p.Failover != nil && choice.Document == view.Plan.Routing.Source().Digest {
+		// All of a store's pools find a key under one name on one stand-in.
+		chooser := view.Table.Pool(outage.Pool)
+		d.scope, d.generation, d.standIns = cmp.Or(choice.Pool, outage.Pool), choice.Generation, chooser.StandIns(choice.Skip)
+		for index := range chooser.Failover.Pool.Servers {
+			d.servers = append(d.servers, env.Server(chooser.Failover.Pool, index))
 		}
 	}
 	return d
@@ -212,7 +226,7 @@ func (d *detour) handle(op *stage.Op, done stage.Done) {
 
 func (d *detour) remember(keys [][]byte) {
 	for _, key := range keys {
-		if !d.written.add(key, d.pool.Failover.MaxKeys) && !d.ledger.overflowed.Swap(true) {
+		if d.written.add(key, d.pool.Failover.MaxKeys) {
 			d.wake()
 		}
 	}

@@ -13,9 +13,6 @@ import (
 )
 
 const (
-	// maxDoubts bounds the writes of unknown outcome that are kept for one server.
-	// The rest are forgotten: none was acknowledged, so no promise rests on them.
-	maxDoubts = 1 << 16
 	// choreKeys is the most keys in one Chore.
 	choreKeys = 512
 	// maxCause bounds the characters of an error that go into the plan.
@@ -33,18 +30,23 @@ type Tracker struct {
 	loops   int
 	view    *plan.View
 	watched []pool.Target
-	ledgers map[string]*ledger // by Outage.ID
-	doubts  map[pool.Target]*keySet
+	stores  map[pool.Target]routing.ServerID // of the watched
+	ledgers map[string]*ledger               // by Outage.ID
+	// doubts has the keys of writes whose outcome is unknown.
+	doubts map[routing.ServerID]*keySet
 }
 
 // A ledger is this proxy's part in one outage.
 type ledger struct {
-	written    keySet
-	writing    atomic.Bool // a write was asked for
-	overflowed atomic.Bool
+	written keySet
+	writing atomic.Bool // a write was asked for
+
+	via    pool.Target // by which the store is probed and cleaned
+	doubts *keySet     // of the store as it was known when it went out
 
 	backlog      []string // out of the sets, and still to be deleted
 	counted      []string // those of them that count against written's bound
+	chores       int      // that were done
 	drainedRound string   // from this round on, no diverted write is in flight
 	loadedRound  string   // backlog has all that this round must delete
 	cleanedRound string
@@ -55,7 +57,7 @@ type ledger struct {
 // NewTracker returns a tracker. Event loops call wake, which must not block, when
 // Report has news that a request is waiting on.
 func NewTracker(wake func()) *Tracker {
-	return &Tracker{wake: wake, ledgers: map[string]*ledger{}, doubts: map[pool.Target]*keySet{}}
+	return &Tracker{wake: wake, ledgers: map[string]*ledger{}, doubts: map[routing.ServerID]*keySet{}}
 }
 
 // Identify gives the proxy's member ID. It must come before the first Report.
@@ -69,14 +71,25 @@ func (t *Tracker) Identify(id string) {
 func (t *Tracker) Follow(view *plan.View) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.view, t.watched = view, Watched(view)
+	t.view, t.watched, t.stores = view, nil, map[pool.Target]routing.ServerID{}
+	inUse := map[routing.ServerID]bool{}
+	for _, place := range watchedPlaces(view) {
+		target, store := pool.TargetOf(place.Pool, place.Server), place.ID()
+		t.watched, t.stores[target], inUse[store] = append(t.watched, target), store, true
+	}
 	for _, outage := range view.Plan.Outages {
-		t.ledger(outage.ID)
+		l := t.ledger(outage.ID)
+		if place, found := outage.Name().In(view.Table); found {
+			l.via = pool.TargetOf(place.Pool, place.Server)
+		}
+		if l.doubts == nil {
+			l.doubts = t.doubtsOf(t.stores[l.via])
+		}
 	}
 	maps.DeleteFunc(t.ledgers, func(id string, _ *ledger) bool {
 		return !slices.ContainsFunc(view.Plan.Outages, func(o plan.Outage) bool { return o.ID == id })
 	})
-	maps.DeleteFunc(t.doubts, func(target pool.Target, _ *keySet) bool { return !slices.Contains(t.watched, target) })
+	maps.DeleteFunc(t.doubts, func(store routing.ServerID, _ *keySet) bool { return !inUse[store] })
 }
 
 // Drained notes that nothing admitted before view is in flight.
@@ -92,19 +105,41 @@ func (t *Tracker) Drained(view *plan.View) {
 
 // Watched lists the servers that the fleet needs a verdict on, and that are
 // therefore probed even when no request fails.
-func Watched(view *plan.View) []pool.Target {
-	var targets []pool.Target
+func Watched(view *plan.View) (targets []pool.Target) {
+	for _, place := range watchedPlaces(view) {
+		targets = append(targets, pool.TargetOf(place.Pool, place.Server))
+	}
+	return targets
+}
+
+func watchedPlaces(view *plan.View) (places []routing.Place) {
 	for _, p := range view.Table.Pools {
 		watched := p.Failover != nil || slices.ContainsFunc(view.Table.Pools, func(other *routing.Pool) bool {
 			return other.Failover != nil && other.Failover.Pool == p
 		})
 		for index, server := range p.Servers {
 			if watched || view.Plan.Outage(p.Name, server.Name) != nil {
-				targets = append(targets, pool.TargetOf(p, index))
+				places = append(places, routing.Place{Pool: p, Server: index})
 			}
 		}
 	}
-	return targets
+	return places
+}
+
+func (t *Tracker) doubtsOf(store routing.ServerID) *keySet {
+	if t.doubts[store] == nil {
+		t.doubts[store] = &keySet{}
+	}
+	return t.doubts[store]
+}
+
+func (l *ledger) overflowed() bool { return l.written.overflowed.Load() || l.doubts.overflowed.Load() }
+
+func (t *Tracker) outages() []plan.Outage {
+	if t.view == nil {
+		return nil
+	}
+	return t.view.Plan.Outages
 }
 
 func (t *Tracker) ledger(id string) *ledger {
@@ -120,22 +155,20 @@ func (t *Tracker) Report(verdictOn func(pool.Target) Verdict) plan.FailoverRepor
 	defer t.mu.Unlock()
 	var report plan.FailoverReport
 	for _, target := range t.watched {
-		verdict := verdictOn(target)
-		if verdict == Down {
+		if verdictOn(target) == Down {
 			report.Down = append(report.Down, plan.ServerName{Pool: target.Pool, Server: target.Server})
 		}
-		doubts := t.doubts[target]
-		doubtful := doubts != nil && doubts.keys.Load() > 0
-		if outage := t.view.Plan.Outage(target.Pool, target.Server); outage != nil {
-			l := t.ledger(outage.ID)
-			if verdict == Down { // a proxy that cannot try again must not keep the server out
-				l.trouble = ""
-			}
-			report.Outages = append(report.Outages, plan.OutageReport{
-				ID: outage.ID, Reachable: verdict == Healthy && l.trouble == "", Trouble: l.trouble,
-				Writing: l.writing.Load() || doubtful, Overflowed: l.overflowed.Load(), Cleaned: l.cleanedRound, Bequest: l.bequest,
-			})
+	}
+	for _, outage := range t.outages() {
+		l := t.ledger(outage.ID)
+		verdict := verdictOn(l.via)
+		if verdict == Down { // a proxy that cannot try again must not keep the server out
+			l.trouble = ""
 		}
+		report.Outages = append(report.Outages, plan.OutageReport{
+			ID: outage.ID, Reachable: verdict == Healthy && l.trouble == "", Trouble: l.trouble,
+			Writing: l.writing.Load() || l.doubts.keys.Load() > 0, Overflowed: l.overflowed(), Cleaned: l.cleanedRound, Bequest: l.bequest,
+		})
 	}
 	return report
 }
@@ -145,19 +178,10 @@ func (t *Tracker) Report(verdictOn func(pool.Target) Verdict) plan.FailoverRepor
 func (t *Tracker) Cleared(target pool.Target) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.view != nil && t.view.Plan.Outage(target.Pool, target.Server) == nil {
-		t.takeDoubts(target)
+	if doubts := t.doubts[t.stores[target]]; doubts != nil && t.view.Plan.Outage(target.Pool, target.Server) == nil {
+		doubts.drain()
+		doubts.overflowed.Store(false)
 	}
-}
-
-func (t *Tracker) takeDoubts(target pool.Target) []string {
-	doubts := t.doubts[target]
-	if doubts == nil {
-		return nil
-	}
-	keys := doubts.take()
-	doubts.release(keys)
-	return keys
 }
 
 // A Chore is one request to a server that is out: flush it, or else delete Keys.
@@ -167,6 +191,7 @@ type Chore struct {
 
 	ledger *ledger
 	round  string // empty for a trial
+	number int    // of the ledger's chores that were done before it
 }
 
 // NextChore returns the same work until that is Done. When it returns false,
@@ -174,18 +199,24 @@ type Chore struct {
 func (t *Tracker) NextChore(target pool.Target) (Chore, bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if !slices.Contains(t.watched, target) {
-		return Chore{}, false
+	outages := t.outages()
+	for i := range outages {
+		if t.ledger(outages[i].ID).via != target {
+			continue
+		}
+		if chore, found := t.nextChore(&outages[i]); found {
+			return chore, true
+		}
 	}
-	outage := t.view.Plan.Outage(target.Pool, target.Server)
-	if outage == nil {
-		return Chore{}, false
-	}
+	return Chore{}, false
+}
+
+func (t *Tracker) nextChore(outage *plan.Outage) (Chore, bool) {
 	l, executes := t.ledger(outage.ID), outage.Executor == t.self
 	if outage.State != plan.OutageRecovering {
 		return l.trial(outage)
 	}
-	chore := Chore{ledger: l, round: outage.Round}
+	chore := Chore{ledger: l, round: outage.Round, number: l.chores}
 	switch {
 	case l.drainedRound != outage.Round || l.cleanedRound == outage.Round:
 		return Chore{}, false
@@ -196,7 +227,7 @@ func (t *Tracker) NextChore(target pool.Target) (Chore, bool) {
 		return chore, executes
 	case l.loadedRound != outage.Round:
 		l.loadedRound = outage.Round
-		t.load(l, target)
+		l.load()
 		if executes {
 			l.inherit(outage.Bequests)
 		}
@@ -225,17 +256,17 @@ func (l *ledger) trial(outage *plan.Outage) (Chore, bool) {
 }
 
 // load moves all that the loops remember to the backlog.
-func (t *Tracker) load(l *ledger, target pool.Target) {
+func (l *ledger) load() {
 	written := l.written.take()
 	l.counted = append(l.counted, written...)
-	l.backlog = slices.Concat(l.backlog, written, t.takeDoubts(target))
+	l.backlog = slices.Concat(l.backlog, written, l.doubts.drain())
 }
 
 func (l *ledger) inherit(bequests [][]byte) {
 	for _, bequest := range bequests {
 		keys, err := unpack(bequest)
 		if err != nil {
-			l.overflowed.Store(true)
+			l.written.overflowed.Store(true)
 		}
 		l.backlog = append(l.backlog, keys...)
 	}
@@ -247,9 +278,11 @@ func (t *Tracker) Done(chore Chore) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	l := chore.ledger
-	if l.trouble = ""; chore.round == "" {
+	// After a rename, the monitors of both names may have taken the same chore.
+	if l.trouble = ""; chore.round == "" || chore.number != l.chores {
 		return
 	}
+	l.chores++
 	l.backlog = l.backlog[len(chore.Keys):]
 	if chore.Flush {
 		l.cleanedRound = chore.round
@@ -273,14 +306,10 @@ func (t *Tracker) Failed(chore Chore, cause error) {
 func (t *Tracker) Bequeath() {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	for _, target := range t.watched {
-		outage := t.view.Plan.Outage(target.Pool, target.Server)
-		if outage == nil {
-			continue
-		}
+	for _, outage := range t.outages() {
 		l := t.ledger(outage.ID)
-		t.load(l, target)
-		if packed, err := pack(l.backlog); err == nil && len(packed) <= plan.MaxBequestBytes && !l.overflowed.Load() {
+		l.load()
+		if packed, err := pack(l.backlog); err == nil && len(packed) <= plan.MaxBequestBytes && !l.overflowed() {
 			l.bequest = packed
 		}
 	}
@@ -291,11 +320,9 @@ func (t *Tracker) Owes() []plan.ServerName {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	var names []plan.ServerName
-	if t.view != nil {
-		for _, outage := range t.view.Plan.Outages {
-			if slices.Contains(outage.Writers, t.self) {
-				names = append(names, outage.Name())
-			}
+	for _, outage := range t.outages() {
+		if slices.Contains(outage.Writers, t.self) {
+			names = append(names, outage.Name())
 		}
 	}
 	return names

@@ -3,6 +3,8 @@ package plan
 import (
 	"slices"
 	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
 // A ServerName identifies a server whatever its address.
@@ -11,14 +13,21 @@ type ServerName struct {
 	Server string `json:"server"`
 }
 
-// An Outage is a server that the fleet has taken out of service. No proxy sends
-// it a client's request until the outage has left the plan.
+// An Outage is a store that the fleet has taken out of service. No proxy sends
+// it a client's request, through any pool, until the outage has left the plan.
 type Outage struct {
+	// The store is probed and cleaned by this name, and this pool's stand-ins
+	// serve every pool that diverts.
 	Pool   string      `json:"pool"`
 	Server string      `json:"server"`
 	ID     string      `json:"id"`
 	Since  time.Time   `json:"since"`
 	State  OutageState `json:"state"`
+
+	// Store is empty in an outage of the first release, until a leader fills it in.
+	Store routing.ServerID `json:"store,omitempty"`
+	// Aliases are the store's other names in the table in force.
+	Aliases []ServerName `json:"aliases,omitempty"`
 
 	// Diversion is nil while the server's keys are refused.
 	Diversion *Diversion `json:"diversion,omitempty"`
@@ -67,20 +76,56 @@ type Diversion struct {
 	Document string `json:"document"`
 	// Skip names the servers of the stand-in pool that are out themselves.
 	Skip []string `json:"skip,omitempty"`
+	// Pool is part of the diverted keys' names. If empty, it is the outage's.
+	Pool string `json:"pool,omitempty"`
 }
 
 // Name returns the server's.
 func (o Outage) Name() ServerName { return ServerName{o.Pool, o.Server} }
 
+// Names returns all of the store's, its own first.
+func (o Outage) Names() []ServerName { return append([]ServerName{o.Name()}, o.Aliases...) }
+
 // Changing reports whether the fleet is between two steps of the outage.
 func (o Outage) Changing() bool { return o.State == OutageDown || o.State == OutageRecovering }
 
-// Outage returns a server's outage, or nil if it is in service.
+// Outage returns a server's outage, or nil if it is in service. Two stores that
+// were out may turn out to be one. The first outage then decides where requests
+// go, and the store returns once both are over.
 func (p *Plan) Outage(pool, server string) *Outage {
-	if i := slices.IndexFunc(p.Outages, func(o Outage) bool { return o.Name() == ServerName{pool, server} }); i >= 0 {
-		return &p.Outages[i]
+	name := ServerName{pool, server}
+	for i := range p.Outages {
+		if o := &p.Outages[i]; o.Name() == name || slices.Contains(o.Aliases, name) {
+			return o
+		}
 	}
 	return nil
+}
+
+// OutagesByName returns a copy of each outage for each name of its store.
+func (p *Plan) OutagesByName() (named []Outage) {
+	for _, o := range p.Outages {
+		for _, name := range o.Names() {
+			o.Pool, o.Server, o.Aliases = name.Pool, name.Server, nil
+			named = append(named, o)
+		}
+	}
+	return named
+}
+
+// NameOf returns the name of a place.
+func NameOf(place routing.Place) ServerName {
+	return ServerName{place.Pool.Name, place.Pool.Servers[place.Server].Name}
+}
+
+// In finds the name in a table.
+func (n ServerName) In(table *routing.Table) (place routing.Place, found bool) {
+	if pool := table.Pool(n.Pool); pool != nil {
+		if i := slices.IndexFunc(pool.Servers, func(s routing.Server) bool { return s.Name == n.Server }); i >= 0 {
+			return routing.Place{Pool: pool, Server: i}, true
+		}
+	}
+	return place, false
 }
 
 // FailoverReport is what one proxy knows of failed servers.

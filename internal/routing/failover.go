@@ -105,6 +105,26 @@ func (p *Pool) StandIns(skip []string) *StandIns {
 	return s
 }
 
+// SameStandIns reports whether two pools that fail over, each leaving out some
+// servers, divert every key to the same store.
+func SameStandIns(a *Pool, skipA []string, b *Pool, skipB []string) bool {
+	return a.hashTag == b.hashTag && slices.Equal(a.Failover.shares(skipA), b.Failover.shares(skipB))
+}
+
+type standInShare struct {
+	store  ServerID
+	weight int
+}
+
+func (f *Failover) shares(skip []string) (shares []standInShare) {
+	for index, server := range f.Pool.Servers {
+		if !slices.Contains(skip, server.Name) {
+			shares = append(shares, standInShare{f.Pool.ServerID(index), server.Weight})
+		}
+	}
+	return shares
+}
+
 // Place returns an index in the stand-in pool's Servers. Keys that the failed
 // pool's hash tag keeps together stay together.
 func (s *StandIns) Place(key []byte) int {

@@ -62,6 +62,10 @@ func (l *link) refuses() bool { return l.down || l.proxy.verdicts[l.server] == f
 func (e endpoint) Connection() uint64 { return e.link.breaks }
 
 func (e endpoint) Forward(op *stage.Op, done stage.Done) {
+	if op.Prelude > 0 {
+		e.forwardTransaction(op, done)
+		return
+	}
 	c := &call{wire: op.Wire, exchange: protocol.Exchange{Shape: op.Command.Shape}, done: done}
 	if op.Command.Shape != protocol.Single {
 		for _, key := range op.Keys {

@@ -9,6 +9,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
 var outageFaults = []move{
@@ -219,6 +220,19 @@ func flushHeld(w *world) bool {
 	}
 	o, ok := pick(w, view.Plan.Outages, func(o plan.Outage) bool { return o.State == plan.OutageHeld })
 	return ok && w.order(plan.Order{Kind: plan.OrderFlush, Pool: o.Pool, Server: o.Server})
+}
+
+// forwardTransaction sends each command of an op as a call, and answers with the last.
+func (e endpoint) forwardTransaction(op *stage.Op, done stage.Done) {
+	for wire := op.Wire; len(wire) > 0; {
+		var req protocol.Request
+		size, heard := e.env.world.newCodec().Parse(&protocol.ParseState{}, wire, &req), func(stage.Result) {}
+		if size == len(wire) {
+			heard = done
+		}
+		e.Send(op.Client, wire[:size], protocol.Single, heard)
+		wire = wire[size:]
+	}
 }
 
 // outageOf returns the outage of a server of the main pool, or nil.

@@ -22,10 +22,7 @@ func failOver(in *Input, next *plan.Plan) bool {
 	}
 	t := newTriage(in, next, table)
 	var outages []plan.Outage
-	for _, outage := range next.Outages {
-		if !t.stillPlaces(outage) {
-			continue
-		}
+	for _, outage := range t.relocate() {
 		t.updateWriters(&outage)
 		if in.barrierPassed() && t.advance(&outage) {
 			continue
@@ -49,6 +46,8 @@ type triage struct {
 	table *routing.Table
 	// token is unique to the next plan.
 	token string
+	// out has the outages that next began with, under the names that table has.
+	out plan.Plan
 
 	voters     []*plan.Member // the members that follow plans
 	downVotes  map[plan.ServerName]int
@@ -85,38 +84,41 @@ func (t *triage) reportOf(id string, o *plan.Outage) (plan.OutageReport, bool) {
 	return t.voters[i].Failover.Outage(o.ID), true
 }
 
-// stillPlaces reports whether the table still gives keys to the server.
-func (t *triage) stillPlaces(o plan.Outage) bool {
-	pool, before := t.table.Pool(o.Pool), t.InForce.Table.Pool(o.Pool)
-	return pool != nil && before != nil && pool.Protocol == before.Protocol &&
-		slices.ContainsFunc(pool.Servers, func(s routing.Server) bool { return s.Name == o.Server })
-}
-
 // eject adds an outage for each server that most members find down.
 func (t *triage) eject(outages []plan.Outage) []plan.Outage {
 	if len(t.downVotes) == 0 {
 		return outages
 	}
-	for _, pool := range t.table.Pools {
-		if pool.Failover == nil {
+	for _, place := range t.table.Places() {
+		name, listed := plan.NameOf(place), plan.Plan{Outages: outages}
+		if place.Pool.Failover == nil || !t.votedDown(name) || len(outages) >= maxOutages ||
+			t.out.Outage(name.Pool, name.Server) != nil || listed.Outage(name.Pool, name.Server) != nil {
 			continue
 		}
-		room := pool.Failover.MaxOut
-		for _, outage := range outages {
-			if outage.Pool == pool.Name {
-				room--
-			}
-		}
-		for _, server := range pool.Servers {
-			name := plan.ServerName{Pool: pool.Name, Server: server.Name}
-			if room > 0 && len(outages) < maxOutages && t.votedDown(name) && t.next.Outage(pool.Name, server.Name) == nil {
-				id := fmt.Sprintf("%s-%d", t.token, len(outages))
-				outages = append(outages, plan.Outage{Pool: pool.Name, Server: server.Name, ID: id, Since: t.Now.UTC(), State: plan.OutageDown})
-				room--
-			}
+		o := plan.Outage{Pool: name.Pool, Server: name.Server, ID: fmt.Sprintf("%s-%d", t.token, len(outages)), Since: t.Now.UTC(), State: plan.OutageDown}
+		if t.name(&o, place.ID()); t.honoured(&o) && t.hasRoom(&o, &listed) {
+			outages = append(outages, o)
 		}
 	}
 	return outages
+}
+
+// hasRoom holds a store to the max_out of each of its pools.
+func (t *triage) hasRoom(o *plan.Outage, listed *plan.Plan) bool {
+	return !slices.ContainsFunc(o.Names(), func(name plan.ServerName) bool {
+		pool, out := t.table.Pool(name.Pool), 0
+		for _, server := range pool.Servers {
+			if listed.Outage(pool.Name, server.Name) != nil {
+				out++
+			}
+		}
+		return pool.Failover != nil && out >= pool.Failover.MaxOut
+	})
+}
+
+// honoured is false while a member would keep the store in service under an alias.
+func (t *triage) honoured(o *plan.Outage) bool {
+	return len(o.Aliases) == 0 || plan.Outdated(t.Members) == nil
 }
 
 // updateWriters lets members in and out. A client's write or a shutdown is
@@ -142,12 +144,11 @@ func (t *triage) updateWriters(o *plan.Outage) {
 
 // advance takes an outage one step on, and reports whether it is over.
 func (t *triage) advance(o *plan.Outage) (over bool) {
-	pool := t.table.Pool(o.Pool)
 	if o.State == plan.OutageRecovering {
 		t.creditCleaning(o)
 	}
 	o.LostTrack = t.lostTrack(o)
-	flushes := o.Remedy == plan.OrderFlush || o.LostTrack != "" && pool.Failover != nil && pool.Failover.OnLostTrack == routing.LostTrackFlush
+	flushes := o.Remedy == plan.OrderFlush || o.LostTrack != "" && t.mayFlush(o)
 	held := o.LostTrack != "" && !flushes
 	executor, trouble := t.chooseExecutor(o), t.trouble(o)
 	if trouble == "" || t.thrift < noOutageGrowth {
@@ -156,7 +157,7 @@ func (t *triage) advance(o *plan.Outage) (over bool) {
 
 	switch {
 	case held || trouble != "" || executor == "" || !flushes && !t.allReach(o.Writers, o):
-		t.keepOut(o, pool, held)
+		t.keepOut(o, held)
 	case o.State != plan.OutageRecovering, flushes && o.Remedy != plan.OrderFlush,
 		o.Executor != "" && !t.allReach([]string{o.Executor}, o):
 		t.beginRecovery(o, executor, flushes)
@@ -164,6 +165,14 @@ func (t *triage) advance(o *plan.Outage) (over bool) {
 		return len(o.Writers) == 0 && o.Executor == ""
 	}
 	return false
+}
+
+// mayFlush wants the consent of every pool that keeps data on the store.
+func (t *triage) mayFlush(o *plan.Outage) bool {
+	return !slices.ContainsFunc(o.Names(), func(name plan.ServerName) bool {
+		failover := t.table.Pool(name.Pool).Failover
+		return failover == nil || failover.OnLostTrack != routing.LostTrackFlush
+	})
 }
 
 // creditCleaning releases the members that have done their part of this round.
@@ -232,9 +241,9 @@ func (t *triage) allReach(members []string, o *plan.Outage) bool {
 
 // keepOut diverts the server's keys. Between one choice of stand-ins and the
 // next, every proxy refuses them.
-func (t *triage) keepOut(o *plan.Outage, pool *routing.Pool, held bool) {
+func (t *triage) keepOut(o *plan.Outage, held bool) {
 	o.Round, o.Executor = "", ""
-	switch wanted, current := t.diversion(pool), o.Diversion; {
+	switch wanted, current := t.diversion(o), o.Diversion; {
 	case current == nil:
 		if t.thrift < noOutageGrowth {
 			o.Diversion = wanted
@@ -252,15 +261,16 @@ func (t *triage) keepOut(o *plan.Outage, pool *routing.Pool, held bool) {
 	}
 }
 
-// diversion returns the stand-ins that a pool should use now, if any.
-func (t *triage) diversion(pool *routing.Pool) *plan.Diversion {
-	if pool.Failover == nil {
+// diversion returns the stand-ins that an outage should use now, if any.
+func (t *triage) diversion(o *plan.Outage) *plan.Diversion {
+	pool := t.table.Pool(o.Pool)
+	if pool.Failover == nil || !t.honoured(o) {
 		return nil
 	}
-	d := &plan.Diversion{Generation: t.token, Document: t.next.Routing.Source().Digest}
+	d := &plan.Diversion{Generation: t.token + "/" + o.ID, Document: t.next.Routing.Source().Digest}
 	standIns := pool.Failover.Pool
 	for _, server := range standIns.Servers {
-		if t.next.Outage(standIns.Name, server.Name) != nil || t.votedDown(plan.ServerName{Pool: standIns.Name, Server: server.Name}) {
+		if t.out.Outage(standIns.Name, server.Name) != nil || t.votedDown(plan.ServerName{Pool: standIns.Name, Server: server.Name}) {
 			d.Skip = append(d.Skip, server.Name)
 		}
 	}
@@ -275,13 +285,15 @@ func (t *triage) beginRecovery(o *plan.Outage, executor string, flush bool) {
 	if flush || len(o.Bequests) > 0 {
 		o.Executor = executor
 	}
-	t.renameCopies(o)
+	for _, name := range o.Names() {
+		t.renameCopies(name)
+	}
 }
 
 // renameCopies disowns the hot-key copies on a recovering server, which may have
 // missed invalidations, and the copies of its keys, which may record a stand-in's
 // miss. It takes no barrier: until the next step nobody can fill the new names.
-func (t *triage) renameCopies(o *plan.Outage) {
+func (t *triage) renameCopies(o plan.ServerName) {
 	pool := t.table.Pool(o.Pool)
 	keys := slices.Clone(t.next.HotKeys)
 	for i := range keys {

@@ -35,7 +35,13 @@ func newWard(t *testing.T, proxies int) *ward {
 // expect runs the leader until it rests, and compares a's successive states.
 func (w *ward) expect(want ...plan.OutageState) {
 	w.Helper()
-	var got []plan.OutageState
+	if got := w.settle(); !slices.Equal(got, want) {
+		w.Fatalf("the states were %v, want %v", got, want)
+	}
+}
+
+func (w *ward) settle() (got []plan.OutageState) {
+	w.Helper()
 	for next := Next(&w.Input); next != nil; next = Next(&w.Input) {
 		if next.Generation.Number > 100 {
 			w.Fatal("the leader never rests")
@@ -50,9 +56,7 @@ func (w *ward) expect(want ...plan.OutageState) {
 			w.Members[i].Drained = next.Generation
 		}
 	}
-	if !slices.Equal(got, want) {
-		w.Fatalf("the states were %v, want %v", got, want)
-	}
+	return got
 }
 
 func (w *ward) outage() *plan.Outage { return w.Plan.Outage("main", "a") }

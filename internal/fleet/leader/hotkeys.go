@@ -59,7 +59,7 @@ func promoteHotKeys(in *Input, next *plan.Plan) bool {
 		return false
 	}
 	policy := in.hotKeyPolicy(table)
-	policy.Outages = next.Outages
+	policy.Outages = next.OutagesByName()
 	policy.Demand = hotkey.Sum(in.Members)
 	keys := policy.Next(next.HotKeys)
 	if in.thrift >= noNewHotKeys {

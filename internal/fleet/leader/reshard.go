@@ -76,7 +76,7 @@ func beginReshard(in *Input, next *plan.Plan, r *plan.Reshard, change *routing.C
 		return
 	}
 	r.Abandoned = nil
-	for _, outage := range next.Outages {
+	for _, outage := range next.OutagesByName() {
 		if node := outNode(outage, change); node != nil && node.Source && !r.Skips(node.Address) {
 			r.Abandoned = append(r.Abandoned, node.Address)
 		}

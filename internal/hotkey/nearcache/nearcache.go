@@ -103,7 +103,7 @@ func (f *feature) follow(env stage.Env, view *plan.View) {
 
 // endsDiversion reports whether some of a pool's keys leave their stand-ins.
 func endsDiversion(before, after *plan.Plan, pool string) bool {
-	return slices.ContainsFunc(before.Outages, func(was plan.Outage) bool {
+	return slices.ContainsFunc(before.OutagesByName(), func(was plan.Outage) bool {
 		if was.Pool != pool || was.Diversion == nil {
 			return false
 		}

@@ -1,0 +1,71 @@
+package failover
+
+import (
+	"fmt"
+	"testing"
+
+	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/pool"
+	"github.com/cacheproxy/cacheproxy/internal/stage"
+	"github.com/cacheproxy/cacheproxy/internal/testbed"
+)
+
+// trackerView has the pool's first server recovering, if out.
+func trackerView(t *testing.T, name string, maxKeys int, out bool) (*plan.View, pool.Target) {
+	failover := fmt.Sprintf("failover: {to: next, max_keys: %d}", maxKeys)
+	p := &plan.Plan{Routing: documentOf(testbed.RedisPool(name, "127.0.0.1:1", "127.0.0.1:2").With(failover))}
+	if out {
+		p.Outages = []plan.Outage{{Pool: name, Server: "s0", ID: "o", State: plan.OutageRecovering, Round: "r", Writers: []string{"me"}}}
+	}
+	view := compile(t, p)
+	return view, pool.TargetOf(view.Table.Pool(name), 0)
+}
+
+func trackerInDoubt(t *testing.T, keys, maxKeys int) *Tracker {
+	tracker := NewTracker(func() {})
+	tracker.Identify("me")
+	view, _ := trackerView(t, "main", maxKeys, false)
+	witness := tracker.Feature().Bind(nil, view, view.Table.Pool("main"), nil).(stage.Witness)
+	tracker.Follow(view)
+	for i := range keys {
+		witness.Unknown(0, fmt.Append(nil, i))
+	}
+	return tracker
+}
+
+func TestEveryKeyInDoubtIsCleanedThroughRenames(t *testing.T) {
+	t.Parallel()
+	const keys = 70_000
+	tracker := trackerInDoubt(t, keys, keys)
+	view, target := trackerView(t, "second", keys, true)
+	tracker.Follow(view)
+	tracker.Drained(view)
+	late, _ := tracker.NextChore(target)
+
+	view, target = trackerView(t, "third", keys, true)
+	tracker.Follow(view)
+	cleaned := map[string]bool{}
+	for chore, found := tracker.NextChore(target); found; chore, found = tracker.NextChore(target) {
+		for _, key := range chore.Keys {
+			cleaned[key] = true
+		}
+		if tracker.Done(chore); len(cleaned) == choreKeys {
+			tracker.Done(late)
+		}
+	}
+	if len(cleaned) != keys {
+		t.Errorf("%d of %d keys were cleaned", len(cleaned), keys)
+	}
+}
+
+func TestTooManyKeysInDoubtLoseTrack(t *testing.T) {
+	t.Parallel()
+	for keys, want := range map[int]bool{2: false, 3: true} {
+		tracker := trackerInDoubt(t, keys, 2)
+		view, _ := trackerView(t, "main", 2, true)
+		tracker.Follow(view)
+		if got := tracker.Report(func(pool.Target) Verdict { return Healthy }).Outage("o").Overflowed; got != want {
+			t.Errorf("with %d keys, overflowed is %v", keys, got)
+		}
+	}
+}
