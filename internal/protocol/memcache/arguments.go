@@ -111,7 +111,7 @@ func (c *Codec) refuseOversized(cmd *command, req *protocol.Request) {
 	reject(req, replyTooLarge)
 	if cmd == setCommand {
 		req.Action, req.Command, req.Keys = protocol.Forward, &deleteCommand.Command, req.Args[1:2]
-		c.finishWire(req, c.startWire(req))
+		c.encodeDelete(req)
 	}
 }
 
@@ -125,9 +125,19 @@ func (c *Codec) parseDelete(line []byte, req *protocol.Request) {
 		reject(req, replyDeleteUsage)
 	case len(req.Args[1]) > maxKeyLength:
 		reject(req, replyBadFormat)
-	case !c.forwardAsWritten(req, line, 2):
-		c.finishWire(req, c.startWire(req))
+	case !c.forwardAsWritten(req, line, 2) || string(req.Args[1]) == noreply:
+		c.encodeDelete(req)
 	}
+}
+
+// encodeDelete keeps a key from ending the line as noreply, which from memcached
+// 1.6.40 silences the server wherever it stands. Every other write ends in a number.
+func (c *Codec) encodeDelete(req *protocol.Request) {
+	wire := c.startWire(req)
+	if string(req.Keys[0]) == noreply {
+		wire = append(wire, " 0"...)
+	}
+	c.finishWire(req, wire)
 }
 
 func (c *Codec) parseArithmetic(line []byte, req *protocol.Request) {

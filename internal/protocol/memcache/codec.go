@@ -13,7 +13,8 @@ import (
 )
 
 const (
-	crlf = "\r\n"
+	crlf    = "\r\n"
+	noreply = "noreply"
 
 	maxKeyLength = 250
 

@@ -267,7 +267,11 @@ func (c *Codec) parseMetaDebug(req *protocol.Request) {
 	case bytes.IndexByte(key, '\n') >= 0: // the reply may hold it unencoded
 		reject(req, replyDebugKey)
 	default:
-		c.scratch = AppendMetaLine(c.scratch[:0], "me", key, "")
+		rest := ""
+		if !isText(key) {
+			rest = " b" // from 1.6.40, memcached overlooks a b that ends the line
+		}
+		c.scratch = AppendMetaLine(c.scratch[:0], "me", key, rest)
 		req.Action, req.Keys, req.Wire = protocol.Forward, [][]byte{key}, c.scratch
 	}
 }

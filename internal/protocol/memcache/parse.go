@@ -128,7 +128,7 @@ func (c *Codec) parseRequest(state *protocol.ParseState, in []byte, length int, 
 		reject(req, replyError)
 		return length
 	}
-	req.Quiet = cmd.noreplyFrom > 0 && len(words) >= cmd.noreplyFrom && string(last) == "noreply"
+	req.Quiet = cmd.noreplyFrom > 0 && len(words) >= cmd.noreplyFrom && string(last) == noreply
 
 	switch cmd.syntax {
 	case retrieval:

@@ -134,7 +134,7 @@ var parseCases = map[string][]outcome{
 	"replace a 0 0 11\r\n0123456789x\r\nget a\r\n":     {tooLarge, getA},
 	"set a 0 0 2147483645\r\nget a\r\n":                {evicted},
 
-	"delete noreply\r\n":              {forwarded("delete noreply\r\n", "noreply")},
+	"delete noreply\r\n":              {forwarded("delete noreply 0\r\n", "noreply")},
 	"delete a 0\r\n":                  {forwarded("delete a\r\n", "a")},
 	"delete a 0 noreply\r\n":          {forwarded("delete a\r\n", "a").silently()},
 	"delete a 1\r\n":                  {rejected(string(replyDeleteUsage))},
@@ -154,7 +154,7 @@ var parseCases = map[string][]outcome{
 	"md YSBi b I q\r\n":                   {forwarded("md YSBi b I\r\n", "a b")},
 	"ma a D+2 MD Ox v\r\n":                {forwarded("ma a D2 MD Ox v\r\n", "a")},
 	"mg a v k\r\nmn\r\n":                  {forwarded("mg a v k\r\n", "a"), answered(replyNoOp)},
-	"me YSBi b x\r\n":                     {forwarded("me YSBi b\r\n", "a b")},
+	"me YSBi b x\r\n":                     {forwarded("me YSBi b b\r\n", "a b")},
 
 	"\r\n\nget\r\nGET a\r\nbogus noreply\r\n": {unknown, unknown, unknown, unknown, unknown},
 	"version foo bar\r\n":                     {answered(replyVersion)},
@@ -260,7 +260,7 @@ func TestGiantScratchIsDropped(t *testing.T) {
 // safeWire is the grammar of what a backend may see, written apart from the parser.
 var safeWire = regexp.MustCompile(strings.NewReplacer("KEY", `[^ \n\x00]+`, "NUM", `[0-9]{1,20}`,
 	"FLAGS", `(?: [bcfhklstuvxI]| [NRT]-?[0-9]{1,10}| [CDEFJ][0-9]{1,20}| M[^ \n\x00]| O[^ \n\x00]{0,31})*`).Replace(
-	`^(?:(?:gets?|gats? -?NUM)(?: KEY)+|delete KEY|(?:in|de)cr KEY NUM|touch KEY -?NUM|m[gdae] KEYFLAGS|` +
+	`^(?:(?:gets?|gats? -?NUM)(?: KEY)+|delete KEY|delete noreply 0|(?:in|de)cr KEY NUM|touch KEY -?NUM|m[gdae] KEYFLAGS|` +
 		`(?:(?:set|add|replace|append|prepend) KEY NUM -?NUM NUM|cas KEY NUM -?NUM NUM NUM|ms KEY NUMFLAGS)\r\n(?s:.*))\r\n$`))
 
 func FuzzParse(f *testing.F) {
@@ -282,6 +282,9 @@ func FuzzParse(f *testing.F) {
 			want := []outcome{forwarded(o.wire, o.keys)}
 			if again := parseAll(limits, o.wire); !safeWire.MatchString(o.wire) || !slices.Equal(again, want) {
 				t.Fatalf("%q is not one canonical request: %#v", o.wire, again)
+			}
+			if o.wire == "delete noreply\r\n" {
+				t.Fatal("a delete ends in noreply")
 			}
 		}
 	})
