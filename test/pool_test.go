@@ -229,7 +229,7 @@ func TestSurplusReplyReachesNobody(t *testing.T) {
 	})
 	proxy := testbed.StartProxy(t, testbed.ProxyConfig{Routing: testbed.Routing(testbed.RedisPool("main", backend)), Threads: 1})
 	c := testbed.DialRedis(t, proxy.Addr("main"))
-	c.Want("twice", "GET", "twice")
+	requireErrorReply(t, c.Do("GET", "twice"), "may have taken effect")
 	c.Want("next", "GET", "next")
 	proxy.AwaitMetric(2, "cacheproxy_server_connects_total")
 }

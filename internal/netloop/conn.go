@@ -26,6 +26,12 @@ type Handler interface {
 	Closed(err error)
 }
 
+// A Finisher is a Handler that adds to Out just before it is written, when all
+// that the iteration has for the peer is known.
+type Finisher interface {
+	BeforeWrite()
+}
+
 // transport is a non-blocking byte stream with edge-triggered readiness.
 type transport interface {
 	// read reports more when another read might find input without a new event.
@@ -54,6 +60,7 @@ type Conn struct {
 	loop      *Loop
 	transport transport
 	handler   Handler
+	finisher  Finisher // the handler, if it is one
 	in        buffer.Span
 	linger    *Timer
 	err       error
@@ -71,6 +78,7 @@ type Conn struct {
 // Attach puts a socket under the loop. On failure the socket is closed.
 func (l *Loop) Attach(socket *Socket, handler Handler) (*Conn, error) {
 	c := &Conn{Out: l.Arena.NewSendQueue(), in: l.Arena.NewSpan(), loop: l, transport: socket, handler: handler}
+	c.finisher, _ = handler.(Finisher)
 	if err := l.poller.watch(socket, c); err != nil {
 		socket.Close()
 		return nil, err
@@ -208,6 +216,9 @@ func (c *Conn) endInput() {
 
 func (c *Conn) serveOutput() {
 	c.inDirty = false
+	if c.finisher != nil && c.state == open {
+		c.finisher.BeforeWrite()
+	}
 	if c.state != open || c.blocked || !c.loop.batch.write(c) {
 		c.loop.batch.run() // so that peers are served in the order of the list
 		c.wrote(0, nil)

@@ -51,6 +51,7 @@ type Backend struct {
 	unsent     buffer.Queue // their requests
 	refused    []refusal    // calls to fail as soon as Send has returned
 	handover   buffer.Queue // lends a receiver the earlier pieces of its reply
+	markWire   []byte       // scratch space
 	down       *Error       // set while calls fail at once, after a failed attempt
 	hindrance  string       // why no call can ever succeed, if that is known
 	attempts   int          // failed since a connection last proved good
@@ -123,8 +124,7 @@ func (b *Backend) send(call *Call, wire []byte) {
 	case calls.length >= maxQueuedCalls || out.Len() >= b.options.MaxUnsent:
 		b.refuse(call, b.failure(Overloaded, "has too many requests waiting"))
 	default:
-		calls.push(call)
-		out.Append(wire)
+		b.enqueue(calls, out, call, wire)
 		b.loop.ScheduleBy(&b.deadlines, call.queuedAt+b.Timeout)
 	}
 }

@@ -22,12 +22,16 @@ type Call struct {
 	Lookup bool
 
 	kept     bool // Detour is in use
+	marked   bool // it ends a batch, so a mark's answer follows its reply
+	spilled  bool // spill is in use
 	queuedAt time.Duration
 	next     *Call
 
 	// Exchange says what reply to expect, and afterwards what it held.
 	Exchange protocol.Exchange
 	Detour   Detour
+
+	spill unfinished // a large reply, while it waits for a mark
 }
 
 const (
@@ -93,6 +97,8 @@ func (r Reply) MoveTo(queue *buffer.Queue) {
 type callQueue struct {
 	head, tail *Call
 	length     int
+	unmarked   int    // calls at the end that no mark follows yet
+	marks      uint64 // made so far
 }
 
 func (q *callQueue) push(call *Call) {

@@ -45,10 +45,10 @@ func (l *link) checkDeadlines(now time.Duration) {
 	}
 	moved := l.moved
 	l.moved = 0
-	if l.calls.head == nil {
+	if l.oldest() == nil {
 		return
 	}
-	overdue := now - l.calls.head.queuedAt - b.Timeout
+	overdue := now - l.oldest().queuedAt - b.Timeout
 	if overdue < 0 {
 		b.loop.ScheduleBy(&b.deadlines, now-overdue)
 		return
@@ -60,11 +60,14 @@ func (l *link) checkDeadlines(now time.Duration) {
 	}
 	err := b.failure(Timeout, "timed out; the request may still take effect")
 	b.failed()
-	var expired callQueue
+	if l.calls.unmarked > 0 { // calls that waited for the connection may be overdue and unwritten
+		l.BeforeWrite()
+	}
+	expired := l.dropHeld()
 	for l.calls.head != nil && now >= l.calls.head.queuedAt+b.Timeout {
 		expired.push(l.abandon())
 	}
-	if l.calls.head == nil || now >= l.abandoned.head.queuedAt+2*b.Timeout {
+	if l.calls.head == nil || l.abandoned.head != nil && now >= l.abandoned.head.queuedAt+2*b.Timeout {
 		b.log.Warn("backend timed out; reconnecting", zap.Duration("timeout", b.Timeout))
 		l.end(err)
 		b.afterLink()
@@ -87,7 +90,7 @@ func (l *link) dropDeadlineIfIdle() {
 // after the proxy itself was paused, as the request may only just have left.
 func (l *link) deservesReprieve(now, overdue time.Duration, moved int) bool {
 	busy := moved >= bulkTransfer && now-l.activeAt < reprieve
-	paused := overdue > reprieve && l.reprievedUntil-reprieve < l.calls.head.queuedAt
+	paused := overdue > reprieve && l.reprievedUntil-reprieve < l.oldest().queuedAt
 	return busy || paused
 }
 
@@ -95,7 +98,7 @@ func (l *link) deservesReprieve(now, overdue time.Duration, moved int) bool {
 func (l *link) abandon() *Call {
 	l.dropPartial()
 	call := l.calls.pop()
-	standIn := &Call{Exchange: call.Exchange, Prelude: call.Prelude, queuedAt: call.queuedAt}
+	standIn := &Call{Exchange: call.Exchange, Prelude: call.Prelude, marked: call.marked, queuedAt: call.queuedAt}
 	standIn.Exchange.Names = slices.Clone(call.Exchange.Names)
 	standIn.Exchange.Sizes = slices.Clone(call.Exchange.Sizes)
 	l.abandoned.push(standIn)

@@ -46,7 +46,8 @@ func (b *Backend) dialed(socket *netloop.Socket, peer netip.Addr, err error) {
 		return
 	}
 	now := b.loop.Now()
-	l := &link{backend: b, peer: peer, openedAt: now, activeAt: now, partial: b.loop.Arena.NewQueue()}
+	l := &link{backend: b, peer: peer, openedAt: now, activeAt: now}
+	l.partial = b.loop.Arena.NewQueue()
 	if err == nil {
 		l.conn, err = b.loop.Attach(socket, l)
 	}

@@ -43,7 +43,13 @@ func serveOwnAddress(t *testing.T, ip, port string) (boundPort string, stop func
 		t.Fatal(err)
 	}
 	go func() {
-		_ = redcon.Serve(listener, func(conn redcon.Conn, _ redcon.Command) { conn.WriteString(ip) }, nil, nil)
+		_ = redcon.Serve(listener, func(conn redcon.Conn, command redcon.Command) {
+			if len(command.Args) == 2 && string(command.Args[0]) == "PING" {
+				conn.WriteBulk(command.Args[1]) // a mark
+			} else {
+				conn.WriteString(ip)
+			}
+		}, nil, nil)
 	}()
 	stop = func() { _ = listener.Close() }
 	t.Cleanup(stop)

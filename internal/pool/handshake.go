@@ -122,7 +122,7 @@ func roundTrip(conn net.Conn, codec protocol.Codec, request []byte) (failure str
 		return "", err
 	}
 	var exchange protocol.Exchange
-	exchange.Expect(protocol.Single)
+	exchange.Expect(protocol.Pong) // any RESP value will do
 	reply := make([]byte, maxHandshakeReply)
 	for filled, scanned := 0, 0; filled < len(reply); {
 		n, err := conn.Read(reply[filled:])

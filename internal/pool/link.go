@@ -6,7 +6,6 @@ import (
 	"net/netip"
 	"time"
 
-	"github.com/cacheproxy/cacheproxy/internal/buffer"
 	"github.com/cacheproxy/cacheproxy/internal/netloop"
 	"github.com/cacheproxy/cacheproxy/internal/prefetch"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
@@ -15,7 +14,8 @@ import (
 var errSurplusReply = errors.New("it sent a reply that nothing asked for")
 
 // link is one connection to a backend, and the calls sent on it. Replies come
-// in the order of the calls, so the oldest call owns the next byte.
+// in the order of the calls, so the oldest call owns the next byte; batch.go
+// checks that they did.
 type link struct {
 	backend  *Backend
 	conn     *netloop.Conn
@@ -29,8 +29,8 @@ type link struct {
 	push      Call
 	prelude   protocol.Exchange // for the replies that a call has dropped
 	dropped   []byte            // the start of one of those
-	partial   buffer.Queue      // the reply so far, when it spans reads
-	tooLarge  bool              // that reply is being dropped
+	unfinished
+	batch batch
 
 	moved          int // bytes read and written since the last deadline check
 	reprievedUntil time.Duration
@@ -47,9 +47,16 @@ func (l *link) Receive(in []byte) (consumed int) {
 		l.backend.noteFull(string(in[1:][:len(fullReply)]))
 	}
 	for consumed < len(in) && !l.disconnected {
+		if l.batch.markDue {
+			n := l.readMark(in[consumed:])
+			if consumed += n; n == 0 {
+				break
+			}
+			continue
+		}
 		queue := l.nextInLine(in[consumed])
 		call := queue.head
-		if call == nil {
+		if queue.length == queue.unmarked { // no call, or none that has been written
 			l.broke(errSurplusReply)
 			break
 		}
@@ -72,6 +79,8 @@ func (l *link) Receive(in []byte) (consumed int) {
 				call.Prelude--
 				l.prelude.Expect(protocol.Single)
 			}
+		case done && l.backend.release == nil:
+			l.hold(queue.pop(), piece)
 		case done:
 			l.complete(queue.pop(), piece)
 		default:
@@ -81,6 +90,7 @@ func (l *link) Receive(in []byte) (consumed int) {
 			break
 		}
 	}
+	l.keepHeld()
 	if l.retiring {
 		l.retire()
 	}
@@ -117,25 +127,17 @@ func (l *link) keepPiece(call *Call, piece []byte) {
 		l.partial.Reset()
 		return
 	}
-	l.partial.Append(piece)
-}
-
-func (l *link) refund(call *Call) {
 	if call.Account != nil {
-		call.Account.Refund(l.partial.Len())
+		l.charged += len(piece)
 	}
+	l.partial.Append(piece)
 }
 
 // dropPartial forgets the unfinished reply to the oldest call.
 func (l *link) dropPartial() {
-	if l.pushes.head != nil {
-		return
+	if l.pushes.head == nil {
+		l.drop(l.calls.head)
 	}
-	if l.partial.Len() > 0 {
-		l.refund(l.calls.head)
-		l.partial.Reset()
-	}
-	l.tooLarge = false
 }
 
 func (l *link) complete(call *Call, last []byte) {
@@ -183,7 +185,7 @@ func (l *link) InputEnded() { l.broke(io.EOF) }
 // Closed means the socket is gone.
 func (l *link) Closed(err error) { l.broke(err) }
 
-func (l *link) idle() bool { return l.calls.head == nil && l.abandoned.head == nil }
+func (l *link) idle() bool { return l.calls.head == nil && l.abandoned.head == nil && !l.batch.markDue }
 
 // retire ends the link as soon as its calls are answered.
 func (l *link) retire() {
@@ -212,5 +214,7 @@ func (l *link) end(err *Error) {
 	l.conn.Reset()
 	l.dropPartial()
 	l.partial.Reset()
+	held := l.dropHeld()
+	l.backend.failAll(&held, err)
 	l.backend.failAll(&l.calls, err)
 }

@@ -17,7 +17,7 @@ func (b *Backend) Ping(answered chan<- bool) { b.sendHeartbeat(echo(answered)) }
 
 func (b *Backend) sendHeartbeat(to Receiver) {
 	heartbeat := &Call{To: to}
-	heartbeat.Exchange.Expect(protocol.Single)
+	heartbeat.Exchange.Expect(protocol.Pong)
 	b.send(heartbeat, b.codec.Heartbeat())
 }
 

@@ -16,6 +16,8 @@ const (
 	Unasked
 	// Statistics is memcached's STAT lines, then END.
 	Statistics
+	// Pong is the reply to a heartbeat: one RESP value, or memcached's VERSION line.
+	Pong
 )
 
 // Exchange follows one reply from a backend: what is expected, how far the

@@ -52,8 +52,10 @@ type Codec interface {
 	// unless its shape is Meta.
 	AppendMisses(dst []byte, shape Shape, keys int) []byte
 
-	// Heartbeat is a request with no effect, whose reply has the shape Single.
+	// Heartbeat is a request with no effect, whose reply has the shape Pong.
 	Heartbeat() []byte
+
+	Marker
 }
 
 // ErrorKind picks the prefix by which clients classify an error reply.

@@ -13,6 +13,7 @@ import (
 // its address. It is for faults and versions that the real server cannot give on
 // cue. Each connection calls the handler from its own goroutine, with the words
 // of a request's line, and is sent what it returns. Data blocks are dropped.
+// mn and version, which end the proxy's batches, are answered without the handler.
 func ScriptedMemcached(t testing.TB, handle func(words []string) string) string {
 	t.Helper()
 	listener := listen(t)
@@ -39,7 +40,11 @@ func serveScript(conn net.Conn, handle func(words []string) string) {
 		if _, err := in.Discard(dataBlockSize(words)); err != nil {
 			return
 		}
-		if _, err := io.WriteString(conn, handle(words)); err != nil {
+		reply, isMark := map[string]string{"mn": "MN\r\n", "version": "VERSION 1.6.0\r\n"}[words[0]]
+		if !isMark {
+			reply = handle(words)
+		}
+		if _, err := io.WriteString(conn, reply); err != nil {
 			return
 		}
 	}

@@ -65,7 +65,7 @@ func (s *spreader) probe(h *host) {
 		return
 	}
 	h.probing = true
-	h.Send(stage.Client{}, s.dialect.heartbeat(), protocol.Single, func(result stage.Result) {
+	h.Send(stage.Client{}, s.dialect.heartbeat(), protocol.Pong, func(result stage.Result) {
 		h.probing = false
 		if now := s.env.Now(); failed(result) {
 			h.avoid(now + failurePause)

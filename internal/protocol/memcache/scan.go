@@ -49,6 +49,10 @@ func (c *Codec) Scan(x *protocol.Exchange, in []byte) (consumed int, done bool, 
 			if err = scanMetaLine(x, line[:len(line)-len(crlf)]); x.Progress.Payload > 0 {
 				continue
 			}
+		case x.Shape == protocol.Pong:
+			if !hasPrefix(line, "VERSION ") {
+				err = scanError(x, line)
+			}
 		case x.Shape == protocol.Statistics && hasPrefix(line, "STAT "):
 			continue
 		case hasPrefix(line, "VALUE "):
@@ -90,7 +94,7 @@ func scanStatus(x *protocol.Exchange, text []byte) error {
 	case "STORED", "NOT_STORED", "EXISTS", "NOT_FOUND", "DELETED", "TOUCHED", "OK":
 		return nil
 	}
-	if _, isNumber := parsePlain(bytes.TrimRight(text, " "), math.MaxUint64); isNumber || hasPrefix(text, "VERSION ") {
+	if _, isNumber := parsePlain(bytes.TrimRight(text, " "), math.MaxUint64); isNumber {
 		return nil
 	}
 	return scanError(x, text)

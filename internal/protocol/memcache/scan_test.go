@@ -59,7 +59,8 @@ var scanCases = []struct {
 }{
 	{"", "STORED\r\nDELETED\r\n", finding{done: true, length: 8}},
 	{"", "18446744073709551615\r\n", finding{done: true, length: 22}},
-	{"", "VERSION 1.6.18\r\n", finding{done: true, length: 16}},
+	{"", "VERSION 1.6.18\r\n", finding{err: errOutOfStep}},
+	{"", "MN\r\n", finding{err: errOutOfStep}},
 	{"", "SERVER_ERROR out of memory\r\n", finding{done: true, failed: true, length: 28}},
 	{"", "CLIENT_ERROR cannot increment\r\n", finding{done: true, failed: true, length: 31}},
 	{"", "STORED\r", finding{}},
