@@ -125,7 +125,6 @@ func (d *reshardDrill) replaceProxy(index int) {
 	if _, body := victim.Get("/v1/status"); json.Unmarshal([]byte(body), &status) != nil {
 		d.Fatalf("/v1/status gave %q", body)
 	}
-	killed := d.load.Now()
 	victim.Kill()
 	d.stops[victim]()
 	d.proxies = slices.Delete(d.proxies, index, index+1)
@@ -137,11 +136,6 @@ func (d *reshardDrill) replaceProxy(index int) {
 		return err
 	})
 	d.addProxy()
-	if d.isMemcached() { // a writer that dies in the middle of its fill leaves that key cold
-		for _, key := range d.busy {
-			d.load.Record(history.Op{Kind: history.Loss, Key: key, Start: killed, End: d.load.Now()})
-		}
-	}
 }
 
 // inEtcd retries, since etcd may have only just restarted.

@@ -16,13 +16,20 @@ import (
 )
 
 func newReshardAgent(answers pool.Witness, log *zap.Logger) reshardAgent {
-	movers := reshard.Movers{protocol.Redis: redismove.New(), protocol.Memcached: memcachemove.New()}
-	return reshardAgent{reshard.NewAgent(movers, answers, log)}
+	doubts := &memcachemove.Doubts{}
+	movers := reshard.Movers{protocol.Redis: redismove.New(), protocol.Memcached: memcachemove.New(doubts.Note)}
+	return reshardAgent{reshard.NewAgent(movers, answers, log), doubts}
 }
 
-type reshardAgent struct{ *reshard.Agent }
+type reshardAgent struct {
+	*reshard.Agent
+	doubts *memcachemove.Doubts
+}
 
-func (a reshardAgent) Run(ctx context.Context, node fleet.Node) { a.Agent.Run(ctx, reshardFleet{node}) }
+func (a reshardAgent) Run(ctx context.Context, node fleet.Node) {
+	a.doubts.ReportTo(func(doubt plan.Doubt) { node.Report(func(m *plan.Member) { m.Doubt = doubt }) })
+	a.Agent.Run(ctx, reshardFleet{node})
+}
 
 type reshardFleet struct{ node fleet.Node }
 

@@ -32,6 +32,7 @@ type Member struct {
 	Reports  []Report       `json:"reports,omitempty"`
 	Failover FailoverReport `json:"failover,omitzero"`
 	Reshard  ReshardReport  `json:"reshard,omitzero"`
+	Doubt    Doubt          `json:"doubt,omitzero"`
 	Copies   CopyReport     `json:"copies,omitzero"`
 }
 

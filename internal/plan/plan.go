@@ -26,6 +26,7 @@ type Plan struct {
 	HotKeys []HotKey `json:"hot_keys,omitempty"`
 	Outages []Outage `json:"outages,omitempty"`
 	Reshard *Reshard `json:"reshard,omitempty"`
+	Calm    Calm     `json:"calm,omitzero"`
 	Receipt Receipt  `json:"receipt,omitzero"`
 }
 

@@ -119,10 +119,6 @@ func (r *request) dispatch() {
 		if failed && w.seen["fault"] == 0 {
 			panic(fmt.Sprintf("%v failed with no fault: %v %q", r.Op, result.Err, result.Reply))
 		}
-		if r.Kind == history.Read && !failed && w.showsLatePlaceholder(r.Key, result.Reply) {
-			w.seen["read of a late placeholder"]++
-			failed = true // so it is not judged, nor taken for the work of a sabotage
-		}
 		if r.Kind == history.Read && !failed {
 			r.Value = w.value(result.Reply)
 		}

@@ -67,7 +67,6 @@ func deliverStray(w *world) bool {
 	l, ok := pick(w, w.strays, func(l *link) bool { return len(l.requests) > 0 && !l.server.hung })
 	if ok {
 		w.seen["late request"]++
-		w.arrivesLate(l.requests[0].wire)
 		l.deliver(w)
 	}
 	return ok
@@ -80,7 +79,6 @@ func killProxy(w *world) bool {
 	}
 	p, _ := pick(w, w.proxies, nil)
 	w.seen["killed proxy"]++
-	w.disturbMove()
 	w.remove(p)
 	return true
 }
@@ -88,6 +86,9 @@ func killProxy(w *world) bool {
 func (w *world) remove(p *proxy) {
 	w.logf("%s is gone", p.id)
 	if p.sweep != nil && p.sweep.errand != nil {
+		if next := p.sweep.errand.next; next != nil {
+			next.wire = w.datePlaceholders(next.wire)
+		}
 		w.orphans = append(w.orphans, p.sweep.errand)
 	}
 	w.proxies = slices.DeleteFunc(w.proxies, func(other *proxy) bool { return other == p })
@@ -107,6 +108,10 @@ func expireLease(w *world) bool {
 	})
 	if ok {
 		w.store.members = slices.DeleteFunc(w.store.members, func(m plan.Member) bool { return m.ID == dead.ID })
+		// A leader that never heard of it has been deaf for as long as a lease lasts.
+		if !w.heardOf[dead.ID] {
+			w.now += plan.PlaceholderLife
+		}
 		w.logf("the lease of %s ends", dead.ID)
 	}
 	return ok

@@ -86,6 +86,9 @@ func lead(w *world) bool {
 	for _, edit := range w.onLead {
 		edit(w, in)
 	}
+	for i := range in.Members {
+		w.heardOf[in.Members[i].ID] = true
+	}
 	next := leader.Next(in)
 	if next == nil {
 		return false
@@ -179,9 +182,11 @@ func deliverPlan(w *world) bool {
 }
 
 func reportDrain(w *world) bool {
-	p, ok := pick(w, w.proxies, func(p *proxy) bool { return p.drained() != w.store.member(p).Drained })
+	p, ok := pick(w, w.proxies, func(p *proxy) bool {
+		return p.drained() != w.store.member(p).Drained || p.doubts() != w.store.member(p).Doubt
+	})
 	if ok {
-		w.store.member(p).Drained = p.drained()
+		w.store.member(p).Drained, w.store.member(p).Doubt = p.drained(), p.doubts()
 		w.logf("%s reports plan %d drained", p.id, p.drained().Number)
 	}
 	return ok

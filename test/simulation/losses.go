@@ -4,7 +4,6 @@ import (
 	"slices"
 
 	"github.com/cacheproxy/cacheproxy/internal/plan"
-	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/test/history"
 )
 
@@ -13,7 +12,6 @@ import (
 //   - The key's server is out, and the key was written meanwhile or a write of it failed.
 //   - The read was diverted. If the key has copies, they may keep that answer.
 //   - The key's server was flushed, or abandoned while the key was to leave it.
-//   - A memcached request failed or came late during a reshard.
 type losses struct {
 	open     map[string]*history.Op
 	doubtful map[string]bool
@@ -56,17 +54,6 @@ func leftBehind(view *plan.View, key string) bool {
 	}
 	from, _, moves := view.Change.Path(poolName, []byte(key))
 	return moves && (r.GivenUp || r.Skips(from.Address()))
-}
-
-// disturbMove notes a fault that may leave a memcached key unfilled. Redis has no
-// such excuse.
-func (w *world) disturbMove() {
-	if w.protocol != protocol.Memcached || !slices.ContainsFunc(w.store.plans, func(v *plan.View) bool { return v.Change != nil }) {
-		return
-	}
-	for _, key := range keys {
-		w.mayLose(key)
-	}
 }
 
 // divert notes a request that ran while its key's server was out.

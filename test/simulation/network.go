@@ -86,6 +86,7 @@ func (e endpoint) send(c *call) {
 	for _, edit := range w.onSend {
 		edit(w, c)
 	}
+	c.wire = w.datePlaceholders(c.wire)
 	if l.refuses() {
 		c.result.Err = &pool.Error{Failure: pool.Unavailable, Message: "unavailable"}
 		l.replies = append(l.replies, c)
@@ -116,7 +117,7 @@ func (l *link) deliver(w *world) {
 	for open := false; len(l.requests) > 0; {
 		c := l.requests[0]
 		l.requests, l.replies = l.requests[1:], append(l.replies, c)
-		c.result.Reply = l.server.exchange(c.wire, &c.exchange)
+		c.result.Reply = l.server.exchange(w.arrive(l.server, c.wire), &c.exchange)
 		c.result.Failed, c.ran = c.exchange.Failed, true
 		w.logf("%s runs %s: %s", l.name, brief(c.wire), brief(c.result.Reply))
 		if open = (open || c.is("MULTI")) && !c.is("EXEC"); !open {
@@ -136,7 +137,6 @@ func deliverReply(w *world) bool {
 		c := l.replies[0]
 		l.replies = l.replies[1:]
 		if c.result.Err != nil {
-			w.disturbMove()
 			w.logf("%s fails %s", l.name, brief(c.wire))
 		} else {
 			w.logf("%s hears %s", l.name, brief(c.result.Reply))

@@ -61,25 +61,3 @@ func (n neverHolds) Bind(env stage.Env, view *plan.View, pool *routing.Pool, nex
 	}
 	return n.Feature.Bind(env, view, pool, next)
 }
-
-func TestOnlyALatePlaceholderIsExcused(t *testing.T) {
-	t.Parallel()
-	w := &world{cluster: &cluster{dialect: memcachedDialect}, latePlaceholders: map[placeholder]bool{}}
-	w.arrivesLate([]byte("ms a 0 c F9 T60\r\n\r\n"))
-	w.arrivesLate([]byte("ms h 1 c F9 T60\r\nx\r\n"))
-	for _, c := range []struct {
-		key, reply string
-		want       bool
-	}{
-		{"a", "VALUE a 9 0\r\n\r\nEND\r\n", true},
-		{"a", "VALUE a 9 0 12\r\n\r\nEND\r\n", true},
-		{"a", "VALUE a 7 0\r\n\r\nEND\r\n", false},
-		{"a", "VALUE a 9 1\r\nx\r\nEND\r\n", false},
-		{"a", "END\r\n", false},
-		{"h", "VALUE h 9 0\r\n\r\nEND\r\n", false},
-	} {
-		if got := w.showsLatePlaceholder(c.key, []byte(c.reply)); got != c.want {
-			t.Errorf("%q: excused is %v", c.reply, got)
-		}
-	}
-}

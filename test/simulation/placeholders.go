@@ -1,27 +1,85 @@
 package simulation
 
-import "regexp"
+import (
+	"bytes"
+	"fmt"
+	"regexp"
+	"slices"
+	"strconv"
+	"time"
 
-// A placeholder is the empty item that a memcached move puts on a key's new server.
-type placeholder struct{ key, flags string }
-
-var (
-	putsPlaceholder = regexp.MustCompile(`(?m)^ms (\w+) 0 c F(\d+) `)
-	emptyValue      = regexp.MustCompile(`^VALUE (\w+) (\d+) 0(?: \d+)?\r\n\r\nEND\r\n$`)
+	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
 )
 
-// arrivesLate notes a request that reaches its server after its sender has given
-// up or died. If it puts a placeholder, the server may be tidied already.
-func (w *world) arrivesLate(wire []byte) {
-	w.disturbMove()
-	for _, match := range putsPlaceholder.FindAllSubmatch(wire, -1) {
-		w.latePlaceholders[placeholder{string(match[1]), string(match[2])}] = true
-	}
+// A placeholder is the empty item that a memcached move puts on a key's new server.
+// It expires by the modelled clock, so its date is translated on the way.
+type placeholder struct {
+	server  *server
+	key     string
+	expires time.Duration
 }
 
-// showsLatePlaceholder reports whether a read met the one case in which
-// docs/guarantees.md allows a value that nobody wrote.
-func (w *world) showsLatePlaceholder(key string, reply []byte) bool {
-	match := emptyValue.FindSubmatch(reply)
-	return match != nil && string(match[1]) == key && w.latePlaceholders[placeholder{key, string(match[2])}]
+var (
+	placeholderDate = regexp.MustCompile(`(?m)^(mg \w+ c u N)(\d+)`)
+	placeholderSent = regexp.MustCompile(`(?m)^mg (\w+) c u N(\d+)(ns)?`)
+)
+
+// datePlaceholders gives those in a request that is sent now their latest expiry.
+func (w *world) datePlaceholders(wire []byte) []byte {
+	return placeholderDate.ReplaceAllFunc(wire, func(request []byte) []byte {
+		parts := placeholderDate.FindSubmatch(request)
+		if must(strconv.Atoi(string(parts[2]))) <= memcache.MaxRelativeExptime {
+			return request
+		}
+		return fmt.Appendf(nil, "%s%dns", parts[1], w.now+plan.PlaceholderLife)
+	})
+}
+
+// arrive returns a request as the real server must get it.
+func (w *world) arrive(s *server, wire []byte) []byte {
+	w.expirePlaceholders()
+	return placeholderSent.ReplaceAllFunc(wire, func(request []byte) []byte {
+		parts := placeholderSent.FindSubmatch(request)
+		p := placeholder{s, string(parts[1]), time.Duration(must(strconv.Atoi(string(parts[2]))))}
+		if parts[3] == nil {
+			p.expires = w.now + p.expires*time.Second
+		}
+		if p.expires <= w.now {
+			w.seen["placeholder dead on arrival"]++
+			return fmt.Appendf(nil, "mg %s c u N-1", p.key)
+		}
+		if !w.stores(s, p.key) {
+			w.placeholders = slices.DeleteFunc(w.placeholders, func(old placeholder) bool { return old.server == s && old.key == p.key })
+			w.placeholders = append(w.placeholders, p)
+		}
+		return fmt.Appendf(nil, "mg %s c u N3600", p.key)
+	})
+}
+
+func (w *world) expirePlaceholders() {
+	w.placeholders = slices.DeleteFunc(w.placeholders, func(p placeholder) bool {
+		if p.expires <= w.now && p.isThere() {
+			p.server.do("md "+p.key+"\r\n", protocol.Meta)
+		}
+		return p.expires <= w.now
+	})
+}
+
+func (p placeholder) isThere() bool {
+	return bytes.Equal(p.server.do("mg "+p.key+" u\r\n", protocol.Meta), []byte("HD Z\r\n"))
+}
+
+// doubt stands for memcachemove.Doubts, and never has the edit rejected.
+func (p *proxy) doubt(error) {
+	p.world.seen["doubt"]++
+	p.doubtsUntil = p.world.now + plan.PlaceholderLife
+}
+
+func (p *proxy) doubts() (doubt plan.Doubt) {
+	if p.world.now < p.doubtsUntil {
+		doubt.Cause = "a fill failed"
+	}
+	return doubt
 }

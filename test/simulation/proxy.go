@@ -13,15 +13,16 @@ import (
 
 // A proxy is one process with one event loop.
 type proxy struct {
-	world     *world
-	id        string
-	features  []stage.Feature
-	nextPlan  int    // the oldest that it may still be given
-	envs      []*env // one for each plan applied, oldest first
-	links     []*link
-	timers    []*timer
-	iteration uint64
-	sweep     *sweep
+	world       *world
+	id          string
+	features    []stage.Feature
+	nextPlan    int    // the oldest that it may still be given
+	envs        []*env // one for each plan applied, oldest first
+	links       []*link
+	timers      []*timer
+	iteration   uint64
+	sweep       *sweep
+	doubtsUntil time.Duration
 	watch
 }
 

@@ -1,7 +1,6 @@
 package simulation
 
 import (
-	"bytes"
 	"context"
 	"fmt"
 	"slices"
@@ -13,13 +12,21 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/reshard/memcachemove"
 	moving "github.com/cacheproxy/cacheproxy/internal/reshard/move"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/redismove"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/stage"
 	"github.com/cacheproxy/cacheproxy/internal/stats"
 )
 
-var movers = reshard.Movers{protocol.Redis: redismove.New(), protocol.Memcached: memcachemove.New()}
+func movers(p *proxy) reshard.Movers {
+	return reshard.Movers{protocol.Redis: redismove.New(), protocol.Memcached: memcachemove.New(p.doubt)}
+}
 
 // moverFeature is the reshard's side of an event loop.
-type moverFeature struct{ reshard.Movers }
+type moverFeature struct{ of func(*proxy) reshard.Movers }
+
+func (f moverFeature) Bind(e stage.Env, view *plan.View, pool *routing.Pool, next stage.Handler) stage.Stage {
+	return f.of(e.(*env).proxy).Bind(e, view, pool, next)
+}
 
 func (moverFeature) Report(*stats.Sheet) {}
 
@@ -126,9 +133,10 @@ func stepSweep(w *world) bool {
 	case s.errand.next != nil:
 		passes := p.reaches(s.errand.next.server)
 		w.logf("the sweep of %s sends %s %s (arrives: %v)", p.id, s.errand.next.server.name, brief(s.errand.next.wire), passes)
-		if w.advance(s.errand, passes); !passes {
-			w.disturbMove()
+		if passes {
+			s.errand.next.wire = w.arrive(s.errand.next.server, w.datePlaceholders(s.errand.next.wire))
 		}
+		w.advance(s.errand, passes)
 	default:
 		if s.errand.err == nil {
 			s.tasks = s.tasks[1:]
@@ -140,7 +148,7 @@ func stepSweep(w *world) bool {
 
 func (p *proxy) beginTask(view *plan.View) {
 	w, s, r := p.world, p.sweep, view.Plan.Reshard
-	t, mover := s.tasks[0], movers[w.protocol]
+	t, mover := s.tasks[0], movers(p)[w.protocol]
 	server, batch := w.serverAt(t.Node.Address), [][]byte{[]byte(t.key)}
 	asSource := t.Task != reshard.Check && t.Task != reshard.Tidy && t.Task != reshard.Retract
 	if asSource && r.Skips(t.Node.Address) {
@@ -166,12 +174,7 @@ func (p *proxy) beginTask(view *plan.View) {
 		})
 	}
 	switch sorted := s.Sort(t.Job, batch, &reshard.Pass{}); {
-	case t.Task == reshard.Tidy:
-		if bytes.HasPrefix(server.do("mg "+t.key+" s\r\n", protocol.Meta), []byte("HD s0")) {
-			w.logf("the sweep of %s tidies %s", p.id, server.name)
-			must(0, mover.(moving.Tidier).Tidy(context.Background(), t.Place))
-		}
-	case t.Task == reshard.Probe, len(sorted) == 0, !w.stores(server, t.key):
+	case t.Task == reshard.Probe, t.Task == reshard.Tidy, len(sorted) == 0, !w.stores(server, t.key):
 	case sorted[0].Delete:
 		w.seen["key deleted by a sweep"]++
 		use(func(ctx context.Context, source moving.Source) error { return source.Delete(ctx, batch) })
@@ -192,7 +195,7 @@ func endOrphan(w *world) bool {
 	e, ok := pick(w, w.orphans, func(e *errand) bool { return e.next != nil && !e.next.server.hung })
 	if ok {
 		w.logf("a dead sweep's request reaches %s: %s", e.next.server.name, brief(e.next.wire))
-		w.arrivesLate(e.next.wire)
+		e.next.wire = w.arrive(e.next.server, e.next.wire)
 		w.advance(e, true)
 		w.cutOff(e)
 	}

@@ -71,8 +71,9 @@ type world struct {
 	leader  leadership
 	proxies []*proxy // the live ones
 	joined  int
-	orphans []*errand // of sweepers that died
-	strays  []*link   // connections given up, whose requests may yet arrive
+	heardOf map[string]bool // by a leader
+	orphans []*errand       // of sweepers that died
+	strays  []*link         // connections given up, whose requests may yet arrive
 
 	requests            []*request // unanswered
 	cause               *request   // the one whose callback is running
@@ -81,7 +82,7 @@ type world struct {
 	ops                 []*history.Op
 	hotKeys             hotKeyState
 	losses              losses
-	latePlaceholders    map[placeholder]bool
+	placeholders        []placeholder
 	counter             counter
 
 	steps []step
@@ -95,7 +96,7 @@ func (s *scenario) run(c *cluster, seed uint64) (w *world, err error) {
 	c.reset()
 	w = &world{scenario: s, cluster: c, random: rand.New(rand.NewPCG(seed, 0)), seen: map[string]int{}}
 	w.losses = losses{map[string]*history.Op{}, map[string]bool{}, map[string]bool{}}
-	w.latePlaceholders = map[placeholder]bool{}
+	w.heardOf = map[string]bool{}
 	w.counter.answered = map[int]bool{}
 	defer w.endErrands()
 	defer func() {

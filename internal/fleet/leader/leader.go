@@ -32,6 +32,8 @@ type Input struct {
 	Nonce string
 
 	thrift thrift
+	// placeholders is set for a step that must also wait for those to expire.
+	placeholders bool
 }
 
 // A step looks after one section of the plan. It edits next, a shallow copy of
@@ -40,7 +42,7 @@ type Input struct {
 // handled waits for in.barrierPassed.
 type step func(in *Input, next *plan.Plan) (changed bool)
 
-var steps = []step{adoptDocument, advanceReshard, failOver, promoteHotKeys}
+var steps = []step{adoptDocument, advanceCalmly, failOver, promoteHotKeys}
 
 // Next returns the plan to publish, or nil if the published one stands.
 func Next(in *Input) *plan.Plan {
@@ -75,7 +77,7 @@ func draft(in *Input) *plan.Plan {
 
 // barrierPassed reports whether no proxy still acts on an earlier plan.
 func (in *Input) barrierPassed() bool {
-	return in.MembersTrusted() && in.Plan.DrainedBy(in.Members)
+	return !in.placeholders && in.MembersTrusted() && in.Plan.DrainedBy(in.Members)
 }
 
 // An Outage is the leader's last loss of contact with the store. Others may

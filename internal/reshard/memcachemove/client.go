@@ -81,7 +81,7 @@ func (c client) item() (memcache.MetaItem, error) {
 			return memcache.MetaItem{}, move.Blame(c.place, err)
 		}
 	}
-	item, ok := memcache.ParseMetaItem(reply)
+	item, ok := parseItem(reply)
 	if !ok {
 		return item, move.Blame(c.place, unexpected(reply))
 	}

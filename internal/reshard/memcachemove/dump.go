@@ -3,6 +3,7 @@ package memcachemove
 import (
 	"bufio"
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/base64"
 	"errors"
@@ -30,13 +31,12 @@ const (
 
 var errBusy = errors.New("its LRU crawler is busy")
 
-// scan visits a server's keys, or those whose items take at most maxSize bytes
-// beyond the key.
+// scan visits a server's keys.
 //
 // The list goes through a temporary file. A crawler that waits for a slow reader
 // holds a lock on some items, so reading it at the pace of a sweep would stall
 // the server's clients, and the sweep's own requests.
-func scan(ctx context.Context, place routing.Place, maxSize int, visit func(keys [][]byte) error) error {
+func scan(ctx context.Context, place routing.Place, visit func(keys [][]byte) error) error {
 	spool, err := os.CreateTemp("", "cacheproxy-keys-")
 	if err != nil {
 		return fmt.Errorf("a memcached reshard needs a writable TMPDIR: %w", err)
@@ -45,19 +45,18 @@ func scan(ctx context.Context, place routing.Place, maxSize int, visit func(keys
 	if os.Remove(spool.Name()) != nil { // at once where possible, so that a crash leaves nothing
 		defer os.Remove(spool.Name())
 	}
-	for began := time.Now(); ; {
-		if err = dump(ctx, place, maxSize, spool); !errors.Is(err, errBusy) || time.Since(began) > busyPatience {
-			break
+	out := bufio.NewWriter(spool)
+	err = list(ctx, place, func(key []byte, _ int) error {
+		if !memcache.IsNameable(key) || protocol.IsReserved(key) {
+			return nil
 		}
-		select {
-		case <-ctx.Done():
-		case <-time.After(busyPause):
-		}
-	}
-	if ctx.Err() != nil {
-		return ctx.Err()
-	}
+		_, err := out.Write(append(base64.StdEncoding.AppendEncode(nil, key), '\n'))
+		return err
+	})
 	if err != nil {
+		return err
+	}
+	if err := out.Flush(); err != nil {
 		return err
 	}
 	if _, err := spool.Seek(0, io.SeekStart); err != nil {
@@ -66,16 +65,28 @@ func scan(ctx context.Context, place routing.Place, maxSize int, visit func(keys
 	return replay(ctx, bufio.NewReader(spool), visit)
 }
 
-// dump writes one key a line, in base64. It has a connection of its own,
-// which the server hands to its crawler.
-func dump(ctx context.Context, place routing.Place, maxSize int, spool io.Writer) error {
+// list tells hear, which must be quick, of each item's key and size.
+func list(ctx context.Context, place routing.Place, hear func(key []byte, size int) error) error {
+	for began := time.Now(); ; {
+		if err := dump(ctx, place, hear); !errors.Is(err, errBusy) || time.Since(began) > busyPatience {
+			return cmp.Or(ctx.Err(), err)
+		}
+		select {
+		case <-ctx.Done():
+		case <-time.After(busyPause):
+		}
+	}
+}
+
+// dump has a connection of its own, which the server hands to its crawler.
+func dump(ctx context.Context, place routing.Place, hear func(key []byte, size int) error) error {
 	conn, err := move.Dial(ctx, place)
 	if err != nil {
 		return err
 	}
 	defer conn.Close()
 	defer conn.Watch(ctx)()
-	c, out := newClient(place, conn), bufio.NewWriter(spool)
+	c := newClient(place, conn)
 	// Walking the LRUs instead would miss items that are used meanwhile.
 	c.send([]byte("lru_crawler metadump hash\r\n"))
 	for first := true; ; first = false {
@@ -86,7 +97,7 @@ func dump(ctx context.Context, place routing.Place, maxSize int, spool io.Writer
 		case first && string(line) == "OK\r\n": // from memcached 1.6.43
 			continue
 		case string(line) == "END\r\n":
-			return out.Flush()
+			return nil
 		case bytes.HasPrefix(line, []byte("BUSY")), bytes.HasPrefix(line, []byte("ERROR locked")):
 			return move.Blame(place, errBusy)
 		}
@@ -94,10 +105,8 @@ func dump(ctx context.Context, place routing.Place, maxSize int, spool io.Writer
 		if !ok {
 			return move.Blame(place, fmt.Errorf("cannot list its keys with lru_crawler metadump: %w", unexpected(line)))
 		}
-		if size-len(key) <= maxSize && memcache.IsNameable(key) && !protocol.IsReserved(key) {
-			if _, err := out.Write(append(base64.StdEncoding.AppendEncode(nil, key), '\n')); err != nil {
-				return err
-			}
+		if err := hear(key, size); err != nil {
+			return err
 		}
 	}
 }

@@ -21,15 +21,19 @@ func TestDumpReadsOldAndNewServers(t *testing.T) {
 		keys string
 		err  error
 	}{
-		oldItem + "END\r\n":                      {keys: "YS9i\n"},
-		"OK\r\n" + newItem + "END\r\n":           {keys: "YS9i\n"},
+		oldItem + "END\r\n":                      {keys: "a/b"},
+		"OK\r\n" + newItem + "END\r\n":           {keys: "a/b"},
 		"OK\r\nEND\r\n":                          {},
 		"OK\r\nERROR locked try again later\r\n": {err: errBusy},
 	} {
 		server := testbed.ScriptedMemcached(t, func([]string) string { return reply })
-		rig := movetest.New(t, New(), protocol.Memcached, server, other)
+		rig := movetest.New(t, New(nil), protocol.Memcached, server, other)
 		var keys strings.Builder
-		if err := dump(t.Context(), rig.Path.From, 100, &keys); !errors.Is(err, want.err) || keys.String() != want.keys {
+		hear := func(key []byte, _ int) error {
+			_, err := keys.Write(key)
+			return err
+		}
+		if err := dump(t.Context(), rig.Path.From, hear); !errors.Is(err, want.err) || keys.String() != want.keys {
 			t.Errorf("%q gave the keys %q and the error %v", reply, keys.String(), err)
 		}
 	}

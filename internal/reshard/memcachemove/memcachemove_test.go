@@ -8,6 +8,7 @@ import (
 	"math/rand/v2"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -23,6 +24,7 @@ type bed struct {
 	*testing.T
 	*movetest.Rig
 	from, to *testbed.MemcachedConn
+	doubts   *atomic.Int64
 }
 
 func newBed(t *testing.T, toArgs ...string) bed {
@@ -31,7 +33,9 @@ func newBed(t *testing.T, toArgs ...string) bed {
 }
 
 func bedOver(t *testing.T, from, to string) bed {
-	return bed{t, movetest.New(t, New(), protocol.Memcached, from, to), testbed.DialMemcached(t, from), testbed.DialMemcached(t, to)}
+	doubts := &atomic.Int64{}
+	rig := movetest.New(t, New(func(error) { doubts.Add(1) }), protocol.Memcached, from, to)
+	return bed{t, rig, testbed.DialMemcached(t, from), testbed.DialMemcached(t, to), doubts}
 }
 
 func (b bed) want(phase plan.Phase, request, prefix string) {
@@ -124,7 +128,7 @@ func TestScanWaitsForTheCrawlerAndThenFreesIt(t *testing.T) {
 		fmt.Fprintf(&sets, "set %s%d 0 0 1 noreply\r\nv\r\n", strings.Repeat("%", 200), i)
 	}
 	b.from.Do(sets.String() + "version")
-	source, err := New().Open(t.Context(), b.Path.From)
+	source, err := New(nil).Open(t.Context(), b.Path.From)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -153,13 +157,11 @@ func TestScanWaitsForTheCrawlerAndThenFreesIt(t *testing.T) {
 	b.sweep(0)
 }
 
-// The sweeper may die and be replaced. If no writer does, both servers end up
-// alike. If some do, the copy may also be missing, but never older than the last
-// answered write.
+// The sweeper may die and be replaced, and both servers still end up alike.
 func TestCopyIsNeitherStaleNorColdInAnyOrder(t *testing.T) {
 	b := newBed(t)
 	for seed := range uint64(200) {
-		random, key, mortal := rand.New(rand.NewPCG(seed, 0)), fmt.Sprint("k", seed), seed%2 == 0
+		random, key := rand.New(rand.NewPCG(seed, 0)), fmt.Sprint("k", seed)
 		b.from.Set(key, "first")
 		var live []*movetest.Request
 		for i := range random.IntN(4) {
@@ -172,7 +174,7 @@ func TestCopyIsNeitherStaleNorColdInAnyOrder(t *testing.T) {
 				if i >= len(live) || random.IntN(3) == 0 {
 					i = random.IntN(len(live))
 				}
-				if !live[i].Step(1).Busy() || mortal && live[i].Reply != "" && random.IntN(3) == 0 {
+				if !live[i].Step(1).Busy() {
 					live = slices.Delete(live, i, i+1)
 				}
 			}
@@ -182,50 +184,80 @@ func TestCopyIsNeitherStaleNorColdInAnyOrder(t *testing.T) {
 				t.Fatalf("seed %d: %v", seed, err)
 			}
 		}
-		advance(100)
+		advance(1000)
 		get := "get " + key + "\r\n"
-		if want, got := b.Do("", get), b.Do(plan.PhasePurging, get); got != want && (!mortal || got != "END\r\n") {
+		if want, got := b.Do("", get), b.Do(plan.PhasePurging, get); got != want {
 			t.Fatalf("seed %d: the old owner has %q, and the new one %q", seed, want, got)
 		}
 	}
 }
 
-func (b bed) dieInFill(key string) {
-	b.Helper()
-	b.Start(plan.PhaseCopying, "set "+key+" 0 0 1\r\nv\r\n").Step(2)
-	if value, found := b.to.Get(key); !found || value != "" {
-		b.Fatal("no placeholder was left")
+// Three writers take their steps in any order, and any may stop for good. A write
+// that is answered is on the new owner then, and ever after.
+func TestAnsweredWriteIsNeverUndone(t *testing.T) {
+	b := newBed(t)
+	for seed := range uint64(300) {
+		random, key := rand.New(rand.NewPCG(seed, 1)), fmt.Sprint("k", seed)
+		b.want(plan.PhaseCopying, "set "+key+" 0 0 1\r\n0", "STORED")
+		var live []*movetest.Request
+		for range 3 {
+			live = append(live, b.Start(plan.PhaseCopying, "incr "+key+" 1\r\n"))
+		}
+		for answered := "0"; len(live) > 0; {
+			i := random.IntN(len(live))
+			q := live[i].Step(1)
+			answered = max(answered, strings.TrimSpace(q.Reply))
+			if !q.Busy() || random.IntN(30) == 0 {
+				live = slices.Delete(live, i, i+1)
+			}
+			if copied, _ := b.to.Get(key); copied < answered {
+				t.Fatalf("seed %d: %q was answered, and the copy is %q", seed, answered, copied)
+			}
+		}
 	}
 }
 
-func TestPlaceholdersOfTheDead(t *testing.T) {
+// The steps of a write to a key with no copy.
+const (
+	atOwner = iota
+	atClock
+	atClaim
+	atRead
+	atSwap
+)
+
+func TestPlaceholdersEndOnTimeHoweverLateTheyCome(t *testing.T) {
 	b := newBed(t)
-	b.dieInFill("swept")
+	start := func(key string, step int) *movetest.Request {
+		return b.Start(plan.PhaseCopying, "set "+key+" 0 0 1\r\nv\r\n").Step(step)
+	}
+	late := []func(){start("absent", atClaim).TimeOut(), start("written", atClaim).TimeOut(), start("deleted", atSwap).TimeOut()}
+	if doubts := b.doubts.Load(); doubts != 3 {
+		t.Errorf("three failed fills gave %d doubts", doubts)
+	}
+	start("swept", atRead)
+	start("orphan", atRead)
+	b.from.Do("delete orphan")
+	b.from.Do("delete absent")
+	b.from.Do("delete written")
+	b.from.Do("delete deleted")
 	b.sweep(1)
-	b.want(plan.PhasePurging, "get swept", "VALUE swept 0 1\r\nv")
 
-	for request, reply := range map[string]string{
-		"get k": "END", "mg k v": "EN", "add k 0 0 1\r\nv": "STORED", "append k 0 0 1\r\nv": "NOT_STORED", "delete k": "NOT_FOUND",
-	} {
-		b.dieInFill("k")
-		b.want(plan.PhasePurging, request, reply)
+	testbed.Eventually(t, "a dead proxy's placeholder to expire", func() bool { return !b.item(b.to, "orphan").Found })
+	b.to.Set("written", "new")
+	for _, land := range late {
+		land()
 	}
-
-	long := strings.Repeat("k", 250)
-	b.dieInFill(long)
-	b.to.Set("empty", "")
-	if err := (mover{}).Tidy(t.Context(), b.Path.To); err != nil {
-		t.Fatal(err)
-	}
-	if b.item(b.to, long).Found || !b.item(b.to, "empty").Found || !b.item(b.to, "swept").Found {
-		t.Error("Tidy must remove placeholders and nothing else")
-	}
+	b.want(plan.PhasePurging, "get absent deleted orphan", "END")
+	b.want(plan.PhasePurging, "get written swept", "VALUE written 0 3\r\nnew\r\nVALUE swept 0 1\r\nv\r\nEND")
+	b.want(plan.PhasePurging, "add absent 0 0 1\r\nv", "STORED")
 }
 
-func TestEveryAttemptedWriteClearsTheCopyOrFails(t *testing.T) {
+func TestEveryAttemptedWriteFillsTheCopyOrFails(t *testing.T) {
 	b := newBed(t)
-	for _, phase := range []plan.Phase{plan.PhaseAnnounced, plan.PhaseCopying} {
+	for phase, steps := range map[plan.Phase]int{plan.PhaseAnnounced: atSwap - 1, plan.PhaseCopying: atSwap} {
 		for _, request := range []string{"delete k", "touch k 1", "gat 1 k", "incr k 1", "replace k 0 0 1\r\nv", "mg k T1"} {
+			b.from.Do("delete k")
 			b.to.Set("k", "stale")
 			if b.Do(phase, request+"\r\n"); b.item(b.to, "k").Found {
 				t.Errorf("%s: %q left the copy", phase, request)
@@ -237,12 +269,23 @@ func TestEveryAttemptedWriteClearsTheCopyOrFails(t *testing.T) {
 		if got := unknown.Finish(); got != "failed: timed out" || b.item(b.to, "k").Found {
 			t.Errorf("%s: a write that timed out gave %q or left the copy", phase, got)
 		}
-		uncleared := b.Start(phase, "delete k\r\n").Step(1)
-		uncleared.TimeOut()
-		if got := uncleared.Finish(); !strings.HasPrefix(got, `failed: the key is moving to server "new"`) {
-			t.Errorf("%s: a write that could not clear the copy gave %q", phase, got)
+		for step := 1; step <= steps; step++ {
+			b.to.Set("k", "acknowledged")
+			failed := b.Start(phase, "set k 0 0 1\r\nv\r\n").Step(step)
+			failed.TimeOut()
+			got := failed.Finish()
+			if copied, _ := b.to.Get("k"); !strings.HasPrefix(got, `failed: the key is moving to server "new"`) || copied != "acknowledged" {
+				t.Errorf("%s: a write whose step %d failed gave %q, and left the copy %q", phase, step, got, copied)
+			}
 		}
 	}
+}
+
+func TestItemBeingRefreshedEarlyMoves(t *testing.T) {
+	b := newBed(t)
+	b.from.Do("ms k 1 T100", "v")
+	b.from.Do("mg k R200")
+	b.sweep(1)
 }
 
 // On fresh servers, the second value at the old owner and the first fill at the new
@@ -272,8 +315,8 @@ func TestMarkLeavesValuesAlone(t *testing.T) {
 
 func TestItemTooLargeForTheNewOwner(t *testing.T) {
 	b := newBed(t, "-I", "512k", "-o", "slab_chunk_max=16384")
-	b.want(plan.PhaseCopying, "set k 0 0 600000\r\n"+strings.Repeat("v", 600000), "STORED")
-	if _, err := b.Sweep(); err == nil || !strings.Contains(err.Error(), "too large") {
+	b.want(plan.PhaseCopying, "set k 0 0 600000\r\n"+strings.Repeat("v", 600000), "failed: ")
+	if _, err := b.Sweep(); !errors.Is(err, move.ErrImpossible) || !strings.Contains(err.Error(), "-I") {
 		t.Errorf("the sweep gave %v", err)
 	}
 	b.want(plan.PhasePurging, "get k", "END")

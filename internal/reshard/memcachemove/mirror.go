@@ -2,6 +2,7 @@ package memcachemove
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 
 	"github.com/cacheproxy/cacheproxy/internal/pool"
@@ -12,26 +13,28 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
-// mirror is the stage before the switch: it keeps the new owner from holding
-// anything older than an acknowledged write.
+var (
+	errOutOfReach = errors.New("it is out of reach")
+	errRestless   = errors.New("the key's copy keeps vanishing")
+)
+
+// mirror is the stage before the switch: it brings each write to the new owner
+// before it is acknowledged.
 type mirror struct {
 	env     stage.Env
 	moves   move.Map
 	next    stage.Handler
-	refills bool // false while some proxy may not yet be clearing copies
+	doubt   func(cause error)
+	creates bool // false while some proxy may not yet be keeping copies fresh
+	clocks  map[routing.Place]*clock
 }
 
 // Screen implements stage.Stage.
 func (m *mirror) Screen(access *stage.Access) stage.Verdict {
 	if access.Command.Is(protocol.Write) || showsToken(access.Command) {
-		return claimIfMoving(m.moves, access)
-	}
-	return stage.Pass
-}
-
-func claimIfMoving(moves move.Map, access *stage.Access) stage.Verdict {
-	if _, moving := moves.Path(access.Home, access.Key); moving {
-		return stage.Claim
+		if _, moving := m.moves.Path(access.Home, access.Key); moving {
+			return stage.Claim
+		}
 	}
 	return stage.Pass
 }
@@ -55,7 +58,8 @@ func (m *mirror) Handle(op *stage.Op, done stage.Done) {
 	}
 	w := &write{mirror: m, op: op, done: done, to: path.To, copy: m.moves.Server(path.To)}
 	if !w.copy.Available() {
-		w.fail(pool.Unavailable, "is out of reach; the request was not sent")
+		w.doubt(move.Blame(w.to, errOutOfReach))
+		w.fail(pool.Unavailable, "which is out of reach; the request was not sent")
 		return
 	}
 	m.next.Handle(op, w.heardOwner)
@@ -63,89 +67,130 @@ func (m *mirror) Handle(op *stage.Op, done stage.Done) {
 
 // write is one attempt to change a moving key.
 //
-//	at the old owner ─▶ clearing the copy ─▶ answer ─▶ reading the old owner ─▶ swap
+//	at the old owner ─▶ taking the token ─▶ reading the old owner ─▶ swap ─▶ answer
+//	                          ▲──────────── another came first ───────┘
 //
-// The copy is cleared whatever the owner said, since a command that failed or timed
+// The copy is filled whatever the owner said, since a command that failed or timed
 // out may have changed something all the same.
 type write struct {
 	*mirror
 	op     *stage.Op
-	done   stage.Done
+	done   stage.Done // nil once the client is answered
 	to     routing.Place
 	copy   stage.Server
 	result stage.Result
 
-	token      uint64
-	connection uint64 // on which the placeholder was put
+	round   int
+	version status // of the copy, in this round
+	present bool   // at the old owner, in this round
 }
 
 func (w *write) key() []byte { return w.op.Keys[0] }
 
-func (w *write) send(wire []byte, then stage.Done) {
-	w.copy.Send(stage.Client{}, wire, protocol.Meta, then)
+// ask passes on the new owner's reply, or else gives up.
+func (w *write) ask(wire []byte, then func(status)) {
+	w.copy.Send(stage.Client{}, wire, protocol.Meta, func(result stage.Result) {
+		if result.Err != nil {
+			w.giveUp(silence(result.Err))
+		} else if reply, err := parseStatus(result.Reply); err != nil {
+			w.giveUp(err)
+		} else {
+			then(reply)
+		}
+	})
 }
+
+func silence(err *pool.Error) error { return fmt.Errorf("it did not answer (%s)", err.Failure) }
 
 func (w *write) askOwner(wire []byte, then stage.Done) {
 	op := w.env.Derive(w.op, wire)
-	op.Client = stage.Client{} // the client may leave once it is answered
+	op.Client = stage.Client{} // the client may have left
 	w.next.Handle(op, then)
 }
 
 func (w *write) heardOwner(result stage.Result) {
-	if result.Err != nil && !result.Err.MayHaveRun() {
-		w.done(result)
-		return
-	}
 	w.result = result
 	w.result.Reply = bytes.Clone(result.Reply)
-	if w.refills {
-		w.send(claimRequest(w.key(), byWriter, ""), w.heardClaim)
-	} else {
-		w.send(deleteRequest(w.key()), w.heardDelete)
+	if result.Err != nil {
+		w.answer()
+	}
+	if result.Err == nil || result.Err.MayHaveRun() {
+		w.takeToken()
 	}
 }
 
-func (w *write) heardClaim(result stage.Result) {
-	claim, err := parseStatus(result.Reply)
-	switch {
-	case result.Err != nil:
-		w.heardDelete(result)
-	case err != nil || claim.code != succeeded || claim.cas == 0: // such as a server with no room
-		w.send(deleteRequest(w.key()), w.heardDelete)
+func (w *write) takeToken() {
+	switch w.round++; {
+	case w.round > maxRounds:
+		w.giveUp(errRestless)
+	case !w.creates:
+		w.ask(tokenRequest(w.key()), w.heardToken)
 	default:
-		w.token, w.connection = claim.cas, w.copy.Connection()
+		// A server that was paused gives an old time, and its placeholders are dead on arrival.
+		w.clockOf(w.to).read(w.round%4 == 0, func(now int64, err error) {
+			if err != nil {
+				w.giveUp(err)
+				return
+			}
+			w.ask(claimRequest(w.key(), now), w.heardToken)
+		})
+	}
+}
+
+// The first round's version may be older than the write. The second's is newer, but
+// may have been read before it. Any value that follows was read after it.
+const freshRound = 3
+
+func (w *write) heardToken(version status) {
+	switch {
+	case version.code == miss && w.creates:
+		w.giveUp(errNoMemory)
+	case version.code == miss, w.round >= freshRound && !version.leased:
+		w.answer()
+	default:
+		w.version = version
 		w.askOwner(readRequest(w.key()), w.heardValue)
-		w.done(w.result)
 	}
 }
 
-func (w *write) heardDelete(result stage.Result) {
-	switch {
-	case result.Err != nil:
-		w.fail(pool.Disconnected, fmt.Sprintf("did not answer (%s); the request may have taken effect", result.Err.Failure))
-	case result.Failed:
-		w.fail(pool.Disconnected, "answered with an error; the request may have taken effect")
-	default:
-		w.done(w.result)
-	}
-}
-
-func (w *write) fail(kind pool.Failure, what string) {
-	message := fmt.Sprintf("the key is moving to server %q, which %s", move.Name(w.to), what)
-	w.done(stage.Result{Err: &pool.Error{Failure: kind, Message: message}})
-}
-
-// heardValue ends the fill. One that fails leaves a miss, or a placeholder that
-// will read as one.
 func (w *write) heardValue(result stage.Result) {
 	if lease := memcache.ReturnLease(w.key(), result.Reply); lease != nil {
 		w.askOwner(lease, func(stage.Result) {})
 	}
-	// A server that restarted may have given the same token to a newer item.
-	if w.copy.Connection() != w.connection {
+	item, ok := parseItem(result.Reply)
+	if result.Err == nil && ok {
+		w.present = worthCopying(item)
+		w.ask(swapRequest(w.key(), w.version.cas, item), w.heardSwap)
 		return
 	}
-	item, ok := memcache.ParseMetaItem(result.Reply)
-	item.Found = item.Found && ok && result.Err == nil
-	w.send(swapRequest(w.key(), w.token, item), func(stage.Result) {})
+	w.fail(pool.Disconnected, "and could not be read for it; the request may have taken effect")
+	if w.version.leased {
+		w.ask(releaseRequest(w.key(), w.version.cas), func(status) {})
+	}
+}
+
+func (w *write) heardSwap(swap status) {
+	if swap.code == succeeded || swap.code == vanished && !w.present {
+		w.answer()
+	} else {
+		w.takeToken()
+	}
+}
+
+func (w *write) giveUp(cause error) {
+	w.doubt(move.Blame(w.to, cause))
+	w.fail(pool.Disconnected, fmt.Sprintf("but %v; the request may have taken effect", cause))
+}
+
+func (w *write) fail(kind pool.Failure, what string) {
+	message := fmt.Sprintf("the key is moving to server %q, %s", move.Name(w.to), what)
+	w.result = stage.Result{Err: &pool.Error{Failure: kind, Message: message}}
+	w.answer()
+}
+
+func (w *write) answer() {
+	if done := w.done; done != nil {
+		w.done = nil
+		done(w.result)
+	}
 }

@@ -5,7 +5,6 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
-	"strings"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
@@ -13,7 +12,7 @@ import (
 
 // Probe implements move.Prober.
 func (mover) Probe(ctx context.Context, path move.Path) error {
-	s := newSource(path.From)
+	s := newLinks()
 	defer s.Close()
 	var obstacle error
 	err := s.Use(ctx, func(c []client) (err error) {
@@ -32,41 +31,34 @@ func (mover) Probe(ctx context.Context, path move.Path) error {
 }
 
 func checkSettings(c client) (obstacle, err error) {
-	c.send([]byte("stats settings\r\n"))
-	for {
-		line, err := c.line()
-		switch text := string(line); {
-		case err != nil:
-			return nil, err
-		case text == "STAT lru_crawler no\r\n", text == "STAT dump_enabled no\r\n":
-			return move.Blame(c.place, errors.New("it does not list its keys, as when run with -X or -o no_lru_crawler")), nil
-		case text == "END\r\n":
-			return nil, nil
-		case !strings.HasPrefix(text, "STAT "):
-			return nil, move.Blame(c.place, unexpected(line))
-		}
+	settings, err := c.stats("settings")
+	if settings["lru_crawler"] == "no" || settings["dump_enabled"] == "no" {
+		return move.Blame(c.place, errors.New("it does not list its keys, as when run with -X or -o no_lru_crawler")), nil
 	}
+	return nil, err
 }
 
 func tryPlaceholder(from, to client) (obstacle, err error) {
 	key := []byte(protocol.ReservedPrefix + "probe:" + rand.Text())
-	to.send(claimRequest(key, bySweep, ""))
+	to.send(metaLine("mg", key, " c N60"))
 	claim, err := to.status()
 	if err != nil {
 		return nil, err
 	}
-	from.send(inspectRequest(key))
+	from.send(tokenRequest(key))
 	echo, err := from.status()
 	if err != nil {
 		return nil, err
 	}
 	switch {
+	case claim.code == miss:
+		obstacle = move.Blame(to.place, errNoMemory)
 	case claim.cas == 0:
 		obstacle = move.Blame(to.place, errNoCAS)
 	case echo.code != miss:
 		obstacle = errors.New("they are the same server")
 	}
-	to.send(deleteRequest(key))
+	to.send(metaLine("md", key, ""))
 	_, err = to.status()
 	return obstacle, err
 }

@@ -2,21 +2,22 @@ package memcachemove
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"strconv"
 )
 
 // status is a meta reply that carries no value.
 type status struct {
-	code              string
-	cas, flags, bytes uint64
-	won               bool // the read took a lease that a client should have
+	code string
+	cas  uint64
+	// leased marks a placeholder, since no other copy has a lease.
+	leased bool
 }
 
 const (
 	succeeded = "HD"
 	miss      = "EN"
-	notAdded  = "NS"
 	replaced  = "EX"
 	vanished  = "NF"
 )
@@ -28,29 +29,34 @@ func parseStatus(reply []byte) (status, error) {
 	}
 	s := status{code: string(words[0])}
 	switch s.code {
-	case succeeded, miss, notAdded, replaced, vanished:
+	case succeeded, miss, replaced, vanished:
 	default:
-		return status{}, unexpected(reply)
+		return status{}, refusal(reply)
 	}
 	for _, word := range words[1:] {
-		number, _ := strconv.ParseUint(string(word[1:]), 10, 64) // some flags have none
 		switch word[0] {
 		case 'c':
-			s.cas = number
-		case 'f':
-			s.flags = number
-		case 'W':
-			s.won = true
-		case 's':
-			s.bytes = number
+			s.cas, _ = strconv.ParseUint(string(word[1:]), 10, 64)
+		case 'W', 'Z':
+			s.leased = true
 		}
 	}
 	return s, nil
 }
 
-// isPlaceholder reads the reply to inspectRequest.
-func (s status) isPlaceholder() bool {
-	return s.code == succeeded && s.bytes == 0 && (s.flags == byWriter || s.flags == bySweep)
+var (
+	errNoMemory = errors.New("it has no memory for another item; give it more, or run it without -M")
+	errTooLarge = errors.New("an item is too large for it; raise its -I")
+)
+
+func refusal(reply []byte) error {
+	switch {
+	case bytes.HasPrefix(reply, []byte("SERVER_ERROR out of memory")):
+		return errNoMemory
+	case bytes.HasPrefix(reply, []byte("SERVER_ERROR object too large")):
+		return errTooLarge
+	}
+	return unexpected(reply)
 }
 
 // unexpected quotes only a reply's first line, which holds no value.

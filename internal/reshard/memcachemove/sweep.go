@@ -4,35 +4,25 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math"
-	"slices"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
-const (
-	// maxRounds bounds the tries at a key whose placeholder keeps vanishing.
-	maxRounds = 8
-	// maxPlaceholderSize is above what memcached adds to the key of an empty item.
-	maxPlaceholderSize = 80
-)
-
 var errNoCAS = errors.New("it gives no CAS tokens, as when run with -C")
 
 type source struct {
-	move.Links[client]
+	*move.Links[client]
 	place routing.Place
+	doubt func(cause error)
 }
 
-func newSource(place routing.Place) *source {
-	return &source{Links: move.Links[client]{Wrap: newClient}, place: place}
-}
+func newLinks() *move.Links[client] { return &move.Links[client]{Wrap: newClient} }
 
 // Open implements move.Mover.
-func (mover) Open(ctx context.Context, place routing.Place) (move.Source, error) {
-	s := newSource(place)
+func (m mover) Open(ctx context.Context, place routing.Place) (move.Source, error) {
+	s := &source{Links: newLinks(), place: place, doubt: m.doubt}
 	if err := s.Use(ctx, func([]client) error { return nil }, place); err != nil {
 		return nil, err
 	}
@@ -41,54 +31,39 @@ func (mover) Open(ctx context.Context, place routing.Place) (move.Source, error)
 
 // Scan implements move.Source.
 func (s *source) Scan(ctx context.Context, visit func(keys [][]byte) error) error {
-	return scan(ctx, s.place, math.MaxInt, visit)
+	return scan(ctx, s.place, visit)
 }
 
-// Delete implements move.Source.
+// Delete implements move.Source. It goes by tokens, so that a request that comes
+// late spares a key that has since been moved here.
 func (s *source) Delete(ctx context.Context, keys [][]byte) error {
-	return s.inBatches(ctx, keys, func(c client, batch [][]byte) error {
-		_, err := c.ask(batch, deleteRequest)
-		return err
-	})
-}
-
-func (s *source) inBatches(ctx context.Context, keys [][]byte, work func(client, [][]byte) error) error {
 	return s.Use(ctx, func(c []client) error {
-		for batch := range slices.Chunk(keys, batchSize) {
-			if err := work(c[0], batch); err != nil {
-				return err
-			}
-		}
-		return nil
+		return move.InRounds(s.place, keys, batchSize, maxRounds, func(batch [][]byte, _ bool) ([][]byte, error) {
+			return remove(c[0], batch)
+		})
 	}, s.place)
 }
 
-// Tidy implements move.Tidier.
-func (mover) Tidy(ctx context.Context, place routing.Place) error {
-	s := newSource(place)
-	defer s.Close()
-	return scan(ctx, place, maxPlaceholderSize, func(keys [][]byte) error {
-		return s.inBatches(ctx, keys, releasePlaceholders)
-	})
-}
-
-func releasePlaceholders(c client, keys [][]byte) error {
-	found, err := c.ask(keys, inspectRequest)
+// remove returns the keys that changed between its steps.
+func remove(c client, keys [][]byte) (changed [][]byte, err error) {
+	versions, err := c.ask(keys, tokenRequest)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	sent := 0
-	for i, item := range found {
-		if item.isPlaceholder() {
-			c.send(releaseRequest(keys[i], item.cas))
-			sent++
-		} else if item.won {
-			c.send(memcache.ReturnLeaseRequest(keys[i], item.cas))
-			sent++
+	var found [][]byte
+	for i, version := range versions {
+		if version.code == succeeded {
+			c.send(releaseRequest(keys[i], version.cas))
+			found = append(found, keys[i])
 		}
 	}
-	_, err = c.statuses(sent)
-	return err
+	replies, err := c.statuses(len(found))
+	for i, reply := range replies {
+		if reply.code == replaced {
+			changed = append(changed, found[i])
+		}
+	}
+	return changed, err
 }
 
 // Move implements move.Source.
@@ -96,10 +71,16 @@ func (s *source) Move(ctx context.Context, to routing.Place, keys [][]byte) (int
 	var f filler
 	err := s.Use(ctx, func(clients []client) error {
 		f.from, f.to = clients[0], clients[1]
-		return move.InRounds(to, keys, batchSize, maxRounds, func(batch [][]byte, again bool) ([][]byte, error) {
-			return f.fill(ctx, batch, again)
+		return move.InRounds(to, keys, batchSize, maxRounds, func(batch [][]byte, _ bool) ([][]byte, error) {
+			return f.fill(batch)
 		})
 	}, s.place, to)
+	if f.claiming {
+		s.doubt(err)
+	}
+	if lacksRoom(err) {
+		err = fmt.Errorf("%w: %w", move.ErrImpossible, err)
+	}
 	return f.moved, err
 }
 
@@ -107,22 +88,18 @@ func (s *source) Move(ctx context.Context, to routing.Place, keys [][]byte) (int
 type filler struct {
 	from, to client
 	moved    int
+	claiming bool // placeholders may be left
 }
 
-// placeholder is one of the sweep's own.
 type placeholder struct {
 	key   []byte
 	token uint64
 }
 
 // fill returns the keys for which something else came between its steps.
-func (f *filler) fill(ctx context.Context, keys [][]byte, again bool) (lost [][]byte, err error) {
-	held, lost, err := f.claim(keys, again)
+func (f *filler) fill(keys [][]byte) (lost [][]byte, err error) {
+	held, err := f.claim(keys)
 	if err != nil {
-		return nil, err
-	}
-	// The placeholders fence this fill only if they were put before the switch.
-	if err := ctx.Err(); err != nil {
 		return nil, err
 	}
 	for _, p := range held {
@@ -148,6 +125,7 @@ func (f *filler) fill(ctx context.Context, keys [][]byte, again bool) (lost [][]
 		return nil, err
 	}
 	swaps, err := f.to.statuses(len(held))
+	f.claiming = err != nil
 	for i, swap := range swaps {
 		switch {
 		case !present[i]:
@@ -160,36 +138,28 @@ func (f *filler) fill(ctx context.Context, keys [][]byte, again bool) (lost [][]
 	return lost, err
 }
 
-// claim puts placeholders for the keys that still need a fill. It takes over those
-// it finds, as their makers may have died. But a writer's that has appeared since
-// the first round is like one that comes after the sweep: that writer is at work.
-func (f *filler) claim(keys [][]byte, again bool) (held []placeholder, lost [][]byte, err error) {
-	found, err := f.to.ask(keys, inspectRequest)
+// claim returns the placeholders of the keys that have no copy yet. It shares those
+// it finds, as their makers may have died.
+func (f *filler) claim(keys [][]byte) (held []placeholder, err error) {
+	stats, err := f.to.stats("")
 	if err != nil {
-		return nil, nil, err
+		return nil, err
 	}
-	var tried [][]byte
-	for i, item := range found {
-		switch {
-		case item.code == miss:
-			f.to.send(claimRequest(keys[i], bySweep, " ME"))
-		case item.isPlaceholder() && (item.flags == bySweep || !again):
-			f.to.send(claimRequest(keys[i], bySweep, fmt.Sprintf(" C%d", item.cas)))
-		default:
-			continue
-		}
-		tried = append(tried, keys[i])
+	now, err := stats.time()
+	if err != nil {
+		return nil, move.Blame(f.to.place, err)
 	}
-	claims, err := f.to.statuses(len(tried))
-	for i, claim := range claims {
+	f.claiming = true
+	versions, err := f.to.ask(keys, func(key []byte) []byte { return claimRequest(key, now) })
+	for i, version := range versions {
 		switch {
-		case claim.code != succeeded:
-			lost = append(lost, tried[i])
-		case claim.cas == 0:
-			return nil, nil, move.Blame(f.to.place, errNoCAS)
-		default:
-			held = append(held, placeholder{tried[i], claim.cas})
+		case version.code == miss:
+			return nil, move.Blame(f.to.place, errNoMemory)
+		case version.cas == 0:
+			return nil, move.Blame(f.to.place, errNoCAS)
+		case version.leased:
+			held = append(held, placeholder{keys[i], version.cas})
 		}
 	}
-	return held, lost, err
+	return held, err
 }

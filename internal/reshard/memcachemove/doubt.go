@@ -1,0 +1,61 @@
+package memcachemove
+
+import (
+	"errors"
+	"sync"
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/plan"
+)
+
+// patience is how long fills may keep failing before the edit is rejected.
+const patience = 10 * time.Second
+
+// Doubts turns a proxy's failed fills into its plan.Doubt. The zero value is ready.
+type Doubts struct {
+	mu          sync.Mutex
+	report      func(plan.Doubt)
+	doubt       plan.Doubt
+	first, last time.Time
+}
+
+// ReportTo has report, which must not block, called with each change.
+func (d *Doubts) ReportTo(report func(plan.Doubt)) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.report = report
+	d.set(d.doubt)
+}
+
+// Note takes in a failed fill.
+func (d *Doubts) Note(cause error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.last = time.Now()
+	if d.doubt.Cause == "" {
+		d.first = d.last
+		d.set(plan.Doubt{Cause: cause.Error()})
+		time.AfterFunc(plan.PlaceholderLife, d.expire)
+	}
+	if !d.doubt.Final && (lacksRoom(cause) || d.last.Sub(d.first) >= patience) {
+		d.set(plan.Doubt{Cause: cause.Error(), Final: true})
+	}
+}
+
+func lacksRoom(err error) bool { return errors.Is(err, errNoMemory) || errors.Is(err, errTooLarge) }
+
+func (d *Doubts) expire() {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if left := plan.PlaceholderLife - time.Since(d.last); left > 0 {
+		time.AfterFunc(left, d.expire)
+	} else {
+		d.set(plan.Doubt{})
+	}
+}
+
+func (d *Doubts) set(doubt plan.Doubt) {
+	if d.doubt = doubt; d.report != nil {
+		d.report(doubt)
+	}
+}

@@ -1,0 +1,100 @@
+package memcachemove
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
+)
+
+// sampleSize is how many of a source's items tell where its memory goes. They come
+// in the order of the server's own hash, which no placement shares.
+const sampleSize = 200_000
+
+var errEnough = errors.New("the sample is complete")
+
+// A Room is the destinations of one move, as they were when it was measured.
+type Room struct{ intakes []*Intake }
+
+// Measure asks the servers of a change, but for the sources to skip.
+func Measure(ctx context.Context, change *routing.Change, skip func(*routing.Node) bool) (*Room, error) {
+	room, intakes := &Room{}, map[*routing.Node]*Intake{}
+	for _, node := range change.Nodes {
+		if node.Protocol == protocol.Memcached && node.Destination {
+			memory, err := ReadMemory(ctx, node.New)
+			if err != nil {
+				return nil, err
+			}
+			intakes[node] = &Intake{Place: node.New, Memory: memory, Added: node.Old.Pool == nil}
+			room.intakes = append(room.intakes, intakes[node])
+		}
+	}
+	for _, node := range change.Nodes {
+		if node.Protocol != protocol.Memcached || !node.Source || skip(node) {
+			continue
+		}
+		shares, err := sample(ctx, change, node)
+		if err != nil {
+			return nil, err
+		}
+		memory, err := ReadMemory(ctx, node.Old) // now that listing has freed the expired items
+		if err != nil {
+			return nil, err
+		}
+		for _, place := range change.Destinations(node) {
+			to := change.Node(place)
+			intakes[to].Inflows = append(intakes[to].Inflows, Inflow{Memory: memory, Share: shares[to], Stays: node.New.Pool != nil})
+			delete(shares, to) // several pools may list it
+		}
+	}
+	return room, nil
+}
+
+// sample returns the part of a source's bytes that goes to each destination.
+func sample(ctx context.Context, change *routing.Change, source *routing.Node) (map[*routing.Node]float64, error) {
+	shares, items, total := map[*routing.Node]float64{}, 0, 0.0
+	err := list(ctx, source.Old, func(key []byte, size int) error {
+		if fate, to := change.Fate(source, key); fate == routing.Leaves && !protocol.IsReserved(key) {
+			shares[change.Node(to)] += float64(size)
+		}
+		total += float64(size)
+		if items++; items == sampleSize {
+			return errEnough
+		}
+		return nil
+	})
+	if err != nil && !errors.Is(err, errEnough) {
+		return nil, err
+	}
+	for to := range shares {
+		shares[to] /= total
+	}
+	return shares, nil
+}
+
+// Obstacle is for a room that was measured before any copy was made.
+func (r *Room) Obstacle() error {
+	for _, in := range r.intakes {
+		if err := in.Obstacle(); err != nil {
+			return fmt.Errorf("%w: %w", move.ErrImpossible, err)
+		}
+	}
+	return nil
+}
+
+// Check fails if a destination may have lost a copy since the room was measured.
+func (r *Room) Check(ctx context.Context) error {
+	for _, in := range r.intakes {
+		now, err := ReadMemory(ctx, in.Place)
+		if err != nil {
+			return err
+		}
+		if err := in.lossSince(now); err != nil {
+			return fmt.Errorf("%w: %w", move.ErrImpossible, err)
+		}
+	}
+	return nil
+}
