@@ -112,7 +112,7 @@ func TestCLIRebalanceFeedsPlan(t *testing.T) {
 	t.Parallel()
 	const before = "pools:\n  p:\n    protocol: redis\n    placement: slots\n    servers:\n      - {address: a:1, slots: \"0-16383\"} # old\n"
 	balanced := runCLI(t, before+"      - {address: b:1}\n", "rebalance", "-", "--pool", "p").want(0, "8192 of 16384 slots move")
-	runCLI(t, balanced.stdout, "plan", "-", "--from", tempDocument(t, before), "--check").
+	runCLI(t, balanced.stdout, "plan", "-", "--from", tempDocument(t, before), "--check", "--offline").
 		want(6, `+      - {address: a:1, slots: "0-8191"} # old`, "50.0% of keys move", "b:1     0.0%    50.0%")
 }
 

@@ -14,7 +14,8 @@ func newPlanCommand() *cobra.Command {
 		Use:   "plan ROUTING",
 		Short: "Show what a routing document would change",
 		Long: "Show how a routing document differs from the one in force, the share of keys that would move,\n" +
-			"and each server's share before and after. Nothing is written. ROUTING may be - for standard input.",
+			"and each server's share before and after. It asks the servers whether they have room for those keys.\n" +
+			"Nothing is written. ROUTING may be - for standard input.",
 		Example: "  cacheproxy plan routing.yaml --config cacheproxy.yaml\n" +
 			"  cacheproxy plan new.yaml --from routing.yaml    # no etcd",
 		Args:              cobra.ExactArgs(1),
@@ -23,6 +24,7 @@ func newPlanCommand() *cobra.Command {
 	flags, asJSON := addFleetFlags(cmd), addJSONFlag(cmd)
 	from := cmd.Flags().String("from", "", "compare with this `FILE`, not with etcd")
 	strict := cmd.Flags().Bool("check", false, "exit 6 if there is anything to apply")
+	offline := cmd.Flags().Bool("offline", false, "do not ask the cache servers about their memory")
 	for _, other := range []string{"config", "etcd", "prefix"} {
 		cmd.MarkFlagsMutuallyExclusive("from", other)
 	}
@@ -42,6 +44,9 @@ func newPlanCommand() *cobra.Command {
 		}
 		if err != nil {
 			return err
+		}
+		if !*offline {
+			preview.CheckRoom(cmd.Context())
 		}
 		if err := show(cmd, preview, *asJSON); err != nil || !preview.Changed {
 			return err

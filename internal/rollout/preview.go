@@ -12,6 +12,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
 	"github.com/cacheproxy/cacheproxy/internal/fleet/leader"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/terminal"
 )
@@ -41,6 +42,14 @@ type Preview struct {
 	Diff     string   `json:"diff"`
 	Moves    []Move   `json:"moves"`
 	Warnings []string `json:"warnings"`
+	// Notes hold for any edit of this kind.
+	Notes []string `json:"notes,omitempty"`
+	// Unchecked has a cause for each destination whose room CheckRoom could not tell.
+	Unchecked []string `json:"unchecked,omitempty"`
+
+	from, to    *routing.Table
+	legs        []leg
+	readdressed bool
 }
 
 // A Move is a set of keys of which some change servers.
@@ -98,7 +107,15 @@ func Compare(survey fleet.Survey, draft Draft) (Preview, error) {
 		// A fleet moves only the keys that its listeners lead to.
 		flow.Carried = flow.Carried && (len(survey.Members) == 0 || change.MovesIn(flow.From))
 		p.addMove(flow)
+		if flow.Carried {
+			p.noteHolds(flow.To)
+		}
+		// Only the fleet can tell how much of a server's memory has some prefix.
+		if flow.Carried && flow.Prefix == "" {
+			p.legs = append(p.legs, leg{flow.From, flow.To})
+		}
 	}
+	p.from, p.to = from, to
 	p.warnOfPools(from, to)
 	return p, nil
 }
@@ -165,10 +182,28 @@ func (p *Preview) warnOfPools(from, to *routing.Table) {
 		case !slices.Equal(was.Sentinel, pool.Sentinel):
 			p.warn("pool %q: a name keeps its keys only if the old and new settings lead to the same master", was.Name)
 		default:
-			for _, name := range routing.Readdressed(was, pool) {
-				p.warn("server %q of pool %q has a new address; no keys are copied to it", name, was.Name)
-			}
+			p.warnOfAddresses(was, pool)
 		}
+	}
+}
+
+func (p *Preview) warnOfAddresses(was, pool *routing.Pool) {
+	names, fate := routing.Readdressed(was, pool), "its keys start cold"
+	if len(names) > 0 && pool.Reshard.Mode != routing.ReshardSwap {
+		fate, p.legs = "the fleet carries its keys over", append(p.legs, leg{was, pool})
+		p.noteHolds(pool)
+	}
+	for _, name := range names {
+		p.warn("server %q of pool %q has a new address; if that leads to another server, %s", name, was.Name, fate)
+		p.readdressed = true
+	}
+}
+
+func (p *Preview) noteHolds(pool *routing.Pool) {
+	const note = "a Redis key over 8 MiB that is written all the time lengthens the hold: writes to it and to its hash tag " +
+		"wait while it is copied, and may time out. After 60 s the edit is rejected"
+	if pool.Protocol == protocol.Redis && !slices.Contains(p.Notes, note) {
+		p.Notes = append(p.Notes, note)
 	}
 }
 
@@ -208,11 +243,18 @@ func (p Preview) String() string {
 	switch {
 	case !p.Changed && p.Diff == "":
 		fmt.Fprintln(&out, "No changes.")
-	case len(p.Moves) == 0:
+	case len(p.Moves) == 0 && !p.readdressed:
 		fmt.Fprintln(&out, "No keys move.")
 	}
 	for _, warning := range p.Warnings {
 		fmt.Fprintln(&out, "Warning:", terminal.Line(warning))
+	}
+	for _, note := range p.Notes {
+		fmt.Fprintln(&out, "Note:", note)
+	}
+	if len(p.Unchecked) > 0 {
+		fmt.Fprintf(&out, "Note: room is unknown for %d of the servers that get keys, so only the fleet will check it (%s)\n",
+			len(p.Unchecked), terminal.Line(p.Unchecked[0]))
 	}
 	return out.String()
 }
