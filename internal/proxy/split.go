@@ -11,7 +11,8 @@ import (
 )
 
 // A multi-get of more than pacedKeys could make a server build gigabytes of reply
-// while every client waits, so it goes in small parts, as the window allows.
+// while every client waits, so it goes in small parts, as the window allows. One
+// that must stay whole is weighed instead.
 const (
 	pacedKeys     = 128
 	pacedPartKeys = 32
@@ -19,17 +20,18 @@ const (
 
 // sendSplit asks each server for its own keys. The parts are separate commands,
 // so the whole is not atomic; if any fails, the client gets one error. Each
-// claimed key has a part of its own.
+// claimed key has a part of its own, unless the command stays whole.
 func (s *session) sendSplit(req *protocol.Request, claimed []bool) {
 	w := s.worker
 	partKeys := cmp.Or(req.Command.MaxKeys, len(req.Keys))
 	paced := req.Command.Split == protocol.SplitItems && len(req.Keys) > pacedKeys
-	if paced {
+	whole := (paced || claimed != nil) && s.staysWhole(req)
+	if paced && !whole {
 		partKeys = min(partKeys, pacedPartKeys)
 	}
 	var r *request
 	var written map[string]*part // a write that repeats a key must stay in order
-	if claimed != nil && req.Command.Is(protocol.Write) {
+	if claimed != nil && !whole && req.Command.Is(protocol.Write) {
 		written = map[string]*part{}
 	}
 	for position, key := range req.Keys {
@@ -38,17 +40,19 @@ func (s *session) sendSplit(req *protocol.Request, claimed []bool) {
 			r = s.begin(req, server.pool)
 		}
 		var p *part
-		if claimed == nil || !claimed[position] {
+		if claimed == nil || whole || !claimed[position] {
 			open := w.openPart(server, key)
 			p = r.partFor(server, *open, partKeys)
 			*open, p.open = p, open
 		} else {
 			p = r.partFor(server, written[string(key)], partKeys)
-			p.claimed = true
-			r.guard(key)
 			if written != nil {
 				written[string(key)] = p
 			}
+		}
+		if claimed != nil && (whole || claimed[position]) {
+			p.claimed = true
+			r.guard(key)
 		}
 		p.sample(key, len(p.positions))
 		p.remember(key)
@@ -81,7 +85,11 @@ func (s *session) sendSplit(req *protocol.Request, claimed []bool) {
 	}
 	if paced {
 		s.flow.paced, r.via = r, s.via
-		r.sendPaced()
+		if whole {
+			r.weigh()
+		} else {
+			r.sendPaced()
+		}
 	}
 	if cap(w.scratch) > maxKeptScratch {
 		w.scratch = nil

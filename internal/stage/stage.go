@@ -85,8 +85,8 @@ type Access struct {
 }
 
 // Op is a claimed request. It owns its bytes, and nobody changes them. A command
-// that splits is narrowed to one key, which a write may repeat; any other has
-// all its keys on one owner.
+// that is split is narrowed to one key, which a write may repeat. Any other has
+// all its keys on one owner, and must stay one command.
 type Op struct {
 	Route
 	Command *protocol.Command
@@ -105,6 +105,10 @@ type Client struct {
 	// Private, if set, gives the connection on which to forward an op, in place
 	// of the shared one.
 	Private func(pool *routing.Pool, index int) (*pool.Backend, *pool.Error)
+	// Waiter is set for an op that may wait at its owner for longer than a plan
+	// lasts. The chain's end gives it done, and sends the op for the Done that it
+	// returns, unless that is nil. Such an op is in flight only until done is called.
+	Waiter func(done Done) Done
 }
 
 // Done takes the outcome of an op or a step.

@@ -20,16 +20,21 @@ const (
 
 func (g *guard) read(op *stage.Op, done stage.Done) {
 	g.next.Handle(op, func(result stage.Result) {
-		switch {
-		case !IsMiss(op, result):
+		if IsMiss(op, result) {
+			g.missed(op, result, done)
+		} else {
 			done(result)
-		case g.loop.waiting >= maxWaiting || g.hurried():
-			g.counters.misses[unguarded]++
-			done(result)
-		default:
-			g.wait(op, done, result.Reply)
 		}
 	})
+}
+
+func (g *guard) missed(op *stage.Op, miss stage.Result, done stage.Done) {
+	if g.loop.waiting >= maxWaiting || g.hurried() {
+		g.counters.misses[unguarded]++
+		done(miss)
+		return
+	}
+	g.wait(op, done, miss.Reply)
 }
 
 // write removes the records only once the write is over, so that whoever takes

@@ -27,7 +27,6 @@
 //
 // A hit costs no further backend command, a set or delete one, and a first miss
 // two. A loop's identical reads share their polling, at three commands a round.
-// Multi-key reads and deletes reach a server key by key, so they are not atomic.
 //
 // # TTL jitter
 //
@@ -164,6 +163,8 @@ func (g *guard) Handle(op *stage.Op, done stage.Done) {
 	switch {
 	case g.Lease > 0 && readsValue(op.Command) && op.Shareable():
 		g.read(op, done)
+	case g.Lease > 0 && isMultiGet(op):
+		g.readMany(op, done)
 	case g.Lease > 0 && endsLease(op.Command):
 		g.write(op, done)
 	default:
@@ -175,7 +176,7 @@ func readsValue(command *protocol.Command) bool {
 	return command.Name == "get" || command.Name == "mget" || command.Name == "gets"
 }
 
-// endsLease leaves out MSET, which would lose its atomicity if it were claimed.
+// endsLease leaves out MSET, which over several servers would go key by key if claimed.
 // What it stores has no TTL, so the delete that must follow ends the lease.
 func endsLease(command *protocol.Command) bool {
 	switch command.Name {
