@@ -26,6 +26,9 @@ type Options struct {
 	Breakers     func(Target) Breaker // may be nil
 	MaxUnsent    int                  // bytes of requests waiting to be written to one server
 	MaxReplySize int                  // bytes in a reply that no client's account pays for
+	Scouts       *Scouts              // set by Scouts.Serve, which a Redis backend needs
+
+	sites map[string]*site // by address
 }
 
 // Backend is one loop's connection to one server.
@@ -60,6 +63,10 @@ type Backend struct {
 	deadlines  netloop.Timer
 	redial     netloop.Timer
 	upkeep     netloop.Timer
+
+	site      *site
+	role      roleCheck
+	roleRound netloop.Timer
 }
 
 type refusal struct {
@@ -96,6 +103,8 @@ func newBackend(options *Options, target Target, codec protocol.Codec, timeout t
 	b.deadlines.Fire = b.checkDeadlines
 	b.redial.Fire = b.dial
 	b.upkeep.Fire = b.keepUp
+	b.role.backend, b.roleRound.Fire = b, b.role.round
+	b.joinSite()
 	return b
 }
 
@@ -145,6 +154,8 @@ func (b *Backend) Close() {
 	b.failWaiting(b.down)
 	b.loop.Cancel(&b.redial)
 	b.loop.Cancel(&b.upkeep)
+	b.loop.Cancel(&b.roleRound)
+	b.leaveSite()
 	if len(b.refused) == 0 {
 		b.loop.Cancel(&b.deadlines) // it would keep the backend, and its client, for a timeout
 	}
@@ -180,7 +191,7 @@ func (b *Backend) failAll(queue *callQueue, err *Error) {
 func (b *Backend) fail(call *Call, err *Error) {
 	call.forget()
 	if call.To != nil {
-		b.stats.failures[err.Failure]++
+		b.stats.countFailure(call, err)
 		call.To.Receive(Reply{Err: err})
 	}
 }

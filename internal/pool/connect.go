@@ -25,6 +25,7 @@ type Target struct {
 	Protocol         protocol.Name
 	// Cluster has calls kept for redirects, and Replica has them read a replica.
 	Cluster, Replica bool
+	Sentinel         bool // the sentinels say which server is the primary
 	RESP3            bool
 	Access           routing.Access
 }
@@ -33,7 +34,7 @@ type Target struct {
 func TargetOf(pool *routing.Pool, index int) Target {
 	server := pool.Servers[index]
 	target := Target{Pool: pool.Name, Server: server.Name, Protocol: pool.Protocol, Access: pool.Access}
-	target.Cluster = pool.IsCluster()
+	target.Cluster, target.Sentinel = pool.IsCluster(), len(pool.Sentinel) > 0
 	if !pool.Unresolved(index) {
 		target.Network, target.Address = routing.SplitAddress(server.Address)
 	}

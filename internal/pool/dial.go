@@ -5,7 +5,6 @@ import (
 	"errors"
 	"math/rand/v2"
 	"net/netip"
-	"slices"
 	"time"
 
 	"go.uber.org/zap"
@@ -63,7 +62,14 @@ func (b *Backend) dialed(socket *netloop.Socket, peer netip.Addr, err error) {
 	l.calls, b.waiting = b.waiting, callQueue{}
 	l.conn.Out.Move(&b.unsent, b.unsent.Len())
 	l.conn.Flush()
-	b.loop.Schedule(&b.upkeep, now+upkeepInterval)
+	b.role.roleFindings = roleFindings{}
+	asksRole := b.release == nil && b.target.needsPrimary()
+	if asksRole {
+		b.role.schedule()
+	}
+	if _, _, named := b.target.hostName(); named || !asksRole { // the question serves as a heartbeat
+		b.loop.Schedule(&b.upkeep, now+upkeepInterval)
+	}
 }
 
 // linkLost redials at once, so that clients never notice an idle close, unless
@@ -111,14 +117,19 @@ func (b *Backend) keepUp() {
 	if l == nil {
 		return
 	}
-	b.loop.Schedule(&b.upkeep, b.loop.Now()+upkeepInterval)
-	if l.idle() && b.loop.Now()-l.activeAt >= upkeepInterval/2 {
+	now := b.loop.Now()
+	b.loop.Schedule(&b.upkeep, now+upkeepInterval)
+	switch {
+	case !l.idle():
+	case b.release != nil && b.target.needsPrimary(): // a replica passes on messages too
+		b.CheckRole()
+	case now-l.activeAt >= upkeepInterval/2:
 		b.sendHeartbeat(nil)
 	}
 	if host, _, named := b.target.hostName(); named && b.release == nil {
 		go func() {
-			if peers, err := resolve(context.Background(), b.options.Resolver, host); err == nil && !slices.Contains(peers, l.peer) {
-				b.loop.Post(l.retire)
+			if peers, err := resolve(context.Background(), b.options.Resolver, host); err == nil {
+				b.loop.Post(func() { b.site.resolved(peers, now) })
 			}
 		}()
 	}

@@ -118,27 +118,33 @@ func setUpCommands(target Target) (commands [][]string, err error) {
 
 // roundTrip sends one request, and returns the reply's text if that is an error.
 func roundTrip(conn net.Conn, codec protocol.Codec, request []byte) (failure string, err error) {
+	reply, failed, err := exchangeWith(conn, codec, request)
+	if failed {
+		failure = strings.TrimPrefix(strings.TrimSpace(string(reply)), "-")
+	}
+	return failure, err
+}
+
+func exchangeWith(conn net.Conn, codec protocol.Codec, request []byte) (reply []byte, failed bool, err error) {
 	if _, err := conn.Write(request); err != nil {
-		return "", err
+		return nil, false, err
 	}
 	var exchange protocol.Exchange
 	exchange.Expect(protocol.Pong) // any RESP value will do
-	reply := make([]byte, maxHandshakeReply)
+	reply = make([]byte, maxHandshakeReply)
 	for filled, scanned := 0, 0; filled < len(reply); {
 		n, err := conn.Read(reply[filled:])
 		if n == 0 && err != nil {
-			return "", err
+			return nil, false, err
 		}
 		filled += n
 		n, done, err := codec.Scan(&exchange, reply[scanned:filled])
 		switch scanned += n; {
 		case err != nil:
-			return "", err
-		case done && exchange.Failed:
-			return strings.TrimPrefix(strings.TrimSpace(string(reply[:scanned])), "-"), nil
+			return nil, false, err
 		case done:
-			return "", nil
+			return reply[:scanned], exchange.Failed, nil
 		}
 	}
-	return "", fmt.Errorf("the reply is over %d bytes", maxHandshakeReply)
+	return nil, false, fmt.Errorf("the reply is over %d bytes", maxHandshakeReply)
 }

@@ -23,7 +23,22 @@ type counters struct {
 	latency                stats.Histogram
 }
 
+// isUpkeep reports whether the call is the backend's own, which no counter shows.
+func (c *Call) isUpkeep() bool {
+	_, own := c.To.(*roleCheck)
+	return own
+}
+
+func (c *counters) countFailure(call *Call, err *Error) {
+	if !call.isUpkeep() {
+		c.failures[err.Failure]++
+	}
+}
+
 func (c *counters) countReply(call *Call, latency time.Duration) {
+	if call.isUpkeep() {
+		return
+	}
 	c.latency.Observe(latency)
 	switch exchange := &call.Exchange; {
 	case exchange.Failed:

@@ -67,14 +67,17 @@ func (c *Call) Abort(err *Error) {
 // redirected deals with an error reply that may be about the server's role.
 func (l *link) redirected(call *Call, last []byte) bool {
 	b := l.backend
-	if b.options.Follower == nil {
-		return false
-	}
 	reply := last
 	if l.partial.Len() > 0 {
 		reply = append(l.partial.AppendTo(nil), last...)
 	}
-	if bytes.HasPrefix(reply, []byte("-READONLY ")) || bytes.HasPrefix(reply, []byte("-LOADING ")) {
+	if !call.isUpkeep() {
+		b.role.hearError(reply)
+	}
+	if b.options.Follower == nil {
+		return false
+	}
+	if hasPrefix(reply, "-READONLY ", "-LOADING ") {
 		b.options.Follower.Suspect(b.target.Pool)
 	}
 	if !call.kept {

@@ -94,6 +94,13 @@ func (r *Relay) Reset() {
 	}
 }
 
+// PointAt leads new connections to another server, and leaves the open ones alone.
+func (r *Relay) PointAt(target string) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.target = target
+}
+
 // Heal forwards again.
 func (r *Relay) Heal() { r.set(passing) }
 
@@ -123,7 +130,9 @@ func (r *Relay) drop(f *flow) {
 }
 
 func (r *Relay) serve(client net.Conn) {
+	r.mu.Lock()
 	network, address := routing.SplitAddress(r.target)
+	r.mu.Unlock()
 	server, err := net.Dial(network, address)
 	if err != nil {
 		_ = client.Close()
