@@ -231,9 +231,10 @@ func TestBlockingWhereTheServerRefusesToUnblock(t *testing.T) {
 		reader.Send(respPipeline("XREAD BLOCK 0 STREAMS s $"))
 		awaitBlocked(t, server, 2)
 
-		proxy.SetRouting(testbed.Routing(pool.With("timeout: 20s")))
+		next := testbed.Redis(t)
+		proxy.SetRouting(strings.Replace(testbed.Routing(testbed.RedisPool("main", next.Addr).With("reshard: swap")), "name: s0", "name: s1", 1))
 		wantNext(t, popper, "(error) …may have taken effect…CLIENT "+strings.ToUpper(denied)+": NOPERM…")
-		direct.Want("1-1", "XADD", "s", "1-1", "f", "v")
+		testbed.DialRedis(t, next.Addr).Want("1-1", "XADD", "s", "1-1", "f", "v")
 		wantNext(t, reader, "[[s [[1-1 [f v]]]]]")
 	}
 }

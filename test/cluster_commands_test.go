@@ -91,32 +91,19 @@ func TestClusterServesStatefulCommands(t *testing.T) {
 		}
 	})
 
-	run("a sharded channel follows its slot", func(t *testing.T, dial func() *testbed.RedisConn) {
-		subscriber, late, publisher := dial(), dial(), dial()
+	run("a channel's subscribers are closed when its slot moves", func(t *testing.T, dial func() *testbed.RedisConn) {
+		sharded, pattern, spared, late, publisher := dial(), dial(), dial(), dial(), dial()
 		moving, staying := keyOn(0, "chat"), keyOn(0, "room")
-		subscriber.Want("[ssubscribe "+moving+" 1]", "SSUBSCRIBE", moving, staying)
-		subscriber.Reply()
+		sharded.Want("[ssubscribe "+moving+" 1]", "SSUBSCRIBE", moving)
+		pattern.Want("[psubscribe * 1]", "PSUBSCRIBE", "*")
+		spared.Want("[ssubscribe "+staying+" 1]", "SSUBSCRIBE", staying)
 		c.beginMigration(moving, 0, 2).finish()
 		late.Want("[ssubscribe "+moving+" 1]", "SSUBSCRIBE", moving)
-		testbed.Eventually(t, "both to subscribe on the new server", func() bool {
-			return publisher.Do("PUBSUB", "SHARDNUMSUB", moving).String() == "["+moving+" 2]"
-		})
-		for channel, listeners := range map[string]string{moving: "2", staying: "1"} {
-			publisher.Want(listeners, "SPUBLISH", channel, "hi")
-			if got, want := subscriber.Reply().String(), "[smessage "+channel+" hi]"; got != want {
-				t.Errorf("got %s, want %s", got, want)
-			}
+		sharded.ExpectClosed()
+		pattern.ExpectClosed()
+		for channel, subscriber := range map[string]*testbed.RedisConn{moving: late, staying: spared} {
+			publisher.Want("1", "SPUBLISH", channel, "hi")
+			wantNext(t, subscriber, "[smessage "+channel+" hi]")
 		}
 	})
-}
-
-func TestShardedChannelThatMovesLeavesNoConnectionBehind(t *testing.T) {
-	t.Parallel()
-	c, channel := startCluster(t, 3), keyOn(0, "chat")
-	proxy := c.proxy()
-	testbed.DialRedis(t, proxy.Addr("main")).Want("[ssubscribe "+channel+" 1]", "SSUBSCRIBE", channel)
-	c.beginMigration(channel, 0, 2).finish()
-	next := c.node(2)
-	testbed.Eventually(t, "the subscription to follow", func() bool { return next.Do("SPUBLISH", channel, "hi").Text == "1" })
-	proxy.AwaitMetric(1, "cacheproxy_private_connections")
 }

@@ -19,6 +19,9 @@ func TestARefusingProxyAcknowledgesNothingAfterItsLease(t *testing.T) {
 	plain, transaction := testbed.DialRedis(t, refusing.Addr("main")), testbed.DialRedis(t, refusing.Addr("main"))
 	consumer := testbed.DialRedis(t, refusing.Addr("main"))
 	consumer.Send(testbed.Command("BLPOP", "jobs", "0"))
+	subscriber, tracker := testbed.DialRedis(t, refusing.Addr("main")), dialTracking(t, refusing.Addr("main"), "")
+	subscriber.Want("[subscribe news 1]", "SUBSCRIBE", "news")
+	tracker.Want("(nil)", "GET", "cached")
 	old := testbed.DialRedis(t, f.servers["a"].Addr)
 	awaitBlocked(t, f.servers["a"], 1)
 	transaction.Want("OK", "MULTI")
@@ -38,9 +41,9 @@ func TestARefusingProxyAcknowledgesNothingAfterItsLease(t *testing.T) {
 			t.Errorf("a write that no reader will see was answered %q", reply)
 		}
 	}
-	// An error here would lose the job.
-	old.Want("1", "RPUSH", "jobs", "last")
-	if reply := consumer.Reply().String(); reply != "[jobs last]" {
-		t.Errorf("the consumer got %q", reply)
-	}
+	// The others may move keys and channels without it.
+	wantNext(t, consumer, "(error) …lost contact…")
+	subscriber.ExpectClosed()
+	wantNext(t, tracker, flushPush)
+	wantLast(t, old, "last", "RPUSH jobs last", "LPOP jobs")
 }

@@ -115,55 +115,83 @@ func TestPubSubCrossesProxiesAndFollowsTheTable(t *testing.T) {
 	publisher.Want("[news0 2 none 0]", "PUBSUB", "NUMSUB", "news0", "none")
 	publisher.Want(fmt.Sprint(channels[:6]), "PUBSUB", "CHANNELS", "news*")
 
-	for _, pool := range []testbed.Pool{b.pool(4), b.pool(2, "reshard: swap"), b.pool(5, "reshard: swap")} {
-		b.await(b.put(pool))
+	for _, pool := range []testbed.Pool{b.pool(4), b.pool(4, "timeout: 20s"), b.pool(2)} {
+		// The channel that moves is published to all along.
+		revision, moving := b.put(pool), channels[len(channels)-1:]
+		testbed.Eventually(t, "the edit to settle", func() bool {
+			publisher.Do("PUBLISH", moving[0], "meanwhile")
+			for _, c := range clients {
+				wantNext(t, c.RedisConn, c.mark+"[message "+moving[0]+" meanwhile]", c.mark+"[pmessage * "+moving[0]+" meanwhile]")
+			}
+			status := b.proxies[1].Status()
+			return status.RoutingRevision == revision && status.Settled
+		})
+		b.await(revision)
 		servers := len(pool.Servers)
 		awaitSubscribers(t, b.servers[:servers], len(clients), len(channels))
 		awaitSubscribers(t, b.servers[servers:], 0, 0)
 		wantEachMessageOnce(publisher, clients, channels, strconv.Itoa(servers))
 	}
+
+	// A swap gives no time to join the new servers first.
+	b.await(b.put(b.pool(5, "reshard: swap")))
 	for _, c := range clients {
-		_ = c.Close()
+		c.ExpectClosed()
 	}
 	awaitSubscribers(t, b.servers, 0, 0)
 }
 
-func TestPubSubResumesAfterARestart(t *testing.T) {
+func TestOnlyTheSubscribersOfALostServerAreClosed(t *testing.T) {
 	b := startTxnBed(t, "")
-	channels := []string{"a", "b", "c"}
-	clients, publisher := listenInBothVersions(t, b.proxy.Addr("main"), channels), b.client()
-	b.servers[0].Kill()
-	wantEachMessageOnce(publisher, clients, []string{"a", "c"}, "meanwhile")
-	wantLast(t, publisher, "(error) …", "PUBLISH b lost")
-	// A subscription that cannot be made whole is not made at all.
-	wantLast(t, publisher, "(error) …", "SUBSCRIBE a b")
-	publisher.Want("(nil)", "GET", "a")
-
-	b.restart(0, "b")
-	awaitSubscribers(t, b.servers, len(clients), len(channels))
-	wantEachMessageOnce(publisher, clients, channels, "again")
-}
-
-// The pause between attempts starts over only when the warning is due again.
-func TestARefusalToResubscribeIsLoggedOnce(t *testing.T) {
-	b := startTxnBed(t, "")
-	channels, direct := []string{"b"}, b.direct(0)
-	clients := listenInBothVersions(t, b.proxy.Addr("main"), channels)
-	for outage := 1; outage <= 2; outage++ {
-		direct.Want("OK", "CONFIG", "RESETSTAT")
-		direct.Want("OK", "ACL", "SETUSER", "default", "resetchannels") // this also closes the subscribers
-		testbed.Eventually(t, "several refused attempts", func() bool {
-			var refusals int
-			_, _ = fmt.Sscanf(direct.Info("errorstat_NOPERM"), "count=%d", &refusals)
-			return refusals > 30
-		})
-		direct.Want("OK", "ACL", "SETUSER", "default", "allchannels")
-		awaitSubscribers(t, b.servers, len(clients), len(channels))
-		wantEachMessageOnce(b.client(), clients, channels, "again")
-		if got, want := strings.Count(b.proxy.Log(), "NOPERM"), outage*len(clients); got != want {
-			t.Fatalf("%d warnings after %d outages, want %d", got, outage, want)
+	spared, publisher := b.client(), b.client()
+	spared.Want("[subscribe a 1]", "SUBSCRIBE", "a")
+	var closed []*testbed.RedisConn
+	for _, command := range []string{"SUBSCRIBE b", "SSUBSCRIBE b", "PSUBSCRIBE x*"} {
+		for _, c := range []*testbed.RedisConn{b.client(), dialRESP3(t, b.proxy.Addr("main"))} {
+			wantLast(t, c, "…subscribe … 1]", command)
+			closed = append(closed, c)
 		}
 	}
+	blocked := closed[1]
+	blocked.Send(respPipeline("BLPOP a 0"))
+	awaitBlocked(t, b.servers[2], 1)
+
+	b.servers[0].Kill()
+	wantNext(t, blocked, "(nil)")
+	for _, c := range closed {
+		c.ExpectClosed()
+	}
+	b.proxy.AwaitMetric(float64(len(closed)), "cacheproxy_client_connections_dropped_total", "reason=server")
+	wantLast(t, publisher, "(error) …", "PUBLISH b lost")
+	// A subscription that cannot be made whole is not made at all.
+	wantLast(t, spared, "(error) …", "SUBSCRIBE c b")
+	publisher.Want("0", "PUBLISH", "c", "unheard")
+	publisher.Want("1", "PUBLISH", "a", "heard")
+	wantNext(t, spared, "[message a heard]")
+}
+
+func TestASubscriberBehindABlackHoleIsClosed(t *testing.T) {
+	t.Parallel()
+	path := testbed.StartRelay(t, testbed.Redis(t).Addr)
+	addr := proxyOver(t, testbed.RedisPool("main", path.Addr).With("timeout: 1s")).Addr("main")
+	c := testbed.DialRedis(t, addr)
+	c.Want("[subscribe news 1]", "SUBSCRIBE", "news")
+	path.BlackHole()
+	path.Heal()
+	c.ExpectClosed()
+}
+
+func TestARefusedSubscriptionLeavesTheOthers(t *testing.T) {
+	t.Parallel()
+	server := testbed.Redis(t)
+	direct := testbed.DialRedis(t, server.Addr)
+	direct.Want("OK", "ACL", "SETUSER", "default", "resetchannels", "&a*")
+	c := testbed.DialRedis(t, proxyOver(t, testbed.RedisPool("main", server.Addr)).Addr("main"))
+	c.Want("[subscribe a 1]", "SUBSCRIBE", "a")
+	wantLast(t, c, "(error) …NOPERM…", "SUBSCRIBE b")
+	c.Want("[subscribe a2 2]", "SUBSCRIBE", "a2")
+	direct.Want("1", "PUBLISH", "a", "heard")
+	wantNext(t, c, "[message a heard]")
 }
 
 func TestSubscriptionsAndWatchesOutliveAFailedSave(t *testing.T) {

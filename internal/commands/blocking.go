@@ -1,32 +1,27 @@
 package commands
 
 import (
+	"bytes"
 	"time"
 
-	"github.com/tidwall/redcon"
-
-	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
-	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
-// unblockPause is the time between tries to wake a command that has yet to block.
-const unblockPause = 2 * time.Millisecond
-
-var (
-	askClientID  = redcon.AppendAny(nil, []string{"CLIENT", "ID"})
-	errWithdrawn = &pool.Error{Failure: pool.Unavailable, Message: "the request was withdrawn before it was sent"}
-)
+// heldPause is how often the oldest command on a held key looks again.
+const heldPause = 10 * time.Millisecond
 
 // blocking runs a command that may wait, such as BLPOP, on a connection of its
-// own. It passes through the stages like any other, and so is in flight. Lest it
-// hold up a barrier, each new plan wakes it and sends it again.
+// own. It stays there through any plan that leaves its keys where they are. Any
+// other wakes it, and it waits in line to be sent again.
 type blocking struct {
 	stateless
 	command *blockingCommand // nil unless one is running
 	attempt *attempt         // nil unless that is on its way to a server, or there
 	gone    bool             // the client has left
+
+	turn      *turn  // nil unless the command is in line
+	stopTimer func() // set while it is, and waits for its turn or for its server's word
 }
 
 func (b *blocking) handle(c *Client, req *protocol.Request) Outcome {
@@ -39,13 +34,17 @@ func (b *blocking) handle(c *Client, req *protocol.Request) Outcome {
 	}
 	return c.alone(func() {
 		b.command, b.gone = newBlockingCommand(req, timeoutAt, c.Env().Now()), false
+		b.command.ticket = c.shared.line.tickets.Add(1)
 		b.command.mayBeCached = !req.Command.Is(protocol.Write) && c.tracking.wanted(c)
 		b.command.pinStreamEnds(c, func(failure *stage.Result) {
 			if failure != nil {
 				b.finish(c, *failure)
-			} else {
-				b.issue(c)
+				return
 			}
+			if c.shared.line.hasAny(b.command.keys) || b.held(c) {
+				b.joinLine(c)
+			}
+			b.proceed(c)
 		})
 	})
 }
@@ -53,167 +52,125 @@ func (b *blocking) handle(c *Client, req *protocol.Request) Outcome {
 // Blocked reports whether the client waits in a blocking command.
 func (c *Client) Blocked() bool { return c.blocking.command != nil }
 
-func (b *blocking) issue(c *Client) {
-	if b.gone {
-		return
+func (b *blocking) held(c *Client) bool {
+	return c.Holds(&protocol.Request{Command: b.command.command, Keys: b.command.keys})
+}
+
+func (b *blocking) joinLine(c *Client) {
+	b.cancelTimer()
+	if b.turn == nil && !b.gone {
+		wake := func() { b.wake(c) }
+		b.turn = c.shared.line.join(b.command.ticket, b.command.keys, func() { c.Post(wake) })
 	}
+}
+
+func (b *blocking) leaveLine(c *Client) {
+	b.cancelTimer()
+	if b.turn != nil {
+		c.shared.line.leave(b.turn)
+		b.turn = nil
+	}
+}
+
+func (b *blocking) cancelTimer() {
+	if b.stopTimer != nil {
+		b.stopTimer()
+		b.stopTimer = nil
+	}
+}
+
+func (b *blocking) wake(c *Client) {
+	if b.turn != nil && b.attempt == nil {
+		b.proceed(c)
+	}
+}
+
+// proceed sends the command, unless it is in line and has time to wait there.
+func (b *blocking) proceed(c *Client) {
+	b.cancelTimer()
+	left := b.command.left(c.Env().Now())
+	switch {
+	case b.gone:
+	case b.turn == nil || left <= 0 || c.Leaving() || c.Detached():
+		b.leaveLine(c)
+		b.issue(c)
+	case !c.shared.line.hasCome(b.turn):
+		b.stopTimer = c.Later(left, func() { b.wake(c) })
+	case b.held(c):
+		b.stopTimer = c.Later(min(left, heldPause), func() { b.wake(c) })
+	default:
+		b.stopTimer = c.Later(c.Home().Timeout, func() { b.leaveLine(c) }) // a silent server must not stop the line
+		b.issue(c)
+	}
+}
+
+func (b *blocking) issue(c *Client) {
 	req, blocks := b.command.request(c.Env().Now(), c.Leaving())
-	a := &attempt{client: c, blocks: blocks, unwanted: c.Leaving() && !b.command.understood}
+	a := &attempt{client: c, request: req, blocks: blocks, unwanted: c.Leaving() && !b.command.understood}
+	a.placed = func() { b.leaveLine(c) }
 	a.ended = func(result stage.Result) {
 		b.attempt = nil
 		// A null is a timeout, and a read whose connection was closed has lost nothing.
 		repeatable := isNull(result.Reply) || result.Err != nil && !req.Command.Is(protocol.Write)
-		cutShort := a.interrupted && repeatable && !c.Leaving() && !b.command.overdue(c.Env().Now())
-		if result.Err == errWithdrawn || cutShort {
-			b.issue(c)
+		cutShort := a.interrupted && repeatable && !c.Leaving() && b.command.left(c.Env().Now()) > 0
+		// The proxy follows no redirect for a pool that has since changed its name.
+		redirected := a.parked && a.at.pool.IsCluster() && bytes.HasPrefix(result.Reply, []byte("-MOVED "))
+		if result.Err == errWithdrawn || cutShort || redirected {
+			b.proceed(c)
 		} else {
 			b.finish(c, result)
 		}
 	}
 	b.attempt = a
-	client := c.Client()
-	client.Private = a.connect
-	c.Run(req, client, a.heard)
+	a.start()
 }
 
 func (b *blocking) finish(c *Client, result stage.Result) {
 	command := b.command
 	b.command = nil
+	b.leaveLine(c)
 	c.finish(result)
 	if command.mayBeCached {
 		c.tracking.disown(c, command.keys)
 	}
 }
 
-func (b *blocking) replan(*Client) { b.interrupt() }
-func (b *blocking) hurry(*Client)  { b.interrupt() }
+func (b *blocking) replan(c *Client) {
+	a := b.attempt
+	if a == nil || a.answered {
+		return
+	}
+	if at, stays := a.placeUnderNewPlan(); stays && !b.held(c) {
+		a.park(at)
+		return
+	}
+	b.joinLine(c)
+	a.displace()
+}
 
-func (b *blocking) interrupt() {
+// detach takes the command off a server that the others may have left.
+func (b *blocking) detach(c *Client) {
+	if b.attempt != nil {
+		b.joinLine(c)
+	}
+	b.hurry(c)
+}
+
+func (b *blocking) hurry(c *Client) {
 	if b.attempt != nil {
 		b.attempt.interrupt()
+	} else {
+		b.wake(c)
 	}
 }
 
-func (b *blocking) reset(*Client) {
+func (b *blocking) reset(c *Client) {
 	b.gone = true
+	b.leaveLine(c)
 	if a := b.attempt; a != nil {
 		a.interrupted = true
 		if a.backend != nil {
 			a.backend.Close()
 		}
 	}
-}
-
-// An attempt is one sending of a blocking command, under one plan.
-type attempt struct {
-	client *Client
-	blocks time.Duration // at most
-	ended  stage.Done
-	// unwanted means that the client is leaving, and the timeout could not be shortened.
-	unwanted bool
-
-	backend *pool.Backend // nil until the stages let the command through
-	shared  stage.Server  // the same server
-	timeout time.Duration // its pool's
-	id      *stage.Result // the reply to CLIENT ID on backend
-
-	interrupted bool
-	stopWaiting func()      // cancels the limit on an interruption
-	unblocking  bool        // a CLIENT UNBLOCK is in flight
-	refusal     *pool.Error // why the server would not unblock
-	result      *stage.Result
-}
-
-func (a *attempt) connect(table *routing.Pool, index int) (*pool.Backend, *pool.Error) {
-	if a.interrupted {
-		return nil, errWithdrawn
-	}
-	c := a.client
-	backend, err := c.Borrow(table, index, c.Client().RESP3)
-	if err != nil {
-		return nil, err
-	}
-	if a.backend != nil { // a Cluster has redirected the command
-		c.Later(0, a.backend.Close)
-		a.id = nil
-	}
-	a.backend, a.shared, a.timeout = backend, c.Env().Server(table, index), table.Timeout
-	backend.Timeout = a.blocks + table.Timeout + serverTick
-	runErrand(backend, askClientID, func(result stage.Result) {
-		a.id = retained(result)
-		if a.unwanted && !a.interrupted {
-			a.interrupt()
-		} else {
-			a.unblock()
-		}
-	})
-	return backend, nil
-}
-
-// interrupt has the server end the wait as a timeout would, so that an element
-// that it has just popped still arrives. Closing the connection is the last resort.
-func (a *attempt) interrupt() {
-	if a.interrupted {
-		return
-	}
-	a.interrupted = true
-	if a.backend != nil && a.result == nil {
-		a.stopWaiting = a.client.Later(a.timeout, a.backend.Close)
-		a.unblock()
-	}
-}
-
-func (a *attempt) unblock() {
-	if !a.interrupted || a.id == nil || a.id.Err != nil || a.result != nil || a.backend.Closed() {
-		return
-	}
-	if a.id.Failed {
-		a.refusal = failureOf(*a.id, "CLIENT ID")
-		a.backend.Close()
-		return
-	}
-	a.unblocking = true
-	wire := redcon.AppendAny(nil, []string{"CLIENT", "UNBLOCK", string(scalarOf(a.id.Reply))})
-	a.shared.Send(stage.Client{}, wire, protocol.Single, a.unblocked)
-}
-
-func (a *attempt) unblocked(result stage.Result) {
-	if result.Failed {
-		a.refusal = failureOf(result, "CLIENT UNBLOCK")
-	}
-	// One that timed out may yet run, and wake the connection's next user.
-	if result.Failed || result.Err != nil && result.Err.MayHaveRun() {
-		a.backend.Close()
-	}
-	a.unblocking = false
-	if a.result != nil {
-		a.end(*a.result)
-	} else if string(result.Reply) != ":1\r\n" {
-		a.client.Later(unblockPause, a.unblock)
-	}
-}
-
-func (a *attempt) heard(result stage.Result) {
-	if a.unblocking {
-		a.result = retained(result)
-		return
-	}
-	a.result = &stage.Result{}
-	a.end(result)
-}
-
-func (a *attempt) end(result stage.Result) {
-	if a.stopWaiting != nil {
-		a.stopWaiting()
-	}
-	if a.backend != nil {
-		if result.Err != nil {
-			a.backend.Close()
-		}
-		a.client.Return(a.backend)
-	}
-	if result.Err != nil && a.refusal != nil {
-		result.Err = &pool.Error{Failure: result.Err.Failure, Message: result.Err.Message + "; " + a.refusal.Message}
-	}
-	a.ended(result)
 }

@@ -28,6 +28,7 @@ type blockingCommand struct {
 	limit      time.Duration // as asked
 	understood bool          // if not, the timeout is the server's to judge
 	began      time.Duration
+	ticket     uint64 // its place in the order of the process's blocking commands
 
 	mayBeCached bool
 }
@@ -84,11 +85,11 @@ func (b *blockingCommand) readsStreams() bool {
 	return b.command.Name == "xread" || b.command.Name == "xreadgroup"
 }
 
-func (b *blockingCommand) overdue(now time.Duration) bool { return now-b.began >= b.limit }
+func (b *blockingCommand) left(now time.Duration) time.Duration { return b.limit - (now - b.began) }
 
 // request returns the command with the time that it has left, and that time.
 func (b *blockingCommand) request(now time.Duration, leaving bool) (*protocol.Request, time.Duration) {
-	left := max(b.limit-(now-b.began), shortestBlock)
+	left := max(b.left(now), shortestBlock)
 	if leaving {
 		left = shortestBlock
 	}

@@ -16,10 +16,35 @@ type place struct {
 	index int
 }
 
+func (at place) String() string { return routing.Place{Pool: at.pool, Server: at.index}.String() }
+
+// sameStore sees through names, pools and addresses. The two may be of different tables.
+func (at place) sameStore(other place) bool {
+	return at.keyspace() == other.keyspace() || at.pool.ServerID(at.index) == other.pool.ServerID(other.index)
+}
+
+// stillAt reports whether the newest plan serves all the keys from the server that
+// they were at, and gives its place there.
+func (c *Client) stillAt(was place, keys [][]byte) (at place, stays bool) {
+	if c.View().Table.Pool(c.Home().Name) != c.Home() {
+		return at, false // the listener has lost its pool
+	}
+	at = was
+	for _, key := range keys {
+		route := c.Locate(key)
+		if at = (place{route.Pool, route.Owner}); !at.sameStore(was) || c.outOfService(at) {
+			return at, false
+		}
+	}
+	return at, true
+}
+
 // places lists every server that can hold one of the client's keys, always in
 // the same order for one table.
-func (c *Client) places() (all []place) {
-	for _, pool := range c.Home().Reach() {
+func (c *Client) places() []place { return placesOf(c.Home()) }
+
+func placesOf(home *routing.Pool) (all []place) {
+	for _, pool := range home.Reach() {
 		for index := range pool.Servers {
 			all = append(all, place{pool, index})
 		}

@@ -47,6 +47,7 @@ func (stateless) hurry(*Client)    {}
 type Shared struct {
 	server  serverInfo
 	scripts scriptCache
+	line    line
 }
 
 // Client is one connection's state.
@@ -114,6 +115,17 @@ func (c *Client) Reset() { c.each(part.reset) }
 
 // Replan follows a change of plan.
 func (c *Client) Replan() { c.each(part.replan) }
+
+// Detach follows the loss of the fleet, which may move keys and channels unseen.
+func (c *Client) Detach() {
+	c.blocking.detach(c)
+	if c.subscriber.intercepts() {
+		c.subscriber.abandon("this proxy has lost contact with its fleet")
+	}
+	if c.tracking.intercepts() {
+		c.tracking.flush()
+	}
+}
 
 // Hurry ends a command that waits.
 func (c *Client) Hurry() { c.each(part.hurry) }

@@ -1,6 +1,7 @@
 package commands
 
 import (
+	"fmt"
 	"math/rand/v2"
 	"time"
 
@@ -49,6 +50,10 @@ func (c *Client) worthDialing(at place) bool {
 // outOfService reports whether the fleet keeps requests from a server.
 func (c *Client) outOfService(at place) bool {
 	return c.View().Plan.Outage(at.pool.Name, at.pool.Servers[at.index].Name) != nil
+}
+
+func errOutOfService(at place) *pool.Error {
+	return &pool.Error{Failure: pool.Unavailable, Message: fmt.Sprintf("server %q is out of service", at.pool.Servers[at.index].Name)}
 }
 
 // redial paces the attempts to get lost feeds back.

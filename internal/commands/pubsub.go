@@ -20,6 +20,8 @@ const (
 	maxTopicBytes = 16 << 20
 )
 
+var errDetached = &pool.Error{Failure: pool.Unavailable, Message: "this proxy has lost contact with its fleet"}
+
 // subscriber serves publishing and subscribing.
 type subscriber struct {
 	stateless
@@ -86,6 +88,10 @@ func (c *Client) whileSubscribed(req *protocol.Request) Outcome {
 // Its server knows every pattern too, so its count is the whole fleet's.
 func (c *Client) publish(args [][]byte, done stage.Done) {
 	at := c.channelServer(args[1])
+	if c.outOfService(at) { // subscribers do not listen there
+		done(stage.Result{Err: errOutOfService(at)})
+		return
+	}
 	wire := bulkArray(args[0], []byte(swapDatabase(string(args[1]), at)), args[2])
 	c.Env().Server(at.pool, at.index).Send(c.Client(), wire, protocol.Single, done)
 }
@@ -113,6 +119,11 @@ func (s *subscriber) reset(*Client) {
 // subscribe confirms once every server has, or else subscribes to nothing.
 func (s *subscriptions) subscribe(asked []topic) {
 	c := s.client
+	if c.Detached() {
+		c.finish(stage.Result{Err: errDetached})
+		return
+	}
+	s.slots = c.slotDigests()
 	var confirmations []byte
 	var added []topic
 	for _, t := range asked {
@@ -132,27 +143,35 @@ func (s *subscriptions) subscribe(asked []topic) {
 		c.Resume()
 		return
 	}
-	s.joining = true
+	s.joining, s.fresh = true, make(map[topic]bool, len(added))
+	for _, t := range added {
+		s.fresh[t] = true
+	}
 	s.join(asked, c.Env().Now()+c.Home().Timeout, func(err *pool.Error) {
 		if err != nil {
 			undo()
-			s.reconcile(added, true, func(*pool.Error) {})
+			s.reconcile(added, func(*pool.Error) {})
 		}
 		c.finish(stage.Result{Reply: confirmations, Err: err})
 		s.releaseEarly()
 	})
 }
 
-// join waits for the table to catch up if a Cluster has moved a channel's slot.
+// join starts over if the table changes meanwhile, and waits for that if a Cluster
+// has moved a channel's slot.
 func (s *subscriptions) join(asked []topic, deadline time.Duration, done func(*pool.Error)) {
 	c, moved := s.client, false
 	var try func()
 	try = func() {
-		s.reconcile(asked, false, func(err *pool.Error) {
+		table := c.View().Table
+		s.reconcile(asked, func(err *pool.Error) {
 			moved = err != nil && (moved || strings.Contains(err.Message, ": MOVED "))
-			if moved && c.Env().Now() < deadline {
+			switch {
+			case moved && c.Env().Now() < deadline:
 				c.Later(minRedial, try)
-			} else {
+			case err == nil && c.View().Table != table:
+				try()
+			default:
 				done(err)
 			}
 		})
@@ -176,7 +195,7 @@ func (s *subscriptions) unsubscribe(kind topicKind, names [][]byte) {
 		confirmations = redcon.AppendInt(c.spelling().null(head), s.count(kind))
 	}
 	s.leaving = true
-	s.reconcile(asked, true, func(*pool.Error) { // a feed that fails is closed, which serves as well
+	s.reconcile(asked, func(*pool.Error) { // a feed that fails is closed, which serves as well
 		s.leaving = false
 		c.finish(stage.Result{Reply: confirmations})
 	})

@@ -1,7 +1,7 @@
 package commands
 
 import (
-	"maps"
+	"cmp"
 	"slices"
 
 	"github.com/tidwall/redcon"
@@ -16,6 +16,7 @@ import (
 type subscriptions struct {
 	client *Client
 	view   *plan.View // the last that they followed
+	slots  []uint64   // the digests of its Clusters
 
 	topics     map[topic]struct{}
 	counts     [topicKinds]int64
@@ -23,13 +24,11 @@ type subscriptions struct {
 
 	// Channels know no databases, except in the names of keyspace notifications.
 	feeds   map[keyspace]*topicFeed
-	missing map[keyspace]place // servers that should have a feed, and have none
-	redial  redial
-	warned  bool // of a refusal, since the feeds were last whole
 	stopped bool
 
 	joining bool           // a subscription has yet to be confirmed
 	early   []earlyMessage // messages that must follow that; the client's account pays
+	fresh   map[topic]bool // the topics that it adds, of which nothing is promised yet
 	leaving bool           // the end of one has yet to be confirmed
 }
 
@@ -38,74 +37,82 @@ type topicFeed struct {
 	at      place
 	topics  map[topic]struct{} // as of the requests sent so far
 	pending int                // rounds of requests not yet confirmed
+	relied  bool               // losing it may lose messages
+	refused bool               // the server may hold more than topics
 }
 
-// changes are one round of requests for a feed: channels by verb.
-type changes map[string][]string
+func (f *topicFeed) has(t topic) bool {
+	_, found := f.topics[t]
+	return found
+}
+
+// A round is one batch of requests for a feed.
+type round struct {
+	names  map[string][]string // by verb
+	added  []topic
+	needed bool // a subscription is not in effect without it
+}
 
 // reconcile has the servers agree with s.topics about the given topics. done hears
-// why a needed server did not. A patient round leaves servers that are known to
-// be down to a later one.
-func (s *subscriptions) reconcile(topics []topic, patient bool, done func(*pool.Error)) {
+// why a needed server did not.
+func (s *subscriptions) reconcile(topics []topic, done func(*pool.Error)) {
 	if s.stopped {
 		done(nil)
 		return
 	}
 	var failure *pool.Error
-	rounds, needed := map[*topicFeed]changes{}, map[*topicFeed]bool{}
+	rounds := map[*topicFeed]*round{}
 	for _, t := range topics {
 		var sources []source
 		if s.has(t) {
 			sources = s.client.sourcesOf(t)
 		}
-		wanted := make(map[*topicFeed]bool, len(sources))
+		needed := make(map[*topicFeed]bool, len(sources)) // has all that are wanted
 		for _, from := range sources {
-			f, err := s.feedTo(from.place, patient || !from.needed)
-			if f != nil {
-				wanted[f], needed[f] = true, needed[f] || from.needed
-			} else if from.needed && err != nil {
+			if f, err := s.feedTo(from); f != nil {
+				needed[f] = from.needed
+			} else if from.needed {
 				failure = err
 			}
 		}
 		for _, f := range s.feeds {
-			if _, has := f.topics[t]; has || wanted[f] {
+			if isNeeded, wanted := needed[f]; wanted || f.has(t) {
 				if rounds[f] == nil {
-					rounds[f] = changes{}
+					rounds[f] = &round{names: map[string][]string{}}
 				}
-				f.change(t, wanted[f], rounds[f])
+				rounds[f].needed = rounds[f].needed || isNeeded
+				f.change(t, wanted, rounds[f])
 			}
 		}
 	}
 	steps := newCountdown(func() { done(failure) })
-	heard := func(err *pool.Error) {
-		if err != nil {
-			failure = err
-		}
-		steps.end()
-	}
-	for f, round := range rounds {
-		if isNeeded, wanted := needed[f]; wanted && !isNeeded && !s.leaving {
-			s.send(f, round, func(*pool.Error) {})
+	for f, r := range rounds {
+		if len(r.names) == 0 && !s.joining {
 			continue
 		}
 		steps.add()
-		s.send(f, round, heard)
+		s.send(f, r, func(err *pool.Error) {
+			if err != nil && r.needed {
+				failure = err
+			}
+			steps.end()
+		})
 	}
 	steps.end()
 }
 
-func (f *topicFeed) change(t topic, wanted bool, round changes) {
-	if _, has := f.topics[t]; has == wanted {
+func (f *topicFeed) change(t topic, wanted bool, r *round) {
+	if f.has(t) == wanted {
 		return
 	}
 	verb := topicVerbs[t.kind].subscribe
 	if wanted {
-		f.topics[t] = struct{}{}
+		f.topics[t], r.added = struct{}{}, append(r.added, t)
 	} else {
 		verb = topicVerbs[t.kind].unsubscribe
 		delete(f.topics, t)
 	}
-	round[verb] = append(round[verb], swapDatabase(t.name, f.at))
+	r.names[verb] = append(r.names[verb], swapDatabase(t.name, f.at))
 }
 
 // wireRoundEnd changes nothing on a feed, and no server that has one refuses it.
@@ -113,9 +120,9 @@ func (f *topicFeed) change(t topic, wanted bool, round changes) {
 var wireRoundEnd = bulkArray("HELLO", "3")
 
 // send follows a round with wireRoundEnd. The round draws only pushes, unless it
-// is refused, so the next reply tells how it went.
-func (s *subscriptions) send(f *topicFeed, round changes, done func(*pool.Error)) {
-	for verb, names := range round {
+// is refused, so the replies before that one's are errors.
+func (s *subscriptions) send(f *topicFeed, r *round, done func(*pool.Error)) {
+	for verb, names := range r.names {
 		perRequest := len(names)
 		if f.at.pool.IsCluster() {
 			perRequest = 1 // sharded channels need not share a slot
@@ -125,52 +132,49 @@ func (s *subscriptions) send(f *topicFeed, round changes, done func(*pool.Error)
 		}
 	}
 	f.pending++
-	runErrand(f.Backend, wireRoundEnd, func(result stage.Result) {
-		err := failureOf(result, "the subscription")
-		switch f.pending--; {
-		case err != nil:
-			if result.Failed && !s.joining && !s.warned { // no client waits to be told
-				s.warned = true
-				f.Warn("a subscriber is missing this server's messages; retrying", err)
-			}
+	f.Timeout = f.at.pool.Timeout
+	var failure *pool.Error
+	var heard stage.Done
+	heard = func(result stage.Result) {
+		failure = cmp.Or(failure, failureOf(result, "the subscription"))
+		if result.Failed && f.pending == 1 { // behind another round, it could not be told whose a reply is
+			runErrand(f.Backend, nil, heard) // for the next reply
+			return
+		}
+		f.pending--
+		switch {
+		case !succeeded(result):
 			s.lose(f)
-		case f.unused():
+		case failure != nil:
+			f.refused = true
+			for _, t := range r.added {
+				delete(f.topics, t)
+			}
+		default:
+			f.relied = f.relied || r.needed
+		}
+		if f.unused() && s.feeds[f.at.keyspace()] == f {
 			s.release(f)
-		case s.whole():
-			s.warned = false
-			s.redial.succeeded()
 		}
-		done(err)
-	})
-}
-
-// whole reports that every server has confirmed. One that is being tried again
-// is not missing, and must not have its pause reset by the others' answers.
-func (s *subscriptions) whole() bool {
-	for _, f := range s.feeds {
-		if f.pending > 0 {
-			return false
-		}
+		done(failure)
 	}
-	return len(s.missing) == 0
+	runErrand(f.Backend, wireRoundEnd, heard)
 }
 
-// feedTo returns neither a feed nor an error if it is patient and the server is down.
-func (s *subscriptions) feedTo(at place, patient bool) (*topicFeed, *pool.Error) {
-	if f := s.feeds[at.keyspace()]; f != nil {
+// feedTo opens no feed to a server that is out of service.
+func (s *subscriptions) feedTo(from source) (*topicFeed, *pool.Error) {
+	if f := s.feeds[from.keyspace()]; f != nil {
 		return f, nil
 	}
-	if patient && !s.client.worthDialing(at) {
-		s.miss(at)
-		return nil, nil
+	if s.client.outOfService(from.place) {
+		return nil, errOutOfService(from.place)
 	}
-	f := &topicFeed{at: at, topics: map[topic]struct{}{}}
+	f := &topicFeed{at: from.place, topics: map[topic]struct{}{}}
 	var err *pool.Error
-	if f.feed, err = s.client.openFeed(at, func(message []byte) { s.pushed(f, message) }, func() { s.lose(f) }); err != nil {
-		s.miss(at)
+	if f.feed, err = s.client.openFeed(from.place, func(message []byte) { s.pushed(f, message) }, func() { s.lose(f) }); err != nil {
 		return nil, err
 	}
-	s.feeds[at.keyspace()] = f
+	s.feeds[from.keyspace()] = f
 	return f, nil
 }
 
@@ -178,49 +182,25 @@ func (f *topicFeed) unused() bool { return len(f.topics) == 0 && f.pending == 0 
 
 func (s *subscriptions) release(f *topicFeed) {
 	delete(s.feeds, f.at.keyspace())
+	if f.refused {
+		f.Close()
+	}
 	s.client.Return(f.Backend)
 }
 
 func (s *subscriptions) lose(f *topicFeed) {
-	if s.feeds[f.at.keyspace()] == f {
-		delete(s.feeds, f.at.keyspace())
-		f.Close()
-		s.miss(f.at)
+	if s.feeds[f.at.keyspace()] != f {
+		return
 	}
-}
-
-func (s *subscriptions) miss(at place) {
-	if s.missing == nil {
-		s.missing = map[keyspace]place{}
+	delete(s.feeds, f.at.keyspace())
+	if f.relied && (len(f.topics) > 0 || !s.leaving) {
+		s.abandon("the connection to " + f.at.String() + " was lost")
 	}
-	s.missing[at.keyspace()] = at
-	s.redial.schedule(s.client, s.retry)
-}
-
-func (s *subscriptions) retry() {
-	if len(s.topics) == 0 || slices.ContainsFunc(slices.Collect(maps.Values(s.missing)), s.client.worthDialing) {
-		s.restore()
-	} else if len(s.missing) > 0 {
-		s.redial.schedule(s.client, s.retry)
-	}
-}
-
-// restore puts every subscription where it belongs, without a word to the client.
-func (s *subscriptions) restore() {
-	clear(s.missing)
-	s.reconcile(slices.Collect(maps.Keys(s.topics)), true, func(*pool.Error) {})
-}
-
-func (s *subscriptions) follow() {
-	before, view := s.view, s.client.View()
-	if s.view = view; view.Table != before.Table || view.Change != before.Change {
-		s.restore()
-	}
+	f.Close()
 }
 
 func (s *subscriptions) stop() {
 	s.stopped = true
-	s.redial.stop()
 	feeds := s.feeds
 	s.feeds = nil
 	for _, f := range feeds {
@@ -239,11 +219,8 @@ func (s *subscriptions) pushed(f *topicFeed, push []byte) {
 	kind := slices.IndexFunc(topicVerbs[:], func(verbs verbsOfKind) bool { return verbs.message == string(words[0]) })
 	if kind < 0 {
 		// Unasked, a Cluster server says this when a channel's slot has left it.
-		if f.pending == 0 && string(words[0]) == topicVerbs[shardChannel].unsubscribe {
-			delete(f.topics, topic{shardChannel, string(words[1])})
-			if f.unused() {
-				s.release(f)
-			}
+		if string(words[0]) == topicVerbs[shardChannel].unsubscribe && f.has(topic{shardChannel, string(words[1])}) {
+			s.abandon("a channel's slot has left " + from.String())
 		}
 		return
 	}
@@ -278,7 +255,7 @@ type earlyMessage struct {
 
 func (s *subscriptions) releaseEarly() {
 	early := s.early
-	s.joining, s.early = false, nil
+	s.joining, s.early, s.fresh = false, nil, nil
 	for _, message := range early {
 		s.client.Client().Account.Refund(len(message.wire))
 		if s.has(message.topic) {

@@ -31,6 +31,8 @@ type topic struct {
 	name string
 }
 
+func (t topic) aboutKeys() bool { return strings.HasPrefix(t.name, notificationStem) }
+
 func topicsOf(kind topicKind, names [][]byte) []topic {
 	topics := make([]topic, len(names))
 	for i, name := range names {
@@ -61,15 +63,21 @@ type source struct {
 // sourcesOf lists the servers on which a topic's messages may appear. Proxies
 // change tables at different moments, so during a reshard both tables count.
 func (c *Client) sourcesOf(t topic) (sources []source) {
-	aboutKeys := strings.HasPrefix(t.name, notificationStem)
 	everywhere := t.kind == channelPattern || t.kind == plainChannel && isNotification(t.name)
 	add := func(at place) {
-		next := at.keyspace()
-		if !slices.ContainsFunc(sources, func(s source) bool {
+		next, inForce := at.keyspace(), c.inForce(at)
+		needed := inForce && (!everywhere || !c.outOfService(at))
+		known := slices.IndexFunc(sources, func(s source) bool {
 			known := s.keyspace()
-			return known.address == next.address && (!aboutKeys || known.database == next.database)
-		}) {
-			sources = append(sources, source{at, c.inForce(at) && (!everywhere || !c.outOfService(at))})
+			return known.address == next.address && (!t.aboutKeys() || known.database == next.database)
+		})
+		if known < 0 && !inForce { // it may be at another address
+			known = slices.IndexFunc(sources, func(s source) bool { return s.sameStore(at) })
+		}
+		if known < 0 {
+			sources = append(sources, source{at, needed})
+		} else if needed && !sources[known].needed {
+			sources[known] = source{at, needed}
 		}
 	}
 	for _, home := range c.homes() {

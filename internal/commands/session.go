@@ -51,6 +51,8 @@ type Session interface {
 	Push(message []byte)
 	// Overflow closes a client that has no room for a message.
 	Overflow()
+	// Disconnect closes the client once it has what is queued for it.
+	Disconnect(cause string)
 
 	// Forward routes req like a plain request. With via, it runs as a claimed
 	// request does, through via and then the stages; one that splits, key by key.
@@ -65,6 +67,14 @@ type Session interface {
 	// plan, whole. req must stay unchanged until done. A refusal, such as for
 	// keys on different servers, comes as a failed reply.
 	Run(req *protocol.Request, client stage.Client, done stage.Done)
+	// Holds reports whether Run would have to wait for another plan.
+	Holds(req *protocol.Request) bool
+	// Settle passes a suspended session's request, which its server has already
+	// answered, through the stages of the newest plan.
+	Settle(req *protocol.Request, answer stage.Result, done stage.Done)
+	// DelayBarrier, called during Replan, keeps the new plan's barrier from passing
+	// until release.
+	DelayBarrier() (release func())
 
 	// RunAt sends a request of the proxy's own through the stages of the newest
 	// plan, on a route that the listener may not reach.
@@ -72,6 +82,8 @@ type Session interface {
 
 	// Later runs task after a delay, unless cancelled. It delays no barrier.
 	Later(delay time.Duration, task func()) (cancel func())
+	// Post runs task on the session's loop. It alone may be called from another.
+	Post(task func())
 
 	// Borrow returns a connection to a server that nothing else uses, or an
 	// error if there are too many. It goes back by Return or by its own Close.

@@ -241,14 +241,18 @@ func (t *tracker) replan() {
 	}
 	moved := placement != t.placement
 	t.view, t.placement = view, placement
-	if moved || slices.ContainsFunc(t.client.Home().Reach(), func(table *routing.Pool) bool {
-		return !slices.Equal(outagesIn(before, table), outagesIn(view, table))
-	}) {
+	if moved || t.client.outagesChangedSince(before) {
 		t.outdated = t.outdated || moved
 		t.flush()
 		t.closeOutdated()
 		t.relisten()
 	}
+}
+
+func (c *Client) outagesChangedSince(before *plan.View) bool {
+	return slices.ContainsFunc(c.Home().Reach(), func(table *routing.Pool) bool {
+		return !slices.Equal(outagesIn(before, table), outagesIn(c.View(), table))
+	})
 }
 
 func outagesIn(view *plan.View, table *routing.Pool) (ids []string) {

@@ -26,6 +26,7 @@ type watch struct {
 	keys    [][]byte
 	size    int
 	backend *pool.Backend
+	at      place
 
 	failed bool // a WATCH was refused, which a pipelining client has yet to learn
 	moved  bool // the keys may have been written elsewhere
@@ -96,8 +97,9 @@ func (w *watch) run(c *Client, req *protocol.Request, done stage.Done) {
 		}
 		switch {
 		case w.backend == nil:
+			w.at = place{table, index}
 			w.backend, err = c.Borrow(table, index, client.RESP3)
-		case !w.intact(c) || !w.isOn(place{table, index}):
+		case !w.intact(c) || !w.at.sameStore(place{table, index}):
 			return nil, errWatchLost
 		}
 		return w.backend, err
@@ -135,21 +137,15 @@ func (w *watch) intact(c *Client) bool {
 	return !w.moved && !w.backend.Closed() && w.backend.Target().RESP3 == c.Client().RESP3
 }
 
-func (w *watch) isOn(at place) bool {
-	target := w.backend.Target()
-	target.RESP3 = false
-	return target == pool.TargetOf(at.pool, at.index)
-}
-
 // check notes, for good, that a plan sends a watched key elsewhere.
 func (w *watch) check(c *Client) {
 	if w.backend == nil {
 		return
 	}
-	for _, key := range w.keys {
-		route := c.Locate(key)
-		at := place{route.Pool, route.Owner}
-		w.moved = w.moved || !w.isOn(at) || c.outOfService(at)
+	if at, stays := c.stillAt(w.at, w.keys); stays {
+		w.at, w.backend.Timeout = at, at.pool.Timeout
+	} else {
+		w.moved = true
 	}
 }
 

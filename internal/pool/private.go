@@ -1,10 +1,6 @@
 package pool
 
-import (
-	"go.uber.org/zap"
-
-	"github.com/cacheproxy/cacheproxy/internal/protocol"
-)
+import "github.com/cacheproxy/cacheproxy/internal/protocol"
 
 // Private returns a backend with a connection of its own to the same server,
 // for commands that block or leave state behind. That state dies with the
@@ -30,9 +26,6 @@ type Listener interface {
 
 // Listen sets or, with nil, removes a private backend's listener.
 func (b *Backend) Listen(listener Listener) { b.listener = listener }
-
-// Warn logs trouble under the server's name.
-func (b *Backend) Warn(message string, cause error) { b.log.Warn(message, zap.Error(cause)) }
 
 // Write sends a request that draws no reply, only pushes, such as SUBSCRIBE.
 func (b *Backend) Write(wire []byte) {

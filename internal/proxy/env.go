@@ -62,7 +62,13 @@ func (w *worker) newOp(route stage.Route, client stage.Client, wire []byte) *sta
 }
 
 // Handle is the end of every chain.
-func (p *poolRoutes) Handle(op *stage.Op, done stage.Done) { p.servers[op.Owner].Forward(op, done) }
+func (p *poolRoutes) Handle(op *stage.Op, done stage.Done) {
+	if server := &p.servers[op.Owner]; op.Client.Waiter == nil {
+		server.Forward(op, done)
+	} else if done = op.Client.Waiter(done); done != nil {
+		server.forwardUnder(p.routes.worker.unplanned, op, done)
+	}
+}
 
 func (s *serverRoute) Load() uint64 {
 	if s.resp3 != nil {
@@ -74,7 +80,9 @@ func (s *serverRoute) Load() uint64 {
 func (s *serverRoute) Available() bool    { return s.backend.Available() }
 func (s *serverRoute) Connection() uint64 { return s.backend.Connection() }
 
-func (s *serverRoute) Forward(op *stage.Op, done stage.Done) {
+func (s *serverRoute) Forward(op *stage.Op, done stage.Done) { s.forwardUnder(s.pool.routes, op, done) }
+
+func (s *serverRoute) forwardUnder(r *routes, op *stage.Op, done stage.Done) {
 	var backend *pool.Backend
 	var err *pool.Error
 	if op.Client.Private == nil {
@@ -83,7 +91,7 @@ func (s *serverRoute) Forward(op *stage.Op, done stage.Done) {
 		s.pool.routes.After(0, func() { done(stage.Result{Err: err}) })
 		return
 	}
-	call := s.newStep(op.Client, done)
+	call := r.newStep(op.Client, done)
 	expect(call, op.Command, op.Keys)
 	call.Prelude = op.Prelude
 	backend.Send(call, op.Wire)
@@ -91,7 +99,7 @@ func (s *serverRoute) Forward(op *stage.Op, done stage.Done) {
 
 func (s *serverRoute) Send(client stage.Client, wire []byte, shape protocol.Shape, done stage.Done) {
 	client.Private = nil
-	call := s.newStep(client, done)
+	call := s.pool.routes.newStep(client, done)
 	call.Lookup, call.Prelude = false, 0
 	call.Exchange.Expect(shape)
 	s.backend.Send(call, wire)
@@ -105,8 +113,7 @@ type step struct {
 	private func(*routing.Pool, int) (*pool.Backend, *pool.Error) // for following a redirect
 }
 
-func (s *serverRoute) newStep(client stage.Client, done stage.Done) *pool.Call {
-	r := s.pool.routes
+func (r *routes) newStep(client stage.Client, done stage.Done) *pool.Call {
 	st := r.worker.spare.steps.take()
 	st.routes, st.done, st.private = r, done, client.Private
 	st.call.To, st.call.Account = st, client.Account

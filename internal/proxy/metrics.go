@@ -35,10 +35,11 @@ const (
 	closedBadInput closeReason = iota
 	closedStalled
 	closedForMemory
+	closedForServer
 	closeReasons
 )
 
-var closeReasonLabels = [closeReasons]string{"protocol", "stalled", "memory"}
+var closeReasonLabels = [closeReasons]string{"protocol", "stalled", "memory", "server"}
 
 type poolCounters struct {
 	requests, hits, misses           uint64

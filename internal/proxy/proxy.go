@@ -110,7 +110,9 @@ func New(options Options) (*Proxy, error) {
 func (p *Proxy) Apply(view *plan.View) <-chan struct{} {
 	p.fitClientsToDescriptors(view)
 	drained := make(chan struct{})
-	var remaining atomic.Int64
+	resumeBlocked := p.shared.PauseBlocked()
+	var unapplied, remaining atomic.Int64
+	unapplied.Store(int64(len(p.workers)))
 	remaining.Store(int64(len(p.workers)))
 	for _, w := range p.workers {
 		w.loop.Post(func() {
@@ -119,6 +121,9 @@ func (p *Proxy) Apply(view *plan.View) <-chan struct{} {
 					close(drained)
 				}
 			})
+			if unapplied.Add(-1) == 0 {
+				resumeBlocked()
+			}
 		})
 	}
 	return drained
@@ -128,7 +133,7 @@ func (p *Proxy) Apply(view *plan.View) <-chan struct{} {
 func (p *Proxy) ServeUntil(deadline time.Time) {
 	until := netloop.Clock() + time.Until(deadline)
 	for _, w := range p.workers {
-		w.loop.Call(func() { w.serveUntil = until })
+		w.loop.Call(func() { w.serveBefore(until) })
 	}
 }
 

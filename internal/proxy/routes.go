@@ -4,6 +4,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/cacheproxy/cacheproxy/internal/commands"
 	"github.com/cacheproxy/cacheproxy/internal/config"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/pool"
@@ -100,17 +101,15 @@ func (w *worker) apply(view *plan.View, drained func()) {
 		}
 	}
 	next.AfterOlderPlans(drained)
-	if w.routes != nil {
-		w.outgoing = append(w.outgoing, w.routes)
+	previous := w.routes
+	if w.routes = next; previous != nil {
+		w.outgoing = append(w.outgoing, previous)
+		previous.inFlight++ // until each session has said whether the barrier must wait for it
+		w.eachClient((*commands.Client).Replan)
+		previous.inFlight--
 	}
-	w.routes = next
 	w.retireRoutes()
 	w.releaseHeld()
-	for s := range w.sessions {
-		if s.commands != nil && !s.dropped {
-			s.commands.Replan()
-		}
-	}
 }
 
 func (r *routes) bindPool(table *routing.Pool) *poolRoutes {

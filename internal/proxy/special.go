@@ -108,6 +108,15 @@ func (s *session) Overflow() {
 	s.drop(closedStalled, "its unread messages are over limits.client_buffer")
 }
 
+func (s *session) Disconnect(cause string) {
+	if !s.ending {
+		s.logClose(closedForServer, cause)
+		s.ending = true
+		s.hurry()
+		s.deliver()
+	}
+}
+
 func (s *session) Forward(req *protocol.Request, via commands.Via) bool {
 	s.via = via
 	consumed := s.route(req)
@@ -121,9 +130,11 @@ func (s *session) Later(delay time.Duration, task func()) (cancel func()) {
 	return func() { loop.Cancel(timer) }
 }
 
+func (s *session) Post(task func()) { s.worker.loop.Post(task) }
+
 func (s *session) Suspend() { s.flow.suspended = true }
 
-func (s *session) Leaving() bool { return s.flow.inputEnded || s.dropped || s.worker.draining }
+func (s *session) Leaving() bool { return s.flow.inputEnded || s.ending || s.worker.draining }
 
 func (s *session) Detached() bool { return s.worker.refusing() }
 

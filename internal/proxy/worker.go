@@ -32,6 +32,7 @@ type worker struct {
 
 	routes      *routes   // admits new requests
 	outgoing    []*routes // older ones with requests in flight, oldest first
+	unplanned   *routes   // never drains, and counts the steps that no barrier waits for
 	backends    map[pool.Target]*pool.Backend
 	idlePrivate map[pool.Target][]idleBackend
 	idleExpiry  netloop.Timer
@@ -39,6 +40,7 @@ type worker struct {
 	awaiting    int // sessions with a request in flight
 	load        recentLoad
 	serveUntil  time.Duration
+	detachment  netloop.Timer // fires at serveUntil
 	draining    bool
 
 	detours   detours
@@ -83,6 +85,8 @@ func newWorker(p *Proxy) (*worker, error) {
 	}
 	w.claimed = []bool{} // never nil, which would mean that nothing is claimed
 	w.serveUntil = math.MaxInt64
+	w.unplanned = &routes{worker: w, inFlight: 1}
+	w.detachment.Fire = w.detachClients
 	w.memory.trim.Fire = w.trimMemory
 	w.holdTimer.Fire = w.releaseHeld
 	w.idleExpiry.Fire = w.closeIdlePrivate
