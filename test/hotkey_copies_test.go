@@ -149,7 +149,7 @@ func TestRedisCopiesAreHiddenAndDispensable(t *testing.T) {
 		p.spreadRedis(c, "v", "GET k")
 	}
 
-	// A hung server costs one read a wait, and a write one failure to clear.
+	// A hung server costs one read a wait, and has its copy retired by a write.
 	server.Pause()
 	for range 200 {
 		c.Want("v", "GET", "k")

@@ -59,7 +59,7 @@ func Run(ctx context.Context, cfg *config.Config, restart <-chan os.Signal, log 
 	var dataPath *proxy.Proxy // made of the agents' features, before the agents run
 	answers := func(ctx context.Context, target pool.Target) bool { return dataPath.Answers(ctx, target) }
 	sweeps, failovers := newReshardAgent(answers, log), failover.NewAgent(answers, log)
-	agents, breakers := []agent{sweeps, failovers}, failovers.Breaker
+	agents, breakers := []agent{newCopyAgent(answers, log), sweeps, failovers}, failovers.Breaker
 	watcher := topology.NewWatcher(log)
 	defer watcher.Close()
 	dataPath, err = proxy.New(proxy.Options{

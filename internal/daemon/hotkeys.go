@@ -6,7 +6,6 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
 	"github.com/cacheproxy/cacheproxy/internal/hotkey"
-	"github.com/cacheproxy/cacheproxy/internal/hotkey/copies"
 	"github.com/cacheproxy/cacheproxy/internal/hotkey/nearcache"
 	"github.com/cacheproxy/cacheproxy/internal/hotkey/stampede"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
@@ -17,7 +16,7 @@ import (
 func features(agents []agent) func() []stage.Feature {
 	near := nearcache.NewShared()
 	return func() []stage.Feature {
-		list := []stage.Feature{stampede.New(), near.Feature(), copies.New()}
+		list := []stage.Feature{stampede.New(), near.Feature()}
 		for _, a := range agents {
 			list = append(list, a.Feature())
 		}

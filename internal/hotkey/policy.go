@@ -45,6 +45,8 @@ type Policy struct {
 	DefaultMode routing.HotKeyMode
 	// Outages are the servers that are out of service, where a copy is no use.
 	Outages []plan.Outage
+	// Unreachable are the servers on which some proxy could not clear a copy.
+	Unreachable []routing.ServerID
 	// Nonce is unique to the next plan.
 	Nonce string
 }
@@ -137,6 +139,7 @@ func (p *Policy) candidates(current []plan.HotKey) []*candidate {
 		get(name)
 	}
 	var all []*candidate
+	unreachable := p.unreachableServers()
 	for _, name := range slices.SortedFunc(maps.Keys(byName), compareNames) {
 		c := byName[name]
 		c.Load, c.pool = p.Demand.Keys[name], holder(p.Table, &c.HotKey)
@@ -148,6 +151,7 @@ func (p *Policy) candidates(current []plan.HotKey) []*candidate {
 		if c.pool != nil && c.pool.IsCluster() {
 			c.out = c.pool.Slotless()
 		}
+		c.out = slices.Concat(c.out, unreachable[c.Pool])
 		all = append(all, c)
 	}
 	return all

@@ -46,6 +46,11 @@ func (k HotKey) Changing() bool {
 	return slices.ContainsFunc(k.Copies, func(c Copy) bool { return c.State != CopyActive })
 }
 
+// Retiring reports whether a copy is on its way out.
+func (k HotKey) Retiring() bool {
+	return slices.ContainsFunc(k.Copies, func(c Copy) bool { return c.State == CopyRetiring })
+}
+
 // A Copy is one more place to read a hot key from. Each has its own life, so a
 // key gains and loses copies while the others stay in use.
 type Copy struct {

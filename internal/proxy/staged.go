@@ -23,6 +23,9 @@ type guard struct {
 
 var guardSeed = maphash.MakeSeed()
 
+// anyClaimedKey is what a script guards in place of the keys that it does not name.
+var anyClaimedKey = []byte(protocol.ReservedPrefix)
+
 func (s *session) guardKey(key []byte) guardKey { return guardKey{s, maphash.Bytes(guardSeed, key)} }
 
 // forwardStaged is forward for a request that stages, a guard or package commands
@@ -33,7 +36,7 @@ func (s *session) forwardStaged(req *protocol.Request) bool {
 		return s.hold(req)
 	}
 	s.flow.heldSince = 0
-	if s.guards > 0 && s.overtakes(req) {
+	if s.guards > 0 && s.overtakes(req, verdict) {
 		s.flow.deferred = true
 		return false
 	}
@@ -50,7 +53,7 @@ func (s *session) forwardStaged(req *protocol.Request) bool {
 func (s *session) screen(req *protocol.Request) stage.Verdict {
 	w := s.worker
 	least := stage.Pass
-	if s.via != nil {
+	if s.via != nil || s.reachesUnnamed(req) {
 		least = stage.Claim
 	}
 	strongest := least
@@ -66,6 +69,23 @@ func (s *session) screen(req *protocol.Request) stage.Verdict {
 		strongest = max(strongest, verdict)
 	}
 	return strongest
+}
+
+// reachesUnnamed reports whether req is a script that may write a claimed key.
+func (s *session) reachesUnnamed(req *protocol.Request) bool {
+	if !req.Command.Is(protocol.Script) {
+		return false
+	}
+	at := s.home
+	if len(req.Keys) > 0 {
+		at = s.routes.locate(s.home, req.Keys[0]).pool
+	}
+	for _, st := range at.stages {
+		if lookout, ok := st.(stage.Lookout); ok && lookout.Reaches(req.Command, req.Keys) {
+			return true
+		}
+	}
+	return false
 }
 
 func (s *session) routeTo(server *serverRoute) stage.Route {
@@ -100,7 +120,10 @@ func (w *worker) releaseHeld() {
 }
 
 // overtakes reports whether req could pass a guarded request on the same key.
-func (s *session) overtakes(req *protocol.Request) bool {
+func (s *session) overtakes(req *protocol.Request, verdict stage.Verdict) bool {
+	if verdict == stage.Claim && (s.worker.guards[s.guardKey(anyClaimedKey)].written || s.reachesUnnamed(req)) {
+		return true
+	}
 	for _, key := range req.Keys {
 		if g := s.worker.guards[s.guardKey(key)]; g.written || g.holders > 0 && req.Command.Is(protocol.Write) {
 			return true
@@ -138,6 +161,9 @@ func (p *part) runStages(req *protocol.Request, wire []byte) {
 	s := p.request.session
 	if p.onResult == nil {
 		p.onResult = p.receiveResult
+	}
+	if req != nil && s.reachesUnnamed(req) {
+		p.request.guard(anyClaimedKey)
 	}
 	op := s.worker.opFor(s.routeTo(p.server), s.Client(), req, wire)
 	via := s.via

@@ -52,6 +52,13 @@ type Witness interface {
 	Unknown(owner int, key []byte)
 }
 
+// A Lookout is a Stage that cares for keys which a script may write without naming
+// them. Such a script counts as claimed, and as a write to every claimed key.
+type Lookout interface {
+	// Reaches is asked about commands that are protocol.Script, as Screen is about keys.
+	Reaches(script *protocol.Command, keys [][]byte) bool
+}
+
 // A Handler runs an op and calls done exactly once, perhaps before it returns.
 type Handler interface {
 	Handle(op *Op, done Done)

@@ -3,7 +3,6 @@ package simulation
 import (
 	"testing"
 
-	"github.com/cacheproxy/cacheproxy/internal/hotkey/copies"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
@@ -14,7 +13,7 @@ import (
 func TestHeldRequestsKeepThePromise(t *testing.T) {
 	eachProtocol(t, func(t *testing.T, c *cluster) {
 		s := hotKeyScenario()
-		s.features = func(*proxy) []stage.Feature { return []stage.Feature{holder{}, copies.New()} }
+		s.features = func(p *proxy) []stage.Feature { return []stage.Feature{holder{}, p.copyFeature()} }
 		explore(t, c, s, max(5, *seeds/10), "held request", "hotkey_copy_hits_total")
 	})
 }

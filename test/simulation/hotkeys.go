@@ -20,23 +20,20 @@ import (
 const mortalSuffix = "-mortal"
 
 var (
-	copyName  = regexp.MustCompile(protocol.ReservedPrefix + `\S+`)
+	copyName  = regexp.MustCompile(protocol.ReservedPrefix + `(copy|bar):\S+`)
 	clearCopy = regexp.MustCompile(`^(\*2\r\n\$3\r\nDEL\r\n\$\d+\r\n|delete |md )` + protocol.ReservedPrefix)
 )
 
 func hotKeyScenario() *scenario {
 	return &scenario{
-		features: func(*proxy) []stage.Feature { return []stage.Feature{copies.New()} },
-		setUp: func(w *world) {
-			w.edit(testbed.Pool{Name: poolName, Protocol: string(w.protocol), Servers: w.addrs()[:3], Settings: hotKeySettings("copy", nil)})
-		},
-		steps: 2500,
-		ttls:  []time.Duration{0, 0, 0, longTTL, shortTTL},
-		moves: slices.Concat(faultMoves, []move{
+		features: func(p *proxy) []stage.Feature { return []stage.Feature{p.copyFeature()} },
+		setUp:    func(w *world) { w.setUpHotKeys(nil) },
+		steps:    2500,
+		ttls:     []time.Duration{0, 0, 0, longTTL, shortTTL},
+		moves: slices.Concat(faultMoves, stuckCopyMoves, []move{
 			{weight: 2, play: changeLoad},
 			{weight: 1, play: editHotKeys, optional: true},
 			{weight: 1, play: evictCopy, optional: true},
-			{weight: 6, play: endLapse},
 			{weight: 4, play: expireKey},
 		}),
 		onLead: []func(*world, *leader.Input){noteRetirement},
@@ -44,9 +41,16 @@ func hotKeyScenario() *scenario {
 	}
 }
 
+// setUpHotKeys sets a short timeout, since a write spends steps on its wait for a stuck copy.
+func (w *world) setUpHotKeys(pinned []string) {
+	pool := testbed.Pool{Name: poolName, Protocol: string(w.protocol), Servers: w.addrs()[:3], Settings: hotKeySettings("copy", pinned)}
+	w.edit(pool.With("timeout: 200ms"))
+}
+
 type hotKeyState struct {
-	recent []storedCopy // the last that were sent anything
-	lapses []*lapse
+	recent   []storedCopy // the last that were sent anything
+	all      []storedCopy // each copy and bar that may exist
+	trackers map[*proxy]*copies.Tracker
 }
 
 type storedCopy struct {
@@ -54,10 +58,13 @@ type storedCopy struct {
 	name   string
 }
 
-// A lapse lasts from when a write gives up on clearing a copy until it expires.
-type lapse struct {
-	*history.Op
-	copy storedCopy
+func (p *proxy) copyFeature() stage.Feature {
+	h := &p.world.hotKeys
+	if h.trackers == nil {
+		h.trackers = map[*proxy]*copies.Tracker{}
+	}
+	h.trackers[p] = copies.NewTracker()
+	return h.trackers[p].Feature()
 }
 
 func hotKeySettings(mode string, pinned []string) []string {
@@ -97,21 +104,8 @@ func watchCopies(w *world, c *call) {
 	}
 	h := &w.hotKeys
 	h.recent = append(h.recent[max(0, len(h.recent)-8):], stored)
-	if !clearCopy.Match(c.wire) || c.cause.Kind == history.Read {
-		return
-	}
-	// Once the whole fleet knows that a server is out, its copies are no excuse.
-	if o := outageOf(c.env.view, stored.server); o != nil && o.State != plan.OutageDown {
-		return
-	}
-	done := c.done
-	c.done = func(result stage.Result) {
-		if !c.ran {
-			w.seen["lapse"]++
-			op := w.record(history.Op{Kind: history.Lapse, Key: c.cause.Key, Start: w.now, End: history.Never})
-			h.lapses = append(h.lapses, &lapse{op, stored})
-		}
-		done(result)
+	if !slices.Contains(h.all, stored) {
+		h.all = append(h.all, stored)
 	}
 }
 
@@ -120,20 +114,11 @@ func (w *world) drop(c storedCopy) {
 	c.server.do(w.deletes(c.name)[0], protocol.Single)
 }
 
-// evictCopy removes a copy or a placeholder, as its TTL or a full server would.
+// evictCopy removes a copy, a placeholder or a bar, as its TTL or a full server would.
 func evictCopy(w *world) bool {
 	c, ok := pick(w, w.hotKeys.recent, nil)
 	if ok {
 		w.drop(c)
-	}
-	return ok
-}
-
-func endLapse(w *world) bool {
-	l, ok := pick(w, w.hotKeys.lapses, func(l *lapse) bool { return l.End == history.Never })
-	if ok {
-		w.drop(l.copy)
-		l.End = w.now
 	}
 	return ok
 }

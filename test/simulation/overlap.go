@@ -5,7 +5,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/cacheproxy/cacheproxy/internal/hotkey/copies"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 	"github.com/cacheproxy/cacheproxy/internal/testbed"
 	"github.com/cacheproxy/cacheproxy/test/history"
@@ -22,7 +21,7 @@ const (
 func overlapScenario(faults bool) *scenario {
 	s := &scenario{
 		features: func(p *proxy) []stage.Feature {
-			return []stage.Feature{copies.New(), moverFeature{movers}, p.tracker.Feature()}
+			return []stage.Feature{p.copyFeature(), moverFeature{movers}, p.tracker.Feature()}
 		},
 		setUp: setUpOverlap,
 		steps: 5000,
@@ -40,7 +39,7 @@ func overlapScenario(faults bool) *scenario {
 		finish: heal,
 	}
 	if faults {
-		s.moves = slices.Concat(s.moves, reshardEdits[1:], faultMoves, outageFaults, outageMoves, []move{{weight: 6, play: endLapse}})
+		s.moves = slices.Concat(s.moves, reshardEdits[1:], faultMoves, outageFaults, outageMoves, stuckCopyMoves)
 	}
 	return s
 }
@@ -67,7 +66,7 @@ func heal(w *world) error {
 	}
 	moves := slices.Concat(sweepMoves, outageMoves, []move{
 		{play: lead}, {play: refreshLeader}, {play: deliverPlan}, {play: reportDrain}, {play: fireTimer}, {play: expireLease},
-		{play: deliverRequest}, {play: deliverReply}, {play: deliverStray}, {play: endLapse},
+		{play: deliverRequest}, {play: deliverReply}, {play: deliverStray}, {play: reportCopies},
 	})
 	for n := 0; !w.atRest(); n++ {
 		if n == maxHealingMoves {

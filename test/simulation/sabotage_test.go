@@ -101,7 +101,7 @@ func answerFirst(op *stage.Op, done stage.Done, owner stage.Handler, over func(h
 
 func reorderWrites(order writeOrder) func(*scenario) {
 	return func(s *scenario) {
-		s.features = func(*proxy) []stage.Feature { return []stage.Feature{reordered{copies.New(), order}} }
+		s.features = func(p *proxy) []stage.Feature { return []stage.Feature{reordered{p.copyFeature(), order}} }
 	}
 }
 
@@ -117,7 +117,9 @@ func (r reordered) Bind(env stage.Env, view *plan.View, pool *routing.Pool, next
 	}
 	return rerouted{genuine, func(op *stage.Op, done stage.Done) {
 		if op.Command.Is(protocol.Write) {
-			r.order(op, done, next, func(owner handlerFunc) stage.Handler { return r.Feature.Bind(env, view, pool, owner) })
+			r.order(op, done, next, func(owner handlerFunc) stage.Handler {
+				return copies.NewTracker().Feature().Bind(env, view, pool, owner)
+			})
 		} else {
 			genuine.Handle(op, done)
 		}

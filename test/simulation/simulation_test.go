@@ -56,7 +56,7 @@ func TestHotKeys(t *testing.T) {
 	eachProtocol(t, func(t *testing.T, c *cluster) {
 		explore(t, c, hotKeyScenario(), *seeds,
 			"hotkey_copy_hits_total", "hotkey_invalidations_total", "hotkey_coalesced_reads_total",
-			"run that retires a copy", "expiry", "lapse", "late request", "killed proxy")
+			"run that retires a copy", "expiry", "hotkey_invalidation_failures_total", "late request", "killed proxy")
 	})
 }
 

@@ -13,6 +13,11 @@ func (in *Input) hotKeyPolicy(table *routing.Table) *hotkey.Policy {
 	if in.Alone {
 		policy.DefaultMode = routing.HotKeysDetect
 	}
+	for i := range in.Members {
+		policy.Unreachable = append(policy.Unreachable, in.Members[i].Copies.Unreachable...)
+	}
+	slices.Sort(policy.Unreachable)
+	policy.Unreachable = slices.Compact(policy.Unreachable)
 	return policy
 }
 
@@ -40,18 +45,50 @@ func vacateCopies(in *Input, next *plan.Plan, other *routing.Table) bool {
 
 // copiesFrozen reports whether copies have been vacated for a table that is not
 // in force yet.
-func copiesFrozen(in *Input, next *plan.Plan) bool {
-	if r := next.Reshard; r != nil {
-		return r.Swept && !r.Switched()
-	}
+func copiesFrozen(next *plan.Plan) bool {
+	return next.Reshard != nil && next.Reshard.Swept && !next.Reshard.Switched()
+}
+
+// hotKeysChanged reports whether an earlier step has just vacated some copies.
+func hotKeysChanged(in *Input, next *plan.Plan) bool {
 	return in.Plan != nil && !slices.EqualFunc(in.Plan.HotKeys, next.HotKeys, plan.HotKey.SameTreatment)
+}
+
+// withdrawStuckCopies ends the copies that some proxy cannot clear. Writes wait for
+// that, so it does not wait for a plan to drain, which a hung server's requests put
+// off for a whole timeout. A read that is in flight began before those writes end.
+func withdrawStuckCopies(in *Input, next *plan.Plan, table *routing.Table) bool {
+	if !slices.ContainsFunc(in.Members, func(m plan.Member) bool { return len(m.Copies.Stuck)+len(m.Copies.Unreachable) > 0 }) {
+		return false
+	}
+	stuck, applied := map[string]bool{}, *in
+	applied.Members = slices.Clone(in.Members)
+	for i, m := range in.Members {
+		for _, promotion := range m.Copies.Stuck {
+			stuck[promotion] = true
+		}
+		if m.Copies.Applied == in.Plan.Generation {
+			applied.Members[i].Drained = m.Copies.Applied
+		}
+	}
+	keys, changed := in.hotKeyPolicy(table).Withdraw(next.HotKeys, stuck, applied.barrierPassed())
+	if changed {
+		next.HotKeys = keys
+	}
+	return changed
 }
 
 // promoteHotKeys takes all hot keys one step on, a barrier after the last. It
 // gives way to a change of table, which thus waits for one more barrier at most.
 func promoteHotKeys(in *Input, next *plan.Plan) bool {
 	table := in.tableOf(next.Routing)
-	if table == nil || copiesFrozen(in, next) {
+	if table == nil || hotKeysChanged(in, next) {
+		return false
+	}
+	if len(next.HotKeys) > 0 && withdrawStuckCopies(in, next, table) {
+		return true
+	}
+	if copiesFrozen(next) {
 		return false
 	}
 	// The first table has no earlier plan to wait for.

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
@@ -19,6 +20,7 @@ const (
 type host struct {
 	stage.Server
 	*health
+	place routing.Place
 }
 
 // health keeps reads away from a server that failed, until a pause has passed
@@ -34,7 +36,7 @@ func (h *health) avoid(until time.Duration) {
 }
 
 // choose returns the least loaded place to read a key from, or nil for its owner.
-func (s *spreader) choose(key *hotKey, owner *host) *replica {
+func (key *hotKey) choose(owner *host) *replica {
 	var best *replica
 	least := uint64(math.MaxUint64)
 	if owner.Available() {
@@ -48,9 +50,9 @@ func (s *spreader) choose(key *hotKey, owner *host) *replica {
 			at = 0
 		}
 		switch h := c.host; {
-		case c.filling || h == owner || !h.Available():
+		case c.filling || c.stuck || h == owner || !h.Available():
 		case h.suspect:
-			s.probe(h)
+			key.probe(h)
 		default:
 			if load := h.Load(); load < least {
 				best, least = c, load
@@ -60,7 +62,7 @@ func (s *spreader) choose(key *hotKey, owner *host) *replica {
 	return best
 }
 
-func (s *spreader) probe(h *host) {
+func (s *holder) probe(h *host) {
 	if h.probing || s.env.Now() < h.probeAt {
 		return
 	}

@@ -24,23 +24,23 @@ type reader struct {
 // read joins an identical read if no step of that has been sent. One that has
 // might have been served before a write that this client has seen acknowledged.
 // A stage below that delays a step only makes the shared reply newer.
-func (s *spreader) read(key *hotKey, who reader) {
+func (key *hotKey) read(who reader) {
 	r := key.newest
-	if r != nil && r.iteration == s.env.Iteration() && len(r.joined) < maxJoined &&
+	if r != nil && r.iteration == key.env.Iteration() && len(r.joined) < maxJoined &&
 		r.op.Route == who.op.Route && r.op.Client.RESP3 == who.op.Client.RESP3 && bytes.Equal(r.op.Wire, who.op.Wire) {
 		r.joined = append(r.joined, who)
 		return
 	}
-	key.newest = s.newRead(key, who)
+	key.newest = key.newRead(key, who)
 	key.newest.start()
 }
 
-func (s *spreader) newRead(key *hotKey, who reader) *read {
+func (s *holder) newRead(key *hotKey, who reader) *read {
 	var r *read
 	if last := len(s.spare) - 1; last >= 0 {
 		r, s.spare = s.spare[last], s.spare[:last]
 	} else {
-		r = &read{spreader: s}
+		r = &read{holder: s}
 		r.onReply = r.advance
 	}
 	r.key, r.reader, r.iteration = key, who, s.env.Iteration()

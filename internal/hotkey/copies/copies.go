@@ -6,6 +6,10 @@
 // reads the owner, and swaps the placeholder for the value only if it is still
 // there (read.go). So a fill that read the owner before a write has either lost
 // its placeholder or is cleared, by the time that write is answered.
+//
+// A write that cannot clear a copy waits until nobody can read it: until the leader,
+// told by the Tracker, has taken it out of the plan, or else until it has been barred
+// from fills for longer than it lasts (bar.go).
 package copies
 
 import (
@@ -13,6 +17,7 @@ import (
 	"maps"
 	"time"
 
+	"github.com/cacheproxy/cacheproxy/internal/hotkey/reach"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
@@ -24,7 +29,16 @@ import (
 const MaxValueSize = 1<<20 - 1<<10
 
 type feature struct {
-	pools map[string]*poolState
+	tracker *Tracker
+	loop    int
+	pools   map[string]*poolState
+
+	// Of the newest plan:
+	env     stage.Env
+	view    *plan.View
+	lives   map[string]*life // by promotion
+	keys    []reach.Key[*hotKey]
+	indexes map[*routing.Pool]*reach.Index[*hotKey]
 }
 
 // poolState is what a pool keeps from plan to plan.
@@ -33,50 +47,74 @@ type poolState struct {
 	health   map[string]*health // by address
 }
 
-// New returns the feature for one event loop.
-func New() stage.Feature { return &feature{pools: map[string]*poolState{}} }
-
 // Bind implements stage.Feature.
 func (f *feature) Bind(env stage.Env, view *plan.View, pool *routing.Pool, next stage.Handler) stage.Stage {
-	maps.DeleteFunc(f.pools, func(name string, _ *poolState) bool { return view.Table.Pool(name) == nil })
-	state := f.pools[pool.Name]
-	if state == nil {
-		state = &poolState{}
-		f.pools[pool.Name] = state
+	if env != f.env || view != f.view {
+		f.follow(env, view)
 	}
-	var s *spreader
-	for _, planned := range view.Plan.HotKeys {
-		if planned.Pool != pool.Name || len(planned.Copies) == 0 {
-			continue
-		}
-		if s == nil {
-			s = newSpreader(env, pool, state, next)
-		}
-		s.keys.add(planned.Key, s.newHotKey(view.Plan, pool, planned))
-	}
-	if s == nil {
+	index := f.indexes[pool]
+	if index == nil {
 		return nil
 	}
-	return s
+	for _, key := range f.keys {
+		if key.Pool == pool {
+			key.State.next = next
+		}
+	}
+	return &spreader{Index: index, env: env, pool: pool, next: next}
 }
 
-// spreader is the stage: one pool's copies under one plan.
-type spreader struct {
+// follow moves all pools to a new plan at once, since a write through one may
+// have to clear the copies of another.
+func (f *feature) follow(env stage.Env, view *plan.View) {
+	maps.DeleteFunc(f.pools, func(name string, _ *poolState) bool { return view.Table.Pool(name) == nil })
+	for _, pool := range view.Table.Pools {
+		f.pools[pool.Name] = cmp.Or(f.pools[pool.Name], &poolState{})
+	}
+	lives, holders := map[string]*life{}, map[*routing.Pool]*holder{}
+	var keys []reach.Key[*hotKey]
+	for _, planned := range view.Plan.HotKeys {
+		for _, c := range planned.Copies {
+			lives[c.Promotion] = cmp.Or(f.lives[c.Promotion], &life{promotion: c.Promotion})
+		}
+		pool := view.Table.Pool(planned.Pool)
+		if pool == nil || len(planned.Copies) == 0 {
+			continue
+		}
+		if holders[pool] == nil {
+			holders[pool] = f.newHolder(env, pool)
+		}
+		keys = append(keys, reach.Key[*hotKey]{Pool: pool, Name: planned.Key, State: holders[pool].newHotKey(view.Plan, planned, lives)})
+	}
+	for promotion, l := range f.lives {
+		l.over = lives[promotion] == nil
+	}
+	for _, key := range f.keys {
+		key.State.liftBars(env, view.Table)
+	}
+	f.env, f.view, f.lives, f.keys, f.indexes = env, view, lives, keys, reach.Indexes(view.Table, keys)
+	f.tracker.follow(f.loop, view.Plan)
+}
+
+// holder is a pool that has copies, under one plan.
+type holder struct {
 	env      stage.Env
+	pool     *routing.Pool
 	next     stage.Handler
+	tracker  *Tracker
 	dialect  dialect
 	counters *counters
 	hosts    []host // as in the pool
-	keys     keySet
 	spare    []*read
+	since    time.Duration // when the loop took up the plan
 
-	// staleness is the longest that a copy lasts after its owner was read.
+	// staleness is the longest that a copy lasts after its placeholder was put.
 	staleness time.Duration
 }
 
-func newSpreader(env stage.Env, pool *routing.Pool, state *poolState, next stage.Handler) *spreader {
-	ttl := pool.HotKeys.CopyTTL
-	s := &spreader{env: env, next: next, counters: &state.counters, staleness: 2*ttl + time.Second}
+func (f *feature) newHolder(env stage.Env, pool *routing.Pool) *holder {
+	ttl, state := pool.HotKeys.CopyTTL, f.pools[pool.Name]
+	s := &holder{env: env, pool: pool, tracker: f.tracker, counters: &state.counters, since: env.Now(), staleness: 2*ttl + time.Second}
 	if pool.Protocol == protocol.Redis {
 		s.dialect = newRedisDialect(ttl)
 	} else {
@@ -87,18 +125,39 @@ func newSpreader(env stage.Env, pool *routing.Pool, state *poolState, next stage
 	for index, server := range pool.Servers {
 		h := cmp.Or(known[server.Address], &health{})
 		state.health[server.Address] = h
-		s.hosts = append(s.hosts, host{Server: env.Server(pool, index), health: h})
+		s.hosts = append(s.hosts, host{env.Server(pool, index), h, routing.Place{Pool: pool, Server: index}})
 	}
 	return s
 }
 
+// spreader is the stage: the copies within one pool's reach, under one plan.
+type spreader struct {
+	*reach.Index[*hotKey]
+	env  stage.Env
+	pool *routing.Pool
+	next stage.Handler
+
+	clearings []*clearing // one for each copy of a write in flight, or just over
+	watching  bool        // they are due to be reviewed
+}
+
 // Screen implements stage.Stage.
 func (s *spreader) Screen(access *stage.Access) stage.Verdict {
-	key := s.keys.find(access.Key)
-	if key != nil && (access.Command.Is(protocol.Write) || key.spreads(access.Command)) {
+	keys := s.Named(access.Key)
+	if len(keys) > 0 && (access.Command.Is(protocol.Write) || s.toSpread(keys, access.Command) != nil) {
 		return stage.Claim
 	}
 	return stage.Pass
+}
+
+// toSpread returns the pool's own among keys of one name, if copies may answer a read.
+func (s *spreader) toSpread(keys []*hotKey, command *protocol.Command) *hotKey {
+	for _, key := range keys {
+		if key.pool == s.pool && key.spreads(command) {
+			return key
+		}
+	}
+	return nil
 }
 
 // Handle implements stage.Handler.
@@ -108,8 +167,8 @@ func (s *spreader) Handle(op *stage.Op, done stage.Done) {
 		return
 	}
 	if op.Shareable() {
-		if key := s.keys.find(op.Keys[0]); key != nil && key.spreads(op.Command) {
-			s.read(key, reader{op, done})
+		if key := s.toSpread(s.Named(op.Keys[0]), op.Command); key != nil {
+			key.read(reader{op, done})
 			return
 		}
 	}

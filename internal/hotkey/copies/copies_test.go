@@ -45,8 +45,9 @@ func (s *cuedServer) finish(result stage.Result) {
 	done(result)
 }
 
-func (r *rig) Now() time.Duration { return r.now }
-func (r *rig) Iteration() uint64  { return r.iteration }
+func (r *rig) Now() time.Duration          { return r.now }
+func (r *rig) After(time.Duration, func()) {}
+func (r *rig) Iteration() uint64           { return r.iteration }
 
 func (r *rig) Server(_ *routing.Pool, index int) stage.Server {
 	return []*cuedServer{&r.owner, &r.copy}[index]
@@ -68,9 +69,13 @@ var (
 
 func newRig(state plan.CopyState) *rig {
 	r := &rig{owner: cuedServer{load: 1}}
-	table := &routing.Pool{Name: "main", Protocol: protocol.Redis, Servers: []routing.Server{{Name: "owner"}, {Name: "copy"}}}
+	table, err := routing.Parse([]byte(`pools: {main: {protocol: redis, placement: slots, servers: [
+		{name: owner, address: "owner:1", slots: 0-16383}, {name: copy, address: "copy:1", slots: ""}]}}`))
+	if err != nil {
+		panic(err)
+	}
 	hot := plan.HotKey{Pool: "main", Key: hotName, Copies: []plan.Copy{{Server: "copy", State: state}}}
-	r.stage = New().Bind(r, &plan.View{Plan: &plan.Plan{HotKeys: []plan.HotKey{hot}}}, table, &r.owner)
+	r.stage = NewTracker().Feature().Bind(r, &plan.View{Plan: &plan.Plan{HotKeys: []plan.HotKey{hot}}, Table: table}, table.Pools[0], &r.owner)
 	r.stage.Handle(getOp, func(stage.Result) {}) // a question's first asking goes to the owner
 	r.owner.finish(ownerValue)
 	return r

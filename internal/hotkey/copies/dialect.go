@@ -30,6 +30,13 @@ type dialect interface {
 	clear(name []byte) request
 	heartbeat() []byte
 
+	// raiseBar stores a bar for so long, unless it is there already.
+	raiseBar(name []byte, life time.Duration) request
+	askBar(name []byte) request
+	// barLeft reads the reply to askBar: at most how long the bar has left, and
+	// false only if there surely is none.
+	barLeft(reply []byte) (left time.Duration, raised bool)
+
 	// lifeQuery asks the owner how long op's reply stays true without a write. It
 	// is nil if the record says so itself.
 	lifeQuery(op *stage.Op) []byte

@@ -2,7 +2,6 @@ package copies
 
 import (
 	"crypto/sha256"
-	"encoding/binary"
 	"fmt"
 	"slices"
 	"time"
@@ -18,12 +17,11 @@ const (
 	// refusalPause is how long a reply that cannot be copied is read from the
 	// owner without a look at any copy.
 	refusalPause = time.Second
-
-	filterBits = 14
 )
 
 // hotKey is a key that has copies.
 type hotKey struct {
+	*holder
 	copies []*replica // in any state
 	active []*replica
 	turn   int   // where the next choice starts, so that ties rotate
@@ -34,9 +32,19 @@ type hotKey struct {
 
 // replica is one copy of a hot key.
 type replica struct {
+	*life
 	host    *host
 	name    []byte
+	bar     bar
 	filling bool // this loop is filling it
+}
+
+// life is what a loop knows of a copy from plan to plan.
+type life struct {
+	promotion string
+	stuck     bool // it could not be cleared, so this loop reads it no more
+	over      bool // it has left the plan, so no proxy reads it any more
+	barred    bool // this loop raised its bar
 }
 
 // question is one way of reading a key, such as HGET with a certain field.
@@ -45,17 +53,18 @@ type question struct {
 	refusedUntil time.Duration
 }
 
-func (s *spreader) newHotKey(p *plan.Plan, pool *routing.Pool, planned plan.HotKey) *hotKey {
-	key := &hotKey{}
+// newHotKey takes each copy's life from lives.
+func (h *holder) newHotKey(p *plan.Plan, planned plan.HotKey, lives map[string]*life) *hotKey {
+	key := &hotKey{holder: h}
 	for _, c := range planned.Copies {
-		name, index := Locate(pool, planned, c)
+		name, index := Locate(h.pool, planned, c)
 		if index < 0 {
 			continue
 		}
-		r := &replica{host: &s.hosts[index], name: name}
+		r := &replica{life: lives[c.Promotion], host: &h.hosts[index], name: name, bar: h.barFor(p, planned, c)}
 		key.copies = append(key.copies, r)
 		// A server that is out misses invalidations. Its copies get new names before it returns.
-		if c.State == plan.CopyActive && p.Outage(pool.Name, c.Server) == nil {
+		if c.State == plan.CopyActive && p.Outage(h.pool.Name, c.Server) == nil {
 			key.active = append(key.active, r)
 		}
 	}
@@ -97,42 +106,4 @@ func (k *hotKey) worthCopying(fingerprint uint64, now time.Duration) bool {
 
 func (k *hotKey) refuse(fingerprint uint64, now time.Duration) {
 	k.questions[fingerprint%recentQuestions] = question{fingerprint, now + refusalPause}
-}
-
-// keySet finds hot keys. A filter turns most cold keys away before the map
-// would hash them.
-type keySet struct {
-	filter [1 << filterBits / 64]uint64
-	byName map[string]*hotKey
-}
-
-func (s *keySet) add(name []byte, key *hotKey) {
-	if s.byName == nil {
-		s.byName = map[string]*hotKey{}
-	}
-	s.byName[string(name)] = key
-	bit := filterBit(name)
-	s.filter[bit/64] |= 1 << (bit % 64)
-}
-
-func (s *keySet) find(name []byte) *hotKey {
-	if bit := filterBit(name); s.filter[bit/64]&(1<<(bit%64)) == 0 {
-		return nil
-	}
-	return s.byName[string(name)]
-}
-
-// filterBit mixes a key's length with its start, middle and end.
-func filterBit(name []byte) uint64 {
-	const odd = 0x9e3779b97f4a7c15
-	mixed := uint64(len(name))
-	if last := len(name) - 8; last >= 0 {
-		order := binary.LittleEndian
-		mixed += (order.Uint64(name)*odd+order.Uint64(name[last/2:]))*odd + order.Uint64(name[last:])
-	} else {
-		for _, b := range name {
-			mixed = mixed<<8 | uint64(b)
-		}
-	}
-	return (mixed ^ mixed>>32) * odd >> (64 - filterBits)
 }

@@ -2,6 +2,7 @@ package copies
 
 import (
 	"fmt"
+	"strconv"
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
@@ -62,6 +63,23 @@ func (d *memcachedDialect) clear(name []byte) request {
 }
 
 func (*memcachedDialect) heartbeat() []byte { return new(memcache.Codec).Heartbeat() }
+
+func (d *memcachedDialect) raiseBar(name []byte, life time.Duration) request {
+	return request{d.line("add ", name, fmt.Sprintf(" 0 %d 0\r\n\r\n", life/time.Second)), protocol.Single}
+}
+
+func (d *memcachedDialect) askBar(name []byte) request {
+	return request{d.line("mg ", name, " t\r\n"), protocol.Meta}
+}
+
+func (*memcachedDialect) barLeft(reply []byte) (time.Duration, bool) {
+	word, _ := memcache.ReplyFlag(reply, 't')
+	ttl, err := strconv.ParseUint(string(word), 10, 32)
+	if err != nil {
+		return forever, string(reply) != "EN\r\n"
+	}
+	return lifeOf(int64(ttl)+1, time.Second), true // the clock may have ticked just after it was raised
+}
 
 func (*memcachedDialect) lifeQuery(*stage.Op) []byte { return nil }
 

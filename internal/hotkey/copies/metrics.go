@@ -6,7 +6,7 @@ var (
 	hitsMetric                = stats.Counter("hotkey_copy_hits_total", "Look-ups that a copy of a hot key answered.", "pool")
 	fillsMetric               = stats.Counter("hotkey_copy_fills_total", "Replies read from a hot key's owner and offered to a copy.", "pool")
 	invalidationsMetric       = stats.Counter("hotkey_invalidations_total", "Attempts to clear a copy after a write.", "pool")
-	failedInvalidationsMetric = stats.Counter("hotkey_invalidation_failures_total", "Copies that a write could not clear, which may be stale until they expire.", "pool")
+	failedInvalidationsMetric = stats.Counter("hotkey_invalidation_failures_total", "Copies that a write could not clear at once, so that it had to wait.", "pool")
 	coalescedMetric           = stats.Counter("hotkey_coalesced_reads_total", "Reads of a hot key that shared another's backend request.", "pool")
 )
 

@@ -11,13 +11,13 @@ import (
 
 // read is one read of a hot key, for one client or several.
 //
-//	lookingUp ─▶ claiming ─▶ timing ─▶ fetching ─▶ answer, and swap
-//	    │ └──────────┴─▶ askingOwner ─▶ answer
+//	lookingUp ─▶ claiming ─▶ checking ─▶ timing ─▶ fetching ─▶ answer, and swap
+//	    │ └──────────┴───────────┴─▶ askingOwner ─▶ answer
 //	    └─▶ answer from the copy
 //
 // A read that chooses the owner starts at askingOwner.
 type read struct {
-	*spreader
+	*holder
 	reader
 	key     *hotKey
 	state   readState
@@ -43,6 +43,7 @@ const (
 	askingOwner readState = iota // the client's own request is at the owner
 	lookingUp                    // the copy is asked for its record
 	claiming                     // a placeholder is offered to the copy
+	checking                     // the owner is asked whether the copy is barred
 	timing                       // the owner is asked when the key expires
 	fetching                     // the owner is asked for the record
 )
@@ -51,7 +52,7 @@ func (r *read) start() {
 	r.question = r.dialect.question(r.question[:0], r.op)
 	r.fingerprint = xxhash.Sum64(r.question)
 	if r.key.worthCopying(r.fingerprint, r.env.Now()) {
-		r.replica = r.choose(r.key, &r.hosts[r.op.Owner])
+		r.replica = r.key.choose(&r.hosts[r.op.Owner])
 	}
 	if r.replica == nil {
 		r.askOwner()
@@ -66,6 +67,8 @@ func (r *read) advance(result stage.Result) {
 		r.answer(result)
 	case lookingUp, claiming:
 		r.heardCopy(result)
+	case checking:
+		r.heardBar(result)
 	case timing:
 		r.heardLife(result)
 	case fetching:
@@ -108,7 +111,7 @@ func (r *read) heardCopy(result stage.Result) {
 			r.placeholder = placeholder
 		}
 		r.connection = r.replica.host.Connection()
-		r.askLife()
+		r.askBar()
 	case found == unusable:
 		r.refuse()
 		r.askOwner()
@@ -137,6 +140,35 @@ func (r *read) endFill() {
 	if r.filling {
 		r.filling, r.replica.filling = false, false
 	}
+}
+
+// askBar must follow the placeholder and precede the record: see bar.
+func (r *read) askBar() {
+	b := r.replica.bar
+	if b.host == nil {
+		r.askLife()
+		return
+	}
+	req := r.dialect.askBar(b.name)
+	r.state = checking
+	b.host.Send(stage.Client{}, req.wire, req.shape, r.onReply)
+}
+
+func (r *read) heardBar(result stage.Result) {
+	if !failed(result) {
+		if _, raised := r.dialect.barLeft(result.Reply); !raised {
+			r.askLife()
+			return
+		}
+		r.giveUpOn(r.replica) // whoever raised the bar may not live to report it
+	}
+	r.abandonFill()
+	if result.Err != nil && result.Err.Failure == pool.Timeout { // the owner has had its time
+		r.answer(result)
+		return
+	}
+	r.refuse()
+	r.askOwner()
 }
 
 // askLife must be answered before the record is asked for. The other way round, a

@@ -158,6 +158,20 @@ func (d *redisDialect) clear(name []byte) request { return d.command([]byte("DEL
 
 func (d *redisDialect) heartbeat() []byte { return d.codec.Heartbeat() }
 
+func (d *redisDialect) raiseBar(name []byte, life time.Duration) request {
+	return d.command([]byte("SET"), name, nil, []byte("NX"), []byte("PX"), decimal(life.Milliseconds()))
+}
+
+func (d *redisDialect) askBar(name []byte) request { return d.command([]byte("PTTL"), name) }
+
+func (*redisDialect) barLeft(reply []byte) (time.Duration, bool) {
+	ttl, err := strconv.ParseInt(string(bytes.Trim(reply, ":\r\n")), 10, 64)
+	if err != nil || ttl < 0 {
+		return forever, ttl != -2
+	}
+	return lifeOf(ttl, time.Millisecond), true
+}
+
 func (d *redisDialect) lifeQuery(op *stage.Op) []byte {
 	switch op.Command.Name {
 	case "hget", "hmget", "hexists", "hstrlen", "hgetall", "hkeys", "hvals", "hlen": // any arguments are fields

@@ -2,14 +2,28 @@ package copies
 
 import (
 	"bytes"
+	"fmt"
 	"slices"
+	"time"
 
+	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
+)
+
+const (
+	// reviewInterval is how often the writes that wait for copies are looked at.
+	reviewInterval = 5 * time.Millisecond
+	// patience is how long a copy's server may be silent before the leader is told,
+	// unless that is over a quarter of the timeout.
+	patience = 150 * time.Millisecond
+	// A copy that is stuck is tried again after pauses that double between these bounds.
+	minRetryPause = 25 * time.Millisecond
+	maxRetryPause = time.Second
 )
 
 // write is one attempt to change keys that have copies.
 //
-//	at the owner ─▶ clearing every copy ─▶ answer
+//	at the owner ─▶ a clearing for every copy ─▶ answer
 //
 // Copies are cleared whatever the owner said, since a command that failed or
 // timed out may have changed something all the same.
@@ -18,43 +32,156 @@ type write struct {
 	keys     []*hotKey
 	done     stage.Done
 	result   stage.Result
-	clearing int
+	deadline time.Duration
+	left     int // clearings
 }
 
 func (s *spreader) write(op *stage.Op, done stage.Done) {
-	var keys []*hotKey
-	for _, name := range op.Keys {
-		if key := s.keys.find(name); key != nil && len(key.copies) > 0 && !slices.Contains(keys, key) {
-			keys = append(keys, key)
-		}
-	}
-	if len(keys) > 0 {
+	if keys := s.Written(op); len(keys) > 0 {
 		done = (&write{spreader: s, keys: keys, done: done}).heardOwner
 	}
 	s.next.Handle(op, done)
 }
 
 func (w *write) heardOwner(result stage.Result) {
-	w.result = result
+	now := w.env.Now()
+	w.result, w.deadline = result, now+w.pool.Timeout
 	w.result.Reply = bytes.Clone(result.Reply)
 	for _, key := range w.keys {
-		for _, c := range key.copies {
-			w.clearing++
-			req := w.dialect.clear(c.name)
-			c.host.Send(stage.Client{}, req.wire, req.shape, func(result stage.Result) { w.heardCopy(c.host, result) })
+		for _, at := range key.copies {
+			c := &clearing{write: w, key: key, copy: at, due: now + min(patience, w.pool.Timeout/4)}
+			w.left++
+			w.clearings = append(w.clearings, c)
+			c.send()
 		}
+	}
+	if w.left == 0 {
+		w.done(w.result)
+	}
+	w.watch()
+}
+
+// watch keeps one timer for all the stage's clearings, nearly all of which are
+// over before it fires.
+func (s *spreader) watch() {
+	if s.watching || len(s.clearings) == 0 {
+		return
+	}
+	s.watching = true
+	s.env.After(reviewInterval, func() {
+		for _, c := range s.clearings { // an answer may start other writes, which only append
+			c.review()
+		}
+		s.watching, s.clearings = false, slices.DeleteFunc(s.clearings, func(c *clearing) bool { return c.ended })
+		s.watch()
+	})
+}
+
+// A clearing makes sure that nobody reads from one copy what it held before a write.
+// It succeeds once the copy is deleted, has left the plan, or has long been barred.
+type clearing struct {
+	write *write
+	key   *hotKey
+	copy  *replica
+
+	due     time.Duration // for the next step
+	pause   time.Duration
+	late    bool // a review has found the first try overdue
+	stuck   bool
+	sending bool   // a delete is in flight
+	asking  bool   // a question about the bar is
+	failure string // of the last delete
+	ended   bool
+}
+
+func (c *clearing) send() {
+	c.sending = true
+	req := c.key.dialect.clear(c.copy.name)
+	c.copy.host.Send(stage.Client{}, req.wire, req.shape, c.heardCopy)
+}
+
+func (c *clearing) heardCopy(result stage.Result) {
+	c.sending = false
+	c.key.counters.invalidations++
+	switch {
+	case c.ended:
+	case result.Err != nil:
+		c.failure = result.Err.Message
+		c.stick()
+	case result.Failed:
+		at := c.copy.host.place
+		c.failure = fmt.Sprintf("server %q said %.80q", at.Pool.Servers[at.Server].Name, bytes.TrimSpace(result.Reply))
+		c.stick()
+	default:
+		c.end()
 	}
 }
 
-// heardCopy lets the write stand even if a copy could not be cleared. This loop
-// then reads no copy on that server until that one has expired.
-func (w *write) heardCopy(h *host, result stage.Result) {
-	w.counters.invalidations++
-	if failed(result) {
-		w.counters.failedInvalidations++
-		h.avoid(w.env.Now() + w.staleness)
+func (c *clearing) stick() {
+	if !c.stuck {
+		c.stuck, c.due = true, c.key.env.Now()
+		c.key.counters.failedInvalidations++
+		c.key.giveUpOn(c.copy)
 	}
-	if w.clearing--; w.clearing == 0 {
+}
+
+// giveUpOn asks the leader to end a copy, and keeps reads off its server meanwhile.
+func (s *holder) giveUpOn(c *replica) {
+	c.host.avoid(s.env.Now() + failurePause)
+	if !c.stuck && !c.over {
+		c.stuck = true
+		s.tracker.noteStuck(c.promotion, c.host.place)
+	}
+}
+
+func (c *clearing) review() {
+	switch now := c.key.env.Now(); {
+	case c.ended:
+	case c.copy.over:
+		c.end()
+	case c.failure != "" && now >= c.write.deadline:
+		c.fail()
+	case now < c.due && (c.stuck || !c.copy.stuck):
+	case !c.stuck && !c.late: // the proxy itself may have been paused, with the reply at hand
+		c.late = true
+	default:
+		c.stick()
+		c.pause = min(max(2*c.pause, minRetryPause), maxRetryPause)
+		c.due = now + c.pause
+		c.retry()
+	}
+}
+
+func (c *clearing) retry() {
+	if !c.sending {
+		c.send()
+	}
+	if !c.asking {
+		c.asking = c.key.askIfEmpty(c.copy, func(empty bool) {
+			if c.asking = false; empty && !c.ended {
+				c.end()
+			}
+		})
+	}
+}
+
+// fail ends a clearing that the fleet did not come to the aid of. The bar lets later
+// writes do without that.
+func (c *clearing) fail() {
+	c.key.raiseBar(c.copy)
+	if result := &c.write.result; result.Err == nil {
+		*result = stage.Result{Err: &pool.Error{
+			Failure: pool.Timeout,
+			Message: "the write may have taken effect, but a copy of a hot key could be neither cleared nor retired: " + c.failure,
+		}}
+	}
+	c.end()
+}
+
+func (c *clearing) end() {
+	c.ended = true
+	w := c.write
+	if w.left--; w.left == 0 {
 		w.done(w.result)
 	}
 }

@@ -2,9 +2,9 @@
 //
 // # Freshness
 //
-//   - A write through this process, on any event loop, clears its keys before it
-//     is answered, whatever its outcome. A reply to a read that was sent before
-//     then is not kept.
+//   - A write through this process, on any event loop and through any pool, clears
+//     the keys within its reach before it is answered, whatever its outcome. A reply
+//     to a read that was sent before then is not kept.
 //   - Any other write goes unseen for at most ttl, counted from before the read
 //     was sent. So does eviction, or the expiry of a single hash field.
 //   - A reply does not outlive its key's expiry: each fill first asks for it, with
@@ -31,6 +31,7 @@ package nearcache
 import (
 	"slices"
 
+	"github.com/cacheproxy/cacheproxy/internal/hotkey/reach"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
@@ -46,9 +47,10 @@ var (
 
 // feature is one event loop's near cache.
 type feature struct {
-	shared *Shared
-	view   *plan.View
-	pools  map[string]*poolCache // those that have a near cache in view
+	shared  *Shared
+	view    *plan.View
+	pools   map[string]*poolCache // those that have a near cache in view
+	indexes map[*routing.Pool]*reach.Index[*watch]
 }
 
 // poolCache is what one loop keeps of one pool from plan to plan.
@@ -65,11 +67,15 @@ func (f *feature) Bind(env stage.Env, view *plan.View, pool *routing.Pool, next 
 	if view != f.view {
 		f.follow(env, view)
 	}
-	cache := f.pools[pool.Name]
-	if cache == nil || len(cache.watches) == 0 {
+	index := f.indexes[pool]
+	if index == nil {
 		return nil
 	}
-	return &cacheStage{env: env, next: next, cache: cache, watches: cache.watches, fills: map[stage.Request]*fill{}}
+	s := &cacheStage{Index: index, env: env, next: next, fills: map[stage.Request]*fill{}}
+	if s.cache = f.pools[pool.Name]; s.cache != nil {
+		s.watches = s.cache.watches
+	}
+	return s
 }
 
 // follow moves all pools to a new plan at once, since one that has left the
@@ -98,7 +104,13 @@ func (f *feature) follow(env stage.Env, view *plan.View) {
 			w.stop()
 		}
 	}
-	f.view = view
+	var keys []reach.Key[*watch]
+	for _, cache := range f.pools {
+		for _, w := range cache.watches {
+			keys = append(keys, reach.Key[*watch]{Pool: cache.table, Name: w.hot.Key, State: w})
+		}
+	}
+	f.view, f.indexes = view, reach.Indexes(view.Table, keys)
 }
 
 // endsDiversion reports whether some of a pool's keys leave their stand-ins.
@@ -123,6 +135,7 @@ func (f *feature) watchHotKeys(env stage.Env, p *plan.Plan, cache *poolCache) {
 		w := cache.watches[key]
 		if w == nil {
 			w = f.shared.watch(hot.Pool, key)
+			w.cache = cache
 			begun = append(begun, w)
 		}
 		w.hot, watches[key] = hot, w

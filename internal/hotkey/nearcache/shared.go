@@ -44,6 +44,7 @@ type sharedKey struct {
 // different moments, so replies are kept only while all have an armed watch.
 type watch struct {
 	shared         *Shared
+	cache          *poolCache
 	key            *sharedKey
 	hot            plan.HotKey
 	armed, stopped bool

@@ -1,12 +1,15 @@
 package nearcache
 
 import (
+	"github.com/cacheproxy/cacheproxy/internal/hotkey/reach"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
-// cacheStage is a poolCache under one plan.
+// cacheStage is one pool under one plan. It has no cache or watches if the keys
+// within its reach are all cached for other pools.
 type cacheStage struct {
+	*reach.Index[*watch]
 	env     stage.Env
 	next    stage.Handler
 	cache   *poolCache
@@ -16,8 +19,10 @@ type cacheStage struct {
 
 // Screen implements stage.Stage.
 func (s *cacheStage) Screen(access *stage.Access) stage.Verdict {
-	if w := s.watches[string(access.Key)]; w != nil && (access.Command.Is(protocol.Write) || w.caches(access.Command)) {
-		return stage.Claim
+	for _, w := range s.Named(access.Key) {
+		if access.Command.Is(protocol.Write) || w.cache == s.cache && w.caches(access.Command) {
+			return stage.Claim
+		}
 	}
 	return stage.Pass
 }
@@ -44,26 +49,21 @@ func (s *cacheStage) Handle(op *stage.Op, done stage.Done) {
 // write clears its keys as it starts, in case the answer is slow to come, and
 // again as it ends, for the fills that began meanwhile.
 func (s *cacheStage) write(op *stage.Op, done stage.Done) {
-	cleared := s.clear(op.Keys)
-	if cleared == 0 {
+	written := s.Written(op)
+	if len(written) == 0 {
 		s.next.Handle(op, done)
 		return
 	}
-	s.cache.invalidations += cleared
+	for _, w := range written {
+		w.cache.invalidations++
+		w.key.version.Add(1)
+	}
 	s.next.Handle(op, func(result stage.Result) {
-		s.clear(op.Keys)
+		for _, w := range written {
+			w.key.version.Add(1)
+		}
 		done(result)
 	})
-}
-
-func (s *cacheStage) clear(keys [][]byte) (cleared uint64) {
-	for _, key := range keys {
-		if w := s.watches[string(key)]; w != nil {
-			w.key.version.Add(1)
-			cleared++
-		}
-	}
-	return cleared
 }
 
 func (s *cacheStage) read(w *watch, op *stage.Op, done stage.Done) {
