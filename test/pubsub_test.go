@@ -181,6 +181,25 @@ func TestASubscriberBehindABlackHoleIsClosed(t *testing.T) {
 	c.ExpectClosed()
 }
 
+func TestAPatternThatSkipsAServerEndsWhenThatReturns(t *testing.T) {
+	t.Parallel()
+	b := &outageBed{T: t, servers: []*testbed.Server{testbed.Redis(t), testbed.Redis(t)}}
+	b.pool = testbed.RedisPool("main", b.servers[0].Addr, b.servers[1].Addr)
+	b.gutterPool = testbed.RedisPool("gutter", testbed.Redis(t).Addr)
+	b.join(testbed.ProxyConfig{Routing: b.document("failover: {to: gutter, ttl: 10m}")})
+	addr, lost, heard := b.proxies[0].Addr("main"), b.keysOf(0, 1)[0], b.keysOf(1, 1)[0]
+	c, publisher := testbed.DialRedis(t, addr), testbed.DialRedis(t, addr)
+	b.servers[0].Pause()
+	b.users[0].write("diverted", lost)
+
+	c.Want("[psubscribe * 1]", "PSUBSCRIBE", "*")
+	wantLast(t, publisher, "(error) …out of service", "PUBLISH "+lost+" m")
+	publisher.Want("1", "PUBLISH", heard, "m")
+	wantNext(t, c, "[pmessage * "+heard+" m]")
+	b.servers[0].Resume()
+	c.ExpectClosed()
+}
+
 func TestARefusedSubscriptionLeavesTheOthers(t *testing.T) {
 	t.Parallel()
 	server := testbed.Redis(t)

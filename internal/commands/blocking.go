@@ -41,8 +41,8 @@ func (b *blocking) handle(c *Client, req *protocol.Request) Outcome {
 				b.finish(c, *failure)
 				return
 			}
-			if c.shared.line.hasAny(b.command.keys) || b.held(c) {
-				b.joinLine(c)
+			if held := b.held(c); held || c.shared.line.hasOlder(b.command.keys) {
+				b.joinLine(c, !held)
 			}
 			b.proceed(c)
 		})
@@ -56,11 +56,11 @@ func (b *blocking) held(c *Client) bool {
 	return c.Holds(&protocol.Request{Command: b.command.command, Keys: b.command.keys})
 }
 
-func (b *blocking) joinLine(c *Client) {
+func (b *blocking) joinLine(c *Client, follows bool) {
 	b.cancelTimer()
 	if b.turn == nil && !b.gone {
 		wake := func() { b.wake(c) }
-		b.turn = c.shared.line.join(b.command.ticket, b.command.keys, func() { c.Post(wake) })
+		b.turn = c.shared.line.join(b.command.ticket, b.command.keys, follows, func() { c.Post(wake) })
 	}
 }
 
@@ -144,14 +144,14 @@ func (b *blocking) replan(c *Client) {
 		a.park(at)
 		return
 	}
-	b.joinLine(c)
+	b.joinLine(c, false)
 	a.displace()
 }
 
 // detach takes the command off a server that the others may have left.
 func (b *blocking) detach(c *Client) {
 	if b.attempt != nil {
-		b.joinLine(c)
+		b.joinLine(c, false)
 	}
 	b.hurry(c)
 }

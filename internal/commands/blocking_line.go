@@ -26,7 +26,10 @@ type line struct {
 type turn struct {
 	ticket uint64
 	keys   []string
-	wake   func() // may be called on any loop, and needlessly
+	// follows is set for a command that is only here lest it pass the others. It
+	// draws no more in, or the line of a busy key would never end.
+	follows bool
+	wake    func() // may be called on any loop, and needlessly
 }
 
 // PauseBlocked keeps displaced commands from being sent until resume, by when
@@ -46,17 +49,21 @@ func (s *Shared) PauseBlocked() (resume func()) {
 	}
 }
 
-func (l *line) hasAny(keys [][]byte) bool {
+// hasOlder reports whether a new command on these keys must wait in line.
+func (l *line) hasOlder(keys [][]byte) bool {
 	if l.length.Load() == 0 {
 		return false
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return slices.ContainsFunc(keys, func(key []byte) bool { return l.byKey[string(key)] != nil })
+	return slices.ContainsFunc(keys, func(key []byte) bool {
+		turns := l.byKey[string(key)]
+		return turns != nil && !turns[0].follows
+	})
 }
 
-func (l *line) join(ticket uint64, keys [][]byte, wake func()) *turn {
-	t := &turn{ticket: ticket, wake: wake}
+func (l *line) join(ticket uint64, keys [][]byte, follows bool, wake func()) *turn {
+	t := &turn{ticket: ticket, follows: follows, wake: wake}
 	l.length.Add(1)
 	l.mu.Lock()
 	defer l.mu.Unlock()

@@ -241,12 +241,19 @@ func (t *tracker) replan() {
 	}
 	moved := placement != t.placement
 	t.view, t.placement = view, placement
-	if moved || t.client.outagesChangedSince(before) {
+	// Other proxies may leave the hold before this one hears that it is over.
+	holdBegins := t.client.inHold(view) && !t.client.inHold(before)
+	if moved || holdBegins || t.client.outagesChangedSince(before) {
 		t.outdated = t.outdated || moved
 		t.flush()
 		t.closeOutdated()
 		t.relisten()
 	}
+}
+
+func (c *Client) inHold(view *plan.View) bool {
+	r := view.Plan.Reshard
+	return r != nil && r.Phase == plan.PhaseHold && slices.ContainsFunc(c.Home().Reach(), view.Change.MovesIn)
 }
 
 func (c *Client) outagesChangedSince(before *plan.View) bool {
