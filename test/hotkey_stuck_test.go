@@ -145,7 +145,7 @@ func TestAWriteOutlastsTheServerOfACopyOnARoutingFile(t *testing.T) {
 func TestWritesResumeWithNeitherEtcdNorTheServerOfACopy(t *testing.T) {
 	eachStuckBed(t, func(b *stuckBed) {
 		etcd := testbed.Etcd(b)
-		etcd.PutRouting(b.routing("1s", "timeout: 500ms"))
+		etcd.PutRouting(b.routing("1500ms", "timeout: 500ms"))
 		p := b.join(etcd)
 		c := b.dial(p)
 		c.mustSet(b.T, "k", "old")
@@ -156,8 +156,11 @@ func TestWritesResumeWithNeitherEtcdNorTheServerOfACopy(t *testing.T) {
 		if failure := c.set("k", "doubtful"); !strings.Contains(failure, "neither cleared nor retired") {
 			b.Fatalf("the first write drew %q", failure)
 		}
+		if failure := c.set("k", "unsent"); !strings.Contains(failure, "was not sent") || c.get("k") != "doubtful" {
+			b.Fatalf("the second write drew %q, and k is %q", failure, c.get("k"))
+		}
 		testbed.Eventually(b, "a write to succeed", func() bool { return c.set("k", "new") == "" })
-		if waited := time.Since(cut); waited < 3*time.Second {
+		if waited := time.Since(cut); waited < 4*time.Second {
 			b.Errorf("a write succeeded after %v, when the copy could still be there", waited)
 		}
 		b.relay.Heal()

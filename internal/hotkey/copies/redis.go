@@ -158,8 +158,9 @@ func (d *redisDialect) clear(name []byte) request { return d.command([]byte("DEL
 
 func (d *redisDialect) heartbeat() []byte { return d.codec.Heartbeat() }
 
-func (d *redisDialect) raiseBar(name []byte, life time.Duration) request {
-	return d.command([]byte("SET"), name, nil, []byte("NX"), []byte("PX"), decimal(life.Milliseconds()))
+// raiseBar stores what a claim does, so it needs no further rights.
+func (*redisDialect) raiseBar(name []byte, life time.Duration) request {
+	return script("EVAL", claimScript, name, nil, nil, decimal(life.Milliseconds()), decimal(1))
 }
 
 func (d *redisDialect) askBar(name []byte) request { return d.command([]byte("PTTL"), name) }

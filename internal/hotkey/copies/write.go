@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/pool"
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
@@ -33,14 +34,36 @@ type write struct {
 	done     stage.Done
 	result   stage.Result
 	deadline time.Duration
-	left     int // clearings
+	left     int  // clearings
+	trial    bool // nothing was sent to the owner
 }
 
 func (s *spreader) write(op *stage.Op, done stage.Done) {
-	if keys := s.Written(op); len(keys) > 0 {
-		done = (&write{spreader: s, keys: keys, done: done}).heardOwner
+	keys := s.Written(op)
+	if len(keys) == 0 {
+		s.next.Handle(op, done)
+		return
 	}
-	s.next.Handle(op, done)
+	w := &write{spreader: s, keys: keys, done: done}
+	// A script is not held back: its client's later requests for the other keys that
+	// it does not name would pass it.
+	if !slices.ContainsFunc(keys, (*hotKey).failsWrites) || op.Command.Is(protocol.Script) {
+		s.next.Handle(op, w.heardOwner)
+		return
+	}
+	// A write that is likely to fail had better not take effect, so it has a trial first.
+	trial := &write{spreader: s, keys: keys, trial: true, done: func(result stage.Result) {
+		if result.Err != nil {
+			done(result)
+		} else {
+			s.next.Handle(op, w.heardOwner)
+		}
+	}}
+	trial.heardOwner(stage.Result{})
+}
+
+func (k *hotKey) failsWrites() bool {
+	return slices.ContainsFunc(k.copies, func(c *replica) bool { return c.barred && !c.over })
 }
 
 func (w *write) heardOwner(result stage.Result) {
@@ -169,11 +192,13 @@ func (c *clearing) retry() {
 // writes do without that.
 func (c *clearing) fail() {
 	c.key.raiseBar(c.copy)
-	if result := &c.write.result; result.Err == nil {
-		*result = stage.Result{Err: &pool.Error{
-			Failure: pool.Timeout,
-			Message: "the write may have taken effect, but a copy of a hot key could be neither cleared nor retired: " + c.failure,
-		}}
+	if w := c.write; w.result.Err == nil {
+		kind, outcome := pool.Timeout, "may have taken effect"
+		if w.trial {
+			kind, outcome = pool.Unavailable, "was not sent"
+		}
+		message := fmt.Sprintf("the request %s: a copy of a hot key could be neither cleared nor retired (%s)", outcome, c.failure)
+		w.result = stage.Result{Err: &pool.Error{Failure: kind, Message: message}}
 	}
 	c.end()
 }
