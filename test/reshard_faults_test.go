@@ -70,13 +70,13 @@ func (d *reshardDrill) run(fault func(*reshardDrill)) {
 	d.agree(d.plan())
 	revision := d.etcd.PutRouting(testbed.Routing(after))
 
-	phases := []plan.Phase{plan.PhaseChecking, plan.PhaseHold, plan.PhaseMoving}
+	phases := []plan.Phase{plan.PhaseChecking, plan.PhaseCopying, plan.PhaseHold, plan.PhasePurging}
 	if d.isMemcached() {
 		phases = []plan.Phase{plan.PhaseChecking, plan.PhaseAnnounced, plan.PhaseCopying, plan.PhaseHold, plan.PhasePurging}
 	}
 	for _, phase := range phases {
 		reached := d.advanceTo(phase)
-		if phase == plan.PhaseCopying || phase == plan.PhaseMoving {
+		if phase == plan.PhaseCopying {
 			d.agree(reached)
 			testbed.Eventually(d, "the sweep to begin", func() bool { return d.count(2) > 4*busyKeys })
 			d.Logf("%s: striking with %d keys on the new server", phase, d.count(2))
@@ -104,7 +104,7 @@ func (d *reshardDrill) check() {
 		}
 	}
 	d.eachResting(d.proxies[1], false)
-	// The slack is for busy keys, and for the gates of Redis keys that a dead sweeper left.
+	// The slack is for busy keys.
 	if total := d.count(0) + d.count(1) + d.count(2); total > restingKeys+restingKeys/10 {
 		d.Errorf("the servers hold %d keys, so old owners have kept some of the %d", total, restingKeys)
 	}
@@ -167,7 +167,7 @@ func (d *reshardDrill) agree(p *plan.Plan) {
 	}
 	d.braked = p.Generation
 	d.inEtcd(func(ctx context.Context) error {
-		record := plan.Encode(&plan.Member{ID: brakeID, Drained: p.Generation})
+		record := plan.Encode(&plan.Member{ID: brakeID, Level: plan.Level, Drained: p.Generation})
 		_, err := d.etcd.Client.Put(ctx, testbed.Prefix+"/members/"+brakeID, record, clientv3.WithLease(d.lease))
 		return err
 	})

@@ -7,7 +7,6 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
-	"syscall"
 	"testing"
 	"time"
 
@@ -290,48 +289,22 @@ func TestReshardReplacesADeadServer(t *testing.T) {
 	})
 }
 
-// A slow sweep is before the switch for memcached, and after it for Redis.
-func TestReshardCanBeAbandoned(t *testing.T) {
+func TestReshardThatIsAbandonedHalfwayTakesItsCopiesBack(t *testing.T) {
 	eachReshardBed(t, func(b *reshardBed) {
 		keys := reshardKeys("k", 2000)
 		moving := b.movingTo(b.pool(4), keys)
 		b.write(b.addr(0), keys, "old")
-		revision := b.put(b.pool(4, "reshard_rate: 100"))
+		b.write(b.servers[3].Addr, []string{"unrelated"}, "kept")
+		b.put(b.pool(4, "reshard_rate: 100"))
 		b.awaitSweep()
 		b.write(b.addr(1), moving[:50], "new")
 		b.abandon()
-		if b.speaks == protocol.Memcached {
-			b.awaitRejection("abandoned")
-			b.want(b.addr(0), moving[50:], "old")
-		} else {
-			b.await(revision)
-			held := 0
-			for _, server := range b.servers {
-				held += b.read(server.Addr, moving[50:])["old"]
-			}
-			if missing := b.read(b.addr(0), moving)[""]; missing == 0 || held != len(moving)-50 {
-				b.Fatalf("%d keys read as missing; the servers hold %d of %d", missing, held, len(moving)-50)
-			}
-		}
+		b.awaitRejection("abandoned")
 		b.want(b.addr(0), moving[:50], "new")
+		b.want(b.addr(0), moving[50:], "old")
+		b.want(b.servers[3].Addr, moving, "")
+		b.want(b.servers[3].Addr, []string{"unrelated"}, "kept")
 	})
-}
-
-func TestReshardThatIsRejectedHalfwayTakesItsCopiesBack(t *testing.T) {
-	b := newReshardBed(t, protocol.Memcached)
-	keys := reshardKeys("k", 2000)
-	moving := b.movingTo(b.pool(4), keys)
-	b.write(b.addr(0), keys, "old")
-	b.write(b.servers[3].Addr, []string{"unrelated"}, "kept")
-	b.put(b.pool(4, "reshard_rate: 500"))
-	b.awaitSweep()
-	b.abandon()
-	testbed.Eventually(t, "the rejection", func() bool { return b.proxies[1].Status().RoutingError != "" })
-	b.write(b.addr(1), keys, "new")
-
-	b.await(b.put(b.pool(4, "reshard: swap")))
-	b.want(b.addr(0), moving, "")
-	b.want(b.servers[3].Addr, []string{"unrelated"}, "kept")
 }
 
 func TestReshardMovesOnARoutingFileIfAsked(t *testing.T) {
@@ -343,23 +316,4 @@ func TestReshardMovesOnARoutingFileIfAsked(t *testing.T) {
 	p.SetRouting(testbed.Routing(b.pool(2, "reshard: move")))
 	b.want(p.Addr("main"), keys, "v")
 	b.want(b.servers[1].Addr, b.movingTo(b.pool(2), keys), "v")
-}
-
-func TestReshardSweepsPastKeysThatAreRefused(t *testing.T) {
-	t.Parallel()
-	for command, refuser := range map[string]int{"dump": 0, "restore": 1} {
-		t.Run(command, func(t *testing.T) {
-			t.Parallel()
-			b := &reshardBed{T: t, speaks: protocol.Redis, servers: []*testbed.Server{testbed.Redis(t), testbed.Redis(t)}}
-			p := testbed.StartProxy(t, testbed.ProxyConfig{Routing: testbed.Routing(b.pool(1))})
-			free := reshardKeys("free", 200)
-			b.write(p.Addr("main"), slices.Concat(free, reshardKeys("barred", 4000)), "v")
-			allowed := fmt.Sprintf("(+%s ~free* ~%s*)", command, protocol.ReservedPrefix)
-			testbed.DialRedis(t, b.servers[refuser].Addr).Want("OK", "ACL", "SETUSER", "default", "-"+command, allowed)
-			p.WriteRouting(testbed.Routing(b.pool(2, "reshard: move")))
-			p.Signal(syscall.SIGHUP)
-			p.AwaitMetric(float64(len(b.movingTo(b.pool(2), free))), "cacheproxy_reshard_keys_moved_total")
-			p.AwaitMetric(1, "cacheproxy_reshard_held_up")
-		})
-	}
 }

@@ -51,9 +51,7 @@ func (p *openPool) beginHeldReshard() (finish func()) {
 	revision, added := p.proxy.Status().RoutingRevision+1, testbed.Cache(p, protocol.Name(p.pool.Protocol)).Addr
 	var release func()
 	if p.pool.Protocol == string(protocol.Redis) {
-		source := testbed.DialRedis(p, p.servers[0].Addr)
-		source.Want("OK", "ACL", "SETUSER", "default", "-dump", "(+dump ~"+protocol.ReservedPrefix+"*)") // the probe still passes
-		release = func() { source.Want("OK", "ACL", "SETUSER", "default", "+dump") }
+		added, release = holdRounds(p.T, added)
 	} else {
 		added, release = holdLaterFills(p.T, added)
 	}
@@ -68,6 +66,18 @@ func (p *openPool) beginHeldReshard() (finish func()) {
 		release()
 		p.proxy.AwaitRevision(revision)
 	}
+}
+
+// holdRounds relays to a Redis, and lets no round of catching up end until release.
+func holdRounds(t *testing.T, server string) (addr string, release func()) {
+	check := []byte(testbed.Command("GET", protocol.ReservedPrefix+"move:fence") + testbed.Command("INFO"))
+	held, release := context.WithCancel(t.Context())
+	return testbed.Rewrite(t, server, func(piece []byte) []byte {
+		if bytes.Equal(piece, check) {
+			<-held.Done()
+		}
+		return piece
+	}), release
 }
 
 // holdLaterFills relays to a memcached, and lets only a sweep's first batch of
@@ -207,7 +217,10 @@ func TestWholePoolCommandsAcrossAReshard(t *testing.T) {
 	page := c.Do("SCAN", "0", "COUNT", "50").Items
 	finish := p.beginHeldReshard()
 	requireErrorReply(t, c.Do("FLUSHDB"), "reshard")
-	requireErrorReply(t, c.Do("SCAN", page[0].Text), "reshard")
+	c.Want("300", "DBSIZE")
+	if got := scanWholePool(c, "0"); len(got) != len(keys) {
+		t.Errorf("during the reshard SCAN gave %d keys", len(got))
+	}
 	finish()
 
 	found := append(scanWholePool(c, page[0].Text), sortedNames(page[1].Items)...)

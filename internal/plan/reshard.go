@@ -4,6 +4,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/cespare/xxhash/v2"
+
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
@@ -18,6 +20,8 @@ type Reshard struct {
 	Homes []string `json:"homes"`
 	// Alone is set on a routing file, where a pool moves keys only if it says so.
 	Alone bool `json:"alone,omitempty"`
+	// Level is that of the leader that began the reshard.
+	Level int `json:"level,omitempty"`
 
 	// Phases lists those that this reshard needs, in order.
 	Phases []Phase `json:"phases"`
@@ -27,18 +31,48 @@ type Reshard struct {
 	// Sweep is the phase's work on the servers, while there is any.
 	Sweep Assignment `json:"sweep,omitzero"`
 	// Swept is set when only the hold and the switch of tables are left of the
-	// work under the old table.
+	// work under the old table. The sweep goes on until the switch.
 	Swept bool `json:"swept,omitempty"`
-	// Setbacks counts the holds that were lifted because a proxy was slow.
+	// Seal is set in a hold that every proxy has drained, and is unique to it. It
+	// asks the sweep for its last copies.
+	Seal string `json:"seal,omitempty"`
+	// HoldLimit is how long a hold may last with those.
+	HoldLimit time.Duration `json:"hold_limit,omitempty"`
+	// Setbacks counts the holds that were lifted, and Overruns those of them that
+	// the last copies did not fit in.
 	Setbacks int `json:"setbacks,omitempty"`
+	Overruns int `json:"overruns,omitempty"`
+	// Frozen has the hash tags whose writes are held ahead of the hold, so that a
+	// large key can be copied.
+	Frozen      []TagDigest `json:"frozen,omitempty"`
+	FrozenSince time.Time   `json:"frozen_since,omitzero"`
 
-	// Abandoned has the addresses of the sources that are not swept, nor read once
-	// the new table is in force.
+	// Poll asks every proxy about the sources that the sweep takes for dead.
+	Poll Poll `json:"poll,omitzero"`
+	// Relieved has the members that lost a sweep because others reached its servers.
+	Relieved []string `json:"relieved,omitempty"`
+	// Abandoned has the addresses of the sources that are not swept.
 	Abandoned []string `json:"abandoned,omitempty"`
-	// Abandoning has those whose moving keys are held until no proxy reads them.
+	// Revived has those that came back before the switch, which each may do once.
+	Revived []string `json:"revived,omitempty"`
+	// Abandoning is only set in PhaseMoving, for those about to be abandoned.
 	Abandoning []string `json:"abandoning,omitempty"`
-	// GivenUp is Abandoning for every source, on the operator's order.
+	// GivenUp abandons every source after the switch, on the operator's order.
 	GivenUp bool `json:"given_up,omitempty"`
+}
+
+// A TagDigest stands for the keys that share a hash tag, or for one that has none.
+type TagDigest uint64
+
+// DigestTag returns the digest of a key in a pool. It allocates nothing.
+func DigestTag(pool *routing.Pool, key []byte) TagDigest {
+	return TagDigest(xxhash.Sum64(pool.ScriptTag(key)))
+}
+
+// A Poll asks which of some sources each proxy reaches.
+type Poll struct {
+	ID        string   `json:"id"`
+	Addresses []string `json:"addresses"`
 }
 
 // An Assignment gives a sweep to one proxy.
@@ -84,16 +118,17 @@ const (
 	PhaseChecking Phase = "checking"
 	// PhaseAnnounced has memcached writes also delete at the new owner.
 	PhaseAnnounced Phase = "announced"
-	// PhaseCopying fills memcached's new owners.
+	// PhaseCopying fills the new owners.
 	PhaseCopying Phase = "copying"
 	// PhaseHold keeps requests for moving keys waiting.
 	PhaseHold Phase = "hold"
-	// PhaseMoving migrates Redis keys, on access and by a sweep.
+	// PhaseMoving is where level 0 moved Redis keys, after the switch. A later
+	// proxy cannot route in it.
 	PhaseMoving Phase = "moving"
-	// PhasePurging deletes what memcached's old owners still hold.
+	// PhasePurging deletes what the old owners still hold.
 	PhasePurging Phase = "purging"
 	// PhaseRetracting ends a reshard that was called off, under the old table. It
-	// deletes what was copied to memcached's destinations, which no write clears now.
+	// deletes what was copied to the destinations, which no write reaches now.
 	PhaseRetracting Phase = "retracting"
 )
 
@@ -114,8 +149,21 @@ type ReshardReport struct {
 	// that is not known.
 	Expected int64 `json:"keys_expected,omitempty"`
 
-	// Dead has the addresses of the sources that the sweep has given up on.
-	Dead []string `json:"dead,omitempty"`
+	// Sealed is the Seal for which the last copies are made. The sweep then changes
+	// nothing until a plan has lifted that hold.
+	Sealed string `json:"sealed,omitempty"`
+	// Restless has the tags of large keys that change faster than they are copied.
+	Restless []TagDigest `json:"restless,omitempty"`
+
+	// Dead has the addresses of the sources that the sweep has given up on, and
+	// Revived those of abandoned ones that answer again.
+	Dead    []string `json:"dead,omitempty"`
+	Revived []string `json:"revived,omitempty"`
+	// Unclean has the servers that a purge or a retraction has given up on.
+	Unclean []routing.ServerID `json:"unclean,omitempty"`
+	// Poll is the ID of the one that a proxy answers, and Reached the answer.
+	Poll    string   `json:"poll,omitempty"`
+	Reached []string `json:"reached,omitempty"`
 	// Trouble is a failure that the sweep is trying to get past.
 	Trouble string `json:"trouble,omitempty"`
 	// Refusal says why the edit must be rejected.

@@ -26,6 +26,9 @@ func Compile(p *Plan, previous *View) (*View, error) {
 	if r == nil {
 		return view, nil
 	}
+	if r.Phase == PhaseMoving {
+		return nil, ErrMovingOnAccess
+	}
 	other, err := previous.tableOf(r.Other)
 	if err != nil {
 		return nil, err

@@ -32,7 +32,8 @@ type Agent struct {
 
 	mu       sync.Mutex
 	view     *plan.View
-	running  *running // the newest sweep that was started, until it has stopped
+	replaced chan struct{} // closed when view is
+	running  *running      // the newest sweep that was started, until it has stopped
 	report   plan.ReshardReport
 	totals   map[string]totals // by pool
 	features int
@@ -48,7 +49,7 @@ type totals struct{ scanned, moved, deleted int }
 
 // NewAgent returns an agent that has seen no plan.
 func NewAgent(movers Movers, answers pool.Witness, log *zap.Logger) *Agent {
-	return &Agent{movers: movers, answers: answers, log: log, news: make(chan struct{}, 1), totals: map[string]totals{}}
+	return &Agent{movers: movers, answers: answers, log: log, news: make(chan struct{}, 1), replaced: make(chan struct{}), totals: map[string]totals{}}
 }
 
 func assignment(view *plan.View) plan.Assignment {
@@ -62,7 +63,8 @@ func assignment(view *plan.View) plan.Assignment {
 func (a *Agent) Follow(view *plan.View, _ <-chan struct{}) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	a.view = view
+	close(a.replaced)
+	a.view, a.replaced = view, make(chan struct{})
 	if view.Change == nil {
 		maps.DeleteFunc(a.totals, func(pool string, _ totals) bool { return view.Table.Pool(pool) == nil })
 	}
@@ -73,6 +75,17 @@ func (a *Agent) Follow(view *plan.View, _ <-chan struct{}) {
 	case a.news <- struct{}{}:
 	default:
 	}
+}
+
+// holding returns the state of the hold, and a channel that closes when it may have
+// changed. A sweep that the plan no longer calls for has been stopped by then.
+func (a *Agent) holding() (held bool, seal string, changed <-chan struct{}) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if r := a.view.Plan.Reshard; r != nil {
+		held, seal = r.Phase == plan.PhaseHold, r.Seal
+	}
+	return held, seal, a.replaced
 }
 
 // Straggling returns nil, or a channel that closes once the sweep of an earlier
@@ -99,9 +112,13 @@ func (a *Agent) Run(ctx context.Context, fleet Fleet) {
 		a.mu.Lock()
 		view, sweep := a.view, assignment(a.view)
 		if sweep.ID == last || sweep.Member != id {
-			finished := a.report.Sweep != "" && a.report.Sweep != sweep.ID
+			report := a.report
 			a.mu.Unlock()
-			if finished {
+			if poll := pollOf(view); poll.ID != "" && sweep.Member != id {
+				if poll.ID != report.Poll {
+					a.publish(fleet, a.answer(ctx, view.Change, poll))
+				}
+			} else if report.Poll != "" || report.Sweep != "" && report.Sweep != sweep.ID {
 				a.publish(fleet, plan.ReshardReport{})
 			}
 			continue

@@ -21,8 +21,8 @@ var keyCounts = map[protocol.Name]struct{ request, prefix string }{
 func (w *sweeper) estimate(ctx context.Context, jobs []*Job) {
 	var total int64
 	for _, job := range jobs {
-		if job.Task == Copy || job.Task == Migrate || job.Task == Purge {
-			keys, known := countKeys(ctx, job.Place)
+		for _, source := range job.sources {
+			keys, known := countKeys(ctx, source.Place)
 			if !known {
 				return
 			}

@@ -19,25 +19,13 @@ func (m Movers) Bind(env stage.Env, view *plan.View, pool *routing.Pool, next st
 	if r == nil || !change.MovesIn(pool) {
 		return nil
 	}
-	readsSources := r.Phase == plan.PhaseMoving && pool.Protocol == protocol.Redis
-	if r.Phase == plan.PhaseHold || readsSources && r.GivenUp {
+	if r.Phase == plan.PhaseHold {
 		return &hold{Handler: next, change: change}
 	}
-	moving := m[pool.Protocol].Stage(env, r.Phase, newMoves(env, view, readsSources), next)
-	if !readsSources || len(r.Abandoning) == 0 {
-		return moving
+	if len(r.Frozen) > 0 && pool.Protocol == protocol.Redis {
+		return &freeze{next, r.Frozen}
 	}
-	return &sourceHold{Stage: moving, change: change, sources: nodesAt(change, r.Abandoning)}
-}
-
-func nodesAt(change *routing.Change, addresses []string) map[*routing.Node]bool {
-	nodes := map[*routing.Node]bool{}
-	for _, node := range change.Nodes {
-		if slices.Contains(addresses, node.Address) {
-			nodes[node] = true
-		}
-	}
-	return nodes
+	return m[pool.Protocol].Stage(env, r.Phase, newMoves(env, view), next)
 }
 
 // hold keeps requests for moving keys waiting.
@@ -47,43 +35,37 @@ type hold struct {
 }
 
 func (h *hold) Screen(access *stage.Access) stage.Verdict {
-	if _, _, moves := h.change.Path(access.Home.Name, access.Key); moves {
+	// A script may write moving keys that it does not name.
+	if _, _, moves := h.change.Path(access.Home.Name, access.Key); moves || access.Command.Is(protocol.Script) {
 		return stage.Hold
 	}
 	return stage.Pass
 }
 
-// sourceHold is a hold for the keys that leave some sources. It leaves all other
-// keys to the mover's stage.
-type sourceHold struct {
-	stage.Stage
-	change  *routing.Change
-	sources map[*routing.Node]bool
+// freeze is a hold for the writes under some hash tags. It need not be complete,
+// since the sweep hears of a write that passes.
+type freeze struct {
+	stage.Handler
+	tags []plan.TagDigest
 }
 
-func (h *sourceHold) Screen(access *stage.Access) stage.Verdict {
-	if from, _, moves := h.change.Path(access.Home.Name, access.Key); moves && h.sources[h.change.Node(from)] {
+func (f *freeze) Screen(access *stage.Access) stage.Verdict {
+	if access.Command.Is(protocol.Write) && slices.Contains(f.tags, plan.DigestTag(access.Pool, access.Key)) {
 		return stage.Hold
 	}
-	return h.Stage.Screen(access)
+	return stage.Pass
 }
 
 // moves is one loop's move.Map under one plan.
 type moves struct {
 	change   *routing.Change
 	switched bool
-	// abandoned is empty but for Redis under the new table. What was copied from a
-	// memcached source needs looking after whether or not that source comes back.
-	abandoned map[*routing.Node]bool
-	servers   map[*routing.Pool][]stage.Server
+	servers  map[*routing.Pool][]stage.Server
 }
 
-func newMoves(env stage.Env, view *plan.View, readsSources bool) *moves {
-	r, change := view.Plan.Reshard, view.Change
-	m := &moves{change: change, switched: r.Switched(), servers: map[*routing.Pool][]stage.Server{}}
-	if readsSources {
-		m.abandoned = nodesAt(change, r.Abandoned)
-	}
+func newMoves(env stage.Env, view *plan.View) *moves {
+	change := view.Change
+	m := &moves{change: change, switched: view.Plan.Reshard.Switched(), servers: map[*routing.Pool][]stage.Server{}}
 	for _, node := range change.Nodes {
 		if node.Source && node.New.Pool != nil {
 			m.bind(env, node.New.Pool)
@@ -112,7 +94,7 @@ func (m *moves) Path(home *routing.Pool, key []byte) (move.Path, bool) {
 	if m.switched && from.Address() != source.Address {
 		from = source.New
 	}
-	return move.Path{From: from, To: to}, !m.abandoned[source]
+	return move.Path{From: from, To: to}, true
 }
 
 func (m *moves) Server(place routing.Place) stage.Server { return m.servers[place.Pool][place.Server] }

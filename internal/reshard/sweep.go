@@ -25,8 +25,6 @@ const (
 	// briefPatience is for a server that the edit removes and that has never
 	// answered, which is what replacing a dead one looks like.
 	briefPatience = 3 * time.Second
-	// tidyPatience outlasts the placeholders that a tidy would remove.
-	tidyPatience = 62 * time.Second
 	// minFailures keeps a pause of the sweeper from passing for a server's death.
 	minFailures = 3
 	maxMessage  = 1 << 10
@@ -42,13 +40,14 @@ const (
 	Probe
 	// Copy fills the new owners of a memcached source's keys.
 	Copy
-	// Migrate empties a Redis source of the keys that leave it.
-	Migrate
-	// Purge deletes the keys that have left a memcached source.
+	// Follow fills the new owners of every Redis source's keys, and keeps them up to
+	// date until the switch. Its job's server is the one that failed last.
+	Follow
+	// Purge deletes the keys that have left a source.
 	Purge
-	// Tidy removes what unfinished fills have left on a memcached destination.
+	// Tidy removes the fence from a Redis destination.
 	Tidy
-	// Retract deletes what a reshard that was called off copied to a memcached destination.
+	// Retract deletes what a reshard that was called off copied to a destination.
 	Retract
 )
 
@@ -58,6 +57,7 @@ type Job struct {
 	Node  *routing.Node
 	Place routing.Place // where to connect
 
+	sources        []move.Server // those that it goes through
 	done, answered bool
 	silent         bool // the last pass could not reach the server
 	failures       int
@@ -71,6 +71,7 @@ type Sweep struct {
 	change *routing.Change
 	jobs   []*Job
 	report plan.ReshardReport
+	following
 }
 
 // NewSweep returns the work that the view's reshard has assigned.
@@ -81,17 +82,41 @@ func NewSweep(view *plan.View) *Sweep {
 		if task, found := destinationTasks[occasion{r.Phase, node.Protocol}]; found && node.Destination {
 			s.jobs = append(s.jobs, &Job{Task: task, Node: node, Place: node.New})
 		}
-		if task, found := sourceTasks[occasion{r.Phase, node.Protocol}]; found && node.Source && !r.Skips(node.Address) {
-			job := &Job{Task: task, Node: node, Place: node.Old}
-			readsOld := node.Protocol == protocol.Memcached && !r.Switched()
-			if !readsOld && node.Old.Address() != node.Address {
-				job.Place = node.New
+		task, found := sourceTasks[occasion{r.Phase, node.Protocol}]
+		if !found || !node.Source {
+			continue
+		}
+		job := &Job{Task: task, Node: node, Place: node.Old}
+		if r.Switched() && node.Old.Address() != node.Address {
+			job.Place = node.New
+		}
+		if task != Probe {
+			job.sources = []move.Server{{Node: node, Place: job.Place}}
+		}
+		switch {
+		case r.Skips(node.Address):
+			if task == Follow && !slices.Contains(r.Revived, node.Address) {
+				s.mourned = append(s.mourned, job.sources...)
 			}
-			s.jobs = append(s.jobs, job)
+		case task == Follow && s.follower != nil:
+			s.follower.sources = append(s.follower.sources, job.sources...)
+		default:
+			if s.jobs = append(s.jobs, job); task == Follow {
+				s.follower = job
+			}
 		}
 	}
-	s.report.Servers = len(s.jobs)
+	s.holdLimit = r.HoldLimit
+	// With every Redis source abandoned, there may still be copies to delete.
+	if i := slices.IndexFunc(s.change.Nodes, getsRedisKeys); i >= 0 && r.Phase == plan.PhaseCopying && s.follower == nil {
+		s.follower = &Job{Task: Follow, Node: s.change.Nodes[i], Place: s.change.Nodes[i].New}
+		s.jobs = append(s.jobs, s.follower)
+	}
 	return s
+}
+
+func getsRedisKeys(node *routing.Node) bool {
+	return node.Destination && node.Protocol == protocol.Redis
 }
 
 type occasion struct {
@@ -102,7 +127,8 @@ type occasion struct {
 var destinationTasks = map[occasion]Task{
 	{plan.PhaseChecking, protocol.Redis}:       Check,
 	{plan.PhaseChecking, protocol.Memcached}:   Check,
-	{plan.PhasePurging, protocol.Memcached}:    Tidy,
+	{plan.PhasePurging, protocol.Redis}:        Tidy,
+	{plan.PhaseRetracting, protocol.Redis}:     Retract,
 	{plan.PhaseRetracting, protocol.Memcached}: Retract,
 }
 
@@ -110,7 +136,8 @@ var sourceTasks = map[occasion]Task{
 	{plan.PhaseChecking, protocol.Redis}:     Probe,
 	{plan.PhaseChecking, protocol.Memcached}: Probe,
 	{plan.PhaseCopying, protocol.Memcached}:  Copy,
-	{plan.PhaseMoving, protocol.Redis}:       Migrate,
+	{plan.PhaseCopying, protocol.Redis}:      Follow,
+	{plan.PhasePurging, protocol.Redis}:      Purge,
 	{plan.PhasePurging, protocol.Memcached}:  Purge,
 }
 
@@ -131,8 +158,6 @@ type Batch struct {
 
 // A Pass is the outcome of one scan of a job's server.
 type Pass struct {
-	// Found counts the keys that were put in batches.
-	Found int
 	// Strays and Clashes count those that stand in the way of the edit.
 	Strays, Clashes int
 	// Answered is set once the server has given keys.
@@ -162,7 +187,6 @@ func (s *Sweep) Sort(job *Job, keys [][]byte, pass *Pass) (batches []Batch) {
 				i, batches = len(batches), append(batches, Batch{To: to, Delete: sought == routing.Stray || job.Task == Purge})
 			}
 			batches[i].Keys = append(batches[i].Keys, key)
-			pass.Found++
 		}
 	}
 	return batches
@@ -183,13 +207,12 @@ func (s *Sweep) Finish(job *Job, pass Pass, now time.Duration) {
 		s.Refuse(fmt.Sprintf("%s already holds %d stray keys that the edit would hand to it; remove them, or set strays: delete", job.Place, pass.Strays))
 	case pass.Clashes > 0:
 		s.Refuse(fmt.Sprintf("%s holds %d keys for one listener that keys moved for another could collide with; remove them, or use reshard: swap", job.Place, pass.Clashes))
-	case errors.Is(pass.WorkErr, move.ErrImpossible) && job.Task == Probe:
+	case errors.Is(pass.WorkErr, move.ErrImpossible) && job.Task != Purge && job.Task != Retract:
 		s.Refuse(pass.WorkErr.Error())
 	case pass.ScanErr != nil || pass.WorkErr != nil:
 		s.fail(job, pass, now)
 	default:
-		job.failures, job.trouble = 0, ""
-		job.done = job.Task != Migrate || pass.Found == 0
+		job.done, job.trouble = true, ""
 	}
 }
 
@@ -202,20 +225,23 @@ func (s *Sweep) fail(job *Job, pass Pass, now time.Duration) {
 	job.silent = silent
 	job.trouble = clip(fmt.Sprintf("%s: %v", job.Place, cmp.Or(pass.ScanErr, pass.WorkErr)))
 	wait := patience
-	switch {
-	case job.Task == Tidy:
-		wait = tidyPatience
-	case job.Task == Probe && silent && !job.answered && job.Node.New.Pool == nil:
+	if job.Task == Probe && silent && !job.answered && job.Node.New.Pool == nil {
 		wait = briefPatience
 	}
 	switch {
 	case job.failures < minFailures || now-job.failingSince < wait:
-	case job.Task == Tidy, job.Task == Retract:
+	case job.Task == Tidy:
 		job.done, job.trouble = true, ""
-	case silent && job.Task != Check, job.Task == Purge:
+	case job.Task == Retract, job.Task == Purge:
+		job.done, job.trouble = true, ""
+		s.report.Unclean = append(slices.Clip(s.report.Unclean), job.Place.ID())
+		if job.Task == Purge {
+			s.report.Dead = append(slices.Clip(s.report.Dead), job.Node.Address)
+		}
+	case silent && job.Task != Check:
 		job.done, job.trouble = true, ""
 		s.report.Dead = append(slices.Clip(s.report.Dead), job.Node.Address)
-	case job.Task != Migrate:
+	default:
 		s.Refuse("keys cannot be moved: " + job.trouble)
 	}
 }
@@ -246,11 +272,16 @@ func (s *Sweep) Refuse(cause string) {
 func (s *Sweep) Report() plan.ReshardReport {
 	report := s.report
 	for _, job := range s.jobs {
-		if job.done {
-			report.ServersDone++
-		} else if report.Trouble == "" {
-			report.Trouble = job.trouble
+		servers := max(len(job.sources), 1)
+		report.Servers += servers
+		switch {
+		case job.done || job == s.follower && s.caughtUp:
+			report.ServersDone += servers
+			continue
+		case job != s.follower:
+			report.Restless = nil // their writes need not wait for the other servers
 		}
+		report.Trouble = cmp.Or(report.Trouble, job.trouble)
 	}
 	report.Done = report.ServersDone == report.Servers && report.Refusal == ""
 	return report

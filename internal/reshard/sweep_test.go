@@ -11,19 +11,15 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
 )
 
 // replacing returns the sweep of a phase in which one server gives way to another.
-// They are Redis servers unless only memcached has the phase.
-func replacing(t *testing.T, phase plan.Phase) *Sweep {
-	speaks := "redis"
-	if phase == plan.PhaseCopying || phase == plan.PhaseRetracting {
-		speaks = "memcached"
-	}
+func replacing(t *testing.T, speaks string, phase plan.Phase) *Sweep {
 	on := func(address string) plan.Document {
 		return plan.Document{Revision: 1, Text: "pools: {main: {protocol: " + speaks + ", servers: [{address: '" + address + "'}]}}"}
 	}
-	p := &plan.Plan{Routing: on("old:1"), Reshard: &plan.Reshard{Other: on("new:1"), Homes: []string{"main"}, Phase: phase}}
+	p := &plan.Plan{Routing: on("old:1"), Reshard: &plan.Reshard{Other: on("new:1"), Homes: []string{"main"}, Phase: phase, HoldLimit: time.Second}}
 	if p.Reshard.Switched() {
 		p.Routing, p.Reshard.Other = p.Reshard.Other, p.Routing
 	}
@@ -48,16 +44,15 @@ func TestWhatALastingFailureLeadsTo(t *testing.T) {
 		after time.Duration
 	}{
 		"source dead from the start":        {plan.PhaseChecking, Probe, silence, "dead", briefPatience},
-		"source dies after the switch":      {plan.PhaseMoving, Migrate, silence, "dead", patience},
-		"source answers with errors":        {plan.PhaseMoving, Migrate, reply, "waits", time.Minute},
+		"source dies after the switch":      {plan.PhasePurging, Purge, silence, "unclean", patience},
+		"source answers with errors":        {plan.PhaseCopying, Copy, reply, "refused", patience},
 		"destination dead from the start":   {plan.PhaseChecking, Check, silence, "refused", patience},
-		"destination dies after the switch": {plan.PhaseMoving, Migrate, Pass{WorkErr: io.EOF}, "waits", time.Minute},
-		"destination dead while retracting": {plan.PhaseRetracting, Retract, silence, "done", patience},
+		"destination dead while retracting": {plan.PhaseRetracting, Retract, silence, "unclean", patience},
 		"source refuses connections":        {plan.PhaseCopying, Copy, dialing("connect", syscall.ECONNREFUSED), "dead", patience},
 		"the proxy's disk is full":          {plan.PhaseCopying, Copy, diskFull, "refused", patience},
-		"the proxy has no descriptor left":  {plan.PhaseMoving, Migrate, dialing("socket", syscall.EMFILE), "waits", time.Minute},
+		"the proxy has no descriptor left":  {plan.PhaseCopying, Copy, dialing("socket", syscall.EMFILE), "refused", patience},
 	} {
-		sweep, got, now := replacing(t, test.phase), "waits", time.Duration(0)
+		sweep, got, now := replacing(t, "memcached", test.phase), "waits", time.Duration(0)
 		for ; now < time.Minute; now += time.Second {
 			for _, job := range sweep.Pending() {
 				if job.Task == test.task {
@@ -66,6 +61,9 @@ func TestWhatALastingFailureLeadsTo(t *testing.T) {
 			}
 			if report := sweep.Report(); report.Refusal != "" {
 				got = "refused"
+				break
+			} else if len(report.Unclean) > 0 {
+				got = "unclean"
 				break
 			} else if len(report.Dead) > 0 {
 				got = "dead"
@@ -81,16 +79,50 @@ func TestWhatALastingFailureLeadsTo(t *testing.T) {
 	}
 }
 
-func TestRedisIsSweptUntilAPassFindsNothing(t *testing.T) {
-	sweep := replacing(t, plan.PhaseMoving)
-	job, pass := sweep.Pending()[0], Pass{}
-	if batches := sweep.Sort(job, [][]byte{[]byte("k")}, &pass); len(batches) != 1 || batches[0].Delete || batches[0].To.Address() != "new:1" {
-		t.Fatalf("got %+v", batches)
+func TestWhatFailedAttemptsLeadTo(t *testing.T) {
+	for name, test := range map[string]struct {
+		atSource, opened bool
+		err              error
+		dead             bool
+		after            time.Duration
+	}{
+		"the source is silent":              {true, false, io.EOF, true, patience},
+		"the source answers with errors":    {true, false, errors.New("LOADING"), false, patience},
+		"the source keeps hanging up later": {true, true, io.EOF, false, maxRestarts * time.Second},
+		"the destination is silent":         {false, false, io.EOF, false, patience},
+		"the destination has no room":       {false, true, move.ErrImpossible, false, 0},
+	} {
+		sweep, now := replacing(t, "redis", plan.PhaseCopying), time.Duration(0)
+		culprit := sweep.Work().Destinations[0]
+		if test.atSource {
+			culprit = sweep.Work().Sources[0]
+		}
+		for ; now < time.Minute; now += time.Second {
+			if sweep.FinishAttempt(move.Blame(culprit.Place, test.err), test.opened, now); len(sweep.Pending()) == 0 {
+				break
+			}
+		}
+		if report := sweep.Report(); now != test.after || len(report.Dead) > 0 != test.dead || report.Refusal == "" != test.dead {
+			t.Errorf("%s: after %v: %+v", name, now, report)
+		}
 	}
-	if sweep.Finish(job, pass, 0); sweep.Report().Done {
-		t.Fatal("done after a pass that found a key")
+}
+
+func TestOnlyAQuickAndWholeRoundAsksForTheHold(t *testing.T) {
+	sweep, whole := replacing(t, "redis", plan.PhaseCopying), move.Round{Whole: true}
+	if sweep.FinishRound(whole, "", time.Second); sweep.Report().Done {
+		t.Fatal("done after a round as long as a hold")
 	}
-	if sweep.Finish(job, Pass{}, 0); !sweep.Report().Done {
-		t.Fatal("not done after an empty pass")
+	if sweep.FinishRound(whole, "", time.Millisecond); !sweep.Report().Done {
+		t.Fatal("not done after a quick round")
+	}
+	if sweep.FinishRound(move.Round{}, "seal", 0); sweep.Report().Done || sweep.Report().Sealed != "" {
+		t.Fatalf("a round that left a key out gave %+v", sweep.Report())
+	}
+	for range slowPatience / time.Second {
+		sweep.FinishRound(whole, "", time.Second)
+	}
+	if sweep.Report().Refusal == "" {
+		t.Fatal("rounds that stay slow are not refused")
 	}
 }

@@ -42,6 +42,7 @@ type sweeper struct {
 	pace    *rate.Limiter // in keys scanned
 	batch   int
 	slots   chan struct{}
+	urgent  chan struct{} // signalled when the leader waits for the report
 
 	mu    sync.Mutex
 	sweep *Sweep
@@ -58,7 +59,7 @@ func newSweeper(agent *Agent, fleet Fleet, view *plan.View) *sweeper {
 	return &sweeper{
 		agent: agent, fleet: fleet, started: time.Now(), sweep: NewSweep(view), batch: batch,
 		pace:  rate.NewLimiter(rate.Limit(perSecond*scansPerMove), batch*scansPerMove),
-		slots: make(chan struct{}, maxServersAtOnce),
+		slots: make(chan struct{}, maxServersAtOnce), urgent: make(chan struct{}, 1),
 	}
 }
 
@@ -76,10 +77,23 @@ func (w *sweeper) run(ctx context.Context, phase plan.Phase) {
 	go w.estimate(ctx, pending)
 	for _, job := range pending {
 		jobs.Go(func() {
-			if refused := w.work(ctx, job); refused {
+			work := w.work
+			if job.Task == Follow {
+				work = w.follow
+			}
+			if refused := work(ctx, job); refused {
 				stop()
 			}
+			w.hurry()
 		})
+	}
+	if phase == plan.PhaseCopying {
+		if w.sweep.follower == nil {
+			jobs.Go(func() { w.sealEachHold(ctx) })
+		}
+		for _, source := range w.sweep.mourned {
+			jobs.Go(func() { w.awaitRevival(ctx, source) })
+		}
 	}
 	over := make(chan struct{})
 	go func() {
@@ -93,11 +107,19 @@ func (w *sweeper) run(ctx context.Context, phase plan.Phase) {
 		case <-over:
 			running = false
 		case <-progress.C:
+		case <-w.urgent:
 		}
 		w.mu.Lock()
 		report := w.sweep.Report()
 		w.mu.Unlock()
 		w.agent.publish(w.fleet, report)
+	}
+}
+
+func (w *sweeper) hurry() {
+	select {
+	case w.urgent <- struct{}{}:
+	default:
 	}
 }
 
@@ -157,10 +179,10 @@ func (w *sweeper) pass(ctx context.Context, job *Job) (pass Pass) {
 	if prober, ok := mover.(move.Prober); ok && job.Task == Probe {
 		pass.WorkErr = w.probe(ctx, job, prober)
 	}
-	if tidier, ok := mover.(move.Tidier); ok && job.Task == Tidy {
+	if tidier, ok := mover.(move.Tidier); ok && (job.Task == Tidy || job.Task == Retract) {
 		pass.ScanErr = tidier.Tidy(ctx, job.Place)
 	}
-	if job.Task == Probe || job.Task == Tidy {
+	if job.Task == Probe || job.Task == Tidy || pass.ScanErr != nil {
 		return pass
 	}
 	source, err := mover.Open(ctx, job.Place)
@@ -170,7 +192,7 @@ func (w *sweeper) pass(ctx context.Context, job *Job) (pass Pass) {
 	defer source.Close()
 	failures := map[routing.Place]int{}
 	pass.ScanErr = source.Scan(ctx, func(keys [][]byte) error {
-		w.count(job, len(keys), 0, 0)
+		w.count(job.Place, len(keys), 0, 0)
 		if err := w.spend(ctx, len(keys)); err != nil {
 			return err
 		}
@@ -179,9 +201,9 @@ func (w *sweeper) pass(ctx context.Context, job *Job) (pass Pass) {
 				n := min(len(rest), w.batch)
 				batch.Keys, rest = rest[:n], rest[n:]
 				err := w.carryOut(ctx, job, source, batch)
-				pass.WorkErr = cmp.Or(err, pass.WorkErr)
-				// Every pass meets refused keys in the same order, so it must get past them.
-				if err == nil || errors.Is(err, move.ErrKeyRefused) {
+				if pass.WorkErr = cmp.Or(err, pass.WorkErr); errors.Is(err, move.ErrImpossible) {
+					return err
+				} else if err == nil {
 					failures[batch.To] = 0
 				} else {
 					failures[batch.To]++
@@ -266,21 +288,21 @@ func (w *sweeper) carryOut(ctx context.Context, job *Job, source move.Source, ba
 	if batch.Delete {
 		err := source.Delete(fenced, batch.Keys)
 		if err == nil {
-			w.count(job, 0, 0, len(batch.Keys))
+			w.count(job.Place, 0, 0, len(batch.Keys))
 		}
 		return err
 	}
-	moved, err := source.Move(fenced, batch.To, batch.Keys)
-	w.count(job, 0, moved, 0)
+	moved, err := source.(move.Filler).Move(fenced, batch.To, batch.Keys)
+	w.count(job.Place, 0, moved, 0)
 	if err != nil {
 		return fmt.Errorf("to %s: %w", batch.To, err)
 	}
 	return nil
 }
 
-func (w *sweeper) count(job *Job, scanned, moved, deleted int) {
+func (w *sweeper) count(place routing.Place, scanned, moved, deleted int) {
 	w.mu.Lock()
 	w.sweep.Count(scanned, moved, deleted)
 	w.mu.Unlock()
-	w.agent.count(job.Place.Pool.Name, scanned, moved, deleted)
+	w.agent.count(place.Pool.Name, scanned, moved, deleted)
 }

@@ -164,7 +164,7 @@ func joinProxy(w *world) bool {
 	p.watch = newWatch(p.id)
 	p.features = w.features(p)
 	w.proxies = append(w.proxies, p)
-	w.store.members = append(w.store.members, plan.Member{ID: p.id, Needs: []plan.Need{{Pool: poolName, Protocol: w.protocol}}})
+	w.store.members = append(w.store.members, plan.Member{ID: p.id, Level: plan.Level, Needs: []plan.Need{{Pool: poolName, Protocol: w.protocol}}})
 	w.logf("%s registers", p.id)
 	return true
 }

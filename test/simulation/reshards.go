@@ -38,6 +38,7 @@ var reshardEdits = []move{
 var sweepMoves = []move{
 	{weight: 30, play: stepSweep},
 	{weight: 2, play: endOrphan},
+	{weight: 2, play: answerPoll},
 }
 
 // editServers adds, removes or reweights one or two servers. Some edits queue.
@@ -88,6 +89,8 @@ type sweep struct {
 	tasks  []task
 	errand *errand // of the first task
 	dead   []string
+	// follows is set if a Follow job comes after the tasks.
+	follows bool
 }
 
 // A task is one key on one server.
@@ -99,6 +102,10 @@ type task struct {
 func (w *world) newSweep(view *plan.View) *sweep {
 	s := &sweep{Sweep: reshard.NewSweep(view), id: view.Plan.Reshard.Sweep.ID}
 	for _, job := range s.Pending() {
+		if job.Task == reshard.Follow {
+			s.follows = true
+			continue
+		}
 		for _, key := range storedKeys {
 			s.tasks = append(s.tasks, task{job, key})
 		}
@@ -126,8 +133,10 @@ func stepSweep(w *world) bool {
 	}
 	s, view := p.sweep, p.current().view
 	switch {
+	case s.follows:
+		p.stepFollower()
 	case len(s.tasks) == 0:
-		w.store.member(p).Reshard = plan.ReshardReport{Sweep: s.id, Done: true, Dead: s.dead}
+		w.store.member(p).Reshard = plan.ReshardReport{Sweep: s.id, Done: true, Dead: s.dead, Sealed: view.Plan.Reshard.Seal}
 	case s.errand == nil:
 		p.beginTask(view)
 	case s.errand.next != nil:
@@ -163,6 +172,9 @@ func (p *proxy) beginTask(view *plan.View) {
 		}
 		return
 	}
+	if tidier, ok := mover.(moving.Tidier); ok && t.Task == reshard.Retract {
+		must(0, tidier.Tidy(context.Background(), t.Place))
+	}
 	use := func(work func(context.Context, moving.Source) error) {
 		s.errand = w.startErrand(func(ctx context.Context) error {
 			source, err := mover.Open(ctx, w.relayed(t.Place))
@@ -174,20 +186,40 @@ func (p *proxy) beginTask(view *plan.View) {
 		})
 	}
 	switch sorted := s.Sort(t.Job, batch, &reshard.Pass{}); {
-	case t.Task == reshard.Probe, t.Task == reshard.Tidy, len(sorted) == 0, !w.stores(server, t.key):
+	case t.Task == reshard.Tidy:
+		must(0, mover.(moving.Tidier).Tidy(context.Background(), t.Place))
+	case t.Task == reshard.Probe, len(sorted) == 0, !w.stores(server, t.key):
 	case sorted[0].Delete:
 		w.seen["key deleted by a sweep"]++
 		use(func(ctx context.Context, source moving.Source) error { return source.Delete(ctx, batch) })
 	default:
 		w.seen["swept key"]++
 		use(func(ctx context.Context, source moving.Source) error {
-			_, err := source.Move(ctx, w.relayed(sorted[0].To), batch)
+			_, err := source.(moving.Filler).Move(ctx, w.relayed(sorted[0].To), batch)
 			return err
 		})
 	}
 	if s.errand == nil {
 		s.tasks = s.tasks[1:]
 	}
+}
+
+// answerPoll has a proxy say which of the doubted sources it reaches.
+func answerPoll(w *world) bool {
+	p, ok := pick(w, w.proxies, func(p *proxy) bool {
+		if !p.started() || p.sweep != nil {
+			return false
+		}
+		r := p.current().view.Plan.Reshard
+		return r != nil && r.Poll.ID != "" && r.Poll.ID != w.store.member(p).Reshard.Poll
+	})
+	if ok {
+		poll := p.current().view.Plan.Reshard.Poll
+		reached := slices.DeleteFunc(slices.Clone(poll.Addresses), func(address string) bool { return !p.reaches(w.serverAt(address)) })
+		w.store.member(p).Reshard = plan.ReshardReport{Poll: poll.ID, Reached: reached}
+		w.logf("%s reaches %d of %d doubted sources", p.id, len(reached), len(poll.Addresses))
+	}
+	return ok
 }
 
 // endOrphan delivers the last request of a sweeper that has died.

@@ -16,7 +16,7 @@ func document(revision int64, pool string) Parsed {
 }
 
 func member(id, pool string) plan.Member {
-	return plan.Member{ID: id, Needs: []plan.Need{{Pool: pool, Protocol: "redis"}}}
+	return plan.Member{ID: id, Level: plan.Level, Needs: []plan.Need{{Pool: pool, Protocol: "redis"}}}
 }
 
 // advance publishes the next plan, if there is one.

@@ -4,18 +4,10 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
-)
-
-const (
-	// maxHold is how long requests are kept waiting for a slow proxy.
-	maxHold = 500 * time.Millisecond
-	// The pause after a lifted hold starts at maxHold, and doubles this often.
-	maxDoublings = 4
 )
 
 // homes returns the pools of the table in force that listeners lead to, sorted.
@@ -63,6 +55,7 @@ func awaitsReadmission(outages []plan.Outage, change *routing.Change) bool {
 func movesKeys(p *plan.Plan) bool { return p.Reshard != nil && p.Reshard.Phase != plan.PhaseRetracting }
 
 func beginReshard(in *Input, next *plan.Plan, r *plan.Reshard, change *routing.Change) {
+	r.Level, r.HoldLimit = plan.Level, holdLimit(change)
 	speaks := map[protocol.Name]bool{}
 	for _, node := range change.Nodes {
 		if node.Source {
@@ -83,36 +76,49 @@ func beginReshard(in *Input, next *plan.Plan, r *plan.Reshard, change *routing.C
 	}
 	r.Phases = []plan.Phase{plan.PhaseChecking}
 	if speaks[protocol.Memcached] {
-		r.Phases = append(r.Phases, plan.PhaseAnnounced, plan.PhaseCopying)
+		r.Phases = append(r.Phases, plan.PhaseAnnounced)
 	}
-	r.Phases = append(r.Phases, plan.PhaseHold)
-	if speaks[protocol.Redis] {
-		r.Phases = append(r.Phases, plan.PhaseMoving)
-	}
-	if speaks[protocol.Memcached] {
-		r.Phases = append(r.Phases, plan.PhasePurging)
-	}
+	r.Phases = append(r.Phases, plan.PhaseCopying, plan.PhaseHold, plan.PhasePurging)
 	next.Reshard = r
 	enter(in, r, plan.PhaseChecking)
 }
 
 func enter(in *Input, r *plan.Reshard, phase plan.Phase) {
-	r.Phase, r.Since, r.Sweep = phase, in.Now.UTC(), plan.Assignment{}
+	r.Phase, r.Since, r.Seal, r.Poll = phase, in.Now.UTC(), "", plan.Poll{}
+	if r.Swept {
+		return // the sweep goes on, in and out of the hold
+	}
+	r.Sweep, r.Frozen = plan.Assignment{}, nil
 	// A write still running under the phase before copying clears its key and does
 	// not fill it again, and one from before retracting may yet fill it. So those
 	// sweeps are left for followSweep, after the barrier.
-	if phase.Sweeps() && !r.Swept && phase != plan.PhaseCopying && phase != plan.PhaseRetracting {
+	if phase.Sweeps() && phase != plan.PhaseCopying && phase != plan.PhaseRetracting {
 		assignSweep(in, r)
 	}
 }
 
 // assignSweep reports false if there is nobody to do it.
 func assignSweep(in *Input, r *plan.Reshard) bool {
-	i := slices.IndexFunc(in.Members, func(m plan.Member) bool { return m.Fault == "" })
-	if i >= 0 {
-		r.Sweep = plan.Assignment{ID: in.Nonce, Member: in.Members[i].ID}
+	able := slices.DeleteFunc(slices.Clone(in.Members), func(m plan.Member) bool { return m.Fault != "" })
+	if len(able) == 0 {
+		return false
 	}
-	return i >= 0
+	i := slices.IndexFunc(able, func(m plan.Member) bool { return !slices.Contains(r.Relieved, m.ID) })
+	assignSweepTo(in, r, able[max(i, 0)].ID)
+	return true
+}
+
+func assignSweepTo(in *Input, r *plan.Reshard, member string) {
+	r.Sweep, r.Poll, r.Frozen = plan.Assignment{ID: in.Nonce, Member: member}, plan.Poll{}, nil
+}
+
+// sweepReport returns the zero report until the sweeper has made one.
+func (in *Input) sweepReport(r *plan.Reshard) (report plan.ReshardReport, sweeperLives bool) {
+	i := slices.IndexFunc(in.Members, func(m plan.Member) bool { return m.ID == r.Sweep.Member && m.Fault == "" })
+	if i >= 0 && in.Members[i].Reshard.Sweep == r.Sweep.ID {
+		report = in.Members[i].Reshard
+	}
+	return report, i >= 0
 }
 
 // neighbour returns the phase that is offset steps from the present one, or "".
@@ -123,48 +129,29 @@ func neighbour(r *plan.Reshard, offset int) plan.Phase {
 	return ""
 }
 
-// Patience returns how long after Now a reshard may need a step that no event
-// calls for. It is not positive if there is no such step, or it is due.
-func (in *Input) Patience() time.Duration {
-	if in.Plan == nil || in.Plan.Reshard == nil || !in.Plan.Reshard.Swept {
-		return 0
-	}
-	r, wait := in.Plan.Reshard, time.Duration(0)
-	if r.Phase == plan.PhaseHold {
-		wait = maxHold
-	} else if r.Setbacks > 0 {
-		wait = maxHold << min(r.Setbacks-1, maxDoublings)
-	}
-	// An earlier leader's clock may have been ahead.
-	return wait - in.Now.Sub(r.Since).Abs()
-}
-
-// advanceReshard takes the reshard one step on.
+// advanceReshard takes the reshard one step on. Until the switch no proxy has the
+// new table, so going back needs no barrier.
 func advanceReshard(in *Input, next *plan.Plan) bool {
-	if in.Plan == nil || in.Plan.Reshard == nil {
+	if in.Plan == nil || in.Plan.Reshard == nil || in.Plan.Reshard.Phase == plan.PhaseMoving {
 		return false
 	}
 	r := *in.Plan.Reshard
 	next.Reshard = &r
-	if !in.barrierPassed() {
-		if r.Phase != plan.PhaseHold || in.Patience() > 0 {
-			return false
-		}
-		// No proxy has the new table yet, so going back needs no barrier.
-		r.Setbacks++
-		enter(in, &r, neighbour(&r, -1))
-		return true
-	}
+	report, _ := in.sweepReport(&r)
 	switch {
-	case r.GivenUp && r.Phase == plan.PhaseMoving:
-		proceed(in, next, &r)
-	case !r.Switched() && slices.ContainsFunc(in.homes(), func(home string) bool { return !slices.Contains(r.Homes, home) }):
+	case r.Coming() && (r.Level < plan.Level || slices.ContainsFunc(in.Members, servesOutdated)):
+		withdraw(in, next)
+	case !r.Switched() && in.barrierPassed() && slices.ContainsFunc(in.homes(), func(home string) bool { return !slices.Contains(r.Homes, home) }):
 		next.Reshard = nil // a new listener's keys were not reckoned with, so the edit starts again
-	case len(r.Abandoning) > 0:
-		r.Abandoned, r.Abandoning = slices.Concat(r.Abandoned, r.Abandoning), nil
+	case len(r.Frozen) > 0 && in.Now.Sub(r.FrozenSince).Abs() > maxFreeze:
+		callOff(in, next, fmt.Sprintf("a large key that is written all the time was not copied within %d s of holding its writes; "+
+			"split it, or stop its writers and apply again", int(maxFreeze.Seconds())))
 	case r.Phase == plan.PhaseHold:
-		next.Routing, r.Other, r.Swept = r.Other, next.Routing, false
-		enter(in, &r, neighbour(&r, 1))
+		return advanceHold(in, next, &r)
+	case !in.barrierPassed():
+		return false
+	case r.Swept && (!isReady(report, &r) || len(in.revived(report, &r)) > 0):
+		r.Swept = false
 	case r.Swept && in.Patience() > 0:
 		return false
 	case r.Swept || !r.Phase.Sweeps():
@@ -175,29 +162,43 @@ func advanceReshard(in *Input, next *plan.Plan) bool {
 	return true
 }
 
+// servesOutdated reports whether a proxy of an earlier level took a plan before the
+// reshard began. It cannot follow later ones, and may go on serving by that.
+func servesOutdated(m plan.Member) bool {
+	return m.Level < plan.Level && m.Drained != plan.Generation{}
+}
+
+// isReady reports whether a sweep has nothing left to do but its last copies.
+func isReady(report plan.ReshardReport, r *plan.Reshard) bool {
+	return report.Done && !slices.ContainsFunc(report.Dead, func(address string) bool { return !r.Skips(address) })
+}
+
 // followSweep acts on the sweeper's report.
 func followSweep(in *Input, next *plan.Plan, r *plan.Reshard) bool {
-	i := slices.IndexFunc(in.Members, func(m plan.Member) bool { return m.ID == r.Sweep.Member && m.Fault == "" })
-	if i < 0 {
+	report, sweeperLives := in.sweepReport(r)
+	if !sweeperLives {
 		return assignSweep(in, r)
 	}
-	report := in.Members[i].Reshard
-	if report.Sweep != r.Sweep.ID {
-		return false
-	}
-	dead := slices.DeleteFunc(slices.Clone(report.Dead), r.Skips)
+	dead, revived := slices.DeleteFunc(slices.Clone(report.Dead), r.Skips), in.revived(report, r)
 	switch {
 	case report.Refusal != "" && !r.Switched():
 		callOff(in, next, report.Refusal)
-	case len(dead) > 0 && r.Phase == plan.PhaseMoving:
-		r.Abandoning = dead
 	case len(dead) > 0:
-		r.Abandoned = slices.Concat(r.Abandoned, dead)
+		return judgeSources(in, next, r, dead)
+	case len(revived) > 0:
+		r.Abandoned = slices.DeleteFunc(slices.Clone(r.Abandoned), func(address string) bool { return slices.Contains(revived, address) })
+		r.Revived = slices.Concat(r.Revived, revived)
+		assignSweepTo(in, r, r.Sweep.Member)
+	case !slices.Equal(report.Restless, r.Frozen):
+		if len(r.Frozen) == 0 {
+			r.FrozenSince = in.Now.UTC()
+		}
+		r.Frozen = report.Restless
 	case !report.Done:
 		return false
 	case neighbour(r, 1) == plan.PhaseHold:
 		// This plan holds nothing, so its barrier shows at no cost that every proxy answers.
-		r.Swept, r.Sweep = true, plan.Assignment{}
+		r.Swept = true
 		vacateCopies(in, next, in.tableOf(r.Other))
 	default:
 		proceed(in, next, r)
@@ -213,13 +214,18 @@ func proceed(in *Input, next *plan.Plan, r *plan.Reshard) {
 	}
 }
 
-// callOff stays on the old table. Copies that were made go stale from here on, and
-// a later swap would serve them, so later edits wait until they are retracted.
+// callOff rejects the edit.
 func callOff(in *Input, next *plan.Plan, cause string) {
-	r := *next.Reshard
-	if r.Coming() && r.Other == in.Newest.Document {
+	if r := next.Reshard; r.Coming() && r.Other == in.Newest.Document {
 		reject(next, r.Other, cause)
 	}
+	withdraw(in, next)
+}
+
+// withdraw stays on the old table. Copies that were made go stale from here on, and
+// a later swap would serve them, so later edits wait until they are retracted.
+func withdraw(in *Input, next *plan.Plan) {
+	r := *next.Reshard
 	next.Reshard = nil
 	if r.Phase == plan.PhaseCopying || r.Phase == plan.PhaseHold && slices.Contains(r.Phases, plan.PhaseCopying) {
 		r.Phases, r.Swept, r.Setbacks = []plan.Phase{plan.PhaseRetracting}, false, 0

@@ -34,18 +34,32 @@ func twoServers() *Input {
 	return in
 }
 
-// holding returns a fleet that has just published the hold of a third server's arrival.
-func holding(t *testing.T) *Input {
+// copyingRedis returns a fleet in which a has just got the sweep of a third server's arrival.
+func copyingRedis() *Input {
 	in := twoServers()
 	in.Newest = onPorts(2, 1, 2, 3)
 	in.Members[0].Reshard = plan.ReshardReport{Sweep: drain(in).Sweep.ID, Done: true}
-	if r := drain(in); !r.Swept || r.Phase != plan.PhaseChecking {
+	drain(in)
+	in.Members[0].Reshard = plan.ReshardReport{Sweep: drain(in).Sweep.ID}
+	return in
+}
+
+// holding goes on until the hold has just been published.
+func holding(t *testing.T) *Input {
+	in := copyingRedis()
+	in.Members[0].Reshard.Done = true
+	if r := drain(in); !r.Swept || r.Phase != plan.PhaseCopying {
 		t.Fatalf("no empty barrier before the hold: %+v", r)
 	}
 	if r := drain(in); r.Phase != plan.PhaseHold {
 		t.Fatalf("no hold: %+v", r)
 	}
 	return in
+}
+
+func seal(in *Input) *plan.Reshard {
+	in.Members[0].Reshard.Sealed = drain(in).Seal
+	return drain(in)
 }
 
 func TestSlowHoldStepsBackAndBacksOff(t *testing.T) {
@@ -64,25 +78,110 @@ func TestSlowHoldStepsBackAndBacksOff(t *testing.T) {
 			t.Fatal("the hold did not come back")
 		}
 	}
-	if drain(in).Phase != plan.PhaseMoving || in.Plan.Routing.Revision != 2 {
+	if seal(in).Phase != plan.PhasePurging || in.Plan.Routing.Revision != 2 {
 		t.Fatalf("no switch: %+v", in.Plan)
 	}
 }
 
-func TestDeadSourceIsAbandonedThroughAHold(t *testing.T) {
+func TestHoldsThatTheLastCopiesOverrunEndInARejection(t *testing.T) {
 	in := holding(t)
-	in.Members[0].Reshard = plan.ReshardReport{Sweep: drain(in).Sweep.ID, Done: true, Dead: []string{"h:1"}}
-	if r := drain(in); len(r.Abandoning) != 1 || len(r.Abandoned) != 0 || advance(in) {
-		t.Fatalf("not held until the barrier: %+v", r)
+	earlier := ""
+	for range maxOverruns {
+		in.Members[0].Reshard.Sealed = earlier
+		earlier = drain(in).Seal
+		if in.Now = in.Now.Add(in.Plan.Reshard.HoldLimit - 1); earlier == "" || drain(in).Phase != plan.PhaseHold {
+			t.Fatalf("the hold did not wait for its own seal: %+v", in.Plan.Reshard)
+		}
+		if in.Now = in.Now.Add(1); drain(in).Phase == plan.PhaseHold || in.Plan.Routing.Revision != 1 {
+			t.Fatalf("the hold was not lifted: %+v", in.Plan.Reshard)
+		}
+		in.Now = in.Now.Add(maxHold << maxDoublings)
+		drain(in)
 	}
-	if r := drain(in); len(r.Abandoning) != 0 || len(r.Abandoned) != 1 || drain(in) != nil {
-		t.Fatalf("not abandoned: %+v", r)
+	if in.Plan.Reshard.Phase != plan.PhaseRetracting || in.Plan.Rejection == nil {
+		t.Fatalf("got %+v", in.Plan.Reshard)
+	}
+}
+
+func TestASweeperThatLeavesInTheHoldTakesItsSealWithIt(t *testing.T) {
+	in := holding(t)
+	drain(in)
+	in.Members = in.Members[1:]
+	drain(in)
+	drain(in)
+	if r := drain(in); r.Phase != plan.PhaseCopying || r.Swept || r.Sweep.Member != "b" {
+		t.Fatalf("got %+v", r)
+	}
+}
+
+func TestWritesAreFrozenOnlySoLong(t *testing.T) {
+	in := copyingRedis()
+	in.Members[0].Reshard.Restless = []plan.TagDigest{7}
+	if r := drain(in); len(r.Frozen) != 1 || in.Patience() != maxFreeze {
+		t.Fatalf("got %+v", r)
+	}
+	if in.Now = in.Now.Add(maxFreeze + 1); !advance(in) || len(in.Plan.Reshard.Frozen) > 0 || in.Plan.Rejection == nil {
+		t.Fatalf("got %+v", in.Plan.Reshard)
+	}
+}
+
+func TestASourceIsDeadOnlyIfNoProxyReachesIt(t *testing.T) {
+	// doubt has one member's sweep give up on a source, and the other answer.
+	doubt := func(in *Input, sweeper int, reached ...string) *plan.Reshard {
+		in.Members[sweeper].Reshard = plan.ReshardReport{Sweep: in.Plan.Reshard.Sweep.ID, Done: true, Dead: []string{"h:1"}}
+		drain(in)
+		if r := drain(in); r.Poll.ID == "" || len(r.Abandoned) > 0 {
+			t.Fatalf("the other proxy was not waited for: %+v", r)
+		}
+		in.Members[1-sweeper].Reshard = plan.ReshardReport{Poll: in.Plan.Reshard.Poll.ID, Reached: reached}
+		return drain(in)
+	}
+	in := copyingRedis()
+	if r := doubt(in, 0, "h:1"); r.Sweep.Member != "b" || len(r.Abandoned) > 0 {
+		t.Fatalf("the sweep did not pass to the proxy that reaches it: %+v", r)
+	}
+	if r := doubt(in, 1, "h:1"); r.Phase != plan.PhaseRetracting || in.Plan.Rejection == nil {
+		t.Fatalf("the sweep goes round in circles: %+v", r)
+	}
+
+	in = copyingRedis()
+	first := in.Plan.Reshard.Sweep
+	r := doubt(in, 0)
+	if len(r.Abandoned) != 1 || r.Sweep == first {
+		t.Fatalf("it was not abandoned, with its copies: %+v", r)
+	}
+	in.Members[0].Reshard = plan.ReshardReport{Sweep: r.Sweep.ID, Done: true, Revived: []string{"h:1"}}
+	if again := drain(in); len(again.Abandoned) > 0 || again.Sweep == r.Sweep {
+		t.Fatalf("it is not copied after its return: %+v", again)
+	}
+}
+
+func TestMovesAndAnEarlierRelease(t *testing.T) {
+	in := twoServers()
+	in.Members[1].Level = 0
+	if in.Newest = onPorts(2, 1, 2, 3); drain(in) != nil || in.Plan.Rejection != nil {
+		t.Fatalf("the edit does not wait: %+v", in.Plan)
+	}
+
+	in = copyingRedis()
+	in.Members = append(in.Members, plan.Member{ID: "stood down", Fault: "cannot follow"})
+	if advance(in) {
+		t.Fatalf("a proxy that never served has disturbed the move: %+v", in.Plan.Reshard)
+	}
+	if in.Members[2].Drained.Number = 1; !advance(in) || in.Plan.Reshard.Phase != plan.PhaseRetracting || in.Plan.Rejection != nil {
+		t.Fatalf("the move goes on beside a proxy on the old table: %+v", in.Plan.Reshard)
+	}
+
+	in = holding(t)
+	in.Plan.Reshard.Level, in.Plan.Reshard.Phases = 0, []plan.Phase{plan.PhaseChecking, plan.PhaseHold, plan.PhaseMoving}
+	if drain(in) != nil || in.Plan.Routing.Revision != 1 || drain(in).Level != plan.Level {
+		t.Fatalf("the earlier release's move was not begun anew: %+v", in.Plan)
 	}
 }
 
 func TestSweepPassesToAnotherProxyAndASecondEditQueues(t *testing.T) {
 	in := holding(t)
-	first := drain(in).Sweep
+	first := seal(in).Sweep
 	in.Newest, in.Members = onPorts(3, 1, 3), in.Members[1:]
 	in.Members[0].Reshard = plan.ReshardReport{Sweep: first.ID, Done: true}
 	drain(in)

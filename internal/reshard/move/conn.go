@@ -27,8 +27,17 @@ func Blame(place routing.Place, err error) error {
 	if err == nil {
 		return nil
 	}
-	return fmt.Errorf("server %q: %w", Name(place), err)
+	return &ServerError{place, err}
 }
+
+// A ServerError is a failure of one server.
+type ServerError struct {
+	Place routing.Place
+	Err   error
+}
+
+func (e *ServerError) Error() string { return fmt.Sprintf("server %q: %v", Name(e.Place), e.Err) }
+func (e *ServerError) Unwrap() error { return e.Err }
 
 // Conn is a blocking connection that gives up on a silent server, however long
 // the whole exchange takes.

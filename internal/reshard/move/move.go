@@ -13,8 +13,7 @@ import (
 // A Path is the way that one key moves.
 type Path struct{ From, To routing.Place }
 
-// A Map says which keys move. It allocates nothing, and leaves out Redis keys
-// whose old owner is abandoned, since those have nothing to move.
+// A Map says which keys move. It allocates nothing.
 type Map interface {
 	// Path is for a key sent to the listener's pool home, of either table.
 	Path(home *routing.Pool, key []byte) (path Path, moves bool)
@@ -38,17 +37,19 @@ type Source interface {
 	// there throughout at least once, and no reserved one. visit may be slow, and
 	// may call the other methods.
 	Scan(ctx context.Context, visit func(keys [][]byte) error) error
-	// Move brings keys to their new owner without overwriting anything newer, and
-	// returns how many it brought. After an error the sweep tries them again.
-	Move(ctx context.Context, to routing.Place, keys [][]byte) (moved int, err error)
 	// Delete removes keys from this server.
 	Delete(ctx context.Context, keys [][]byte) error
 	Close()
 }
 
-// ErrKeyRefused marks a Move that failed for some keys only. Both servers
-// answered, so other keys are worth trying.
-var ErrKeyRefused = errors.New("a key was refused")
+// A Filler is the Source of a Mover that is no Follower. Its stage keeps the
+// copies up to date.
+type Filler interface {
+	Source
+	// Move brings keys to their new owner without overwriting anything newer, and
+	// returns how many it brought. After an error the sweep tries them again.
+	Move(ctx context.Context, to routing.Place, keys [][]byte) (moved int, err error)
+}
 
 // A Prober is a Mover that can tell beforehand whether keys can go a certain way.
 type Prober interface {
@@ -60,10 +61,8 @@ type Prober interface {
 // ErrImpossible marks a path that no retry will open.
 var ErrImpossible = errors.New("keys cannot move")
 
-// A Tidier is a Mover whose unfinished fills leave placeholders on new owners.
-// Its stage hides them in plan.PhasePurging, so that phase must not end until
-// Tidy, begun in it, has succeeded on every destination.
+// A Tidier is a Mover that keeps state of its own on new owners.
 type Tidier interface {
-	// Tidy removes the placeholders from a server, and may block.
+	// Tidy removes it from a server, and may block. No copy arrives there after it.
 	Tidy(ctx context.Context, place routing.Place) error
 }

@@ -209,7 +209,7 @@ func (r *Rig) Sweep() (moved int, err error) {
 	}
 	defer source.Close()
 	err = source.Scan(r.t.Context(), func(keys [][]byte) error {
-		n, err := source.Move(r.t.Context(), r.Path.To, keys)
+		n, err := source.(move.Filler).Move(r.t.Context(), r.Path.To, keys)
 		moved += n
 		return err
 	})
@@ -235,7 +235,7 @@ func (r *Rig) MoveOnCue(key string, cue func() bool) error {
 	go func() {
 		source, err := r.mover.Open(r.t.Context(), routing.Place{Pool: &table})
 		if err == nil {
-			_, err = source.Move(r.t.Context(), routing.Place{Pool: &table, Server: 1}, [][]byte{[]byte(key)})
+			_, err = source.(move.Filler).Move(r.t.Context(), routing.Place{Pool: &table, Server: 1}, [][]byte{[]byte(key)})
 			source.Close()
 		}
 		ended <- err

@@ -1,0 +1,137 @@
+package reshard
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
+)
+
+// roundPause is the rest between rounds once the copies have caught up.
+const roundPause = 25 * time.Millisecond
+
+var errDetached = errors.New("this proxy has lost contact with its fleet")
+
+// tell changes the sweep, and has the leader hear at once of what it waits for.
+func (w *sweeper) tell(change func(*Sweep)) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	before := w.sweep.Report()
+	change(w.sweep)
+	if now := w.sweep.Report(); now.Done != before.Done || now.Sealed != before.Sealed ||
+		!slices.Equal(now.Restless, before.Restless) || !slices.Equal(now.Revived, before.Revived) {
+		w.hurry()
+	}
+}
+
+// follow makes attempts at the Follow job until ctx ends or the job fails for good.
+func (w *sweeper) follow(ctx context.Context, job *Job) (refused bool) {
+	follower, work := w.agent.movers[job.Node.Protocol].(move.Follower), w.sweep.Work()
+	work.AtOnce, work.Batch = maxServersAtOnce, 2*w.batch
+	work.Pace = func(ctx context.Context, source *routing.Node, scanned, copied int) error {
+		w.count(source.Old, scanned, copied, 0)
+		return w.spend(ctx, scanned+copied*(scansPerMove-1))
+	}
+	work.Entitled = func() error {
+		if !w.attached() {
+			return errDetached
+		}
+		return ctx.Err() // in this order: a proxy is attached again only after it has seen the newest plan
+	}
+	for dead := false; !dead && !refused; pause(ctx) {
+		for ctx.Err() == nil && !w.attached() {
+			pause(ctx)
+		}
+		opened, err := w.attempt(ctx, follower, work)
+		if blamed, ok := errors.AsType[*move.ServerError](err); ok {
+			blamed.Err = w.secondOpinion(ctx, blamed.Place, blamed.Err)
+		}
+		if ctx.Err() != nil {
+			return false
+		}
+		w.tell(func(s *Sweep) {
+			// A proxy that has lost etcd may as well have lost the server.
+			if s.StartOver(); err != nil && w.attached() {
+				s.FinishAttempt(err, opened, time.Since(w.started))
+			}
+			dead, refused = job.done, s.report.Refusal != ""
+		})
+	}
+	return refused
+}
+
+// attempt returns no error only if the sweep has refused the edit.
+func (w *sweeper) attempt(ctx context.Context, follower move.Follower, work move.Work) (opened bool, err error) {
+	if err := pingAll(ctx, slices.Concat(work.Destinations, work.Sources)); err != nil {
+		return false, err
+	}
+	attempt := follower.Follow(work)
+	defer attempt.Close()
+	if err := attempt.Open(ctx); err != nil {
+		return false, err
+	}
+	if err := attempt.Fill(ctx); err != nil {
+		return true, err
+	}
+	for due, refused := false, false; !refused; {
+		held, seal, changed := w.agent.holding()
+		if ctx.Err() != nil {
+			return true, ctx.Err()
+		}
+		if w.tell(func(s *Sweep) { due = s.RoundIsDue(held, seal) }); !due {
+			await(ctx, changed, nil)
+			continue
+		}
+		began := time.Now()
+		round, err := attempt.CatchUp(ctx)
+		if err != nil {
+			return true, err
+		}
+		caughtUp := false
+		w.tell(func(s *Sweep) {
+			s.FinishRound(round, seal, time.Since(began))
+			caughtUp, refused = s.caughtUp, s.report.Refusal != ""
+		})
+		if caughtUp || len(round.Restless) > 0 {
+			await(ctx, changed, time.After(roundPause))
+		}
+	}
+	return true, nil
+}
+
+// sealEachHold is for a sweep that has no last copies to make.
+func (w *sweeper) sealEachHold(ctx context.Context) {
+	for ctx.Err() == nil {
+		_, seal, changed := w.agent.holding()
+		w.tell(func(s *Sweep) { s.Seal(seal) })
+		await(ctx, changed, nil)
+	}
+}
+
+func await(ctx context.Context, changed <-chan struct{}, due <-chan time.Time) {
+	select {
+	case <-ctx.Done():
+	case <-changed:
+	case <-due:
+	}
+}
+
+// pingAll blames the first in the list that fails, so that it stays the same one.
+func pingAll(ctx context.Context, servers []move.Server) error {
+	errs := make([]error, len(servers))
+	var pings sync.WaitGroup
+	for i, server := range servers {
+		pings.Go(func() {
+			if errs[i] = ping(ctx, server.Place); !errors.As(errs[i], new(*move.ServerError)) {
+				errs[i] = move.Blame(server.Place, errs[i])
+			}
+		})
+	}
+	pings.Wait()
+	return cmp.Or(errs...)
+}

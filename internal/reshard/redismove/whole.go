@@ -1,0 +1,197 @@
+package redismove
+
+import (
+	"context"
+	"math"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/gomodule/redigo/redis"
+)
+
+// A kind is a reply to TYPE.
+type kind string
+
+const (
+	kindNone      kind = "none"
+	kindString    kind = "string"
+	kindList      kind = "list"
+	kindSet       kind = "set"
+	kindSortedSet kind = "zset"
+	kindHash      kind = "hash"
+	kindStream    kind = "stream"
+)
+
+// firstExpiringHash is the lowest first byte of the dump of a hash whose fields
+// expire, in both Redis and Valkey.
+const firstExpiringHash = 22
+
+// An item is a key as it was a moment ago. If it has changed since, it is reported
+// and copied again, so nothing here needs to be read at one moment.
+type item struct {
+	key  []byte
+	kind kind
+	size int64
+}
+
+func (f *feed) describe(ctx context.Context, keys ...[]byte) ([]item, error) {
+	var questions []command
+	for _, key := range keys {
+		questions = append(questions, cmd("TYPE", key), cmd("MEMORY", "USAGE", key))
+	}
+	replies, err := f.ask(ctx, questions...)
+	if err != nil {
+		return nil, err
+	}
+	items := make([]item, len(keys))
+	for i, key := range keys {
+		name, _ := redis.String(replies[2*i], nil)
+		size, _ := redis.Int64(replies[2*i+1], nil)
+		items[i] = item{key, kind(name), size + keyOverhead}
+	}
+	return items, nil
+}
+
+// isLarge is false for a module's type, which has no pieces.
+func (a *attempt) isLarge(it item) bool {
+	return it.size > a.sizes.whole && (readers[it.kind] != nil || it.kind == kindStream)
+}
+
+// copyKeys makes the destinations equal to the source in some keys, and lists
+// those that are too large for that.
+func (a *attempt) copyKeys(ctx context.Context, f *feed, keys [][]byte) error {
+	for some := range slices.Chunk(keys, maxBatch) {
+		items, err := f.describe(ctx, some...)
+		if err != nil {
+			return err
+		}
+		var batch []item
+		var size int64
+		for _, it := range items {
+			if f.streams.remove(it.key); f.large.keys[string(it.key)] != nil {
+				f.soil(it.key)
+				continue
+			}
+			if a.isLarge(it) {
+				f.large.put(it.key, &largeKey{kind: it.kind, stale: true})
+				continue
+			}
+			if size += it.size; size > a.sizes.batch {
+				if err := a.copyWhole(ctx, f, batch); err != nil {
+					return err
+				}
+				batch, size = nil, it.size
+			}
+			batch = append(batch, it)
+		}
+		if err := a.copyWhole(ctx, f, batch); err != nil {
+			return err
+		}
+	}
+	return f.blame(f.checkLists())
+}
+
+func (a *attempt) copyWhole(ctx context.Context, f *feed, items []item) error {
+	var questions []command
+	for _, it := range items {
+		if it.kind == kindStream {
+			questions = append(questions, f.askExpiry(it.key), cmd("EVAL", dumpStreamScript, 1, it.key))
+		} else {
+			questions = append(questions, f.askExpiry(it.key), cmd("DUMP", it.key))
+		}
+	}
+	asked := time.Now()
+	replies, err := f.ask(ctx, questions...)
+	if err != nil {
+		return err
+	}
+	writes := map[*destination]*write{}
+	for i, it := range items {
+		to := f.leaves(it.key)
+		if writes[to] == nil {
+			writes[to] = &write{}
+		}
+		w, skew := writes[to], to.skewFrom(&f.process)
+		dump, _ := replies[2*i+1].([]byte)
+		if both, ok := replies[2*i+1].([]any); ok {
+			var fingerprint string
+			if _, err := redis.Scan(both, &fingerprint, &dump); err != nil {
+				return f.blame(err)
+			}
+			f.streams.put(it.key, fingerprint)
+		}
+		// RESTORE's own REPLACE would stall the server on a large key.
+		w.add(cmd("UNLINK", it.key))
+		switch expiry := f.expiry(replies[2*i], asked, skew); {
+		case len(dump) == 0:
+			continue
+		case skew != 0 && it.kind == kindHash && dump[0] >= firstExpiringHash: // a dump has those by the source's clock
+			if err := a.rebuildHash(ctx, f, it, w); err != nil {
+				return err
+			}
+			w.add(setExpiry(it.key, expiry))
+		default:
+			w.add(cmd("RESTORE", it.key, expiry, dump, "ABSTTL"))
+		}
+		w.size += max(it.size, int64(len(dump)))
+	}
+	for _, to := range a.destinations {
+		if w := writes[to]; w != nil {
+			if err := to.commit(ctx, *w); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func (a *attempt) rebuildHash(ctx context.Context, f *feed, it item, w *write) error {
+	for r := a.newReader(f, it, it.key); !r.ended; {
+		piece, err := r.next(ctx)
+		if changedUnderway(err) {
+			break
+		} else if err != nil {
+			return err
+		}
+		w.add(piece.commands...)
+	}
+	return nil
+}
+
+// tellsExpiryTimes is false before Redis 7, which only tells the time that is left.
+func (p *process) tellsExpiryTimes() bool { return !strings.HasPrefix(p.info["redis_version"], "6.") }
+
+func (f *feed) askExpiry(key []byte) command {
+	if f.tellsExpiryTimes() {
+		return cmd("PEXPIRETIME", key)
+	}
+	return cmd("PTTL", key)
+}
+
+// expiry turns the reply to askExpiry into the destination's time, or 0 for never.
+func (f *feed) expiry(reply any, asked time.Time, skew int64) int64 {
+	at, _ := redis.Int64(reply, nil)
+	switch {
+	case at == -1:
+		return 0
+	case at >= 0 && !f.tellsExpiryTimes():
+		skew += asked.Add(f.aheadLeast).UnixMilli()
+	}
+	return shift(at, skew, math.MaxInt64)
+}
+
+// shift gives a time in the past for a key that is gone.
+func shift(at, by, limit int64) int64 {
+	if at < 0 {
+		return 1
+	}
+	return max(min(at, limit-max(by, 0))+by, 1)
+}
+
+func setExpiry(key []byte, at int64) command {
+	if at == 0 {
+		return cmd("PERSIST", key)
+	}
+	return cmd("PEXPIREAT", key, at)
+}

@@ -1,0 +1,94 @@
+package simulation
+
+import (
+	"context"
+	"errors"
+	"slices"
+
+	"github.com/cacheproxy/cacheproxy/internal/plan"
+	moving "github.com/cacheproxy/cacheproxy/internal/reshard/move"
+	"github.com/cacheproxy/cacheproxy/internal/reshard/redismove"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
+)
+
+var errCutOff = errors.New("the sweep was stopped")
+
+// stepFollower takes a Redis sweep some round trips on.
+func (p *proxy) stepFollower() {
+	w, s := p.world, p.sweep
+	if s.errand == nil && len(s.dead) == 0 {
+		s.errand = w.startErrand(func(ctx context.Context) error { return p.attempt(ctx, s) })
+	}
+	for trips := 1 + w.random.IntN(12); trips > 0 && s.errand != nil; trips-- {
+		next := s.errand.next
+		passes := next.wire == nil || p.reaches(next.server)
+		if next.wire != nil {
+			w.logf("the sweep of %s sends %s %s (arrives: %v)", p.id, next.server.name, brief(next.wire), passes)
+		}
+		if w.advance(s.errand, passes); s.errand.next != nil {
+			continue
+		}
+		w.seen["copying started over"]++
+		w.logf("the sweep of %s starts over: %v", p.id, s.errand.err)
+		s.errand = nil
+		s.StartOver()
+		isSource := func(source moving.Server) bool {
+			return source.Node.Address == next.server.addr && !source.Node.Destination
+		}
+		if !passes && slices.ContainsFunc(s.Work().Sources, isSource) && w.oneIn(5) {
+			s.dead = []string{next.server.addr}
+			w.logf("the sweep of %s gives up on %s", p.id, next.server.name)
+		}
+	}
+	report := s.Report()
+	report.Dead = s.dead
+	w.store.member(p).Reshard = report
+}
+
+// attempt is the errand of a Follow job. The world stands still while it runs.
+func (p *proxy) attempt(ctx context.Context, s *sweep) error {
+	w, work := p.world, s.Work()
+	work.Sources, work.AtOnce, work.Batch = slices.Clone(work.Sources), 1, 100
+	for _, servers := range [][]moving.Server{work.Sources, work.Destinations} {
+		for i := range servers {
+			servers[i].Place = w.relayed(servers[i].Place)
+		}
+	}
+	work.Pace = func(_ context.Context, _ *routing.Node, _, copied int) error {
+		w.seen["swept key"] += copied
+		return nil
+	}
+	work.Entitled = func() error {
+		if !slices.Contains(w.proxies, p) || p.sweep != s {
+			return errCutOff
+		}
+		return nil
+	}
+	attempt := redismove.New().(moving.Follower).Follow(work)
+	defer attempt.Close()
+	if err := attempt.Open(ctx); err != nil {
+		return err
+	}
+	if err := attempt.Fill(ctx); err != nil {
+		return err
+	}
+	for w.yield() {
+		r := p.current().view.Plan.Reshard
+		if r == nil || !s.RoundIsDue(r.Phase == plan.PhaseHold, r.Seal) {
+			continue
+		}
+		round, err := attempt.CatchUp(ctx)
+		if err != nil {
+			return err
+		}
+		s.FinishRound(round, r.Seal, 0)
+	}
+	return errCutOff
+}
+
+// yield has an errand wait for its next turn, and reports false if it is cut off.
+func (c *cluster) yield() bool {
+	turn := &parcel{server: c.servers[0], passes: make(chan bool)}
+	c.parcels <- turn
+	return <-turn.passes
+}
