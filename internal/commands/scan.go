@@ -41,7 +41,8 @@ func (c *Client) listKeys(req *protocol.Request, start func(*listing, *protocol.
 	if why := c.obstacle(); why != "" {
 		return c.refusePoolCommand(req, protocol.ServerError, why)
 	}
-	return c.alone(func() { start(&listing{c, c.View(), c.Home(), c.distinctPlaces()}, req) })
+	kept := &protocol.Request{Command: req.Command, Args: cloneWords(req.Args), Wire: slices.Clone(req.Wire)}
+	return c.alone(func() { c.listAfterHold(kept, start, c.Env().Now()+c.Home().Timeout) })
 }
 
 // shown keeps those of a server's keys that the client could read there.
@@ -126,10 +127,18 @@ func (l *listing) match(req *protocol.Request) {
 func (l *listing) count(req *protocol.Request) {
 	l.ask(l.servers, req.Wire, func(sizes []stage.Result) {
 		var total int64
+		var mixed []int
 		var queries []query
 		var hidden []func(reply []byte) int64 // by query
 		for server, result := range sizes {
 			at, size := l.servers[server], numberOf(result.Reply)
+			if size > smallServer && l.holdsMovingCopies(at) {
+				if mixed = append(mixed, server); size > maxMixedServer {
+					l.fail("ERR keys are changing servers, and are too many to count one by one; try again after the reshard")
+					return
+				}
+				continue
+			}
 			total += size
 			if size > smallServer {
 				for _, wire := range l.countCopiesRequests(at) {
@@ -148,7 +157,7 @@ func (l *listing) count(req *protocol.Request) {
 			for i, result := range results {
 				total -= hidden[i](result.Reply)
 			}
-			l.succeed(redcon.AppendInt(nil, max(total, 0)))
+			(&tally{listing: l, req: req, total: max(total, 0), left: mixed}).readOn(0)
 		}))
 	})
 }

@@ -5,7 +5,6 @@ import (
 	"slices"
 
 	"github.com/cacheproxy/cacheproxy/internal/config"
-	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
@@ -86,10 +85,6 @@ func (c *Client) obstacle() string {
 	for _, reached := range c.Home().Reach() {
 		if reached.IsCluster() && reached.ShardDigest() == 0 {
 			return fmt.Sprintf("no seed of pool %q has told of its cluster yet", reached.Name)
-		}
-		// During a hold, other proxies may have begun to move keys.
-		if r := view.Plan.Reshard; r != nil && (r.Phase == plan.PhaseHold || r.Switched()) && view.Change.MovesIn(reached) {
-			return "keys are changing servers; try again after the reshard"
 		}
 		for _, outage := range view.Plan.OutagesByName() {
 			if outage.Pool == reached.Name {

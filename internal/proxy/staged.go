@@ -68,6 +68,13 @@ func (s *session) screen(req *protocol.Request) stage.Verdict {
 		w.claimed = append(w.claimed, verdict != stage.Pass)
 		strongest = max(strongest, verdict)
 	}
+	if len(req.Keys) == 0 && req.Command.Is(protocol.Script) {
+		for _, st := range s.home.stages {
+			if keeper, ok := st.(stage.Keeper); ok {
+				strongest = max(strongest, keeper.ScreenKeyless())
+			}
+		}
+	}
 	return strongest
 }
 

@@ -42,6 +42,9 @@ func (h *hold) Screen(access *stage.Access) stage.Verdict {
 	return stage.Pass
 }
 
+// ScreenKeyless implements stage.Keeper.
+func (*hold) ScreenKeyless() stage.Verdict { return stage.Hold }
+
 // freeze is a hold for the writes under some hash tags. It need not be complete,
 // since the sweep hears of a write that passes.
 type freeze struct {

@@ -59,6 +59,12 @@ type Lookout interface {
 	Reaches(script *protocol.Command, keys [][]byte) bool
 }
 
+// A Keeper is a Stage that has a verdict on scripts with no keys, about which
+// Screen is not asked.
+type Keeper interface {
+	ScreenKeyless() Verdict
+}
+
 // A Handler runs an op and calls done exactly once, perhaps before it returns.
 type Handler interface {
 	Handle(op *Op, done Done)
