@@ -23,6 +23,8 @@ type Status struct {
 	RoutingRevision int64  `json:"routing_revision"`
 	Settled         bool   `json:"settled"`
 	RoutingError    string `json:"routing_error"`
+	// RoutingWaits says why the stored document waits for the operator.
+	RoutingWaits string `json:"routing_waits,omitempty"`
 
 	ID       string          `json:"id"`
 	Ready    bool            `json:"ready"`
@@ -50,6 +52,15 @@ type Reshard struct {
 	Abandoned    []string     `json:"abandoned,omitempty"`
 	// Progress is that of the phase's sweep.
 	Progress plan.ReshardReport `json:"progress"`
+}
+
+// DescribeWait is empty unless an edit waits for an upgrade.
+func DescribeWait(survey fleet.Survey) string {
+	p, outdated := survey.Plan, plan.Outdated(survey.Members)
+	if p == nil || outdated == nil || p.Reshard != nil || p.Handled(survey.Document) {
+		return ""
+	}
+	return "no keys move while proxy " + outdated.ID + " runs an earlier release; upgrade it"
 }
 
 // DescribeReshard returns nil if no keys are moving.
@@ -116,6 +127,7 @@ func (o Options) status(survey fleet.Survey, err error) Status {
 		status.Members[i].Failover.Outages = nil
 	}
 	status.Outages, status.Reshard = describeOutages(state.Plan), DescribeReshard(state.Plan, survey.Members)
+	status.RoutingWaits = DescribeWait(survey)
 	status.Settled = survey.Settled() && survey.Plan.Generation == status.Plan
 	if err != nil {
 		status.FleetError = err.Error()

@@ -85,6 +85,9 @@ func StatusOf(ctx context.Context, survey fleet.Survey, window time.Duration) St
 		s.RoutingError = p.Rejection.Cause
 		s.problem("the stored document is rejected: %s", s.RoutingError)
 	}
+	if why := admin.DescribeWait(survey); why != "" {
+		s.problem("the stored document waits: %s", why)
+	}
 	if s.Reshard != nil && s.Reshard.Progress.Trouble != "" {
 		s.problem("the reshard is held up: %s", s.Reshard.Progress.Trouble)
 	}

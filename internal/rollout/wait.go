@@ -91,7 +91,7 @@ func progressOf(survey fleet.Survey) Progress {
 	case !p.Handled(survey.Document) && len(p.Outages) > 0:
 		return Progress{Step: "waiting for the leader", Detail: fmt.Sprintf("server %s is %s", p.Outages[0].Server, p.Outages[0].State)}
 	case !p.Handled(survey.Document):
-		return Progress{Step: "waiting for the leader"}
+		return Progress{Step: "waiting for the leader", Detail: admin.DescribeWait(survey)}
 	}
 	switched := 0
 	for _, member := range survey.Members {

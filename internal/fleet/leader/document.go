@@ -82,7 +82,7 @@ func changeTable(in *Input, next *plan.Plan) bool {
 		case err != nil:
 			reject(next, in.Newest.Document, err.Error())
 			return true
-		case awaitsReadmission(next.OutagesByName(), change), change.Moves() && plan.Outdated(in.Members) != nil:
+		case awaitsReadmission(next.OutagesByName(), change):
 			return false
 		case in.thrift >= noNewDocument:
 			reject(next, in.Newest.Document, "the plan has no room for it beside the hot keys and the servers that are out; "+
