@@ -1,7 +1,6 @@
 package commands
 
 import (
-	"slices"
 	"strconv"
 	"time"
 
@@ -21,19 +20,12 @@ const (
 	maxMixedServer = 250_000
 )
 
-// inHold reports whether other proxies may have switched to the next table.
-func (c *Client) inHold() bool {
-	view := c.View()
-	r := view.Plan.Reshard
-	return r != nil && r.Phase == plan.PhaseHold && slices.ContainsFunc(c.Home().Reach(), view.Change.MovesIn)
-}
-
 func (c *Client) listAfterHold(req *protocol.Request, start func(*listing, *protocol.Request), deadline time.Duration) {
 	l := &listing{c, c.View(), c.Home(), c.distinctPlaces()}
 	switch why := c.obstacle(); {
 	case why != "":
 		l.fail("ERR " + req.Command.Name + " is refused: " + why)
-	case !c.inHold():
+	case !c.inHold(l.view):
 		start(l, req)
 	case c.Env().Now() < deadline:
 		c.Later(heldListingRetry, func() { c.listAfterHold(req, start, deadline) })
@@ -65,7 +57,7 @@ func (t *tally) readOn(cursor uint64) {
 	case len(t.left) == 0:
 		t.succeed(redcon.AppendInt(nil, t.total))
 		return
-	case t.inHold() || t.View().Plan.Routing != t.view.Plan.Routing:
+	case t.inHold(t.View()) || t.View().Plan.Routing != t.view.Plan.Routing:
 		t.listAfterHold(t.req, (*listing).count, t.Env().Now()+t.Home().Timeout)
 		return
 	case cursor == 0:
