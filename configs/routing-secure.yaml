@@ -1,4 +1,5 @@
-# Backends with mutual TLS and a login. Each proxy reads these files on its own host.
+# Backends with mutual TLS and a login. Each proxy reads these files on its own host,
+# if its process file allows them.
 pools:
   main:
     protocol: redis

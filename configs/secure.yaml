@@ -1,9 +1,11 @@
 # TLS on every link, and users. Goes with routing-secure.yaml; see docs/security.md.
+admin_login: {username: ops, password_file: secrets/admin}
 etcd:
   endpoints: [127.0.0.1:2379]
   username: cacheproxy
   password_file: secrets/etcd
   tls: {ca_file: tls/ca.pem, cert_file: tls/proxy.pem, key_file: tls/proxy.key}
+  allow_files: [secrets/redis, tls] # all that the routing document may name
 listeners:
   - protocol: redis
     address: 127.0.0.1:6380

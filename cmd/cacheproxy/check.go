@@ -61,6 +61,11 @@ func check(cmd *cobra.Command, configPath, routingPath string) (report string, e
 		if err := cfg.CheckPools(table); err != nil {
 			return "", fmt.Errorf("%s: %w", configPath, err)
 		}
+		if allowance := cfg.Allowance(); allowance != nil {
+			if err := table.CheckSecrets(allowance.Vet); err != nil {
+				return "", fmt.Errorf("%s: %w", draft.Name, err)
+			}
+		}
 	}
 	report += draft.Name + ": ok\n"
 	for _, pool := range table.Pools {

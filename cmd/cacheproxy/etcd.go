@@ -9,6 +9,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/cacheproxy/cacheproxy/internal/config"
+	"github.com/cacheproxy/cacheproxy/internal/credentials"
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
 )
 
@@ -36,6 +37,7 @@ func (f *fleetFlags) connect(ctx context.Context) (*fleet.Operator, error) {
 		if err := f.check(); err != nil {
 			return nil, fmt.Errorf("%w: %w", errUsage, err)
 		}
+		credentials.Confine(&credentials.Allowance{}) // no process file allows anything
 		return fleet.NewOperator(ctx, config.Etcd{Endpoints: f.endpoints, Prefix: f.prefix})
 	}
 	cfg, err := config.Load(f.configPath)
@@ -45,6 +47,7 @@ func (f *fleetFlags) connect(ctx context.Context) (*fleet.Operator, error) {
 	if cfg.Etcd == nil {
 		return nil, fmt.Errorf("%s has a routing_file, and this command needs etcd", f.configPath)
 	}
+	cfg.ConfineRouting()
 	return fleet.NewOperator(ctx, *cfg.Etcd)
 }
 

@@ -1,4 +1,5 @@
 admin: 0.0.0.0:9150
+hide_keys: false # compose.yaml publishes the admin port on loopback only
 threads: 2
 etcd:
   endpoints: [etcd:2379]

@@ -6,7 +6,8 @@ metadata:
   name: cacheproxy
 data:
   cacheproxy.yaml: |
-    admin: 0.0.0.0:9150
+    admin: 0.0.0.0:9150 # shows key names only to an admin_login, such as:
+    # admin_login: {password_file: secrets/admin}
     threads: 2 # with no CPU limit, the default is every CPU of the node
     etcd:
       endpoints: [etcd:2379]
@@ -82,7 +83,13 @@ spec:
             - {name: tmp, mountPath: /tmp} # a memcached reshard lists keys there
       volumes:
         - name: config
-          configMap: {name: cacheproxy}
+          projected: # beside the process file, where the routing document may name them
+            sources:
+              - configMap: {name: cacheproxy}
+              - secret:
+                  name: cacheproxy
+                  optional: true
+                  items: [{key: admin, path: secrets/admin}, {key: redis, path: secrets/redis}]
         - name: tmp
           emptyDir: {}
 ---

@@ -14,6 +14,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"go.uber.org/zap"
 
+	"github.com/cacheproxy/cacheproxy/internal/config"
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 )
@@ -38,6 +39,10 @@ type Options struct {
 	// HideKeys keeps the names of keys out of every answer.
 	HideKeys bool
 	Pprof    bool
+	// Trusting shows key names and profiles to every reader. Otherwise they are for
+	// Login, which may be nil.
+	Trusting bool
+	Login    *config.AdminLogin
 }
 
 // NewServer returns a server for the caller to run on a listener.
@@ -49,10 +54,12 @@ func NewServer(o Options) *http.Server {
 		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 
 	mux := http.NewServeMux()
-	addPage(mux, o, layouts)
+	door := newDoor(o)
+	addPage(mux, door, layouts)
+	mux.HandleFunc("GET /login", door.serveLogin)
 	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{ErrorLog: errorLog, MaxRequestsInFlight: 16}))
-	mux.HandleFunc("GET /v1/status", o.serveStatus)
-	mux.HandleFunc("GET /v1/hotkeys", o.serveHotKeys)
+	mux.HandleFunc("GET /v1/status", door.handler(Options.serveStatus))
+	mux.HandleFunc("GET /v1/hotkeys", door.handler(Options.serveHotKeys))
 	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "ok") })
 	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, _ *http.Request) {
 		if err := o.Ready(); err != nil {
@@ -62,9 +69,9 @@ func NewServer(o Options) *http.Server {
 		fmt.Fprintln(w, "ok")
 	})
 	if o.Pprof {
-		mux.HandleFunc("GET /debug/pprof/", pprof.Index)
-		mux.HandleFunc("GET /debug/pprof/profile", pprof.Profile)
-		mux.HandleFunc("GET /debug/pprof/trace", pprof.Trace)
+		mux.HandleFunc("GET /debug/pprof/", door.private(pprof.Index))
+		mux.HandleFunc("GET /debug/pprof/profile", door.private(pprof.Profile))
+		mux.HandleFunc("GET /debug/pprof/trace", door.private(pprof.Trace))
 	} else {
 		mux.HandleFunc("GET /debug/pprof/", func(w http.ResponseWriter, _ *http.Request) {
 			http.Error(w, "profiling is off; set pprof: true in the process file", http.StatusNotFound)

@@ -7,7 +7,7 @@ import (
 	"encoding/hex"
 )
 
-const hiddenCause = "hidden by hide_keys, since it may quote a key; see the log, or run cacheproxy status"
+const hiddenCause = "hidden, since it may quote a key (see hide_keys and admin_login); see the log, or run cacheproxy status"
 
 // aliasSecret keeps a reader from testing guesses against an alias.
 var aliasSecret = []byte(rand.Text())

@@ -34,6 +34,8 @@ type snapshot struct {
 	Loads   map[string]*PoolLoad      `json:"loads"`
 	Layouts map[string]routing.Layout `json:"layouts"`
 	HotKeys []ownedKey                `json:"hot_keys"`
+	// OfferLogin is set if logging in would show key names.
+	OfferLogin bool `json:"offer_login"`
 }
 
 type ownedKey struct {
@@ -43,22 +45,26 @@ type ownedKey struct {
 
 // page serves the status page.
 type page struct {
-	Options
+	door     *door
 	layouts  *layouts
 	dataPath *prometheus.Registry
 	started  time.Time
 
-	mu      sync.Mutex
-	latest  []byte
+	mu            sync.Mutex
+	shown, hidden encodedSnapshot // with key names, and without
+}
+
+type encodedSnapshot struct {
+	body    []byte
 	takenAt time.Time
 }
 
-func addPage(mux *http.ServeMux, o Options, layouts *layouts) {
-	p := &page{Options: o, layouts: layouts, dataPath: prometheus.NewRegistry(), started: time.Now()}
-	p.dataPath.MustRegister(o.DataPath)
+func addPage(mux *http.ServeMux, door *door, layouts *layouts) {
+	p := &page{door: door, layouts: layouts, dataPath: prometheus.NewRegistry(), started: time.Now()}
+	p.dataPath.MustRegister(door.DataPath)
 	mux.HandleFunc("GET /{$}", func(w http.ResponseWriter, r *http.Request) { serveAsset(w, r, "index.html") })
 	mux.HandleFunc("GET /assets/{name}", func(w http.ResponseWriter, r *http.Request) { serveAsset(w, r, r.PathValue("name")) })
-	mux.HandleFunc("GET /snapshot", p.serveSnapshot)
+	mux.HandleFunc("GET /snapshot", door.handler(p.serveSnapshot))
 }
 
 func serveAsset(w http.ResponseWriter, r *http.Request, name string) {
@@ -67,51 +73,55 @@ func serveAsset(w http.ResponseWriter, r *http.Request, name string) {
 	http.ServeFileFS(w, r, assets, "assets/"+name)
 }
 
-func (p *page) serveSnapshot(w http.ResponseWriter, r *http.Request) {
-	body, err := p.recent(context.WithoutCancel(r.Context())) // other readers share it
+func (p *page) serveSnapshot(o Options, w http.ResponseWriter, r *http.Request) {
+	body, err := p.recent(context.WithoutCancel(r.Context()), o) // other readers share it
 	if err != nil {
 		http.Error(w, err.Error(), http.StatusInternalServerError)
 		return
 	}
 	w.Header().Set("Content-Type", "application/json")
-	w.Header().Set("Cache-Control", "no-store")
 	_, _ = w.Write(body) // fails only if the reader has gone
 }
 
-func (p *page) recent(ctx context.Context) ([]byte, error) {
+func (p *page) recent(ctx context.Context, o Options) ([]byte, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if time.Since(p.takenAt) < snapshotLife {
-		return p.latest, nil
+	latest := &p.shown
+	if o.HideKeys {
+		latest = &p.hidden
 	}
-	s, err := p.take(ctx)
+	if time.Since(latest.takenAt) < snapshotLife {
+		return latest.body, nil
+	}
+	s, err := p.take(ctx, o)
 	if err != nil {
 		return nil, err
 	}
 	body, err := json.Marshal(s)
 	if err == nil {
-		p.latest, p.takenAt = body, time.Now()
+		*latest = encodedSnapshot{body, time.Now()}
 	}
 	return body, err
 }
 
-func (p *page) take(ctx context.Context) (snapshot, error) {
-	survey, surveyErr := p.survey(ctx)
-	s := snapshot{Status: p.status(survey, surveyErr), HotKeys: []ownedKey{}, Clock: time.Since(p.started).Seconds()}
+func (p *page) take(ctx context.Context, o Options) (snapshot, error) {
+	survey, surveyErr := o.survey(ctx)
+	s := snapshot{Status: o.status(survey, surveyErr), HotKeys: []ownedKey{}, Clock: time.Since(p.started).Seconds()}
+	s.OfferLogin = o.HideKeys && o.Login != nil && !p.door.HideKeys
 	families, err := p.dataPath.Gather()
 	if err != nil {
 		return s, err
 	}
 	s.Loads = LoadsOf(families)
 
-	view := p.View()
+	view := o.View()
 	if view == nil {
 		return s, nil
 	}
 	s.Pools, s.Layouts = pools(view), p.layouts.of(view.Table) // of one table, so that their indexes agree
-	for _, key := range p.hotKeys(survey, surveyErr) {
+	for _, key := range o.hotKeys(survey, surveyErr) {
 		if pool := view.Table.Pool(key.Pool); pool != nil {
-			s.HotKeys = append(s.HotKeys, ownedKey{p.showHotKey(key), pool.Servers[pool.Place(key.Key)].Name})
+			s.HotKeys = append(s.HotKeys, ownedKey{o.showHotKey(key), pool.Servers[pool.Place(key.Key)].Name})
 		}
 	}
 	return s, nil

@@ -124,7 +124,7 @@ func (o Options) status(survey fleet.Survey, err error) Status {
 	status.Leader, status.Members = survey.Leader, append([]plan.Member{}, survey.Members...)
 	for i := range status.Members {
 		status.Members[i].Reports = nil // /v1/hotkeys has their sum
-		status.Members[i].Failover.Outages = nil
+		status.Members[i].Failover.Outages, status.Members[i].Secrets = nil, nil
 	}
 	status.Outages, status.Reshard = describeOutages(state.Plan), DescribeReshard(state.Plan, survey.Members)
 	status.RoutingWaits = DescribeWait(survey)

@@ -1,9 +1,13 @@
 package commands
 
 import (
+	"fmt"
+	"time"
+
 	"github.com/cacheproxy/cacheproxy/internal/config"
 	"github.com/cacheproxy/cacheproxy/internal/credentials"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
 const defaultUser = "default"
@@ -22,6 +26,8 @@ type access struct {
 	stateless
 	stranger bool         // must log in first
 	account  *config.User // nil for a stranger, and on a listener with no users
+
+	cancelAnswer func() // set while the answer to a login is kept back
 }
 
 // intercepts is false for a user with no restrictions, who so costs nothing.
@@ -30,6 +36,10 @@ func (a *access) intercepts() bool { return a.stranger || a.restricted() }
 func (a *access) restricted() bool { return a.confined() || a.account != nil && a.account.ReadOnly }
 
 func (a *access) reset(c *Client) {
+	if a.cancelAnswer != nil {
+		a.cancelAnswer()
+		a.cancelAnswer = nil
+	}
 	if len(c.Listener().Users) > 0 {
 		a.stranger, a.account = true, nil
 		c.SetStranger(true)
@@ -43,9 +53,7 @@ func (a *access) handle(c *Client, req *protocol.Request) Outcome {
 	var refusal string
 	switch name := req.Command.Name; {
 	case name == "auth" && !req.Rejected && !c.onlyListens():
-		if refusal = a.auth(c, req.Args[1:]); refusal == "" {
-			return c.ok()
-		}
+		return a.auth(c, req.Args[1:])
 	case name == "auth", name == "reset", name == "hello" && a.stranger:
 	case a.stranger:
 		refusal = notLoggedIn
@@ -59,26 +67,37 @@ func (a *access) handle(c *Client, req *protocol.Request) Outcome {
 	return c.refuse(refusal)
 }
 
-func (a *access) auth(c *Client, args [][]byte) (refusal string) {
+func (a *access) auth(c *Client, args [][]byte) Outcome {
+	name := []byte(defaultUser)
 	switch {
 	case c.transaction.open():
-		return "ERR Command not allowed inside a transaction"
+		c.transaction.spoil()
+		return c.refuse("ERR Command not allowed inside a transaction")
 	case len(args) > 2:
-		return "ERR syntax error"
+		return c.refuse("ERR syntax error")
 	case len(args) == 2:
-		return a.login(c, args[0], args[1])
+		name = args[0]
 	case len(c.Listener().Users) == 0:
-		return noPasswordSet
+		return c.refuse(noPasswordSet)
 	}
-	return a.login(c, []byte(defaultUser), args[0])
+	if !c.Idle() {
+		return Wait
+	}
+	switch right, delay := a.login(c, name, args[len(args)-1]); {
+	case !right:
+		return a.turnDown(c, delay)
+	case delay > 0:
+		return a.holdBack(c, delay, func() { c.finish(stage.Result{Reply: replyOK}) })
+	}
+	return c.ok()
 }
 
-// login serves AUTH and HELLO's AUTH option. It returns a RESP error, or "". As
-// in Redis, a failure leaves an earlier login in force.
-func (a *access) login(c *Client, name, attempt []byte) (refusal string) {
+// login serves AUTH and HELLO's AUTH option, and says how long the answer must
+// wait. As in Redis, a failure leaves an earlier login in force.
+func (a *access) login(c *Client, name, attempt []byte) (right bool, delay time.Duration) {
 	users := c.Listener().Users
-	if len(users) == 0 && string(name) == defaultUser {
-		return ""
+	if len(users) == 0 {
+		return string(name) == defaultUser, 0
 	}
 	// An unknown name takes as long as a wrong password.
 	var account *config.User
@@ -88,12 +107,32 @@ func (a *access) login(c *Client, name, attempt []byte) (refusal string) {
 			account, password = &users[i], users[i].Password.Current()
 		}
 	}
-	if !password.Matches(attempt) {
-		return wrongPassword
+	if right = password.Matches(attempt); right {
+		a.stranger, a.account = false, account
+		c.SetStranger(false)
 	}
-	a.stranger, a.account = false, account
-	c.SetStranger(false)
-	return ""
+	return right, c.shared.logins.Delay(fmt.Sprint(c.Peer()), right, c.Env().Now())
+}
+
+func (a *access) turnDown(c *Client, delay time.Duration) Outcome {
+	if delay == 0 {
+		return c.refuse(wrongPassword)
+	}
+	return a.holdBack(c, delay, func() {
+		c.refuse(wrongPassword)
+		c.Resume()
+	})
+}
+
+// holdBack stops an idle session, guesses in its pipeline included, until answer
+// resumes it. Nothing hurries that, or a half-close would.
+func (a *access) holdBack(c *Client, delay time.Duration, answer func()) Outcome {
+	c.Suspend()
+	a.cancelAnswer = c.Later(delay, func() {
+		a.cancelAnswer = nil
+		answer()
+	})
+	return Done
 }
 
 // user names the connection's user.

@@ -5,6 +5,7 @@
 package commands
 
 import (
+	"github.com/cacheproxy/cacheproxy/internal/credentials"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 )
 
@@ -48,6 +49,7 @@ type Shared struct {
 	server  serverInfo
 	scripts scriptCache
 	line    line
+	logins  credentials.Throttle
 }
 
 // Client is one connection's state.

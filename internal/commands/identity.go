@@ -110,9 +110,11 @@ func (i *identity) hello(c *Client, args [][]byte) Outcome {
 			return c.refuse(fmt.Sprintf("ERR Syntax error in HELLO option '%.128s'", args[0]))
 		}
 	}
+	var delay time.Duration
 	if credentials != nil {
-		if refusal := c.access.login(c, credentials[0], credentials[1]); refusal != "" {
-			return c.refuse(refusal)
+		var right bool
+		if right, delay = c.access.login(c, credentials[0], credentials[1]); !right {
+			return c.access.turnDown(c, delay)
 		}
 	}
 	if c.access.stranger {
@@ -120,7 +122,11 @@ func (i *identity) hello(c *Client, args [][]byte) Outcome {
 	}
 	i.name = name
 	c.SetRESP3(resp3)
-	return c.answerFromSurvey(false, func(servers serverFacts) []byte { return i.greeting(c, servers.version) })
+	greet := func(servers serverFacts) []byte { return i.greeting(c, servers.version) }
+	if delay > 0 {
+		return c.access.holdBack(c, delay, func() { c.pollSurvey(c.surveyAnswer(false, greet)) })
+	}
+	return c.answerFromSurvey(false, greet)
 }
 
 func (i *identity) greeting(c *Client, version string) []byte {

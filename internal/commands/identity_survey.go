@@ -59,8 +59,17 @@ type serverFacts struct {
 // answerFromSurvey answers an idle session from what its servers say. Unless it
 // must be fresh, what they said earlier will do.
 func (c *Client) answerFromSurvey(fresh bool, reply func(serverFacts) []byte) Outcome {
+	answered := c.surveyAnswer(fresh, reply)
+	if answered() {
+		return Done
+	}
+	return c.alone(func() { c.Env().After(0, func() { c.pollSurvey(answered) }) })
+}
+
+// surveyAnswer returns a function that answers if it can, and reports whether it did.
+func (c *Client) surveyAnswer(fresh bool, reply func(serverFacts) []byte) func() bool {
 	latest := c.survey(fresh)
-	answered := func() bool {
+	return func() bool {
 		facts, known, complete := latest.result()
 		if !complete && (fresh || !known) && c.Env().Now() < latest.began+surveyPatience {
 			return false
@@ -68,19 +77,16 @@ func (c *Client) answerFromSurvey(fresh bool, reply func(serverFacts) []byte) Ou
 		c.Answer(reply(facts))
 		return true
 	}
+}
+
+// pollSurvey resumes the session once it is answered. The survey may be another
+// loop's, which cannot wake this one.
+func (c *Client) pollSurvey(answered func() bool) {
 	if answered() {
-		return Done
+		c.Resume()
+	} else {
+		c.Env().After(surveyPoll, func() { c.pollSurvey(answered) })
 	}
-	// The survey may be another loop's, which cannot wake this one.
-	var poll func()
-	poll = func() {
-		if answered() {
-			c.Resume()
-		} else {
-			c.Env().After(surveyPoll, poll)
-		}
-	}
-	return c.alone(func() { c.Env().After(0, poll) })
 }
 
 // survey returns the listener's latest survey, having begun one if it is time.

@@ -23,6 +23,36 @@ type User struct {
 	Password *credentials.Source[credentials.Password]
 }
 
+// AdminLogin is who may see key names and profiles on the admin port.
+type AdminLogin struct {
+	Username string `yaml:"username" default:"admin"`
+	credentials.Secret
+
+	// Password is set by OpenCredentials.
+	Password *credentials.Source[credentials.Password]
+}
+
+// HidesKeys reports whether key names are kept from everyone.
+func (c *Config) HidesKeys() bool { return c.HideKeys != nil && *c.HideKeys }
+
+// TrustsAdminReaders reports whether the admin port needs no login, given whether
+// it is bound to loopback.
+func (c *Config) TrustsAdminReaders(loopback bool) bool {
+	return c.AdminLogin == nil && (loopback || c.HideKeys != nil && !*c.HideKeys)
+}
+
+func (c *Config) resolveAdminLogin(root yamlfile.Position, dir string) error {
+	login, at := c.AdminLogin, root.Key("admin_login")
+	if login == nil {
+		return nil
+	}
+	if login.Username == "" || strings.Contains(login.Username, ":") {
+		return at.Key("username").Errorf("must not be empty, and HTTP allows no colon in it")
+	}
+	anchor(dir, &login.PasswordFile)
+	return login.Check(at)
+}
+
 func (l *Listener) resolveAccess(at yamlfile.Position, dir string) error {
 	if l.TLS != nil {
 		if l.TLS.CertFile == "" || l.TLS.KeyFile == "" {
@@ -81,10 +111,16 @@ func (e *Etcd) resolveTLS(at yamlfile.Position, dir string) error {
 	return e.TLS.Check(at.Key("tls"))
 }
 
-// OpenCredentials reads the listeners' certificates and passwords, and says
-// where those of the routing document are to be found. Only a daemon needs them.
+// OpenCredentials reads the process's own certificates and passwords, and confines
+// those of the routing document. Only a daemon needs them.
 func (c *Config) OpenCredentials() error {
-	credentials.SetDirectory(c.routingDir)
+	c.ConfineRouting()
+	if login := c.AdminLogin; login != nil {
+		var err error
+		if login.Password, err = login.Open(); err != nil {
+			return fmt.Errorf("admin_login: %w", err)
+		}
+	}
 	for _, listener := range c.Listeners {
 		if listener.TLS != nil {
 			if _, err := listener.TLS.Open(); err != nil {

@@ -21,6 +21,7 @@ import (
 // Exactly one of Etcd and RoutingFile is set.
 type Config struct {
 	Admin        string        `yaml:"admin" default:"127.0.0.1:9150"`
+	AdminLogin   *AdminLogin   `yaml:"admin_login" notnull:"true"`
 	Threads      int           `yaml:"threads" min:"1" max:"1024"` // event loops
 	IOURing      bool          `yaml:"io_uring" default:"true"`
 	Etcd         *Etcd         `yaml:"etcd"`
@@ -31,11 +32,12 @@ type Config struct {
 	LogLevel     string        `yaml:"log_level" default:"info" oneof:"debug info warn error"`
 	DrainTimeout time.Duration `yaml:"drain_timeout" default:"10s" min:"0s"`
 	SlowLog      time.Duration `yaml:"slow_log" min:"0s"` // zero is off
-	HideKeys     bool          `yaml:"hide_keys"`
+	HideKeys     *bool         `yaml:"hide_keys"`         // if nil, the admin address and login decide
 	Pprof        bool          `yaml:"pprof"`
 	RestartGrace time.Duration `yaml:"restart_grace" default:"5s" min:"0s"`
 	PIDFile      string        `yaml:"pid_file"`
 
+	path        string // empty unless loaded from a file
 	routingDir  string // where the routing document's relative paths start
 	listenersAt yamlfile.Position
 }
@@ -49,6 +51,10 @@ type Etcd struct {
 	TLS          *credentials.ClientTLS `yaml:"tls" notnull:"true"`
 	OnDetach     OnDetach               `yaml:"on_detach" default:"serve" oneof:"serve refuse"`
 	LeaseTTL     time.Duration          `yaml:"lease_ttl" default:"5s" min:"2s" max:"1h"`
+
+	// What the routing document may name.
+	AllowFiles []string `yaml:"allow_files" notnull:"true"`
+	AllowEnv   []string `yaml:"allow_env"`
 }
 
 // OnDetach is what a proxy does with requests while it is cut off from etcd.
@@ -120,6 +126,7 @@ func Load(path string) (*Config, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", path, err)
 	}
+	config.path = filepath.Join(dir, filepath.Base(path))
 	return config, nil
 }
 

@@ -15,6 +15,9 @@ func (c *Config) resolve(root yamlfile.Position, dir string) error {
 	if err := c.resolveSockets(root, dir); err != nil {
 		return err
 	}
+	if err := c.resolveAdminLogin(root, dir); err != nil {
+		return err
+	}
 	c.listenersAt = root.Key("listeners")
 	anchor(dir, &c.RoutingFile, &c.PIDFile)
 	if c.routingDir = dir; c.RoutingFile != "" {
@@ -102,6 +105,9 @@ func (e *Etcd) resolve(at yamlfile.Position, dir string) error {
 		return at.Errorf("set both username and password_file, or neither")
 	}
 	anchor(dir, &e.PasswordFile)
+	if err := e.resolveAllowance(at, dir); err != nil {
+		return err
+	}
 	return e.resolveTLS(at, dir)
 }
 

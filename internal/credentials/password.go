@@ -27,15 +27,31 @@ func (s Secret) Check(at yamlfile.Position) error {
 	switch {
 	case (s.PasswordFile == "") == (s.PasswordEnv == ""):
 		return at.Errorf("set either password_file or password_env")
-	case s.PasswordEnv != "" && !variableName.MatchString(s.PasswordEnv):
-		return at.Key("password_env").Errorf("must be the name of an environment variable, with no $")
+	case s.PasswordEnv != "":
+		return CheckVariable(s.PasswordEnv, at.Key("password_env"))
 	}
 	return nil
 }
 
-// Open reads the password. A file may end in a line break.
-func (s Secret) Open() (*Source[Password], error) {
-	return open("password "+s.PasswordEnv, func(files [][]byte) (Password, error) {
+// CheckVariable wants the name of an environment variable.
+func CheckVariable(name string, at yamlfile.Position) error {
+	if !variableName.MatchString(name) {
+		return at.Errorf("must be the name of an environment variable, with no $")
+	}
+	return nil
+}
+
+// Open reads a password that the process file names. A file may end in a line break.
+func (s Secret) Open() (*Source[Password], error) { return s.open(nil) }
+
+// A PoolSecret is a Secret that a routing document names.
+type PoolSecret struct{ Secret }
+
+// Open reads the password, if Vet has no objection.
+func (s PoolSecret) Open() (*Source[Password], error) { return s.open(vetting(s.References())) }
+
+func (s Secret) open(guard func() error) (*Source[Password], error) {
+	return open("password "+s.PasswordEnv, guard, func(files [][]byte) (Password, error) {
 		text, origin := files[0], "password_file "+s.PasswordFile
 		if s.PasswordEnv != "" {
 			text, origin = []byte(os.Getenv(s.PasswordEnv)), "environment variable "+s.PasswordEnv

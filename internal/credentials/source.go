@@ -30,6 +30,7 @@ const (
 type Source[T any] struct {
 	paths []string // an empty one stands for a file that is not set
 	parse func(files [][]byte) (T, error)
+	guard func() error // if set, must pass before each reading
 	value atomic.Pointer[T]
 
 	refreshing       sync.Mutex // guards the rest
@@ -51,6 +52,9 @@ func (r reading) equal(other reading) bool {
 
 func (s *Source[T]) read() (r reading) {
 	r.files = make([][]byte, len(s.paths))
+	if s.guard != nil {
+		r.err = s.guard()
+	}
 	for i, path := range s.paths {
 		if path != "" && r.err == nil {
 			r.files[i], r.err = readFile(path)
@@ -136,20 +140,24 @@ func SetDirectory(directory string) {
 }
 
 // open returns the one source of a kind for some files, reading them the first time.
-func open[T any](kind string, parse func([][]byte) (T, error), paths ...string) (*Source[T], error) {
+func open[T any](kind string, guard func() error, parse func([][]byte) (T, error), paths ...string) (*Source[T], error) {
 	registry.Lock()
 	defer registry.Unlock()
 	for i, path := range paths {
-		paths[i] = Anchor(registry.directory, path)
+		// Read as the guard judges it: behind a link, the kernel takes .. elsewhere.
+		if paths[i] = Anchor(registry.directory, path); guard != nil && path != "" && confinement.Load() != nil {
+			paths[i] = filepath.Clean(paths[i])
+		}
 	}
-	key := fmt.Sprintf("%q", append([]string{kind}, paths...))
+	// A guarded source must not be found among the process's own.
+	key := fmt.Sprintf("%q %v", append([]string{kind}, paths...), guard != nil)
 	if source, found := registry.sources[key].(*Source[T]); found {
 		return source, nil
 	}
 	if len(registry.sources) >= maxSources {
 		return nil, fmt.Errorf("more than %d sets of credentials are in use", maxSources)
 	}
-	source := &Source[T]{paths: paths, parse: parse}
+	source := &Source[T]{paths: paths, parse: parse, guard: guard}
 	if err := source.adopt(source.read()); err != nil {
 		return nil, err
 	}

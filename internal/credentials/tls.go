@@ -25,8 +25,18 @@ func (t ClientTLS) Check(at yamlfile.Position) error {
 }
 
 // Config returns the settings for one new connection to host.
-func (t ClientTLS) Config(host string) (*tls.Config, error) {
-	source, err := open("client", func(files [][]byte) (config *tls.Config, err error) {
+func (t ClientTLS) Config(host string) (*tls.Config, error) { return t.config(host, nil) }
+
+// PoolTLS is ClientTLS as a routing document names it.
+type PoolTLS struct{ ClientTLS }
+
+// Config returns the settings for one new connection, if Vet has no objection.
+func (t PoolTLS) Config(host string) (*tls.Config, error) {
+	return t.config(host, vetting(t.References()))
+}
+
+func (t ClientTLS) config(host string, guard func() error) (*tls.Config, error) {
+	source, err := open("client", guard, func(files [][]byte) (config *tls.Config, err error) {
 		config = &tls.Config{MinVersion: tls.VersionTLS12}
 		if config.RootCAs, err = authorities(t.CAFile, files[0]); err == nil && t.CertFile != "" {
 			config.Certificates, err = identity(t.CertFile, files[1], files[2])
@@ -52,7 +62,7 @@ type ServerTLS struct {
 
 // Open reads the files.
 func (t ServerTLS) Open() (*Source[*tls.Config], error) {
-	return open("server", func(files [][]byte) (config *tls.Config, err error) {
+	return open("server", nil, func(files [][]byte) (config *tls.Config, err error) {
 		config = &tls.Config{MinVersion: tls.VersionTLS12}
 		if t.ClientCAFile != "" {
 			config.ClientAuth = tls.RequireAndVerifyClientCert

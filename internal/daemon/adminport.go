@@ -37,6 +37,8 @@ func openAdminPort(process *handover.Process, address string) (*adminPort, error
 	return &adminPort{socket: socket, hold: hold}, nil
 }
 
+func (a *adminPort) onLoopback() bool { return a.socket.Addr().(*net.TCPAddr).IP.IsLoopback() }
+
 func (a *adminPort) serve(server *http.Server, failed chan<- error) {
 	a.server = server
 	server.ConnState = func(_ net.Conn, state http.ConnState) {

@@ -64,7 +64,7 @@ func Run(ctx context.Context, cfg *config.Config, restart <-chan os.Signal, log 
 	defer watcher.Close()
 	dataPath, err = proxy.New(proxy.Options{
 		Threads: cfg.Threads, IOURing: cfg.IOURing, Limits: cfg.Limits, Log: log,
-		SlowLog:  proxy.SlowLog{Threshold: cfg.SlowLog, HideKeys: cfg.HideKeys},
+		SlowLog:  proxy.SlowLog{Threshold: cfg.SlowLog, HideKeys: cfg.HidesKeys()},
 		Sampling: detector.Sampling, Features: features(agents), Breakers: breakers,
 		Suspect: watcher.Suspect, Zone: cfg.Zone,
 	})
@@ -83,6 +83,7 @@ func Run(ctx context.Context, cfg *config.Config, restart <-chan os.Signal, log 
 
 	var node fleet.Node
 	self := fleet.NewMember(adminPort.socket.Addr().String(), gate.needs)
+	self.Secrets = cfg.Allowance()
 	if cfg.Etcd != nil {
 		var member *fleet.Etcd
 		if member, err = fleet.NewEtcd(*cfg.Etcd, self, gate, log); err == nil && process.IsSuccessor() {
@@ -110,7 +111,8 @@ func Run(ctx context.Context, cfg *config.Config, restart <-chan os.Signal, log 
 	}
 	server := admin.NewServer(admin.Options{
 		Fleet: node, View: gate.View, Ready: ready, DataPath: dataPath.Collector(), Log: log,
-		DroppedLogLines: droppedLogLines.Load, HideKeys: cfg.HideKeys, Pprof: cfg.Pprof,
+		DroppedLogLines: droppedLogLines.Load, HideKeys: cfg.HidesKeys(), Pprof: cfg.Pprof,
+		Trusting: cfg.TrustsAdminReaders(adminPort.onLoopback()), Login: cfg.AdminLogin,
 	})
 	log.Info("started", zap.Int("pid", os.Getpid()), zap.Stringer("admin", adminPort.socket.Addr()), zap.Int("threads", cfg.Threads))
 

@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net"
@@ -11,6 +12,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/cacheproxy/cacheproxy/internal/config"
+	"github.com/cacheproxy/cacheproxy/internal/credentials"
 	"github.com/cacheproxy/cacheproxy/internal/handover"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/proxy"
@@ -62,7 +64,7 @@ func (g *gate) Apply(view *plan.View) <-chan struct{} {
 	if g.closed {
 		return drained
 	}
-	if g.notReady = plan.CheckNeeds(g.needs, view.Table); g.notReady != nil {
+	if g.notReady = cmp.Or(plan.CheckNeeds(g.needs, view.Table), view.Table.CheckSecrets(credentials.Vet)); g.notReady != nil {
 		g.log.Error("not ready: the routing document does not suit this proxy", zap.Error(g.notReady))
 		if !g.opened && g.process.IsSuccessor() { // whoever asked for the restart is waiting to hear
 			g.closed = true

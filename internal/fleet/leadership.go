@@ -12,6 +12,7 @@ import (
 	"go.etcd.io/etcd/client/v3/concurrency"
 	"go.uber.org/zap"
 
+	"github.com/cacheproxy/cacheproxy/internal/credentials"
 	"github.com/cacheproxy/cacheproxy/internal/fleet/leader"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 )
@@ -44,7 +45,7 @@ func (s *session) lead(election *concurrency.Election) error {
 	if err != nil {
 		return err
 	}
-	t := term{session: s, election: election, fleet: fleet, census: census{keys: s.keys}, input: leader.Input{Outage: s.outage}}
+	t := term{session: s, election: election, fleet: fleet, census: census{keys: s.keys}, input: leader.Input{Outage: s.outage, Vet: credentials.Vet}}
 	for {
 		if err := t.act(); err != nil {
 			return err

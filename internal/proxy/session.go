@@ -98,7 +98,9 @@ func (s *session) Receive(in []byte) (consumed int) {
 		s.tail.endsBatch = true
 	}
 	if s.flow.stranger && len(in)-consumed > strangerBudget && !s.ending {
-		s.answer(s.errorReply(protocol.ClientError, "too much input before authentication"))
+		if !s.flow.suspended { // or this would give away a refusal that is being kept back
+			s.answer(s.errorReply(protocol.ClientError, "too much input before authentication"))
+		}
 		s.logClose(closedBadInput, "it sent too much before it authenticated")
 		s.ending = true
 	}

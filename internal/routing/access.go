@@ -1,6 +1,7 @@
 package routing
 
 import (
+	"fmt"
 	"slices"
 	"strings"
 
@@ -15,20 +16,20 @@ type Access struct {
 	Database int
 	Auth     Auth // zero if there is no AUTH
 	Secure   bool // TLS applies
-	TLS      credentials.ClientTLS
+	TLS      credentials.PoolTLS
 }
 
 // Auth is a Redis login. With no username it is the default user's.
 type Auth struct {
 	Username string `yaml:"username"`
-	credentials.Secret
+	credentials.PoolSecret
 }
 
 // accessSpec may be embedded in a section, or be one.
 type accessSpec struct {
 	Database int                    `yaml:"database" min:"0" max:"2147483647"`
 	Auth     *Auth                  `yaml:"auth" notnull:"true"`
-	TLS      *credentials.ClientTLS `yaml:"tls" notnull:"true"`
+	TLS      *credentials.PoolTLS `yaml:"tls" notnull:"true"`
 }
 
 // access validates the spec for servers that speak a protocol.
@@ -57,4 +58,24 @@ func (s accessSpec) access(name protocol.Name, servers []Server, at yamlfile.Pos
 		return access, at.Key("tls").Errorf("a unix: address has no host to check a certificate against; set server_name")
 	}
 	return access, s.TLS.Check(at.Key("tls"))
+}
+
+// CheckSecrets returns the first objection to a file or variable that the table
+// names. It asks once about each.
+func (t *Table) CheckSecrets(vet func(credentials.Reference) error) error {
+	asked := map[credentials.Reference]bool{}
+	for _, pool := range t.Pools {
+		for _, access := range []Access{pool.Access, pool.SentinelAccess} {
+			for _, r := range slices.Concat(access.Auth.References(), access.TLS.References()) {
+				if asked[r] {
+					continue
+				}
+				if err := vet(r); err != nil {
+					return fmt.Errorf("pool %q: %w", pool.Name, err)
+				}
+				asked[r] = true
+			}
+		}
+	}
+	return nil
 }

@@ -26,12 +26,13 @@ export function summary(snapshot, failure) {
 
 export const notice = (tone, title, text) => html(`p.notice.${tone}`, html("strong", title), " ", text);
 
-export function notices({ not_ready, detached, fleet_error, routing_error }) {
+export function notices({ not_ready, detached, fleet_error, routing_error, offer_login }) {
   return [
     not_ready && notice("bad", "This proxy is not ready.", not_ready),
     detached && notice("bad", "This proxy is detached.", "The fleet may be changing plans without it."),
     routing_error && notice("bad", "The newest routing document is not in force.", routing_error),
     fleet_error && notice("warn", "etcd could not be asked about the fleet.", fleet_error),
+    offer_login && html("p.quiet", withAttributes(html("a", "Log in"), { href: "login" }), " to see the names of keys."),
   ];
 }
 

@@ -111,6 +111,9 @@ func objection(in *Input) error {
 	if in.Newest.Err != nil {
 		return in.Newest.Err
 	}
+	if err := forbiddenSecret(in); err != nil {
+		return err
+	}
 	var unsuited error
 	for i := range in.Members {
 		member := &in.Members[i]

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/cacheproxy/cacheproxy/internal/credentials"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
@@ -26,6 +27,8 @@ type Input struct {
 	Topology routing.Topology
 	// Alone is set for a proxy on a routing file, which cannot know of others.
 	Alone bool
+	// Vet, if set, says why the leader's own host would not read a file.
+	Vet func(credentials.Reference) error
 
 	Now time.Time
 	// Nonce is random; it becomes part of the next plan's generation.
