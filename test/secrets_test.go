@@ -87,6 +87,12 @@ func TestFailedLoginsAreSlowed(t *testing.T) {
 			t.Errorf("the right password and a pipeline got %v and %v", answer, set)
 		}
 	}
+	// Too much input behind a guess must not draw an earlier answer.
+	greedy := testbed.DialRedis(t, addr)
+	greedy.Send(strings.Repeat(testbed.Command("AUTH", "wrong"), 400))
+	if reply := greedy.Reply(); !strings.HasPrefix(reply.Text, "WRONGPASS") {
+		t.Errorf("a long pipeline of guesses got %v", reply)
+	}
 	for _, c := range guessers {
 		for range 4 {
 			if reply := c.Reply(); !strings.HasPrefix(reply.Text, "WRONGPASS") {
@@ -153,8 +159,10 @@ func TestAnExposedAdminPortShowsKeysOnlyToTheTrusted(t *testing.T) {
 				return p.Status().RoutingError != "" && strings.Contains(keys, `"pinned": true`)
 			})
 			for login, want := range c.profiles {
-				if code, _ := adminGet(t, p, login, "/debug/pprof/heap"); code != want {
-					t.Errorf("%q gets %d for a profile, want %d", login, code, want)
+				for _, path := range []string{"/debug/pprof/heap", "/login"} {
+					if code, _ := adminGet(t, p, login, path); code != want {
+						t.Errorf("%q gets %d for %s, want %d", login, code, path, want)
+					}
 				}
 				for _, path := range []string{"/v1/hotkeys", "/v1/status", "/snapshot"} {
 					if _, body := adminGet(t, p, login, path); strings.Contains(body, key) != (want == http.StatusOK) {
