@@ -27,8 +27,8 @@ type Auth struct {
 
 // accessSpec may be embedded in a section, or be one.
 type accessSpec struct {
-	Database int                    `yaml:"database" min:"0" max:"2147483647"`
-	Auth     *Auth                  `yaml:"auth" notnull:"true"`
+	Database int                  `yaml:"database" min:"0" max:"2147483647"`
+	Auth     *Auth                `yaml:"auth" notnull:"true"`
 	TLS      *credentials.PoolTLS `yaml:"tls" notnull:"true"`
 }
 
