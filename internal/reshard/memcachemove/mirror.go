@@ -14,8 +14,9 @@ import (
 )
 
 var (
-	errOutOfReach = errors.New("it is out of reach")
-	errRestless   = errors.New("the key's copy keeps vanishing")
+	errOutOfReach  = errors.New("it is out of reach")
+	errReconnected = errors.New("its connection broke")
+	errRestless    = errors.New("the key's copy keeps vanishing")
 )
 
 // mirror is the stage before the switch: it brings each write to the new owner
@@ -80,9 +81,10 @@ type write struct {
 	copy   stage.Server
 	result stage.Result
 
-	round   int
-	version status // of the copy, in this round
-	present bool   // at the old owner, in this round
+	round      int
+	version    status // of the copy, in this round
+	connection uint64 // that gave it
+	present    bool   // at the old owner, in this round
 }
 
 func (w *write) key() []byte { return w.op.Keys[0] }
@@ -148,7 +150,7 @@ func (w *write) heardToken(version status) {
 	case version.code == miss, w.round >= freshRound && !version.leased:
 		w.answer()
 	default:
-		w.version = version
+		w.version, w.connection = version, w.copy.Connection()
 		w.askOwner(readRequest(w.key()), w.heardValue)
 	}
 }
@@ -156,6 +158,11 @@ func (w *write) heardToken(version status) {
 func (w *write) heardValue(result stage.Result) {
 	if lease := memcache.ReturnLease(w.key(), result.Reply); lease != nil {
 		w.askOwner(lease, func(stage.Result) {})
+	}
+	// A server that restarted may have given the same token to a newer item.
+	if w.copy.Connection() != w.connection {
+		w.giveUp(errReconnected)
+		return
 	}
 	item, ok := parseItem(result.Reply)
 	if result.Err == nil && ok {

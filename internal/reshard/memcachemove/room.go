@@ -1,56 +1,82 @@
 package memcachemove
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"sync"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
-// sampleSize is how many of a source's items tell where its memory goes. They come
-// in the order of the server's own hash, which no placement shares.
-const sampleSize = 200_000
+const (
+	// sampleSize is how many of a source's items tell where its memory goes. They come
+	// in the order of the server's own hash, which no placement shares.
+	sampleSize = 200_000
+	// So many servers are sampled at a time, and so many asked for their stats.
+	maxSampling, maxAsking = 8, 128
+)
 
 var errEnough = errors.New("the sample is complete")
 
 // A Room is the destinations of one move, as they were when it was measured.
 type Room struct{ intakes []*Intake }
 
-// Measure asks the servers of a change, but for the sources to skip.
+// Measure asks the servers of a change. It passes over the sources to skip, and
+// those that fail, which the sweep finds for itself.
 func Measure(ctx context.Context, change *routing.Change, skip func(*routing.Node) bool) (*Room, error) {
 	room, intakes := &Room{}, map[*routing.Node]*Intake{}
+	var sources []*routing.Node
 	for _, node := range change.Nodes {
 		if node.Protocol == protocol.Memcached && node.Destination {
-			memory, err := ReadMemory(ctx, node.New)
-			if err != nil {
-				return nil, err
-			}
-			intakes[node] = &Intake{Place: node.New, Memory: memory, Added: node.Old.Pool == nil}
+			intakes[node] = &Intake{Place: node.New, Added: node.Old.Pool == nil}
 			room.intakes = append(room.intakes, intakes[node])
 		}
-	}
-	for _, node := range change.Nodes {
-		if node.Protocol != protocol.Memcached || !node.Source || skip(node) {
-			continue
+		if node.Protocol == protocol.Memcached && node.Source && !skip(node) {
+			sources = append(sources, node)
 		}
+	}
+	var mu sync.Mutex
+	_ = each(sources, maxSampling, func(node *routing.Node) error {
 		shares, err := sample(ctx, change, node)
 		if err != nil {
-			return nil, err
+			return err
 		}
-		memory, err := ReadMemory(ctx, node.Old) // now that listing has freed the expired items
+		memory, err := ReadMemory(ctx, node.Old) // now that listing has freed expired items
 		if err != nil {
-			return nil, err
+			return err
 		}
+		mu.Lock()
+		defer mu.Unlock()
 		for _, place := range change.Destinations(node) {
 			to := change.Node(place)
 			intakes[to].Inflows = append(intakes[to].Inflows, Inflow{Memory: memory, Share: shares[to], Stays: node.New.Pool != nil})
 			delete(shares, to) // several pools may list it
 		}
+		return nil
+	})
+	return room, each(room.intakes, maxAsking, func(in *Intake) (err error) {
+		in.Memory, err = ReadMemory(ctx, in.Place)
+		return err
+	})
+}
+
+// each works on all items, and returns the error of the first that had one.
+func each[T any](items []T, atOnce int, work func(T) error) error {
+	errs, slots := make([]error, len(items)), make(chan struct{}, atOnce)
+	var working sync.WaitGroup
+	for i, item := range items {
+		slots <- struct{}{}
+		working.Go(func() {
+			errs[i] = work(item)
+			<-slots
+		})
 	}
-	return room, nil
+	working.Wait()
+	return cmp.Or(errs...)
 }
 
 // sample returns the part of a source's bytes that goes to each destination.
@@ -87,7 +113,7 @@ func (r *Room) Obstacle() error {
 
 // Check fails if a destination may have lost a copy since the room was measured.
 func (r *Room) Check(ctx context.Context) error {
-	for _, in := range r.intakes {
+	return each(r.intakes, maxAsking, func(in *Intake) error {
 		now, err := ReadMemory(ctx, in.Place)
 		if err != nil {
 			return err
@@ -95,6 +121,6 @@ func (r *Room) Check(ctx context.Context) error {
 		if err := in.lossSince(now); err != nil {
 			return fmt.Errorf("%w: %w", move.ErrImpossible, err)
 		}
-	}
-	return nil
+		return nil
+	})
 }
