@@ -95,7 +95,7 @@ func NewSweep(view *plan.View) *Sweep {
 		}
 		switch {
 		case r.Skips(node.Address):
-			if task == Follow && !slices.Contains(r.Revived, node.Address) {
+			if r.Phase == plan.PhaseCopying && !slices.Contains(r.Revived, node.Address) {
 				s.mourned = append(s.mourned, job.sources...)
 			}
 		case task == Follow && s.follower != nil:

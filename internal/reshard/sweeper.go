@@ -46,6 +46,7 @@ type sweeper struct {
 
 	mu    sync.Mutex
 	sweep *Sweep
+	room  roomWatch
 }
 
 func newSweeper(agent *Agent, fleet Fleet, view *plan.View) *sweeper {
@@ -60,6 +61,7 @@ func newSweeper(agent *Agent, fleet Fleet, view *plan.View) *sweeper {
 		agent: agent, fleet: fleet, started: time.Now(), sweep: NewSweep(view), batch: batch,
 		pace:  rate.NewLimiter(rate.Limit(perSecond*scansPerMove), batch*scansPerMove),
 		slots: make(chan struct{}, maxServersAtOnce), urgent: make(chan struct{}, 1),
+		room: newRoomWatch(agent.movers, view),
 	}
 }
 
@@ -73,7 +75,19 @@ func (w *sweeper) run(ctx context.Context, phase plan.Phase) {
 		}
 	}
 	var jobs sync.WaitGroup
+	if phase == plan.PhaseCopying {
+		if room := w.measureRoom(ctx); room != nil {
+			jobs.Go(func() {
+				w.watchRoom(ctx, room)
+				stop()
+			})
+		} else if w.room.measurer != nil {
+			stop()
+		}
+	}
+	w.mu.Lock()
 	pending := w.sweep.Pending()
+	w.mu.Unlock()
 	go w.estimate(ctx, pending)
 	for _, job := range pending {
 		jobs.Go(func() {
@@ -97,7 +111,9 @@ func (w *sweeper) run(ctx context.Context, phase plan.Phase) {
 	}
 	over := make(chan struct{})
 	go func() {
-		jobs.Wait()
+		if jobs.Wait(); phase == plan.PhaseChecking {
+			w.estimateRoom(ctx)
+		}
 		close(over)
 	}()
 	progress := time.NewTicker(reportInterval)
@@ -110,7 +126,7 @@ func (w *sweeper) run(ctx context.Context, phase plan.Phase) {
 		case <-w.urgent:
 		}
 		w.mu.Lock()
-		report := w.sweep.Report()
+		report := w.room.qualify(w.sweep.Report())
 		w.mu.Unlock()
 		w.agent.publish(w.fleet, report)
 	}

@@ -29,8 +29,9 @@ import (
 
 type mover struct{ doubt func(cause error) }
 
-// New returns the mover for memcached pools, which is also a move.Prober. It calls
-// doubt, from any goroutine, before it ends a fill that failed at the new owner.
+// New returns the mover for memcached pools, which is also a move.Prober and a
+// move.Measurer. It calls doubt, from any goroutine, before it ends a fill that
+// failed at the new owner.
 func New(doubt func(cause error)) move.Mover { return mover{doubt} }
 
 // Stage implements move.Mover.

@@ -22,18 +22,18 @@ const (
 
 var errEnough = errors.New("the sample is complete")
 
-// A Room is the destinations of one move, as they were when it was measured.
-type Room struct{ intakes []*Intake }
+// room implements move.Room.
+type room struct{ intakes []*Intake }
 
-// Measure asks the servers of a change. It passes over the sources to skip, and
-// those that fail, which the sweep finds for itself.
-func Measure(ctx context.Context, change *routing.Change, skip func(*routing.Node) bool) (*Room, error) {
-	room, intakes := &Room{}, map[*routing.Node]*Intake{}
+// Measure implements move.Measurer. It also passes over a source that fails, which
+// the sweep finds for itself.
+func (mover) Measure(ctx context.Context, change *routing.Change, skip func(*routing.Node) bool) (move.Room, error) {
+	r, intakes := &room{}, map[*routing.Node]*Intake{}
 	var sources []*routing.Node
 	for _, node := range change.Nodes {
 		if node.Protocol == protocol.Memcached && node.Destination {
 			intakes[node] = &Intake{Place: node.New, Added: node.Old.Pool == nil}
-			room.intakes = append(room.intakes, intakes[node])
+			r.intakes = append(r.intakes, intakes[node])
 		}
 		if node.Protocol == protocol.Memcached && node.Source && !skip(node) {
 			sources = append(sources, node)
@@ -58,7 +58,7 @@ func Measure(ctx context.Context, change *routing.Change, skip func(*routing.Nod
 		}
 		return nil
 	})
-	return room, each(room.intakes, maxAsking, func(in *Intake) (err error) {
+	return r, each(r.intakes, maxAsking, func(in *Intake) (err error) {
 		in.Memory, err = ReadMemory(ctx, in.Place)
 		return err
 	})
@@ -101,8 +101,7 @@ func sample(ctx context.Context, change *routing.Change, source *routing.Node) (
 	return shares, nil
 }
 
-// Obstacle is for a room that was measured before any copy was made.
-func (r *Room) Obstacle() error {
+func (r *room) Obstacle() error {
 	for _, in := range r.intakes {
 		if err := in.Obstacle(); err != nil {
 			return fmt.Errorf("%w: %w", move.ErrImpossible, err)
@@ -111,8 +110,7 @@ func (r *Room) Obstacle() error {
 	return nil
 }
 
-// Check fails if a destination may have lost a copy since the room was measured.
-func (r *Room) Check(ctx context.Context) error {
+func (r *room) Check(ctx context.Context) error {
 	return each(r.intakes, maxAsking, func(in *Intake) error {
 		now, err := ReadMemory(ctx, in.Place)
 		if err != nil {

@@ -25,7 +25,7 @@ func store(t *testing.T, server *testbed.Server, prefix string, hundreds int) {
 	}
 }
 
-func measure(t *testing.T, setting string, before, after []*testbed.Server) *Room {
+func measure(t *testing.T, setting string, before, after []*testbed.Server) move.Room {
 	table := func(servers []*testbed.Server) *routing.Table {
 		text := "pools: {main: {protocol: memcached, " + setting + " servers: ["
 		for _, server := range servers {
@@ -41,7 +41,7 @@ func measure(t *testing.T, setting string, before, after []*testbed.Server) *Roo
 	if err != nil {
 		t.Fatal(err)
 	}
-	room, err := Measure(t.Context(), change, func(*routing.Node) bool { return false })
+	room, err := mover{}.Measure(t.Context(), change, func(*routing.Node) bool { return false })
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -1,0 +1,127 @@
+package reshard
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
+)
+
+const roomInterval = 500 * time.Millisecond
+
+// roomWatch is a sweeper's care for the destinations of a move.Measurer. It looks
+// once before the copying, all through it, and last in the hold, when no write is
+// left that could push a copy out.
+type roomWatch struct {
+	measurer move.Measurer // nil if the sweep needs none
+	skipped  []string
+
+	// These are under the sweeper's lock.
+	fine    bool
+	vouched string // the seal under which it last looked
+	trouble string
+}
+
+func newRoomWatch(movers Movers, view *plan.View) (watch roomWatch) {
+	r := view.Plan.Reshard
+	for _, node := range view.Change.Nodes {
+		if measurer, ok := movers[node.Protocol].(move.Measurer); ok && node.Destination && r.Coming() {
+			watch.measurer, watch.skipped = measurer, r.Abandoned
+		}
+	}
+	return watch
+}
+
+// qualify holds back what the watch has not confirmed.
+func (watch *roomWatch) qualify(report plan.ReshardReport) plan.ReshardReport {
+	if watch.measurer == nil {
+		return report
+	}
+	report.Done = report.Done && watch.fine
+	if report.Sealed != watch.vouched {
+		report.Sealed = ""
+	}
+	if report.Trouble == "" {
+		report.Trouble = watch.trouble
+	}
+	return report
+}
+
+// measureRoom returns nil if there is nothing to watch, or the sweep is over.
+func (w *sweeper) measureRoom(ctx context.Context) (room move.Room) {
+	w.mu.Lock()
+	skipped, refused := slices.Concat(w.room.skipped, w.sweep.report.Dead), w.sweep.report.Refusal != ""
+	w.mu.Unlock()
+	skip := func(node *routing.Node) bool { return slices.Contains(skipped, node.Address) }
+	measure := func() (err error) {
+		room, err = w.room.measurer.Measure(ctx, w.sweep.change, skip)
+		return err
+	}
+	if w.room.measurer == nil || refused || !w.insist(ctx, measure) {
+		return nil
+	}
+	return room
+}
+
+// estimateRoom follows the other checks, which delete strays and find dead sources.
+func (w *sweeper) estimateRoom(ctx context.Context) {
+	if room := w.measureRoom(ctx); room != nil && w.insist(ctx, room.Obstacle) {
+		w.vouch("")
+	}
+}
+
+// watchRoom returns when the sweep is over.
+func (w *sweeper) watchRoom(ctx context.Context, room move.Room) {
+	check := func() error {
+		ctx, cancel := context.WithTimeout(ctx, askTimeout)
+		defer cancel()
+		return room.Check(ctx)
+	}
+	for {
+		_, seal, changed := w.agent.holding()
+		if !w.insist(ctx, check) {
+			return
+		}
+		w.vouch(seal)
+		await(ctx, changed, time.After(roomInterval))
+	}
+}
+
+func (w *sweeper) vouch(seal string) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if !w.room.fine || w.room.vouched != seal {
+		w.hurry()
+	}
+	w.room.fine, w.room.vouched, w.room.trouble = true, seal, ""
+}
+
+// insist tries until it succeeds, the edit is refused or ctx ends.
+func (w *sweeper) insist(ctx context.Context, try func() error) (succeeded bool) {
+	for failures, since := 1, time.Now(); ; failures++ {
+		err := try()
+		if err == nil || ctx.Err() != nil {
+			return ctx.Err() == nil
+		}
+		w.mu.Lock()
+		w.room.fine, w.room.trouble = false, clip(err.Error())
+		switch {
+		case errors.Is(err, move.ErrImpossible):
+			w.sweep.Refuse(err.Error())
+		case !w.attached(): // a proxy that has lost etcd may as well have lost the server
+			since = time.Now()
+		case failures >= minFailures && time.Since(since) >= patience:
+			w.sweep.Refuse("keys cannot be moved: " + err.Error())
+		}
+		refused := w.sweep.report.Refusal != ""
+		w.mu.Unlock()
+		if refused {
+			return false
+		}
+		pause(ctx)
+	}
+}
