@@ -22,6 +22,12 @@ var (
 
 // Scan reads on in a status line, a meta reply, or VALUE blocks up to their END.
 func (c *Codec) Scan(x *protocol.Exchange, in []byte) (consumed int, done bool, err error) {
+	if !x.Progress.Started {
+		if end := scanUsual(x, in); end > 0 {
+			x.Progress.Started = true
+			return end, true, nil
+		}
+	}
 	for {
 		if x.Progress.Payload > 0 {
 			n, ok := x.Progress.SkipPayload(in[consumed:])
@@ -71,6 +77,33 @@ func (c *Codec) Scan(x *protocol.Exchange, in []byte) (consumed int, done bool, 
 		}
 		return consumed, err == nil, err
 	}
+}
+
+// scanUsual is a short cut through the replies to a set, and to a get that finds
+// its one key, when they are whole. For any other it returns zero, and leaves x as it was.
+func scanUsual(x *protocol.Exchange, in []byte) (end int) {
+	const stored, head, tail = "STORED\r\n", "VALUE ", "\r\nEND\r\n"
+	if x.Shape == protocol.Single && hasPrefix(in, stored) {
+		return len(stored)
+	}
+	if x.Shape != protocol.NamedItems || x.Keys != 1 || !hasPrefix(in, head) || !bytes.HasPrefix(in[len(head):], x.Names) {
+		return 0
+	}
+	end = len(head) + len(x.Names)
+	_, length, ok := parseDigits(in[end:])
+	if end += length; !ok || !hasPrefix(in[end:], " ") {
+		return 0
+	}
+	size, length, ok := parseDigits(in[end+1:])
+	if end += 1 + length; !ok || !hasPrefix(in[end:], crlf) {
+		return 0
+	}
+	if end += len(crlf); end > maxReplyLine || size > uint64(len(in)-end) || !hasPrefix(in[end+int(size):], tail) {
+		return 0
+	}
+	end += int(size)
+	x.Sizes, x.Hits = append(x.Sizes, end+len(crlf)), 1
+	return end + len(tail)
 }
 
 // nextLine returns the first line of in with its CRLF, or nil if there is none.
