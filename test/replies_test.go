@@ -24,9 +24,7 @@ func TestAKeyNamedNoreplyDrawsItsReply(t *testing.T) {
 	testbed.DialMemcached(t, installed).Set("lock", "held")
 	const tooLarge = 2 << 20
 	for _, server := range []string{newer, installed} {
-		proxy := testbed.StartProxy(t, testbed.ProxyConfig{
-			Routing: testbed.Routing(testbed.MemcachedPool("pages", server)), Threads: 1, Extra: "limits: {max_value_size: 1MiB}",
-		})
+		proxy := testbed.StartProxy(t, testbed.ProxyConfig{Routing: testbed.Routing(testbed.MemcachedPool("pages", server)), Threads: 1})
 		for _, step := range [][2]string{
 			{"delete noreply", "NOT_FOUND"},
 			{"add lock 0 0 1\r\nx", "NOT_STORED"},

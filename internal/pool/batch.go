@@ -12,7 +12,7 @@ import (
 // replies are handed over only when the mark's answer has come in its place. A
 // lone call needs one too: what it reads may be a late surplus from the call before.
 //
-// A private connection has no marks. It has one client, whose state a mark could disturb.
+// A private connection, whose calls may block, has a mark only between two clients.
 
 const (
 	// maxBatch bounds the replies that wait for a mark.
@@ -64,10 +64,32 @@ func (b *Backend) mark(calls *callQueue, out *buffer.Queue) {
 	if calls.unmarked == 0 {
 		return
 	}
+	calls.tail.marked, calls.unmarked = true, 0
+	b.appendMark(calls, out)
+}
+
+func (b *Backend) appendMark(calls *callQueue, out *buffer.Queue) {
 	b.markWire = b.codec.AppendMark(b.markWire[:0], calls.marks)
 	out.Append(b.markWire)
-	calls.tail.marked, calls.unmarked = true, 0
 	calls.marks++
+}
+
+// ChangeHands keeps what a private connection may still say to its last client
+// from the next one.
+func (b *Backend) ChangeHands() {
+	calls, out, l := &b.waiting, &b.unsent, b.link
+	if l != nil {
+		calls, out = &l.calls, &l.conn.Out
+		l.conn.Flush()
+	}
+	switch {
+	case calls.tail != nil && !calls.tail.marked:
+		calls.tail.marked = true
+		b.appendMark(calls, out)
+	case l != nil && l.idle():
+		l.batch.markDue = true
+		b.appendMark(calls, out)
+	}
 }
 
 // BeforeWrite implements netloop.Finisher.

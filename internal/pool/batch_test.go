@@ -263,6 +263,29 @@ func TestAServerThatWillNotEchoStillServes(t *testing.T) {
 	}
 }
 
+func TestAPrivateConnectionsNextClientGetsNothingOfTheLasts(t *testing.T) {
+	t.Parallel()
+	loop, address := newLoopWithListener(t)
+	d := dialects["redis"]
+	for answered := range 2 { // calls of the last client, when it left
+		for surplus := range 2 {
+			served := trial(t, loop, address, d, func(r *rig) {
+				r.backend.release = func() {}
+				r.write(1, 2)
+				r.feed(r.lines[:answered], 1)
+				r.backend.ChangeHands()
+				r.backend.ChangeHands() // a client may send nothing
+				echo := d.echo(string(r.link.conn.Out.AppendTo(nil)))
+				r.write(1, 2)
+				r.feed(slices.Concat(r.lines[answered:1], r.lines[:surplus], []string{echo}, r.lines[1:]), 1)
+			})
+			if surplus == 0 && served != 2 {
+				t.Errorf("a sound server served %d calls of 2", served)
+			}
+		}
+	}
+}
+
 func TestAHeartbeatsPongIsNoMark(t *testing.T) {
 	t.Parallel()
 	loop, address := newLoopWithListener(t)

@@ -79,7 +79,7 @@ func (l *link) Receive(in []byte) (consumed int) {
 				call.Prelude--
 				l.prelude.Expect(protocol.Single)
 			}
-		case done && l.backend.release == nil:
+		case done && (l.backend.release == nil || call.marked):
 			l.hold(queue.pop(), piece)
 		case done:
 			l.complete(queue.pop(), piece)

@@ -36,6 +36,7 @@ func (s *session) Borrow(table *routing.Pool, index int, resp3 bool) (*pool.Back
 		backend := idle[len(idle)-1].Backend
 		w.idlePrivate[target] = idle[:len(idle)-1]
 		backend.Timeout = table.Timeout
+		backend.ChangeHands()
 		return backend, nil
 	}
 	delete(w.idlePrivate, target)

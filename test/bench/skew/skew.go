@@ -66,16 +66,18 @@ func (c Counts) BusiestOverMean() float64 {
 type statistics struct {
 	request, lastLine string
 	counters          []string
+	less              string // starts a line with a count to leave out
 }
 
 var protocols = map[string]statistics{
-	// This includes MULTI, EXEC and each command that a script calls.
-	"redis": {"INFO stats\r\n", "", []string{"total_commands_processed"}},
+	// This includes MULTI, EXEC and each command that a script calls, but not
+	// the PING that ends each of the proxy's batches.
+	"redis": {"INFO stats commandstats\r\nECHO end\r\n", "end", []string{"total_commands_processed"}, "cmdstat_ping:calls="},
 	// Meta commands count under their classic kin.
 	"memcached": {"stats\r\n", "END", []string{
 		"cmd_get", "cmd_set", "cmd_touch", "cmd_flush", "delete_hits", "delete_misses",
 		"incr_hits", "incr_misses", "decr_hits", "decr_misses",
-	}},
+	}, ""},
 }
 
 // Count asks each server how many commands it has run since it started.
@@ -104,6 +106,11 @@ func (s statistics) count(addr string) (total int, err error) {
 	found := 0
 	lines := bufio.NewScanner(conn)
 	for lines.Scan() && lines.Text() != s.lastLine {
+		if rest, ok := strings.CutPrefix(lines.Text(), s.less); ok && s.less != "" {
+			digits, _, _ := strings.Cut(rest, ",")
+			n, _ := strconv.Atoi(digits)
+			total -= n
+		}
 		fields := strings.FieldsFunc(strings.TrimPrefix(lines.Text(), "STAT "), func(r rune) bool { return r == ' ' || r == ':' })
 		if len(fields) != 2 || !slices.Contains(s.counters, fields[0]) {
 			continue
