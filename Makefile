@@ -4,7 +4,7 @@ FUZZTIME ?= 30s
 PREFIX ?= /usr/local
 PLATFORMS ?= linux/amd64 linux/arm64 darwin/amd64 darwin/arm64
 
-# The servers that test-clients runs on. Debian has neither Redis 8 nor Valkey 9.
+# The servers that test-clients, test-redis8 and test-valkey run on. Debian has neither Redis 8 nor Valkey 9.
 CONDA_SERVERS := $(CURDIR)/.tools/redis8/bin/redis-server $(CURDIR)/.tools/valkey/bin/valkey-server
 REDIS_SERVERS ?= redis-server $(if $(shell command -v micromamba),$(CONDA_SERVERS))
 NODE_CLIENTS := test/clients/testdata
@@ -13,7 +13,7 @@ NODE_CLIENTS := test/clients/testdata
 # keeps nutcracker in /usr/sbin.
 export PATH := $(CURDIR)/.tools/go/bin:$(PATH):/usr/sbin:$(CURDIR)/.tools/conda/bin
 
-.PHONY: build demo test test-clients test-monitoring docs lint bench fuzz cross clean
+.PHONY: build demo test test-redis8 test-valkey test-clients test-monitoring docs lint bench fuzz cross clean
 
 build:
 	@scripts/install.sh go
@@ -29,6 +29,12 @@ test:
 	@scripts/install.sh go cc redis-server redis-cli redis-benchmark memcached etcd etcdctl curl nutcracker memccapable
 	go test -race -count=1 -vet=off -parallel 4 ./...
 	go test -race -count=1 -vet=off -tags portable ./internal/netloop
+
+# The suite takes the first redis-server and memcached on the PATH.
+test-redis8: $(CURDIR)/.tools/redis8/bin/redis-server
+test-valkey: $(CURDIR)/.tools/valkey/bin/valkey-server
+test-redis8 test-valkey:
+	PATH="$(<D):$$PATH" $(MAKE) test
 
 # -p 1 because both packages write to docs/commands.md.
 docs:

@@ -71,6 +71,9 @@ func TestMetaDifferential(t *testing.T) {
 	twins := startMemcachedTwins(t)
 	compare := func(script string, cut int) {
 		t.Helper()
+		if twins.disputed(script) {
+			return
+		}
 		want := metaOwnNumbers.ReplaceAllString(twins.play(twins.direct, script, 0), "$1#")
 		if got := metaOwnNumbers.ReplaceAllString(twins.play(twins.proxy, script, cut), "$1#"); got != want {
 			t.Fatalf("script %q cut at %d:\n    proxy %q\nmemcached %q", script, cut, got, want)
@@ -103,7 +106,7 @@ func TestMetaDifferential(t *testing.T) {
 	for range 300 {
 		var script string
 		for range 6 {
-			script += randomMetaRequest(random)
+			script += twins.draw(random, randomMetaRequest)
 		}
 		compare(script, random.IntN(len(script)))
 	}
@@ -114,7 +117,11 @@ func TestStockMemccapable(t *testing.T) {
 	clients.OnMemcached(t, func(t *testing.T, addr string) {
 		host, port, _ := net.SplitHostPort(addr)
 		out, err := exec.CommandContext(t.Context(), "memccapable", "-a", "-h", host, "-p", port, "-t", "30").CombinedOutput()
-		if passed := strings.Count(string(out), "[pass]"); err != nil || passed != 27 {
+		passed := strings.Count(string(out), "[pass]")
+		if passed == 25 && hasNewParser(t, addr) {
+			return // such a server itself fails two, since it ignores a delete's surplus words
+		}
+		if err != nil || passed != 27 {
 			t.Errorf("passed %d of 27 (%v):\n%s", passed, err, out)
 		}
 	}, "flush")

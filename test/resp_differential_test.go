@@ -34,8 +34,11 @@ func startRedisTwins(t *testing.T) *redisTwins {
 	return twins
 }
 
-// greetingID is the one part of HELLO's reply that differs between servers.
-var greetingID = regexp.MustCompile(`\$2\r\nid\r\n:\d+\r\n`)
+// serversOwnWords is what differs between servers: HELLO's id, built-in modules and
+// Valkey's name and version, and the end of an error that newer ones leave out.
+var serversOwnWords = regexp.MustCompile(`\$2\r\nid\r\n:\d+\r\n|` +
+	`(\$6\r\nvalkey\r\n\$7\r\nversion\r\n\$\d+\r\n[\d.]+|\$5\r\nredis\r\n\$7\r\nversion\r\n\$5\r\n7\.2\.4)\r\n|` +
+	`\$7\r\nmodules\r\n(\*0|\*1\r\n(?s:.*?)\$4\r\nargs\r\n\*0)\r\n|, with args beginning with: \r\n`)
 
 // play empties the servers, sends the pieces, half-closes, and returns all that comes back.
 func (twins *redisTwins) play(addr string, pieces ...string) string {
@@ -56,13 +59,23 @@ func (twins *redisTwins) play(addr string, pieces ...string) string {
 	if half, ok := conn.Conn.(interface{ CloseWrite() error }); ok {
 		_ = half.CloseWrite() // fails if the peer has closed already
 	}
-	return greetingID.ReplaceAllString(conn.Rest(), "")
+	return serversOwnWords.ReplaceAllString(conn.Rest(), "\r\n")
+}
+
+// judges is false for input on which Valkey departs from Redis, which the proxy follows.
+func (twins *redisTwins) judges(input string) bool {
+	departures := []string{"GET 'a'b", "*3\r?", respPipeline("MULTI", "MULTI")}
+	return !slices.ContainsFunc(departures, func(d string) bool { return strings.Contains(input, d) }) ||
+		twins.servers[0].Info("server_name") != "valkey"
 }
 
 // compare requires the proxy to answer input as the real server does, whole and
 // cut in two at each of the offsets.
 func (twins *redisTwins) compare(input string, offsets []int) {
 	twins.t.Helper()
+	if !twins.judges(input) {
+		return
+	}
 	want := twins.play(twins.real, input)
 	for _, cut := range append(offsets, len(input)) {
 		if got := twins.play(twins.proxy, input[:cut], input[cut:]); got != want {

@@ -96,6 +96,9 @@ func TestTransactionsMatchOneRedis(t *testing.T) {
 		"MULTI;SET t 1;QUIT;EXEC",
 	} {
 		input := respPipeline(strings.Split(script, ";")...)
+		if !twins.judges(input) {
+			continue
+		}
 		twins.compare(input, []int{len(input) / 2})
 
 		// HELLO's own reply differs, so only what follows it is compared.

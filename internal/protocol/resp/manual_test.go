@@ -28,7 +28,7 @@ var manualNotes = []struct{ names, handling, why string }{
 	{"flushdb flushall script|flush function|flush", "whole pool", "Needs `allow: [flush]` on the listener."},
 
 	{"ping echo quit time", "local", "It needs no server. `TIME` is the proxy's clock."},
-	{"hello auth reset client|id client|info client|getname client|setname client|setinfo", "local", "It concerns the client's own connection."},
+	{"hello auth reset client|id client|info client|getname client|setname client|setinfo client|capa", "local", "It concerns the client's own connection."},
 	{"client|tracking client|caching client|trackinginfo client|getredir", "local", "Client-side caching: the proxy passes on the servers' invalidations."},
 	{"info role", "local", "The pool appears as [one standalone primary](#what-clients-learn-about-the-server)."},
 	{"select", "local", "Only database 0, which stands for the pool's own."},

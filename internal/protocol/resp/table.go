@@ -29,11 +29,11 @@ var commands = slices.Concat(
 	localCommands,
 	specialCommands,
 	refused(sharesConnection, "monitor wait waitaof"),
-	refused(spansPool, "ts.mget ts.mrange ts.mrevrange ts.queryindex"),
+	refused(spansPool, "clusterscan ts.mget ts.mrange ts.mrevrange ts.queryindex"),
 	refused(leavesPool, "migrate move swapdb"),
 	refused(administers, `acl bgrewriteaof bgsave commandlog debug failover hotkeys lastsave latency
 lolwut module pfdebug pfselftest psync replconf replicaof restore-asking save shutdown
-slaveof slowlog sync`),
+slaveof slowlog sync trimslots`),
 )
 
 var localCommands = []command{

@@ -23,7 +23,8 @@ var identityCommands = []command{
 		special("config|get", -3),
 	)...),
 	container("client", append(
-		refused(administers, "client|kill client|list client|no-evict client|no-touch client|pause client|reply client|unblock client|unpause client|help"),
+		refused(administers, "client|import-source client|kill client|list client|no-evict client|no-touch client|pause client|reply client|unblock client|unpause client|help"),
+		local("client|capa", -3, agree), // a client says what it could take, such as redirects
 		special("client|id", 2),
 		special("client|info", 2),
 		special("client|getname", 2),
