@@ -71,7 +71,7 @@ func TestStrangerGetsNothingAndHoldsLittle(t *testing.T) {
 			}
 		}
 	}
-	judge.Want("[]", "ACL", "LOG")
+	wantNoDenial(t, judge)
 	c.Send("*3\r\n$3\r\nSET\r\n$1\r\nk\r\n$1000000\r\n" + strings.Repeat("x", 5000))
 	c.Expect("-ERR too much input before authentication\r\n")
 	c.ExpectClosed()

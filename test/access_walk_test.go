@@ -24,9 +24,22 @@ const harmless = "+@all -@admin -@dangerous +info +role +keys +sort +sort_ro +re
 func startJudged(t *testing.T, acl string) (proxy string, judge *testbed.RedisConn) {
 	server := testbed.Redis(t)
 	judge = testbed.DialRedis(t, server.Addr)
+	acl = strings.Replace(acl, "~*", "~[^_]*", 1) + " +get" // so that stamping ends at its first read
 	judge.Want("OK", append([]string{"ACL", "SETUSER", "proxy", "on", ">" + accessPassword}, strings.Fields(acl)...)...)
 	return proxyWithUsers(t, testbed.RedisPool("main", server.Addr).With("auth: {username: proxy, password_env: PW}")), judge
 }
+
+// wantNoDenial allows only for the proxy's reads of its stamp and summary.
+func wantNoDenial(t *testing.T, judge *testbed.RedisConn) {
+	t.Helper()
+	for _, entry := range judge.Do("ACL", "LOG", "100").Items {
+		if !stampDenial.MatchString(entry.String()) {
+			t.Errorf("the server denied %s", entry)
+		}
+	}
+}
+
+var stampDenial = regexp.MustCompile(`reason key context toplevel object __cacheproxy:(stamp|plan):`)
 
 // tableCommands reads the proxy's command table from the page that is generated from it.
 func tableCommands(t *testing.T) (commands [][]string) {
@@ -120,7 +133,7 @@ func TestNoCommandReachesWhatAUserMayNot(t *testing.T) {
 				}
 				_ = c.Close()
 			}
-			judge.Want("[]", "ACL", "LOG")
+			wantNoDenial(t, judge)
 			if user == "reader" && judge.Info("rdb_changes_since_last_save") != changes {
 				t.Error("the reader changed something")
 			}
@@ -178,5 +191,5 @@ func TestCommandsThatHarmAServerNeverReachIt(t *testing.T) {
 		wantLast(t, c, "(error) EXECABORT …", "MULTI", "SET k 1", command, "EXEC")
 	}
 	c.Want("(nil)", "GET", "k")
-	judge.Want("[]", "ACL", "LOG")
+	wantNoDenial(t, judge)
 }

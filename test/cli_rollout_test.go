@@ -41,7 +41,7 @@ func (f *fleetBed) awaitVersions(n int64) {
 func TestCLIAppliesAndRollsBackAcrossCompaction(t *testing.T) {
 	f := newFleetBed(t)
 	spare := testbed.Redis(t)
-	one := f.routingTo("a")
+	one := testbed.Routing(testbed.RedisPool("main", f.servers["a"].Addr))
 	two := testbed.Routing(testbed.RedisPool("main", f.servers["a"].Addr, spare.Addr))
 	first := f.etcd.PutRouting(one)
 	proxy := f.join(neverExpires)
@@ -52,8 +52,8 @@ func TestCLIAppliesAndRollsBackAcrossCompaction(t *testing.T) {
 	}
 	wantKeys := func(onSpare bool) {
 		t.Helper()
-		if size := direct.Do("DBSIZE").Text; (size != "0") != onSpare {
-			t.Fatalf("the spare server has %s keys", size)
+		if size := len(direct.Keys()); (size != 0) != onSpare {
+			t.Fatalf("the spare server has %d keys", size)
 		}
 		for i := range keys {
 			client.Want("v", "GET", fmt.Sprint("k", i))

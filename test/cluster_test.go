@@ -210,7 +210,7 @@ func TestClusterFollowsAFailover(t *testing.T) {
 	key, other := keyOn(0, "k"), keyOn(1, "k")
 	testbed.DialRedis(t, proxy.Addr("main")).Want("OK", "MSET", key, "kept", other, "untouched")
 	replica := c.node(3)
-	testbed.Eventually(t, "the key to replicate", func() bool { return replica.Do("DBSIZE").Text == "1" })
+	testbed.Eventually(t, "the key to replicate", func() bool { return len(replica.Keys()) == 1 })
 	c.nodes[0].Kill()
 	awaitPromotion(t, proxy, c.nodes[3].Addr, key, other)
 }
@@ -225,7 +225,7 @@ func TestClusterSpreadsAViralKeyWhileItsSlotMoves(t *testing.T) {
 	from := routing.Slot([]byte("viral")) * 3 / routing.SlotCount
 	for i := range c.nodes {
 		conn := c.node(i)
-		testbed.Eventually(t, "a copy on every other primary", func() bool { return i == from || conn.Do("DBSIZE").Text != "0" })
+		testbed.Eventually(t, "a copy on every other primary", func() bool { return i == from || len(conn.Do("KEYS", "*__cacheproxy:copy:*").Items) > 0 })
 	}
 	m := c.beginMigration("viral", from, (from+1)%3)
 	m.move("viral")

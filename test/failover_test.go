@@ -353,7 +353,8 @@ func TestFailoverRenamesKeysAndCapsTheirLives(t *testing.T) {
 
 const redisUncappedScript = `for _, key in ipairs(redis.call('KEYS', '*')) do
   local ttl = redis.call('TTL', key)
-  if ttl < 0 or ttl > 100 or key:sub(1, 13) ~= '` + protocol.ReservedPrefix + `' then return key end
+  local kind = key:match('^` + protocol.ReservedPrefix + `(%a+):')
+  if kind ~= 'stamp' and kind ~= 'plan' and (ttl < 0 or ttl > 100 or not kind) then return key end
 end
 return 'none'`
 

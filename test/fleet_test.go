@@ -50,7 +50,7 @@ func newFileBed(t *testing.T) *fleetBed {
 }
 
 func (f *fleetBed) routingTo(server string) string {
-	return testbed.Routing(testbed.RedisPool("main", f.servers[server].Addr))
+	return testbed.Routing(testbed.RedisPool("main", f.servers[server].Addr).With("reshard: swap"))
 }
 
 func (f *fleetBed) join(etcdExtra string) *testbed.Proxy {
@@ -99,6 +99,12 @@ func (f *fleetBed) wantReadyz(p *testbed.Proxy, want int) {
 	if code, body := p.Get("/readyz"); code != want {
 		f.Fatalf("/readyz gave %d %q, want %d", code, body, want)
 	}
+}
+
+func (f *fleetBed) wantRefusal(p *testbed.Proxy) {
+	f.Helper()
+	f.wantReadyz(p, http.StatusServiceUnavailable)
+	requireErrorReply(f.T, testbed.DialRedis(f, p.Addr("main")).Do("GET", "whereami"), "lost contact with its fleet")
 }
 
 func (f *fleetBed) etcdctl(args ...string) {
@@ -264,7 +270,7 @@ func TestFleetIsNotBlockedByMisconfiguredNewcomer(t *testing.T) {
 	f.wantReadyz(newcomer, http.StatusServiceUnavailable)
 
 	addr := f.servers["a"].Addr
-	newcomer.AwaitRevision(f.etcd.PutRouting(testbed.Routing(testbed.RedisPool("main", addr), testbed.RedisPool("extra", addr))))
+	newcomer.AwaitRevision(f.etcd.PutRouting(testbed.Routing(testbed.RedisPool("main", addr).With("reshard: swap"), testbed.RedisPool("extra", addr))))
 	testbed.DialRedis(t, newcomer.Addr("extra")).Want("a", "GET", "whereami")
 }
 
@@ -358,15 +364,13 @@ func TestFleetDetachesBehindBlackHole(t *testing.T) {
 	connected := f.join(expiresSoon)
 
 	relay.BlackHole()
-	f.moveTo("b", connected)
 	serving.AwaitMetric(1, "cacheproxy_detached")
 	serving.AwaitMetric(0, "cacheproxy_leader")
 	f.wantRoute("a", serving)
 	refusing.AwaitMetric(1, "cacheproxy_detached")
-	f.wantReadyz(refusing, http.StatusServiceUnavailable)
-	if reply := testbed.DialRedis(t, refusing.Addr("main")).Do("GET", "whereami"); !reply.IsError() {
-		t.Fatalf("a detached proxy set to refuse answered %s", reply)
-	}
+	f.wantRefusal(refusing)
+	f.moveTo("b", connected)
+	f.wantRefusal(serving)
 
 	relay.Heal()
 	serving.AwaitMetric(0, "cacheproxy_detached")

@@ -69,7 +69,7 @@ func (p *copiedPool) spreadRedis(c *testbed.RedisConn, want, command string) {
 func (p *copiedPool) redisCopy() (*testbed.Server, string) {
 	p.Helper()
 	for _, server := range p.servers {
-		names := testbed.DialRedis(p, server.Addr).Do("KEYS", protocol.ReservedPrefix+"*").String()
+		names := testbed.DialRedis(p, server.Addr).Do("KEYS", protocol.ReservedPrefix+"copy:*").String()
 		if name := strings.Trim(names, "[]"); name != "" {
 			return server, name
 		}

@@ -185,7 +185,7 @@ func TestHotKeyModesAndPins(t *testing.T) {
 	stop()
 
 	p.SetRouting(testbed.Routing(
-		testbed.RedisPool("main", d.pool.Servers[0]).With(`prefixes: {"feed:": feeds}`, "hot_keys: {pinned: ['feed:home']}"),
+		testbed.RedisPool("main", d.pool.Servers[0]).With(`prefixes: {"feed:": feeds}`, "reshard: swap", "hot_keys: {pinned: ['feed:home']}"),
 		testbed.RedisPool("feeds", d.pool.Servers[1:]...).With("hot_keys: {mode: copy}")))
 	if key := d.awaitCopies(p, "feed:home"); key.Pool != "feeds" || key.Copies != 2 || !key.Pinned {
 		t.Errorf("got %+v, want it pinned in feeds with 2 copies", key)

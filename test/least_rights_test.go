@@ -100,7 +100,7 @@ func TestDocumentedRightsAreEnough(t *testing.T) {
 			t.Parallel()
 			p := &restrictedPool{T: t}
 			rules := slices.Concat([]string{"ACL", "SETUSER", "proxy", "on", ">" + accessPassword, "~k*", "~__cacheproxy:*"},
-				documentedRights(t, "connections"), documentedRights(t, feature.row), strings.Fields(feature.clientRights))
+				documentedRights(t, "connections"), documentedRights(t, "stamps"), documentedRights(t, feature.row), strings.Fields(feature.clientRights))
 			for range 3 {
 				server := testbed.Redis(t)
 				testbed.DialRedis(t, server.Addr).Want("OK", rules...)

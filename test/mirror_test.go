@@ -2,7 +2,6 @@ package e2e
 
 import (
 	"fmt"
-	"strconv"
 	"strings"
 	"testing"
 
@@ -32,9 +31,9 @@ func TestMirrorGetsItsShareOfWrites(t *testing.T) {
 	}
 	client.Expect(strings.Repeat(":2\r\n$1\r\n2\r\n", keys))
 	proxy.AwaitMetric(float64(2*mirrored), "cacheproxy_mirror_requests_total")
-	testbed.Eventually(t, "the keys to arrive", func() bool { return direct.Do("DBSIZE").Text == strconv.Itoa(mirrored) })
-	for _, key := range direct.Do("KEYS", "*").Items {
-		testbed.Eventually(t, "the same keys to get every write", func() bool { return direct.Do("GET", key.Text).Text == "2" })
+	testbed.Eventually(t, "the keys to arrive", func() bool { return len(direct.Keys()) == mirrored })
+	for _, key := range direct.Keys() {
+		testbed.Eventually(t, "the same keys to get every write", func() bool { return direct.Do("GET", key).Text == "2" })
 	}
 }
 

@@ -186,8 +186,7 @@ func TestReshardGrowsAndShrinksWithNoColdOrStaleKey(t *testing.T) {
 		b.await(b.etcd.PutRouting(renamed))
 		b.want(b.addr(1), keys, "second")
 
-		b.etcd.PutRouting(strings.ReplaceAll(testbed.Routing(b.pool(3, "strays: delete")), "127.0.0.1", "localhost"))
-		b.awaitRejection("are one server")
+		b.await(b.etcd.PutRouting(strings.ReplaceAll(testbed.Routing(b.pool(3, "strays: delete")), "127.0.0.1", "localhost")))
 		b.want(b.addr(1), keys, "second")
 	})
 }

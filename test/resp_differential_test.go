@@ -243,7 +243,7 @@ func TestRedisRequestsThatMustNotRun(t *testing.T) {
 		client.Want("1", "SADD", key, key)
 	}
 	for _, shard := range twins.servers[1:] {
-		if shard.Do("DBSIZE").Text == "0" {
+		if len(shard.Keys()) == 0 {
 			t.Fatal("a shard holds no key, so these tests do not span the pool")
 		}
 	}

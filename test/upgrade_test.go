@@ -34,7 +34,8 @@ func TestFleetLeavesNewerPlanAlone(t *testing.T) {
 			f.awaitRejection(leader, cause)
 			f.awaitCandidates(0)
 			leader.AwaitMetric(0, "cacheproxy_leader")
-			f.wantRoute("a", leader, follower)
+			f.wantRefusal(leader)
+			f.wantRefusal(follower)
 			stored, err := f.etcd.Client.Get(t.Context(), testbed.Prefix+"/plan")
 			if f.must(err); strings.TrimSpace(string(stored.Kvs[0].Value)) != strings.TrimSpace(newer) {
 				t.Fatalf("the newer plan was replaced with %s", stored.Kvs[0].Value)

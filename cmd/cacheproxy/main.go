@@ -22,7 +22,7 @@ func main() {
 		SilenceErrors: true,
 	}
 	root.AddCommand(newServeCommand(), newDemoCommand(), newCheckCommand(), newLocateCommand(), newVersionCommand())
-	root.AddCommand(newOrderCommands()...)
+	root.AddCommand(append(newOrderCommands(), newForgetCommand())...)
 	root.AddCommand(newPlanCommand(), newApplyCommand(), newHistoryCommand(), newRollbackCommand(), newRebalanceCommand())
 	root.AddCommand(newStatusCommand(), newHotKeysCommand(), newImportCommand(), newSchemaCommand())
 	os.Exit(execute(root))

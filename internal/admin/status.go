@@ -38,6 +38,10 @@ type Status struct {
 
 	Leader  string        `json:"leader"`
 	Members []plan.Member `json:"members"`
+	// Vanished are the proxies that have lost their lease, and may be serving.
+	Vanished []plan.RosterEntry `json:"vanished,omitempty"`
+	// Shared says what a proxy on a routing file will not do, as others use its servers.
+	Shared string `json:"shared,omitempty"`
 	// FleetError says why Leader and Members are unknown.
 	FleetError string `json:"fleet_error,omitempty"`
 }
@@ -126,6 +130,7 @@ func (o Options) status(survey fleet.Survey, err error) Status {
 		status.Members[i].Reports = nil // /v1/hotkeys has their sum
 		status.Members[i].Failover.Outages, status.Members[i].Secrets = nil, nil
 	}
+	status.Vanished, status.Shared = survey.Vanished, state.Shared
 	status.Outages, status.Reshard = describeOutages(state.Plan), DescribeReshard(state.Plan, survey.Members)
 	status.RoutingWaits = DescribeWait(survey)
 	status.Settled = survey.Settled() && survey.Plan.Generation == status.Plan

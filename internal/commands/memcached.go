@@ -11,6 +11,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
+	"github.com/cacheproxy/cacheproxy/internal/stamp"
 )
 
 // memcachedStats merges the statistics of the servers that answer.
@@ -20,7 +21,8 @@ func (c *Client) memcachedStats(req *protocol.Request) Outcome {
 		group = string(req.Args[1])
 	}
 	return c.alone(func() {
-		c.broadcast(c.distinctPlaces(), req.Wire, protocol.Statistics, func(results []stage.Result) {
+		places := c.distinctPlaces()
+		c.broadcast(places, req.Wire, protocol.Statistics, func(results []stage.Result) {
 			answers := slices.DeleteFunc(slices.Clone(results), func(r stage.Result) bool { return !succeeded(r) })
 			if len(answers) == 0 {
 				c.finish(results[0])
@@ -32,10 +34,21 @@ func (c *Client) memcachedStats(req *protocol.Request) Outcome {
 			}
 			if group == "" {
 				sheet.describeProxy(len(results), len(answers))
+				sheet.leaveOut(c.stampItems(places, results))
 			}
 			c.finish(stage.Result{Reply: sheet.reply()})
 		})
 	})
+}
+
+// stampItems counts what the fleet keeps for good on the servers that answered.
+func (c *Client) stampItems(places []place, results []stage.Result) (items uint64) {
+	for i, at := range places {
+		if succeeded(results[i]) {
+			items += uint64(len(stamp.Keys(c.View(), at.store())))
+		}
+	}
+	return items
 }
 
 // statSheet keeps statistics in the order first seen.
@@ -93,6 +106,12 @@ func (s *statSheet) describeProxy(servers, answering int) {
 	s.set("version", memcache.Version)
 	s.set("servers", strconv.Itoa(servers))
 	s.set("servers_answering", strconv.Itoa(answering))
+}
+
+func (s *statSheet) leaveOut(items uint64) {
+	if stored, err := strconv.ParseUint(s.values["curr_items"], 10, 64); err == nil {
+		s.set("curr_items", strconv.FormatUint(stored-min(stored, items), 10))
+	}
 }
 
 func (s *statSheet) reply() (reply []byte) {

@@ -14,6 +14,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
+	"github.com/cacheproxy/cacheproxy/internal/stamp"
 )
 
 const (
@@ -47,7 +48,7 @@ func (c *Client) listKeys(req *protocol.Request, start func(*listing, *protocol.
 
 // shown keeps those of a server's keys that the client could read there.
 func (l *listing) shown(server int, keys [][]byte) [][]byte {
-	here := l.servers[server].keyspace()
+	here := l.servers[server]
 	return slices.DeleteFunc(keys, func(key []byte) bool {
 		return protocol.IsReserved(key) || !l.access.mayTouch(key) || !holds(l.home.Route(key), key, here)
 	})
@@ -55,11 +56,11 @@ func (l *listing) shown(server int, keys [][]byte) [][]byte {
 
 // holds reports whether a pool would read a key from a keyspace. A Cluster leads
 // to any of its nodes, since a slot's keys move before the slot does.
-func holds(pool *routing.Pool, key []byte, here keyspace) bool {
-	if (place{pool, pool.Place(key)}).keyspace() == here {
+func holds(pool *routing.Pool, key []byte, here place) bool {
+	if owner := (place{pool, pool.Place(key)}); owner == here || owner.store() == here.store() {
 		return true
 	}
-	return pool.IsCluster() && slices.ContainsFunc(pool.Servers, func(s routing.Server) bool { return s.Address == here.address })
+	return pool.IsCluster() && slices.ContainsFunc(pool.Servers, func(s routing.Server) bool { return s.Address == here.address() })
 }
 
 func (l *listing) ask(servers []place, wire []byte, then func([]stage.Result)) {
@@ -123,7 +124,7 @@ func (l *listing) match(req *protocol.Request) {
 }
 
 // count serves DBSIZE. It is exact for small servers. For a larger one it takes off
-// the copies, whose names the plan gives, but not leases, diverted keys or strays.
+// the stamps and copies, whose names the plan gives, but not leases, diverted keys or strays.
 func (l *listing) count(req *protocol.Request) {
 	l.ask(l.servers, req.Wire, func(sizes []stage.Result) {
 		var total int64
@@ -141,7 +142,7 @@ func (l *listing) count(req *protocol.Request) {
 			}
 			total += size
 			if size > smallServer {
-				for _, wire := range l.countCopiesRequests(at) {
+				for _, wire := range l.countReservedRequests(at) {
 					queries, hidden = append(queries, query{at, wire}), append(hidden, numberOf)
 				}
 				continue
@@ -162,9 +163,14 @@ func (l *listing) count(req *protocol.Request) {
 	})
 }
 
-// countCopiesRequests ask a server how many copies it holds.
-func (l *listing) countCopiesRequests(at place) (requests [][]byte) {
+// countReservedRequests ask a server how many stamps, summaries and copies it holds.
+func (l *listing) countReservedRequests(at place) (requests [][]byte) {
 	var names [][]byte
+	for _, name := range stamp.Keys(l.view, at.store()) {
+		if !at.pool.IsCluster() || at.pool.Place(name) == at.index {
+			names = append(names, name)
+		}
+	}
 	for _, hot := range l.view.Plan.HotKeys {
 		holder := l.view.Table.Pool(hot.Pool)
 		if holder == nil {

@@ -6,8 +6,12 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/config"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
+
+// DetachedMessage is why a proxy whose plan may no longer stand refuses a request.
+const DetachedMessage = "this proxy has lost contact with its fleet, which may have moved on"
 
 // wholePool serves the commands that concern every server a listener can reach.
 type wholePool struct{ stateless }
@@ -63,8 +67,10 @@ func (at place) address() string { return at.pool.Servers[at.index].Address }
 
 func (at place) keyspace() keyspace { return keyspace{at.address(), at.pool.Access.Database} }
 
-// distinctPlaces is places, less the keyspaces that an earlier pool has too.
-func (c *Client) distinctPlaces() []place { return distinct(c.places(), place.keyspace) }
+// distinctPlaces is places, less the stores that an earlier pool has too.
+func (c *Client) distinctPlaces() []place { return distinct(c.places(), place.store) }
+
+func (at place) store() routing.ServerID { return at.pool.ServerID(at.index) }
 
 func distinct[Identity comparable](servers []place, identify func(place) Identity) []place {
 	seen := map[Identity]bool{}
@@ -79,7 +85,7 @@ func distinct[Identity comparable](servers []place, identify func(place) Identit
 // keys, or is empty.
 func (c *Client) obstacle() string {
 	if c.Detached() {
-		return "this proxy has lost contact with its fleet (etcd.on_detach is refuse)"
+		return DetachedMessage
 	}
 	view := c.View()
 	for _, reached := range c.Home().Reach() {

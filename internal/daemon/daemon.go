@@ -4,6 +4,7 @@ package daemon
 
 import (
 	"context"
+	"errors"
 	"os"
 	"os/signal"
 	"runtime"
@@ -85,11 +86,7 @@ func Run(ctx context.Context, cfg *config.Config, restart <-chan os.Signal, log 
 	self := fleet.NewMember(adminPort.socket.Addr().String(), gate.needs)
 	self.Secrets = cfg.Allowance()
 	if cfg.Etcd != nil {
-		var member *fleet.Etcd
-		if member, err = fleet.NewEtcd(*cfg.Etcd, self, gate, log); err == nil && process.IsSuccessor() {
-			member.ShareSeat()
-		}
-		node = member
+		node, err = fleet.NewEtcd(*cfg.Etcd, self, gate, log)
 	} else {
 		node, err = fleet.NewFile(cfg.RoutingFile, reload, self, gate, log)
 	}
@@ -98,14 +95,20 @@ func Run(ctx context.Context, cfg *config.Config, restart <-chan os.Signal, log 
 		return err
 	}
 
+	if process.IsSuccessor() {
+		node.ShareSeat()
+	}
+
 	ready := func() error {
 		switch state := node.State(); {
 		case process.IsReplaced():
 			return nil // the address is served, if not by this process
+		case state.Fault != "" && (state.View == nil || state.Refusing()):
+			return errors.New(state.Fault)
 		case state.View == nil:
 			return state.Explain("no routing table yet")
-		case state.Refusing:
-			return state.Explain("detached from the fleet, and on_detach is refuse")
+		case state.Refusing():
+			return state.Explain("detached from the fleet, which may have moved on")
 		}
 		return gate.ready()
 	}

@@ -2,6 +2,7 @@ package fleet
 
 import (
 	"context"
+	"errors"
 	"sync/atomic"
 	"time"
 
@@ -11,6 +12,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/config"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/stamp"
 )
 
 // Etcd is a member of a fleet that coordinates through etcd. It runs one
@@ -18,8 +20,15 @@ import (
 type Etcd struct {
 	*follower
 	dialer
-	keys  keys
-	lease lease
+	keys     keys
+	lease    lease
+	standing standing
+
+	// claim is what the roster should say of this proxy, and claims all that it may say.
+	claim  plan.Claim
+	claims []plan.Claim
+	// forgotten is set when etcd has gone back in time, until the roster says so.
+	forgotten bool
 
 	// current is the session that is registered, if any.
 	current atomic.Pointer[session]
@@ -32,7 +41,10 @@ type Etcd struct {
 
 // NewEtcd returns a node that has not yet contacted etcd.
 func NewEtcd(cfg config.Etcd, self plan.Member, path DataPath, log *zap.Logger) (*Etcd, error) {
-	e := &Etcd{follower: newFollower(self, path, log), keys: newKeys(cfg.Prefix)}
+	e := &Etcd{follower: newFollower(self, stamp.Fleet(newKeys(cfg.Prefix).root+"/"), path, log), keys: newKeys(cfg.Prefix)}
+	if e.standing.follower = e.follower; cfg.OnDetach == config.DetachServe {
+		e.standing.headStart = min(cfg.LeaseTTL/2, maxHeadStart)
+	}
 	e.state.LastContact = time.Now()
 	e.lease.onChange, e.lease.onDeadline = e.setDetached, e.setDeadline
 	var err error
@@ -40,8 +52,7 @@ func NewEtcd(cfg config.Etcd, self plan.Member, path DataPath, log *zap.Logger) 
 	return e, err
 }
 
-// ShareSeat says, before Run, that the seat came from a predecessor that is
-// still serving, whose lease must therefore be left alone.
+// ShareSeat implements Node. The predecessor's lease must be left alone.
 func (e *Etcd) ShareSeat() { e.seatCleared = true }
 
 // Run implements Node.
@@ -55,7 +66,7 @@ func (e *Etcd) Run(ctx context.Context) {
 		if ctx.Err() != nil {
 			break
 		}
-		e.interrupted = true
+		e.interrupted, e.forgotten = true, e.forgotten || errors.Is(err, errWentBack)
 		registered := e.current.Swap(nil) != nil
 		changed := false
 		e.update(func(s *State) { changed, s.OutOfTouch = s.OutOfTouch != err.Error(), err.Error() })
@@ -74,11 +85,11 @@ func (e *Etcd) Run(ctx context.Context) {
 	e.leave()
 }
 
-// leave revokes the lease, so that neither a barrier nor the next leader waits
-// for it to expire.
+// leave gives up the lease and the roster entry, so that neither a barrier nor the
+// next leader waits for this proxy.
 func (e *Etcd) leave() {
 	id := e.lease.release()
-	if id == clientv3.NoLease {
+	if e.standing.setClaims(nil); id == clientv3.NoLease && len(e.claims) == 0 {
 		return
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), e.timeout())
@@ -86,7 +97,9 @@ func (e *Etcd) leave() {
 	client, err := e.dial(ctx)
 	if err == nil {
 		defer client.Close()
-		_, err = client.Revoke(ctx, id)
+		if _, err = client.Delete(ctx, e.keys.roster+e.member.ID); err == nil && id != clientv3.NoLease {
+			_, err = client.Revoke(ctx, id)
+		}
 	}
 	if err != nil {
 		e.log.Warn("could not leave the fleet; the lease will expire", zap.Error(err))
@@ -109,10 +122,9 @@ func (e *Etcd) Survey(ctx context.Context) (Survey, error) {
 }
 
 func (e *Etcd) setDetached(detached bool) {
-	refusing := detached && e.config.OnDetach == config.DetachRefuse
-	e.update(func(s *State) { s.Detached, s.Refusing = detached, refusing })
+	e.update(func(s *State) { s.Detached = detached })
 	if detached {
-		e.log.Warn("detached from the fleet", zap.Bool("refusing_requests", refusing))
+		e.log.Warn("detached from the fleet")
 	} else {
 		e.log.Info("attached to the fleet again")
 	}
@@ -120,9 +132,7 @@ func (e *Etcd) setDetached(detached bool) {
 
 func (e *Etcd) setDeadline(deadline time.Time) {
 	e.update(func(s *State) { s.AttachedUntil = deadline })
-	if e.config.OnDetach == config.DetachRefuse {
-		e.path.ServeUntil(deadline)
-	}
+	e.standing.setLease(deadline)
 }
 
 func (e *Etcd) timeout() time.Duration { return callTimeout(e.config) }

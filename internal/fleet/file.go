@@ -5,12 +5,14 @@ import (
 	"fmt"
 	"os"
 	"sync/atomic"
+	"time"
 
 	"go.uber.org/zap"
 
 	"github.com/cacheproxy/cacheproxy/internal/filewatch"
 	"github.com/cacheproxy/cacheproxy/internal/fleet/leader"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/stamp"
 	"github.com/cacheproxy/cacheproxy/internal/yamlfile"
 )
 
@@ -24,6 +26,14 @@ type File struct {
 	versions int64
 	input    leader.Input
 	survey   atomic.Pointer[Survey]
+
+	steward *steward
+	company stamp.Company
+	vigil   vigil
+	// joined is false while the plan in force, if any, may not be the one that the servers remember.
+	joined          bool
+	missedSome      bool
+	refusedFailover bool
 }
 
 // A reading is the file's text, or why it could not be read.
@@ -32,8 +42,9 @@ type reading struct{ text, failure string }
 // NewFile reads the routing file, and fails unless it can be put in force. A
 // signal on reload has it read again at once.
 func NewFile(name string, reload <-chan os.Signal, self plan.Member, path DataPath, log *zap.Logger) (*File, error) {
-	f := &File{follower: newFollower(self, path, log), name: name, reload: reload}
+	f := &File{follower: newFollower(self, stamp.Files, path, log), name: name, reload: reload}
 	f.state.Leading, f.input.Alone = true, true
+	f.company.Self, f.company.Vouched = stamp.Beat{Proxy: self.ID, Seat: self.Seat}, f.vouched
 	f.survey.Store(&Survey{})
 	f.accept(f.read())
 	err := f.input.Newest.Err
@@ -46,15 +57,26 @@ func NewFile(name string, reload <-chan os.Signal, self plan.Member, path DataPa
 	return f, nil
 }
 
+// ShareSeat implements Node.
+func (f *File) ShareSeat() { f.company.SharedSeat = true }
+
 // Run implements Node.
 func (f *File) Run(ctx context.Context) {
 	ticks := filewatch.Ticks(ctx, f.name)
 	previous := f.accepted
+	f.steward = f.newSteward(ctx, stamp.BeatInterval)
+	f.steward.keeper.Company = &f.company
 	for {
-		f.lead()
+		var retry <-chan time.Time
+		if f.lead(); !f.joined {
+			retry = time.After(stamp.BeatInterval / 2)
+		}
 		select {
+		case <-retry:
+		case <-f.steward.changed:
 		case <-alarm(&f.input):
 		case <-ctx.Done():
+			f.company.Leave(f.answering())
 			return
 		case <-f.draining:
 			f.drained()
@@ -62,7 +84,7 @@ func (f *File) Run(ctx context.Context) {
 			f.takeNews()
 		case <-f.reload:
 			// What a document was rejected for, such as strays, may have been put right.
-			if previous = f.read(); previous != f.accepted || f.input.Plan.Rejection != nil {
+			if previous = f.read(); previous != f.accepted || f.input.Plan != nil && f.input.Plan.Rejection != nil {
 				f.accept(previous)
 			}
 		case tick := <-ticks:
@@ -103,10 +125,27 @@ func (f *File) accept(r reading) {
 func (f *File) lead() {
 	in := &f.input
 	in.Members = []plan.Member{f.member}
-	if next := f.decide(in); next != nil {
-		in.Plan = next
-		if err := f.take(next); err != nil {
-			f.log.Error("cannot follow the plan", zap.Error(err))
+	if !f.joined || f.overtaken() {
+		fault := ""
+		if err := f.join(); err != nil {
+			if fault = err.Error(); fault != f.State().Fault {
+				f.log.Error("cannot serve", zap.Error(err))
+			}
+		}
+		f.joined = fault == ""
+		f.update(func(s *State) { s.Fault = fault })
+	}
+	if f.joined {
+		if f.draining == nil {
+			f.setOvertaken(false)
+		}
+		parseInForce(in)
+		in.Findings = f.steward.findings(in)
+		in.Findings.Epoch, _ = f.epochs()
+		f.heedCompany(in)
+		if next := f.decide(in); next != nil {
+			f.publish(next)
+			f.steward.signal() // the next step may need no barrier
 		}
 	}
 	f.survey.Store(&Survey{Plan: in.Plan, Document: in.Newest.Document, Leader: f.member.ID, Members: in.Members})

@@ -30,6 +30,8 @@ type Node interface {
 	// Run follows the plan until ctx ends, then leaves the fleet. End ctx only
 	// after the data path has drained: barriers stop waiting for a node that left.
 	Run(ctx context.Context)
+	// ShareSeat says, before Run, that the seat came from a predecessor that is still serving.
+	ShareSeat()
 	// State is immediate.
 	State() State
 	// Report has edit replace Reports, Failover or Reshard in the member record.
@@ -60,8 +62,11 @@ type State struct {
 	Leading bool
 	// Detached means that the fleet may be changing plans without this proxy.
 	Detached bool
-	// Refusing means that requests fail because the proxy is detached.
-	Refusing bool
+	// ServesUntil is when requests will fail unless etcd or the servers vouch for
+	// the plan again. It is zero before they first have.
+	ServesUntil time.Time
+	// Shared says what a proxy on a routing file will not do, as others use its servers.
+	Shared string
 	// AttachedUntil is when the fleet may stop waiting for this proxy. Unlike
 	// Detached it is right just after a pause. It is zero with a routing file.
 	AttachedUntil time.Time
@@ -71,6 +76,9 @@ type State struct {
 	// OutOfTouch is why contact with etcd last failed, until the node has registered again.
 	OutOfTouch string
 }
+
+// Refusing reports whether requests fail because the plan may no longer stand.
+func (s State) Refusing() bool { return !s.ServesUntil.IsZero() && time.Now().After(s.ServesUntil) }
 
 // Explain makes an error of a symptom, and adds OutOfTouch as its cause.
 func (s State) Explain(symptom string) error {
@@ -86,13 +94,20 @@ type Survey struct {
 	Document plan.Document
 	Leader   string // a member's ID; empty between leaders
 	Members  []plan.Member
+	// Vanished are the proxies that have lost their lease, and may be serving.
+	Vanished []plan.RosterEntry
 	Order    *plan.Order // the newest, answered or not
 }
 
 // Settled reports whether the newest document has been handled and every member
 // has applied and drained the resulting plan, with nothing between two steps.
 func (s Survey) Settled() bool {
-	return s.Plan != nil && s.Plan.Routing.Exists() && s.Plan.Handled(s.Document) && s.Plan.DrainedBy(s.Members) &&
+	return s.Plan != nil && s.Plan.Routing.Exists() && s.Plan.Handled(s.Document) && s.Plan.DrainedBy(s.Members) && len(s.Unfenced()) == 0 &&
 		!slices.ContainsFunc(s.Plan.HotKeys, plan.HotKey.Changing) &&
 		!slices.ContainsFunc(s.Plan.Outages, plan.Outage.Changing) && s.Plan.Reshard == nil
+}
+
+// Unfenced returns the vanished proxies that the fleet has yet to stop.
+func (s Survey) Unfenced() []plan.RosterEntry {
+	return slices.DeleteFunc(slices.Clone(s.Vanished), func(entry plan.RosterEntry) bool { return s.Plan == nil || entry.Epoch >= s.Plan.Epoch })
 }

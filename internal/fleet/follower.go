@@ -2,17 +2,24 @@ package fleet
 
 import (
 	"sync"
+	"sync/atomic"
+	"time"
 
 	"go.uber.org/zap"
 
 	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/stamp"
 )
 
 // A follower hands plans to the data path and notes when each has drained. One
 // goroutine drives it; any may read or update its State.
 type follower struct {
-	path DataPath
-	log  *zap.Logger
+	path   DataPath
+	log    *zap.Logger
+	stamps stamp.Fleet
+	links  stamp.Links
+	// latestEpoch is one that the witnesses showed and the plan lacked.
+	latestEpoch atomic.Int64
 
 	member plan.Member
 	// draining closes when the newest plan has drained, and is nil afterwards.
@@ -20,13 +27,19 @@ type follower struct {
 	// news is signalled when latest may have something that member lacks.
 	news chan struct{}
 
-	mu     sync.Mutex
-	state  State
-	latest plan.Member
+	mu       sync.Mutex
+	state    State
+	latest   plan.Member
+	reach    reach
+	lapse    *time.Timer
+	refusing bool
 }
 
-func newFollower(self plan.Member, path DataPath, log *zap.Logger) *follower {
-	return &follower{path: path, log: log, member: self, news: make(chan struct{}, 1), state: State{ID: self.ID, Proxies: 1}}
+func newFollower(self plan.Member, stamps stamp.Fleet, path DataPath, log *zap.Logger) *follower {
+	return &follower{
+		path: path, log: log, stamps: stamps, links: stamp.Links{Topology: path.Topology},
+		member: self, news: make(chan struct{}, 1), state: State{ID: self.ID, Proxies: 1},
+	}
 }
 
 // Report implements Node.
@@ -66,26 +79,59 @@ func (f *follower) update(change func(*State)) {
 	change(&f.state)
 }
 
-// take starts routing by p. After an error the previous plan stays in force.
-func (f *follower) take(p *plan.Plan) error {
+// serveUntil sets when requests begin to fail. Calls must not overlap.
+func (f *follower) serveUntil(deadline time.Time) {
+	if deadline.Equal(f.State().ServesUntil) {
+		return
+	}
+	f.path.ServeUntil(deadline)
+	f.update(func(s *State) {
+		if s.ServesUntil = deadline; f.lapse != nil {
+			f.lapse.Stop()
+		}
+		f.lapse = time.AfterFunc(time.Until(deadline), f.logLapse)
+	})
+	f.logLapse()
+}
+
+func (f *follower) logLapse() {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	was := f.refusing
+	switch f.refusing = f.state.Refusing(); {
+	case f.refusing && !was:
+		f.log.Error("refusing requests: nothing vouches for the plan in force")
+	case was && !f.refusing:
+		f.log.Info("serving again")
+	}
+}
+
+// entitled reports whether the proxy may serve now.
+func (f *follower) entitled() bool { return !f.State().Refusing() }
+
+// compile returns nil for a plan that has no table.
+func (f *follower) compile(p *plan.Plan) (*plan.View, error) {
+	if !p.Routing.Exists() {
+		return nil, nil
+	}
+	return plan.Compile(p, f.State().View)
+}
+
+// take starts routing by p, whose view compile gave.
+func (f *follower) take(p *plan.Plan, view *plan.View) {
 	before := f.State()
 	if before.Plan != nil && before.Plan.Generation == p.Generation {
-		return nil
+		return
 	}
-	view := before.View
-	if p.Routing.Exists() {
-		var err error
-		if view, err = plan.Compile(p, before.View); err != nil {
-			return err
-		}
+	if view != nil {
+		f.learn(view)
 		f.draining = f.path.Apply(view)
 	} else {
-		f.member.Drained = p.Generation
+		view, f.member.Drained = before.View, p.Generation
 	}
 	turnover := before.turnoverAfter(view)
 	f.update(func(s *State) { s.Plan, s.View, s.Turnover = p, view, turnover })
 	f.logChange(before.Plan, p)
-	return nil
 }
 
 // drained must be called when draining closes.

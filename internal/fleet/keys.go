@@ -17,12 +17,16 @@ type keys struct {
 	members  string // a prefix
 	order    string
 	plan     string
+	roster   string // a prefix
 	routing  string
 }
 
 func newKeys(prefix string) keys {
 	prefix = strings.TrimRight(prefix, "/")
-	return keys{root: prefix, election: prefix + "/election/", members: prefix + "/members/", order: prefix + "/order", plan: prefix + "/plan", routing: prefix + "/routing"}
+	return keys{
+		root: prefix, election: prefix + "/election/", members: prefix + "/members/", order: prefix + "/order",
+		plan: prefix + "/plan", roster: prefix + "/roster/", routing: prefix + "/routing",
+	}
 }
 
 // through returns the end of a range whose last key is key.
@@ -56,9 +60,13 @@ func (c *census) refresh(stored map[string]*mvccpb.KeyValue) {
 
 	var oldest *mvccpb.KeyValue
 	decoded := make(map[*mvccpb.KeyValue]plan.Member, len(stored))
-	c.Leader, c.Members = "", make([]plan.Member, 0, len(stored))
+	c.Leader, c.Members, c.Vanished = "", make([]plan.Member, 0, len(stored)), nil
 	for key, kv := range stored {
 		switch id, isMember := strings.CutPrefix(key, c.keys.members); {
+		case strings.HasPrefix(key, c.keys.roster):
+			if id := key[len(c.keys.roster):]; stored[c.keys.members+id].GetLease() == 0 {
+				c.Vanished = append(c.Vanished, decodeRosterEntry(id, kv))
+			}
 		case kv.Lease == 0: // no proxy stands behind it
 		case isMember:
 			member, ok := c.decoded[kv]
@@ -73,6 +81,7 @@ func (c *census) refresh(stored map[string]*mvccpb.KeyValue) {
 	}
 	c.decoded = decoded
 	slices.SortFunc(c.Members, func(a, b plan.Member) int { return strings.Compare(a.ID, b.ID) })
+	slices.SortFunc(c.Vanished, func(a, b plan.RosterEntry) int { return strings.Compare(a.ID, b.ID) })
 }
 
 func decodePlan(kv *mvccpb.KeyValue) (*plan.Plan, error) {
@@ -89,4 +98,14 @@ func decodeMember(id string, kv *mvccpb.KeyValue) plan.Member {
 		return plan.Member{ID: id}
 	}
 	return *member
+}
+
+// decodeRosterEntry takes a record it cannot read for a claim that nothing confirms.
+func decodeRosterEntry(id string, kv *mvccpb.KeyValue) plan.RosterEntry {
+	entry, err := plan.Decode[plan.RosterEntry](kv.Value)
+	if err != nil {
+		entry = &plan.RosterEntry{}
+	}
+	entry.ID = id
+	return *entry
 }

@@ -51,7 +51,10 @@ func (s *session) follow() error {
 			}
 			continue // consider may have read the plan again
 		}
-		if s.draining == nil && s.member.Fault == "" {
+		if s.draining == nil && s.member.Fault == "" && !s.outdated {
+			if p := s.State().Plan; p != nil {
+				s.setClaim(p)
+			}
 			s.lease.attach()
 		}
 		if err := s.report(); err != nil {
@@ -108,9 +111,20 @@ func (s *session) consider(published *mirror) (mayLead bool, err error) {
 	if stored == nil {
 		return true, nil
 	}
-	if err := s.take(stored); err != nil {
+	view, err := s.compile(stored)
+	if err != nil {
 		return false, s.standDown(err)
 	}
+	if s.outdated = s.isOutdated(view); s.outdated {
+		return true, nil // as leader it can set that right
+	}
+	if s.State().View == nil { // etcd may go the moment that the listeners open
+		s.setClaim(stored)
+		if err := s.report(); err != nil {
+			return false, err
+		}
+	}
+	s.take(stored, view)
 	if s.member.Fault != "" {
 		// Barriers have been passing this proxy by, so it registers and reads again.
 		s.setFault(nil)
@@ -122,11 +136,32 @@ func (s *session) consider(published *mirror) (mayLead bool, err error) {
 	return true, nil
 }
 
+// isOutdated asks the witnesses, once in a session, whether etcd has lost a later plan.
+func (s *session) isOutdated(view *plan.View) bool {
+	if s.vetted || view == nil {
+		return false
+	}
+	latest := s.stamps.Latest(view.Plan.Claim, s.links.To(view.Table))
+	if s.vetted = latest <= view.Plan.Epoch; !s.vetted {
+		s.log.Warn("the servers know of a later plan than etcd has; waiting for it")
+		s.latestEpoch.Store(latest)
+		s.renounce()
+	}
+	return !s.vetted
+}
+
+// renounce stops serving, whatever the lease and the witnesses would allow.
+func (s *session) renounce() {
+	s.claim = plan.Claim{}
+	s.standing.setClaims(nil)
+	s.lease.detach()
+}
+
 // standDown leaves the election, where this session or an earlier one on the
 // same lease may have a place. Only the session's end stops a campaign.
 func (s *session) standDown(fault error) error {
 	s.setFault(fault)
-	_, err := s.write(clientv3.OpDelete(fmt.Sprintf("%s%x", s.keys.election, s.leaseID)))
+	_, err := s.write(clientv3.OpDelete(s.electionKey()))
 	if s.campaigning {
 		return errors.Join(fault, err)
 	}
@@ -138,7 +173,8 @@ func (s *session) standDown(fault error) error {
 // any edit. It is the one write of the plan that is not the leader's, who may be
 // a newcomer that never saw the lost plan.
 func (s *session) putBack(own *plan.Plan, published *mirror) error {
-	response, err := s.write(clientv3.OpPut(s.keys.plan, plan.Encode(own)), published.unchanged(s.keys.plan))
+	response, err := s.writeAll([]clientv3.Op{clientv3.OpPut(s.keys.plan, plan.Encode(own)), s.keys.enrolUnlisted(own.Claim)},
+		published.unchanged(s.keys.plan))
 	if err != nil {
 		return err
 	}
@@ -153,21 +189,23 @@ func (s *session) setFault(err error) {
 	if err != nil {
 		s.member.Fault = fmt.Sprintf("cannot follow the plan: %v (if no proxy can, delete %s)", err, s.keys.plan)
 		s.log.Error("cannot follow the plan", zap.Error(err))
-		s.lease.detach()
+		s.renounce()
 	}
 	s.update(func(state *State) { state.Fault = s.member.Fault })
 }
 
-// report writes the member record if it has changed.
+// report writes the member record and the roster entry if either has changed.
 func (s *session) report() error {
 	record := plan.Encode(&s.member)
-	if record == s.reported {
+	ops, written := s.enrol([]clientv3.Op{clientv3.OpPut(s.keys.members+s.member.ID, record, clientv3.WithLease(s.leaseID))})
+	if record == s.reported && len(ops) == 1 {
 		return nil
 	}
-	response, err := s.write(clientv3.OpPut(s.keys.members+s.member.ID, record, clientv3.WithLease(s.leaseID)))
+	response, err := s.writeAll(ops)
 	if err != nil {
 		return err
 	}
+	written()
 	s.reported, s.reportedAt = record, response.Header.Revision
 	return nil
 }
@@ -197,11 +235,22 @@ func (s *session) countProxies() error {
 	return nil
 }
 
-// clearSeat revokes the lease of a killed predecessor, which would otherwise
-// hold up barriers, and perhaps the leadership, until it expired.
+// clearSeat strikes off a killed predecessor, which would otherwise hold up
+// barriers, and perhaps the leadership, until its lease expired and it was fenced.
 func (s *session) clearSeat() error {
 	if s.seatCleared || s.member.Seat == "" {
 		return nil
+	}
+	roster, _, err := s.read(s.ctx, s.keys.roster, clientv3.WithPrefix())
+	if err != nil {
+		return err
+	}
+	for key, kv := range roster {
+		if decodeRosterEntry(key, kv).Seat == s.member.Seat {
+			if _, err := s.write(clientv3.OpDelete(key)); err != nil {
+				return err
+			}
+		}
 	}
 	stored, _, err := s.read(s.ctx, s.keys.members, clientv3.WithPrefix())
 	if err != nil {

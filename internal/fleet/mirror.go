@@ -2,12 +2,15 @@ package fleet
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 )
+
+var errWentBack = errors.New("etcd's revision went back")
 
 // A mirror is a copy of a range of keys as they stood at one revision. A watch
 // keeps it current, but a watch can end or go silent, so its owner also calls
@@ -47,7 +50,7 @@ func (m *mirror) load() error {
 func (m *mirror) read(options ...clientv3.OpOption) (map[string]*mvccpb.KeyValue, int64, error) {
 	stored, revision, err := m.session.read(m.session.ctx, m.from, append(options, clientv3.WithRange(m.end))...)
 	if err == nil && revision < m.revision {
-		err = fmt.Errorf("etcd's revision went back from %d to %d", m.revision, revision)
+		err = fmt.Errorf("%w from %d to %d", errWentBack, m.revision, revision)
 	}
 	return stored, revision, err
 }

@@ -39,6 +39,10 @@ type session struct {
 	// reported is the member record as last written, at reportedAt.
 	reported   string
 	reportedAt int64
+	// enrolled is set once this session has written the roster entry.
+	enrolled bool
+	// vetted is set once the witnesses know of no plan later than etcd's, and outdated until then if they do.
+	vetted, outdated bool
 	// verifyNow brings the next check forward.
 	verifyNow chan struct{}
 	// pulse gives the leader etcd's revision at each check.
@@ -114,11 +118,15 @@ func (s *session) read(ctx context.Context, key string, options ...clientv3.OpOp
 
 // write runs op if the conditions hold.
 func (s *session) write(op clientv3.Op, conditions ...clientv3.Cmp) (*clientv3.TxnResponse, error) {
+	return s.writeAll([]clientv3.Op{op}, conditions...)
+}
+
+func (s *session) writeAll(ops []clientv3.Op, conditions ...clientv3.Cmp) (*clientv3.TxnResponse, error) {
 	ctx, cancel := context.WithTimeout(s.ctx, s.timeout())
 	defer cancel()
-	response, err := s.client.Txn(ctx).If(conditions...).Then(op).Commit()
+	response, err := s.client.Txn(ctx).If(conditions...).Then(ops...).Commit()
 	if err != nil {
-		return nil, fmt.Errorf("writing %s to etcd: %w", op.KeyBytes(), err)
+		return nil, fmt.Errorf("writing %s to etcd: %w", ops[0].KeyBytes(), err)
 	}
 	return response, nil
 }

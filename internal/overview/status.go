@@ -91,6 +91,10 @@ func StatusOf(ctx context.Context, survey fleet.Survey, window time.Duration) St
 	if s.Reshard != nil && s.Reshard.Progress.Trouble != "" {
 		s.problem("the reshard is held up: %s", s.Reshard.Progress.Trouble)
 	}
+	for _, entry := range survey.Unfenced() {
+		s.problem("proxy %s has vanished, and the plan waits until half of these servers have a stamp that stops it: %v. "+
+			"If they are gone and it is not running, use: cacheproxy forget %[1]s", entry.ID, entry.Witnesses)
+	}
 	measurements := make([]measurement, len(survey.Members))
 	if window > 0 {
 		measurements = measureAll(ctx, survey.Members, window)

@@ -21,9 +21,9 @@ func TestStatusOfATroubledFleet(t *testing.T) {
 		},
 		// No admin address, so nothing is contacted.
 		Members: []plan.Member{
-			{ID: "p1", Drained: now, Failover: plan.FailoverReport{Down: []plan.ServerName{{Pool: "main", Server: "c"}}}},
-			{ID: "p2", Drained: plan.Generation{Number: 2}},
-			{ID: "p3", Fault: "too old"},
+			{ID: "p1", Level: plan.Level, Drained: now, Failover: plan.FailoverReport{Down: []plan.ServerName{{Pool: "main", Server: "c"}}}},
+			{ID: "p2", Level: plan.Level, Drained: plan.Generation{Number: 2}},
+			{ID: "p3", Level: plan.Level, Fault: "too old"},
 		},
 	}
 	const want = `Routing revision 4, plan 3, not settled.

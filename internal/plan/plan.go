@@ -3,7 +3,11 @@
 // View, a plan compiled for the data path. It does no I/O.
 package plan
 
-import "time"
+import (
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/routing"
+)
 
 // A Generation names one published plan. The number alone cannot: a store
 // restored from a backup hands out the same numbers again.
@@ -22,6 +26,17 @@ type Plan struct {
 	Routing Document `json:"routing"`
 	// Rejection is set while the newest document is not the one in force.
 	Rejection *Rejection `json:"rejection,omitempty"`
+
+	// Fleet names the stamps: the etcd prefix, or nothing for routing files.
+	Fleet string `json:"fleet,omitempty"`
+	// Claim is that of a proxy that has drained the plan. Its epoch rises with each
+	// change to the Summary, and to stop a proxy that has vanished.
+	Claim
+	// Identities holds for Routing and for a reshard's other document.
+	Identities routing.Identities `json:"identities,omitempty"`
+	// Leftovers are the servers that may hold this fleet's old values of keys that
+	// they do not own. Only there are such keys deleted unasked.
+	Leftovers []routing.ServerID `json:"leftovers,omitempty"`
 
 	HotKeys []HotKey `json:"hot_keys,omitempty"`
 	Outages []Outage `json:"outages,omitempty"`

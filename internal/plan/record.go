@@ -16,7 +16,7 @@ var ErrNewerFormat = errors.New("written by a newer cacheproxy: upgrade this one
 
 // A Record is a value that the fleet stores.
 type Record interface {
-	Plan | Member | Order | Version
+	Plan | Member | Order | Version | RosterEntry | Summary
 }
 
 type envelope[R Record] struct {

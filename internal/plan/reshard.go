@@ -18,7 +18,7 @@ type Reshard struct {
 	Other Document `json:"other,omitzero"`
 	// Homes are the pools that listeners led to when the reshard began.
 	Homes []string `json:"homes"`
-	// Alone is set on a routing file, where a pool moves keys only if it says so.
+	// Alone is part of format 1, and means nothing now.
 	Alone bool `json:"alone,omitempty"`
 	// Level is that of the leader that began the reshard.
 	Level int `json:"level,omitempty"`
@@ -94,19 +94,12 @@ func (r *Reshard) Skips(address string) bool {
 
 // Propose compares the tables before the reshard begins, or says why it must not.
 func (r *Reshard) Propose(from, to *routing.Table) (*routing.Change, error) {
-	return routing.Propose(from, to, r.Homes, r.defaultMode())
+	return routing.Propose(from, to, r.Homes)
 }
 
 // change compares the tables of a reshard that has begun.
 func (r *Reshard) change(from, to *routing.Table) (*routing.Change, error) {
-	return routing.Diff(from, to, r.Homes, r.defaultMode())
-}
-
-func (r *Reshard) defaultMode() routing.ReshardMode {
-	if r.Alone {
-		return routing.ReshardSwap
-	}
-	return routing.ReshardMove
+	return routing.Diff(from, to, r.Homes)
 }
 
 // A Phase is a step of a reshard. A barrier follows each. The old table is in

@@ -18,7 +18,7 @@ type View struct {
 
 // Compile builds the view of p. It shares what it can with previous, which may be nil.
 func Compile(p *Plan, previous *View) (*View, error) {
-	table, err := previous.tableOf(p.Routing)
+	table, err := previous.tableOf(p.Routing, p.Identities)
 	if err != nil {
 		return nil, err
 	}
@@ -29,7 +29,7 @@ func Compile(p *Plan, previous *View) (*View, error) {
 	if r.Phase == PhaseMoving {
 		return nil, ErrMovingOnAccess
 	}
-	other, err := previous.tableOf(r.Other)
+	other, err := previous.tableOf(r.Other, p.Identities)
 	if err != nil {
 		return nil, err
 	}
@@ -46,8 +46,13 @@ func Compile(p *Plan, previous *View) (*View, error) {
 	return view, nil
 }
 
-// tableOf parses a document unless v, which may be nil, has its table.
-func (v *View) tableOf(document Document) (*routing.Table, error) {
+func (v *View) tableOf(document Document, ids routing.Identities) (*routing.Table, error) {
+	table, err := v.parse(document)
+	return table.Identify(ids), err
+}
+
+// parse reads a document unless v, which may be nil, has its table.
+func (v *View) parse(document Document) (*routing.Table, error) {
 	switch {
 	case v == nil:
 	case v.Plan.Routing.Text == document.Text:

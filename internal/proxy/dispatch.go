@@ -15,7 +15,7 @@ type refusal struct {
 
 var (
 	noPool      = refusal{protocol.ServerError, "the routing table has no pool for this listener"}
-	detached    = refusal{protocol.ServerError, "this proxy has lost contact with its fleet (etcd.on_detach is refuse)"}
+	detached    = refusal{protocol.ServerError, commands.DetachedMessage}
 	reservedKey = refusal{protocol.ClientError, "keys that start with " + protocol.ReservedPrefix + " are reserved for the proxy"}
 	crossServer = refusal{protocol.CrossServer, "Keys in request don't hash to the same slot"}
 	heldTooLong = refusal{protocol.ServerError, "timed out waiting for the key to change servers; the request was not sent"}
@@ -50,6 +50,8 @@ func (s *session) dispatch(req *protocol.Request) bool {
 // route forwards a request unless it is refused, or must be offered again.
 func (s *session) route(req *protocol.Request) bool {
 	switch refusal := s.objection(req); {
+	case refusal == &detached && s.awaitVouching():
+		return false
 	case refusal != nil:
 		s.reject(req, refusal)
 	case s.routes.staged || s.via != nil || s.guards > 0:

@@ -1,6 +1,8 @@
 package proxy
 
 import (
+	"time"
+
 	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
@@ -12,8 +14,27 @@ import (
 // fleet no longer waits for this proxy, so the key may have another server by then.
 var errDetachedInFlight = &pool.Error{Failure: pool.Disconnected, Message: detached.message + "; the request may have taken effect"}
 
-// refusing reports whether the lease has ended under on_detach: refuse.
+// refusing reports whether nothing vouches for the plan any more.
 func (w *worker) refusing() bool { return w.loop.Now() >= w.serveUntil }
+
+// A lapse is the first request's finding that a deadline has passed.
+type lapse struct{ deadline, found time.Duration }
+
+// awaitVouching parks the session for the first moments of a lapse. A process that
+// was paused needs that long to ask whether its plan still stands.
+func (s *session) awaitVouching() bool {
+	const patience, retry = 250 * time.Millisecond, 5 * time.Millisecond
+	w, now := s.worker, s.worker.loop.Now()
+	if w.lapse.deadline != w.serveUntil {
+		w.lapse = lapse{w.serveUntil, now}
+	}
+	if now >= w.lapse.found+patience {
+		return false
+	}
+	s.flow.deferred, w.held[s] = true, struct{}{}
+	w.loop.ScheduleBy(&w.holdTimer, now+retry)
+	return true
+}
 
 // writtenKeys are the keys of a write on the plain path, kept only for a pool
 // that has a stage.Witness.

@@ -42,6 +42,7 @@ type worker struct {
 	serveUntil  time.Duration
 	detachment  netloop.Timer // fires at serveUntil
 	draining    bool
+	lapse       lapse
 
 	detours   detours
 	slotParts *[routing.SlotCount]*part // nil until a request to a Cluster is split

@@ -58,6 +58,7 @@ type Job struct {
 	Place routing.Place // where to connect
 
 	sources        []move.Server // those that it goes through
+	leftovers      bool          // strays on the server are the fleet's own
 	done, answered bool
 	silent         bool // the last pass could not reach the server
 	failures       int
@@ -80,7 +81,7 @@ func NewSweep(view *plan.View) *Sweep {
 	s := &Sweep{change: view.Change, report: plan.ReshardReport{Sweep: r.Sweep.ID}}
 	for _, node := range view.Change.Nodes {
 		if task, found := destinationTasks[occasion{r.Phase, node.Protocol}]; found && node.Destination {
-			s.jobs = append(s.jobs, &Job{Task: task, Node: node, Place: node.New})
+			s.jobs = append(s.jobs, &Job{Task: task, Node: node, Place: node.New, leftovers: slices.Contains(view.Plan.Leftovers, node.ID)})
 		}
 		task, found := sourceTasks[occasion{r.Phase, node.Protocol}]
 		if !found || !node.Source {
@@ -179,7 +180,7 @@ func (s *Sweep) Sort(job *Job, keys [][]byte, pass *Pass) (batches []Batch) {
 		switch {
 		case job.Task == Check && fate == routing.Clashes:
 			pass.Clashes++
-		case job.Task == Check && fate == routing.Stray && to.Pool.Reshard.Strays == routing.StraysRefuse:
+		case job.Task == Check && fate == routing.Stray && !to.Pool.Reshard.Strays.Deletes(job.leftovers):
 			pass.Strays++
 		case fate == sought:
 			i := slices.IndexFunc(batches, func(b Batch) bool { return b.To == to })

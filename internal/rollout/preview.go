@@ -99,7 +99,7 @@ func Compare(survey fleet.Survey, draft Draft) (Preview, error) {
 		return p, nil
 	}
 	if len(survey.Members) == 0 {
-		if _, err := routing.Propose(from, to, from.Names(), routing.ReshardMove); err != nil {
+		if _, err := routing.Propose(from, to, from.Names()); err != nil {
 			p.warn("a fleet with listeners on every pool would reject this: %v", err)
 		}
 	}

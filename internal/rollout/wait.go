@@ -79,6 +79,8 @@ func progressOf(survey fleet.Survey) Progress {
 	switch {
 	case p == nil:
 		return Progress{Step: "waiting for the leader"}
+	case len(survey.Unfenced()) > 0:
+		return Progress{Step: "stopping a proxy that vanished", Detail: survey.Unfenced()[0].ID}
 	case p.Reshard != nil && p.Reshard.To != survey.Document.Revision:
 		return Progress{Step: fmt.Sprint("waiting for the reshard to revision ", p.Reshard.To)}
 	case p.Reshard != nil:

@@ -26,18 +26,17 @@ func (p Place) String() string {
 	return fmt.Sprintf("server %q (%s) of pool %q", server.Name, server.Address, p.Pool.Name)
 }
 
-// A Node is one database of one server process, whatever names and pools the
-// two tables give it. A name that stays in its pool is the same node at any
-// address, unless the pool changes its database.
+// A Node is one store, whatever names, pools and addresses the two tables give it.
 type Node struct {
+	ID       ServerID
 	Address  string // in the new table, if it is there
 	Protocol protocol.Name
 	Database int
 	Old, New Place
 	// Source and Destination say whether keys may have to move from it, and to it.
 	Source, Destination bool
-
-	addressed Place // the one that has Address
+	// Sheds says whether it stops owning keys that stay on it, as in a swap.
+	Sheds bool
 }
 
 // A Change is the difference between two tables, as seen from the pools that
@@ -46,15 +45,15 @@ type Change struct {
 	Old, New *Table
 	Nodes    []*Node // of every pool that a home leads to
 
-	defaultMode ReshardMode
-	homes       []leg
-	homeNamed   map[string]leg
-	nodes       map[*Pool][]*Node // as in Servers
-	shifts      map[leg]shift
-	moving      map[*Pool]bool
-	moves       []leg
-	affected    map[string]bool
-	objection   error
+	homes      []leg
+	homeNamed  map[string]leg
+	nodes      map[*Pool][]*Node // as in Servers
+	nodeWithID map[ServerID]*Node
+	shifts     map[leg]shift
+	moving     map[*Pool]bool
+	moves      []leg
+	affected   map[string]bool
+	objection  error
 }
 
 // A leg is a pool of the old table and one of the new that get the same keys.
@@ -65,21 +64,21 @@ type route struct{ home, leg leg }
 
 // Propose is Diff for an edit that has not begun, and fails if the keys that are
 // to move cannot do so safely.
-func Propose(from, to *Table, homes []string, defaultMode ReshardMode) (*Change, error) {
-	c, err := Diff(from, to, homes, defaultMode)
+func Propose(from, to *Table, homes []string) (*Change, error) {
+	c, err := Diff(from, to, homes)
 	if err == nil && c.objection != nil {
 		return nil, c.objection
 	}
 	return c, err
 }
 
-// Diff compares two tables. It ignores a home that either table lacks.
-// defaultMode is that of pools that set none. It must take every reshard that
-// an earlier release may have begun, so a new refusal belongs in c.objection.
-func Diff(from, to *Table, homes []string, defaultMode ReshardMode) (*Change, error) {
+// Diff compares two tables. It ignores a home that either table lacks. It must
+// take every reshard that an earlier release may have begun, so a new refusal
+// belongs in c.objection.
+func Diff(from, to *Table, homes []string) (*Change, error) {
 	c := &Change{
-		Old: from, New: to, defaultMode: defaultMode,
-		homeNamed: map[string]leg{}, nodes: map[*Pool][]*Node{}, shifts: map[leg]shift{},
+		Old: from, New: to,
+		homeNamed: map[string]leg{}, nodes: map[*Pool][]*Node{}, nodeWithID: map[ServerID]*Node{}, shifts: map[leg]shift{},
 		moving: map[*Pool]bool{}, affected: map[string]bool{},
 	}
 	for _, name := range homes {
@@ -103,6 +102,9 @@ func Diff(from, to *Table, homes []string, defaultMode ReshardMode) (*Change, er
 				c.noteMove(l)
 			case c.mode(h, l) == ReshardSwap:
 				swapped = append(swapped, route{h, l})
+				for i, node := range c.nodes[l.from] {
+					node.Sheds = node.Sheds || c.shifts[l].losers[i]
+				}
 			case c.objection == nil:
 				c.objection = fmt.Errorf("the edit would move keys from pool %q to pool %q, and the proxy moves none in a Cluster or Sentinel pool; "+
 					"set reshard: swap to let them start cold", l.from.Name, l.to.Name)
@@ -123,7 +125,7 @@ func Diff(from, to *Table, homes []string, defaultMode ReshardMode) (*Change, er
 		}
 	}
 	c.noteStandIns()
-	return c, c.checkAddresses()
+	return c, nil
 }
 
 // noteStandIns covers the pools that take diverted keys, which need be no home.
@@ -133,10 +135,8 @@ func (c *Change) noteStandIns() {
 			continue
 		}
 		if from, to := pool.Failover.Pool, c.New.Pool(pool.Failover.Pool.Name); to != nil {
-			same := func(i, j int) bool {
-				return from.Servers[i].Name == to.Servers[j].Name && from.Access.Database == to.Access.Database
-			}
-			c.affected[from.Name] = !shiftBetween(from, to, same).empty()
+			before, after := from.serverIDs(), to.serverIDs()
+			c.affected[from.Name] = !shiftBetween(from, to, func(i, j int) bool { return before[i] == after[j] }).empty()
 		}
 	}
 }
@@ -157,7 +157,7 @@ func (c *Change) keyClasses() []string {
 // mode is that of the pool that gets the keys. If that sets none, it takes that
 // of the listener's pool, the home.
 func (c *Change) mode(home, l leg) ReshardMode {
-	return cmp.Or(l.to.Reshard.Mode, home.to.Reshard.Mode, c.defaultMode)
+	return cmp.Or(l.to.Reshard.Mode, home.to.Reshard.Mode, ReshardMove)
 }
 
 // carries reports whether keys are moved along l, rather than left behind. A pool
@@ -180,29 +180,58 @@ func (c *Change) nodesOf(pool *Pool) []*Node {
 	if c.nodes[pool] != nil {
 		return c.nodes[pool]
 	}
-	successor, database := c.New.Pool(pool.Name), pool.Access.Database
-	for i, server := range pool.Servers {
-		var before, after Place
-		if pool == successor {
-			after = Place{pool, i}
-		} else {
-			before = Place{pool, i}
-			if j := successor.serverNamed(server.Name); j >= 0 && successor.Protocol == pool.Protocol && successor.Access.Database == database {
-				after = Place{successor, j}
-			}
+	for i := range pool.Servers {
+		place := Place{pool, i}
+		id := c.identify(place)
+		node := c.nodeWithID[id]
+		if node == nil {
+			node = &Node{ID: id, Protocol: pool.Protocol, Database: pool.Access.Database}
+			c.Nodes, c.nodeWithID[id] = append(c.Nodes, node), node
 		}
-		at := cmp.Or(after, before)
-		n := slices.IndexFunc(c.Nodes, func(n *Node) bool {
-			return n.addressed.sameServer(at) && n.Protocol == pool.Protocol && n.Database == database
-		})
-		if n < 0 {
-			n, c.Nodes = len(c.Nodes), append(c.Nodes, &Node{Address: at.Address(), Protocol: pool.Protocol, Database: database, addressed: at})
+		if pool == c.Old.Pool(pool.Name) {
+			node.Old = cmp.Or(node.Old, place)
 		}
-		node := c.Nodes[n]
-		node.Old, node.New = cmp.Or(node.Old, before), cmp.Or(node.New, after)
+		if pool == c.New.Pool(pool.Name) {
+			node.New = cmp.Or(node.New, place)
+		}
+		node.Address = cmp.Or(node.New, node.Old).Address()
 		c.nodes[pool] = append(c.nodes[pool], node)
 	}
 	return c.nodes[pool]
+}
+
+// identify is Place.ID, but for a server whose address Redis decides. That is the
+// same store while its name stays in its pool, and an unresolved master is the
+// same in two pools only if they share a sentinel.
+func (c *Change) identify(place Place) ServerID {
+	pool := place.Pool
+	if !pool.Managed() {
+		return place.ID()
+	}
+	if successor := c.New.Pool(pool.Name); successor != nil && successor.Managed() && successor.Access.Database == pool.Access.Database {
+		if j := successor.serverNamed(pool.Servers[place.Server].Name); j >= 0 {
+			place = Place{successor, j}
+		}
+	}
+	if !place.Pool.Unresolved(place.Server) {
+		return place.ID()
+	}
+	for _, node := range c.Nodes {
+		if other := cmp.Or(node.New, node.Old); node.Database == pool.Access.Database && other.sameServer(place) {
+			return node.ID
+		}
+	}
+	return place.ID() + ServerID(" of "+place.Pool.Sentinel[0])
+}
+
+// Stores returns the identities of some of the nodes.
+func (c *Change) Stores(wanted func(*Node) bool) (ids []ServerID) {
+	for _, node := range c.Nodes {
+		if wanted(node) {
+			ids = append(ids, node.ID)
+		}
+	}
+	return ids
 }
 
 func (c *Change) noteMove(l leg) {
@@ -252,24 +281,6 @@ func (c *Change) checkShared(l, other leg) error {
 		if k := slices.Index(c.nodes[other.to], node); c.shifts[l].gainers[j] && k >= 0 && c.shifts[other].gainers[k] {
 			return fmt.Errorf("keys of the same name would reach %s from pool %q and from pool %q; "+
 				"move one pool at a time, or use reshard: swap", Place{l.to, j}, l.from.Name, other.from.Name)
-		}
-	}
-	return nil
-}
-
-// checkAddresses refuses to move keys while an address passes from one server to
-// another, since either might be the one that holds the data.
-func (c *Change) checkAddresses() error {
-	if !c.Moves() {
-		return nil
-	}
-	for _, pool := range c.Old.Pools {
-		for i, node := range c.nodes[pool] {
-			was := Place{pool, i}
-			taken := func(other *Node) bool { return other.addressed.sameServer(was) && other.Database == node.Database }
-			if was.Address() != node.Old.Address() || was.Address() != node.Address && slices.ContainsFunc(c.Nodes, taken) {
-				return fmt.Errorf("an address of %s passes to another name in an edit that also moves keys; make these two edits", was)
-			}
 		}
 	}
 	return nil

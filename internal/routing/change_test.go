@@ -33,7 +33,7 @@ func sketch(t *testing.T, pools string) *Table {
 func TestDiffFindsSourcesAndDestinations(t *testing.T) {
 	for _, test := range []struct{ from, to, want string }{
 		{"main a@1 b@2", "main b@2 a@1 | timeout: 2s; unused c@3", ""},
-		{"main a@1 b@2", "main a@1 b@9", ""},
+		{"main a@1 b@2", "main a@1 b@9", "h:2> >h:9"},
 		{"main a@1", "main renamed@1 | placement: slots", ""},
 		{"main a@1 b@2 | placement: ketama", "main b@2 a@1 | placement: ketama", ""},
 		{"main a@1; unused b@2", "main a@1; unused c@3", ""},
@@ -49,9 +49,9 @@ func TestDiffFindsSourcesAndDestinations(t *testing.T) {
 		{"main a@1", "main a@1 | database: 2", "h:1> >h:1"},
 		{"main a@1", "main a@1 | tls: {}, auth: {password_env: P}", ""},
 		{"main a@1; second a@1 | database: 1", "main a@1 b@2; second a@1 | database: 1", "h:1> >h:2"},
-		{"main a@1", "main a@2 b@1", "make these two edits"},
+		{"main a@1", "main a@2 b@1", "h:1> >h:2"},
 	} {
-		change, err := Diff(sketch(t, test.from), sketch(t, test.to), []string{"main", "second"}, ReshardMove)
+		change, err := Diff(sketch(t, test.from), sketch(t, test.to), []string{"main", "second"})
 		if err != nil {
 			if test.want == "" || !strings.Contains(err.Error(), test.want) {
 				t.Errorf("%s to %s: %v", test.from, test.to, err)
@@ -86,7 +86,7 @@ func TestDiffMissesNoMovingKey(t *testing.T) {
 		}
 		before, after := describe(placements[round%5]), describe(placements[(round+random.IntN(5)/4)%5])
 		from, to := sketch(t, before), sketch(t, after)
-		change, err := Diff(from, to, []string{"main"}, ReshardMove)
+		change, err := Diff(from, to, []string{"main"})
 		if err != nil {
 			t.Fatal(err)
 		}

@@ -29,7 +29,7 @@ type Flow struct {
 
 // Flows lists every way in which keys change servers between two tables.
 func Flows(from, to *Table) []Flow {
-	c, _ := Diff(from, to, nil, ReshardMove) // with no homes there is nothing to refuse
+	c, _ := Diff(from, to, nil) // with no homes there is nothing to refuse
 	var flows []Flow
 	classes, measured := c.keyClasses(), map[leg]Flow{}
 	for _, pool := range from.Pools {
@@ -91,7 +91,7 @@ func (c *Change) measure(l leg) Flow {
 	return flow
 }
 
-// Readdressed names the servers that keep their name and keys at another address.
+// Readdressed names the servers that keep their name at another address.
 func Readdressed(from, to *Pool) (names []string) {
 	if from.Managed() || to.Managed() {
 		return nil

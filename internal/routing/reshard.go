@@ -1,15 +1,9 @@
 package routing
 
-import (
-	"cmp"
-
-	"github.com/cacheproxy/cacheproxy/internal/protocol"
-)
-
 // Reshard says how a pool takes in the keys that an edit hands to its servers.
 type Reshard struct {
-	Mode     ReshardMode // empty leaves it to the fleet
-	Strays   Strays
+	Mode     ReshardMode // empty takes that of the listener's pool, or else moves
+	Strays   Strays      // empty deletes the fleet's own leftovers, and refuses any other
 	WhenFull WhenFull
 	Rate     int // keys that a sweep moves or deletes in a second
 }
@@ -34,6 +28,9 @@ const (
 	StraysDelete Strays = "delete"
 )
 
+// Deletes reports whether strays are deleted, given whether they are the fleet's own.
+func (s Strays) Deletes(leftovers bool) bool { return s == StraysDelete || s == "" && leftovers }
+
 // WhenFull says what to do about a server that has no room for the keys it is to get.
 type WhenFull string
 
@@ -45,9 +42,5 @@ const (
 )
 
 func (p poolSpec) reshard() Reshard {
-	strays := StraysRefuse
-	if p.Protocol == protocol.Memcached {
-		strays = StraysDelete
-	}
-	return Reshard{Mode: p.Reshard, Strays: cmp.Or(p.Strays, strays), WhenFull: p.WhenFull, Rate: p.ReshardRate}
+	return Reshard{Mode: p.Reshard, Strays: p.Strays, WhenFull: p.WhenFull, Rate: p.ReshardRate}
 }

@@ -91,6 +91,24 @@ func (p *Pool) serverNamed(name string) int {
 	return slices.IndexFunc(p.Servers, func(s Server) bool { return s.Name == name })
 }
 
+// edited returns a copy of the table, in which edit has had a shallow copy of each pool.
+func (t *Table) edited(edit func(*Pool)) *Table {
+	table := &Table{}
+	for _, pool := range t.Pools {
+		clone := *pool
+		edit(&clone)
+		table.Pools = append(table.Pools, &clone)
+	}
+	for _, pool := range table.Pools {
+		pool.prefixes = pool.prefixes.relinked(table)
+		if pool.Failover != nil {
+			failover := *pool.Failover
+			failover.Pool, pool.Failover = table.Pools[failover.Pool.Index], &failover
+		}
+	}
+	return table
+}
+
 // Names returns the pools' names, sorted.
 func (t *Table) Names() []string {
 	names := make([]string, len(t.Pools))

@@ -75,22 +75,16 @@ func (t *Table) Resolve(topology Topology) *Table {
 	if len(topology) == 0 {
 		return t
 	}
-	resolved := &Table{}
-	for _, pool := range t.Pools {
-		clone := *pool
-		if shards := topology[pool.Name]; len(shards) > 0 {
-			clone.take(shards)
-		}
-		resolved.Pools = append(resolved.Pools, &clone)
+	return t.edited(func(pool *Pool) { *pool = *pool.Resolve(topology) })
+}
+
+// Resolve is Table.Resolve for one pool, whose links to others it leaves as they are.
+func (p *Pool) Resolve(topology Topology) *Pool {
+	clone := *p
+	if shards := topology[p.Name]; len(shards) > 0 {
+		clone.take(shards)
 	}
-	for _, pool := range resolved.Pools {
-		pool.prefixes = pool.prefixes.relinked(resolved)
-		if pool.Failover != nil {
-			failover := *pool.Failover
-			failover.Pool, pool.Failover = resolved.Pools[failover.Pool.Index], &failover
-		}
-	}
-	return resolved
+	return &clone
 }
 
 // ShardDigest sums up a managed pool's primaries and their slots, the same on

@@ -42,10 +42,16 @@ type Status struct {
 // Status fetches /v1/status.
 func (p *Proxy) Status() Status {
 	p.t.Helper()
-	_, body := p.Get("/v1/status")
 	var status Status
-	must(p.t, json.Unmarshal([]byte(body), &status))
+	must(p.t, json.Unmarshal([]byte(p.StatusText()), &status))
 	return status
+}
+
+// StatusText fetches all of /v1/status.
+func (p *Proxy) StatusText() string {
+	p.t.Helper()
+	_, body := p.Get("/v1/status")
+	return body
 }
 
 // AwaitRevision waits until the proxy has settled on a routing revision.

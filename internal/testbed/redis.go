@@ -6,6 +6,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+
 	"github.com/tidwall/redcon"
 )
 
@@ -76,6 +78,17 @@ func (c *RedisConn) Want(want string, args ...string) {
 	if got := c.Do(args...).String(); got != want {
 		c.t.Fatalf("%.100q: got %.300q, want %.300q", args, got, want)
 	}
+}
+
+// Keys lists a server's keys, but for the proxy's own.
+func (c *RedisConn) Keys() (keys []string) {
+	c.t.Helper()
+	for _, key := range c.Do("KEYS", "*").Items {
+		if !protocol.IsReserved([]byte(key.Text)) {
+			keys = append(keys, key.Text)
+		}
+	}
+	return keys
 }
 
 // Reply reads the next reply.

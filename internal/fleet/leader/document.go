@@ -60,13 +60,16 @@ func adoptDocument(in *Input, next *plan.Plan) bool {
 		return true
 	}
 	if !next.Routing.Exists() {
+		if !in.identified() {
+			return false
+		}
 		next.Routing, next.Rejection = in.Newest.Document, nil
 		return true
 	}
 	// The rejection was of an earlier document.
 	cleared := next.Rejection != nil
 	next.Rejection = nil
-	if next.Reshard != nil || !in.barrierPassed() {
+	if next.Reshard != nil || !in.barrierPassed() || !in.identified() {
 		return cleared
 	}
 	return changeTable(in, next) || cleared
@@ -76,12 +79,18 @@ func adoptDocument(in *Input, next *plan.Plan) bool {
 // begins a reshard.
 func changeTable(in *Input, next *plan.Plan) bool {
 	if in.InForce.Table != nil {
-		r := &plan.Reshard{From: next.Routing.Revision, To: in.Newest.Revision, Other: in.Newest.Document, Homes: in.homes(), Alone: in.Alone}
+		r := &plan.Reshard{From: next.Routing.Revision, To: in.Newest.Revision, Other: in.Newest.Document, Homes: in.homes()}
 		change, err := r.Propose(in.InForce.Table, in.Newest.Table)
 		switch {
 		case err != nil:
 			reject(next, in.Newest.Document, err.Error())
 			return true
+		case change.Moves() && in.Findings != nil && in.Findings.Peer != "":
+			reject(next, in.Newest.Document, "the edit would move keys, but "+SharedServers(in.Findings.Peer)+
+				"; use etcd, stop the others first, or set reshard: swap to let the keys start cold")
+			return true
+		case change.Moves() && in.Findings != nil && in.Findings.Unsure:
+			return false
 		case awaitsReadmission(next.OutagesByName(), change):
 			return false
 		case in.thrift >= noNewDocument:

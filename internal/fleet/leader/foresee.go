@@ -12,6 +12,6 @@ func Foresee(in *Input) (*routing.Change, error) {
 	if err := objection(in); err != nil || in.InForce.Table == nil {
 		return nil, err
 	}
-	r := plan.Reshard{Homes: in.homes(), Alone: in.Alone}
+	r := plan.Reshard{Homes: in.homes()}
 	return r.Propose(in.InForce.Table, in.Newest.Table)
 }

@@ -20,12 +20,16 @@ type Input struct {
 	InForce, Newest Parsed
 	// Members must include everyone who registered before Plan was published.
 	Members []plan.Member
-	Outage  Outage
+	// Vanished has the roster's proxies that are not among Members.
+	Vanished []plan.RosterEntry
+	Outage   Outage
+	// Findings is nil where no server is asked, and the plan then has no epoch.
+	Findings *Findings
 	// Order is the operator's newest, or nil.
 	Order *plan.Order
 	// Topology is the leader's own, and only guides where copies go.
 	Topology routing.Topology
-	// Alone is set for a proxy on a routing file, which cannot know of others.
+	// Alone is set for a proxy on a routing file.
 	Alone bool
 	// Vet, if set, says why the leader's own host would not read a file.
 	Vet func(credentials.Reference) error
@@ -45,11 +49,15 @@ type Input struct {
 // handled waits for in.barrierPassed.
 type step func(in *Input, next *plan.Plan) (changed bool)
 
-var steps = []step{adoptDocument, advanceCalmly, failOver, promoteHotKeys}
+var steps = []step{adoptDocument, advanceCalmly, failOver, promoteHotKeys, chooseWitnesses}
 
 // Next returns the plan to publish, or nil if the published one stands.
 func Next(in *Input) *plan.Plan {
-	for attempt := *in; ; attempt.thrift++ {
+	attempt := *in
+	if in.Plan != nil {
+		attempt.InForce.Table, attempt.Newest.Table = in.InForce.Table.Identify(in.Plan.Identities), in.Newest.Table.Identify(in.Plan.Identities)
+	}
+	for ; ; attempt.thrift++ {
 		if next := draft(&attempt); next == nil || attempt.thrift == noNewDocument || attempt.fits(next) {
 			return next
 		}
@@ -65,11 +73,13 @@ func draft(in *Input) *plan.Plan {
 	changed := in.unanswered()
 	if changed {
 		obey(in, &next)
-	} else {
+	} else if changed = adoptIdentities(in, &next); !changed {
 		for _, step := range steps {
 			changed = step(in, &next) || changed
 		}
 	}
+	noteLeftovers(in, &next)
+	changed = advanceEpoch(in, &next, changed) || changed
 	if !changed {
 		return nil
 	}
@@ -80,7 +90,7 @@ func draft(in *Input) *plan.Plan {
 
 // barrierPassed reports whether no proxy still acts on an earlier plan.
 func (in *Input) barrierPassed() bool {
-	return !in.placeholders && in.MembersTrusted() && in.Plan.DrainedBy(in.Members)
+	return !in.placeholders && in.MembersTrusted() && len(in.Vanished) == 0 && in.Plan.DrainedBy(in.Members)
 }
 
 // An Outage is the leader's last loss of contact with the store. Others may

@@ -11,10 +11,12 @@ import (
 )
 
 // homes returns the pools of the table in force that listeners lead to, sorted.
-func (in *Input) homes() (homes []string) {
+func (in *Input) homes() []string { return in.homesIn(in.InForce.Table) }
+
+func (in *Input) homesIn(table *routing.Table) (homes []string) {
 	for i := range in.Members {
 		for _, need := range in.Members[i].Needs {
-			if pool := in.InForce.Table.Pool(need.Pool); pool != nil && pool.Protocol == need.Protocol {
+			if pool := table.Pool(need.Pool); pool != nil && pool.Protocol == need.Protocol {
 				homes = append(homes, need.Pool)
 			}
 		}
@@ -25,7 +27,11 @@ func (in *Input) homes() (homes []string) {
 
 // tableOf returns nil for a document that does not exist.
 func (in *Input) tableOf(document plan.Document) *routing.Table {
-	return Parse(document, in.InForce, in.Newest).Table
+	table := Parse(document, in.InForce, in.Newest).Table
+	if in.Plan == nil {
+		return table
+	}
+	return table.Identify(in.Plan.Identities)
 }
 
 // outNode returns the node of a server that is out, or nil if no home leads to it.
@@ -139,6 +145,8 @@ func advanceReshard(in *Input, next *plan.Plan) bool {
 	next.Reshard = &r
 	report, _ := in.sweepReport(&r)
 	switch {
+	case r.Level < plan.Level && readdresses(in.InForce.Table, in.tableOf(r.Other)):
+		next.Reshard = nil // its two addresses were one server then, so no sweep may take them for two
 	case r.Coming() && (r.Level < plan.Level || slices.ContainsFunc(in.Members, servesOutdated)):
 		withdraw(in, next)
 	case !r.Switched() && in.barrierPassed() && slices.ContainsFunc(in.homes(), func(home string) bool { return !slices.Contains(r.Homes, home) }):
@@ -160,6 +168,12 @@ func advanceReshard(in *Input, next *plan.Plan) bool {
 		return followSweep(in, next, &r)
 	}
 	return true
+}
+
+func readdresses(a, b *routing.Table) bool {
+	return b != nil && slices.ContainsFunc(a.Pools, func(p *routing.Pool) bool {
+		return b.Pool(p.Name) != nil && len(routing.Readdressed(p, b.Pool(p.Name))) > 0
+	})
 }
 
 // servesOutdated reports whether a proxy of an earlier level took a plan before the

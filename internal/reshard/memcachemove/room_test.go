@@ -37,7 +37,7 @@ func measure(t *testing.T, setting string, before, after []*testbed.Server) move
 		}
 		return parsed
 	}
-	change, err := routing.Diff(table(before), table(after), []string{"main"}, routing.ReshardMove)
+	change, err := routing.Diff(table(before), table(after), []string{"main"})
 	if err != nil {
 		t.Fatal(err)
 	}

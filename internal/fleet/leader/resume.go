@@ -1,0 +1,95 @@
+package leader
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
+)
+
+// A Past is a plan that the fleet has lost, as the servers remember it.
+type Past struct {
+	*plan.Summary
+	Table *routing.Table
+	// byPool has the newest summary on each pool's servers.
+	byPool map[string]*plan.Summary
+}
+
+// Recollect returns the newest of the pools' summaries, or nil if there is none that it can read.
+func Recollect(byPool map[string]*plan.Summary, known ...Parsed) *Past {
+	var past *Past
+	for _, pool := range slices.Sorted(maps.Keys(byPool)) {
+		if summary := byPool[pool]; past == nil || summary.Epoch > past.Epoch {
+			if table := Parse(summary.Routing, known...).Table; table != nil {
+				past = &Past{summary, table.Identify(summary.Identities), byPool}
+			}
+		}
+	}
+	return past
+}
+
+// Moves reports whether keys would have to move between two tables, or cannot.
+func Moves(from, to *routing.Table, homes ...string) bool {
+	change, err := routing.Propose(from, to, homes)
+	return err != nil || change.Moves()
+}
+
+// Resume returns the plan with which to go on from the past towards a document.
+// If the keys are not where that has them, the past's document is put in force
+// first, which makes an ordinary edit of the other.
+func Resume(in *Input, past *Past, wanted Parsed) (*plan.Plan, error) {
+	ids := in.Findings.Inspection.Identities
+	from, to, homes := past.Table.Identify(ids), wanted.Table.Identify(ids), in.homesIn(wanted.Table)
+	next := &plan.Plan{Published: in.Now.UTC(), Fleet: past.Fleet, Routing: wanted.Document, Identities: ids, Leftovers: past.Leftovers}
+	next.Generation = plan.Generation{Number: 1, Nonce: in.Nonce}
+	if in.Plan != nil {
+		next.Generation.Number += in.Plan.Generation.Number
+	}
+	// A proxy may have claimed the epoch after the last that reached the servers.
+	next.Epoch = max(past.Epoch, in.Findings.Epoch) + 2
+	for _, o := range past.Outages {
+		o.State, o.Diversion, o.Round, o.Executor = plan.OutageDown, nil, "", ""
+		next.Outages = append(next.Outages, o)
+	}
+
+	moves := Moves(from, to, homes...)
+	if cause := past.objection(to, homes, moves); cause != "" {
+		return nil, fmt.Errorf("the servers were last used with another routing document, and %s. "+
+			"Start with that document and edit it afterwards, or set reshard: swap to let the keys that change servers start cold", cause)
+	}
+	if moves {
+		next.Routing = past.Routing
+	} else {
+		change, _ := routing.Propose(from, to, homes) // Moves has seen it succeed
+		next.Leftovers = plan.WithLeftovers(next.Leftovers, change.Stores(func(n *routing.Node) bool { return n.Sheds })...)
+	}
+	resumed := *in
+	resumed.Plan, resumed.InForce, resumed.Newest = next, Parsed{Document: past.Routing, Table: from}, wanted
+	chooseWitnesses(&resumed, next)
+	return next, nil
+}
+
+// objection says why keys cannot be brought to table by way of the past. Whoever
+// can write to a server can forge a summary, so it counts only for that server's
+// own pools, and can never have a secret sent anywhere new.
+func (p *Past) objection(table *routing.Table, homes []string, moves bool) string {
+	for _, pool := range table.Pools {
+		switch own := p.byPool[pool.Name]; {
+		case own != nil && own.Routing.Text == p.Routing.Text:
+		case moves && p.Table.Pool(pool.Name) != nil:
+			return fmt.Sprintf("no server of pool %q bears that document out", pool.Name)
+		case own != nil && slices.Contains(homes, pool.Name):
+			if earlier := Parse(own.Routing).Table; earlier != nil && Moves(earlier, table.Identify(nil), pool.Name) {
+				return fmt.Sprintf("those of pool %q with a third", pool.Name)
+			}
+		}
+	}
+	for _, place := range p.Table.Places() {
+		if moves && !table.Admits(place) {
+			return fmt.Sprintf("moving its keys takes a login to %s that this one does not give", place)
+		}
+	}
+	return ""
+}

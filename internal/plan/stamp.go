@@ -1,0 +1,84 @@
+package plan
+
+import (
+	"slices"
+
+	"github.com/cacheproxy/cacheproxy/internal/routing"
+)
+
+// A Claim is what lets a proxy serve without etcd: it may while more than half
+// of the witnesses show an epoch no later than this one.
+type Claim struct {
+	Epoch     int64              `json:"epoch,omitempty"`
+	Witnesses []routing.Location `json:"witnesses,omitempty"`
+}
+
+// Equal reports whether two claims are the same.
+func (c Claim) Equal(other Claim) bool {
+	return c.Epoch == other.Epoch && slices.Equal(c.Witnesses, other.Witnesses)
+}
+
+// A RosterEntry outlives its proxy's lease. It goes when the proxy says that it
+// has stopped, or when the servers no longer confirm its claim.
+type RosterEntry struct {
+	ID   string `json:"id"`
+	Seat string `json:"seat,omitempty"`
+	Claim
+}
+
+// Unlisted is the ID of an entry that stands for every proxy that etcd has forgotten.
+const Unlisted = "unlisted"
+
+// A Summary is the part of a plan without which the servers' data cannot be
+// trusted. The servers keep it, for a fleet that has lost its plan.
+type Summary struct {
+	Fleet string `json:"fleet"`
+	Claim
+	Routing    Document           `json:"routing"`
+	Identities routing.Identities `json:"identities,omitempty"`
+	// Leftovers includes the servers that a reshard has yet to tidy.
+	Leftovers []routing.ServerID `json:"leftovers,omitempty"`
+	Outages   []Outage           `json:"outages,omitempty"`
+	Moving    bool               `json:"moving,omitempty"`
+}
+
+// Busy reports whether a proxy that is not part of the fleet would serve wrongly by Routing.
+func (s *Summary) Busy() bool { return s.Moving || len(s.Outages) > 0 }
+
+// Summary returns that of the view's plan.
+func (v *View) Summary() *Summary {
+	p := v.Plan
+	s := &Summary{Fleet: p.Fleet, Claim: p.Claim, Routing: p.Routing, Identities: p.Identities, Leftovers: p.Leftovers, Outages: p.Outages}
+	if s.Moving = v.Change != nil; s.Moving && p.Reshard.Phase != PhaseChecking {
+		switched := p.Reshard.Switched()
+		s.Leftovers = WithLeftovers(s.Leftovers, v.Change.Stores(func(n *routing.Node) bool {
+			return switched && n.Source || !switched && n.Destination
+		})...)
+	}
+	return s
+}
+
+// An Inspection is what the servers of the table in force and the next showed of themselves.
+type Inspection struct {
+	Identities routing.Identities
+	// Writable has every location that was asked.
+	Writable map[routing.Location]bool
+	// Clones are new servers that hold an outdated copy of one in the table.
+	// Strangers are new servers with no stamp, so whatever they hold is not the fleet's.
+	Clones, Strangers []routing.ServerID
+}
+
+// maxLeftovers bounds Plan.Leftovers. The keys of a server that has dropped off
+// the list count as someone else's.
+const maxLeftovers = 256
+
+// WithLeftovers returns a list that ends with the servers, and leaves the old one as it is.
+func WithLeftovers(list []routing.ServerID, servers ...routing.ServerID) []routing.ServerID {
+	list = slices.Clip(list)
+	for _, id := range servers {
+		if !slices.Contains(list, id) {
+			list = append(list, id)
+		}
+	}
+	return list[max(0, len(list)-maxLeftovers):]
+}

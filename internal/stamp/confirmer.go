@@ -1,0 +1,123 @@
+package stamp
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
+)
+
+// A Confirmer asks the witnesses whether a proxy's plan still stands.
+type Confirmer struct {
+	Fleet   Fleet
+	Servers Servers
+	// Claims has each that the roster may hold for the proxy, oldest first. There
+	// is more than one after a write to etcd whose outcome is unknown.
+	Claims []plan.Claim
+	// Entitled reports whether the proxy may serve now, by its lease or by an earlier
+	// confirmation. Only then does it put back a stamp that a server has lost.
+	Entitled func() bool
+	// Confirmed hears until when the proxy may serve. Calls do not overlap.
+	Confirmed func(until time.Time)
+
+	mu      sync.Mutex
+	answers map[routing.Location]answer
+}
+
+type answer struct {
+	epoch int64
+	// asked is when the question was sent: the answer may be as old as that.
+	asked time.Time
+}
+
+// Run asks until ctx ends. A witness that hangs holds up no other.
+func (c *Confirmer) Run(ctx context.Context) {
+	c.answers = map[routing.Location]answer{}
+	var witnesses []routing.Location
+	for _, claim := range c.Claims {
+		witnesses = append(witnesses, claim.Witnesses...)
+	}
+	slices.Sort(witnesses)
+	var asking sync.WaitGroup
+	for _, at := range slices.Compact(witnesses) {
+		if store := c.Servers[at]; store != nil {
+			asking.Go(func() {
+				for ctx.Err() == nil {
+					c.ask(at, store)
+					sleep(ctx, pollInterval, nil)
+				}
+			})
+		}
+	}
+	asking.Wait()
+}
+
+func (c *Confirmer) ask(at routing.Location, store Store) {
+	asked := time.Now()
+	_, stamp, err := c.Fleet.update(store, c.Claims[len(c.Claims)-1].Epoch, c.Entitled, func(*Stamp) {})
+	if err != nil {
+		return
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	// A later epoch stands even if the server goes back to an old snapshot.
+	c.answers[at] = answer{max(stamp.Epoch, c.answers[at].epoch), asked}
+	until := make([]time.Time, len(c.Claims))
+	for i, claim := range c.Claims {
+		until[i] = c.until(claim)
+	}
+	c.Confirmed(slices.MinFunc(until, time.Time.Compare))
+}
+
+// until is when fewer than a majority of the witnesses will have confirmed a claim.
+func (c *Confirmer) until(claim plan.Claim) time.Time {
+	var confirmed []time.Time
+	for _, at := range claim.Witnesses {
+		if a, answered := c.answers[at]; answered && a.epoch <= claim.Epoch {
+			confirmed = append(confirmed, a.asked.Add(Period))
+		}
+	}
+	slices.SortFunc(confirmed, time.Time.Compare)
+	if spare := len(confirmed) - (len(claim.Witnesses)/2 + 1); spare >= 0 {
+		return confirmed[spare]
+	}
+	return time.Time{}
+}
+
+// Latest returns the latest epoch among a claim's witnesses. It does not wait for
+// the rest once more than half have answered, as a raise reaches at least half.
+func (f Fleet) Latest(claim plan.Claim, servers Servers) (epoch int64) {
+	type reading struct {
+		Stamp
+		err error
+	}
+	readings, asked := make(chan reading, len(claim.Witnesses)), 0
+	for _, at := range claim.Witnesses {
+		if store := servers[at]; store != nil {
+			asked++
+			go func() {
+				stamp, _, err := f.read(store)
+				readings <- reading{stamp, err}
+			}()
+		}
+	}
+	for answered := 0; asked > 0 && 2*answered <= len(claim.Witnesses); asked-- {
+		if r := <-readings; r.err == nil && r.exists() {
+			answered, epoch = answered+1, max(epoch, r.Epoch)
+		}
+	}
+	return epoch
+}
+
+func sleep(ctx context.Context, pause time.Duration, wake <-chan struct{}) {
+	timer := time.NewTimer(pause)
+	defer timer.Stop()
+	select {
+	case <-ctx.Done():
+	case <-timer.C:
+	case <-wake:
+	}
+}

@@ -1,0 +1,104 @@
+package stamp
+
+import (
+	"bytes"
+	"compress/gzip"
+	"io"
+	"slices"
+
+	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
+)
+
+// maxSummarySize is above the largest plan.
+const maxSummarySize = 2 << 20
+
+// summaryKey names the summary that the servers of a pool keep. It is not by
+// fleet, so a pool that passes to another fleet keeps no outdated one.
+func summaryKey(pool string) string { return reservedKey("plan", pool) }
+
+// Keys names what the view's fleet keeps on a server for good.
+func Keys(view *plan.View, id routing.ServerID) [][]byte {
+	keys := [][]byte{[]byte(Fleet(view.Plan.Fleet).key())}
+	for _, place := range view.Table.PlacesOf(id) {
+		keys = append(keys, []byte(summaryKey(place.Pool.Name)))
+	}
+	return keys
+}
+
+func pack(summary *plan.Summary) []byte {
+	var packed bytes.Buffer
+	w, _ := gzip.NewWriterLevel(&packed, gzip.BestSpeed) // the level is valid, and a buffer takes anything
+	_, _ = io.WriteString(w, plan.Encode(summary))
+	_ = w.Close()
+	return packed.Bytes()
+}
+
+// unpack returns nil for anything but a summary of the fleet's.
+func (f Fleet) unpack(packed []byte) *plan.Summary {
+	r, err := gzip.NewReader(bytes.NewReader(packed))
+	if err != nil {
+		return nil
+	}
+	text, _ := io.ReadAll(io.LimitReader(r, maxSummarySize)) // what is cut short does not decode
+	if summary, err := plan.Decode[plan.Summary](text); err == nil && summary.Fleet == string(f) {
+		return summary
+	}
+	return nil
+}
+
+// record stores a packed summary, unless the server has that epoch's or a later one.
+func (f Fleet) record(store Store, pool string, epoch int64, packed []byte) error {
+	for range maxSwaps {
+		item, err := store.Get(summaryKey(pool))
+		if err != nil || bytes.Equal(item.Value, packed) {
+			return err
+		}
+		if stored := f.unpack(item.Value); stored != nil && stored.Epoch >= epoch {
+			return nil
+		}
+		if swapped, err := store.Swap(summaryKey(pool), item, packed, 0); swapped || err != nil {
+			return err
+		}
+	}
+	return errContended
+}
+
+// Recall returns, for each pool of a table, the newest summary on its servers.
+func (f Fleet) Recall(table *routing.Table, servers Servers) map[string]*plan.Summary {
+	pools := poolsAt(table)
+	found := survey(among(servers, pools), func(at routing.Location, store Store) (map[string]*plan.Summary, error) {
+		summaries := map[string]*plan.Summary{}
+		for _, pool := range pools[at] {
+			item, err := store.Get(summaryKey(pool))
+			if err != nil {
+				return nil, err
+			}
+			summaries[pool] = f.unpack(item.Value)
+		}
+		return summaries, nil
+	})
+	newest := map[string]*plan.Summary{}
+	for _, summaries := range found {
+		for pool, summary := range summaries {
+			if summary != nil && (newest[pool] == nil || summary.Epoch > newest[pool].Epoch) {
+				newest[pool] = summary
+			}
+		}
+	}
+	return newest
+}
+
+// poolsAt names the pools that list each location. It leaves out Cluster and
+// Sentinel pools, whose keys the proxy never moves.
+func poolsAt(tables ...*routing.Table) map[routing.Location][]string {
+	pools := map[routing.Location][]string{}
+	for _, table := range tables {
+		for _, place := range table.Places() {
+			if at := place.Location(); !place.Pool.Managed() && !slices.Contains(pools[at], place.Pool.Name) {
+				pools[at] = append(pools[at], place.Pool.Name)
+			}
+		}
+	}
+	return pools
+}

@@ -1,0 +1,91 @@
+package e2e
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/testbed"
+)
+
+func (b *storeBed) fleetOn(pool testbed.Pool) *testbed.Proxy {
+	b.put(pool)
+	return testbed.StartProxy(b, b.member(b.etcd.Addr))
+}
+
+func TestAnAddressEditAndItsRollbackMoveTheKeys(t *testing.T) {
+	eachStoreBed(t, func(b *storeBed) {
+		p := b.fleetOn(b.pool(0, 1))
+		b.write(p, "old")
+		p.AwaitRevision(b.put(b.pool(0, 2)))
+		b.wantAll("old", b.read(p))
+		b.write(p, "new")
+		p.AwaitRevision(b.put(b.pool(0, 1)))
+		b.wantAll("new", b.read(p))
+	})
+}
+
+func TestAnotherAddressOfTheSameServerMovesNothing(t *testing.T) {
+	eachStoreBed(t, func(b *storeBed) {
+		p := b.fleetOn(b.pool(0, 1))
+		b.write(p, "kept")
+		relay, direct := testbed.StartRelay(b, b.servers[1].Addr), testbed.Routing(b.pool(0, 1))
+		for _, document := range []string{strings.Replace(direct, b.servers[1].Addr, relay.Addr, 1), direct} {
+			p.AwaitRevision(b.etcd.PutRouting(document))
+			b.wantAll("kept", b.read(p))
+		}
+		if strings.Contains(p.Log(), "reshard") {
+			b.Error("the edit began a reshard")
+		}
+	})
+}
+
+func TestAPromotedReplicaKeepsItsKeysAndTheOldPrimaryLosesItsOwn(t *testing.T) {
+	b := newStoreBed(t, protocol.Redis)
+	toPrimary := testbed.StartRelay(t, b.servers[0].Addr)
+	onPrimary := testbed.RedisPool("main", toPrimary.Addr)
+	p := b.fleetOn(onPrimary)
+	b.write(p, "old")
+	primary, replica := testbed.DialRedis(t, b.servers[0].Addr), testbed.DialRedis(t, b.servers[1].Addr)
+	primary.Want("OK", "CONFIG", "SET", "repl-diskless-sync-delay", "0")
+	host, port, _ := strings.Cut(b.servers[0].Addr, ":")
+	replica.Want("OK", "REPLICAOF", host, port)
+	testbed.Eventually(t, "the replica to have the keys and the stamp", func() bool {
+		return strings.Contains(replica.Do("KEYS", "__cacheproxy:*").String(), "stamp") && replica.Do("GET", "k0").Text == "old"
+	})
+	replica.Want("OK", "REPLICAOF", "NO", "ONE")
+	toPrimary.Cut()
+	p.AwaitRevision(b.put(b.pool(1)))
+	b.wantAll("old", b.read(p))
+
+	b.write(p, "new")
+	toPrimary.Heal()
+	p.AwaitRevision(b.put(onPrimary))
+	b.wantAll("new", b.read(p))
+}
+
+func TestOnlyTheFleetsOwnLeftoversAreDeleted(t *testing.T) {
+	eachStoreBed(t, func(b *storeBed) {
+		p := b.fleetOn(b.pool(0, 1))
+		b.write(p, "old")
+		b.wantAll("ok", b.each(b.servers[2].Addr, "theirs"))
+		b.put(b.pool(0, 1, 2))
+		b.awaitError(p, "stray")
+		b.wantAll("theirs", b.each(b.servers[2].Addr, ""))
+
+		p.AwaitRevision(b.put(b.pool(0).With("reshard: swap")))
+		b.write(p, "new")
+		p.AwaitRevision(b.put(b.pool(0, 1)))
+		b.wantAll("new", b.read(p))
+	})
+}
+
+func TestAServerThatLeftCleanAndWasReusedIsNotTheFleets(t *testing.T) {
+	b := newStoreBed(t, protocol.Memcached)
+	p := b.fleetOn(b.pool(0, 1))
+	p.AwaitRevision(b.put(b.pool(0)))
+	b.wantAll("ok", b.each(b.servers[1].Addr, "theirs"))
+	b.put(b.pool(0, 1))
+	b.awaitError(p, "stray")
+	b.wantAll("theirs", b.each(b.servers[1].Addr, ""))
+}

@@ -1,0 +1,120 @@
+package e2e
+
+import (
+	"net/http"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/testbed"
+)
+
+func (b *storeBed) onFile(pool testbed.Pool) *testbed.Proxy {
+	return testbed.StartProxy(b, testbed.ProxyConfig{Routing: testbed.Routing(pool)})
+}
+
+func (b *storeBed) awaitSettled(p *testbed.Proxy) {
+	b.Helper()
+	testbed.Eventually(b, "the file to be in force", func() bool { s := p.Status(); return s.Settled && s.RoutingError == "" })
+}
+
+func TestKeysFollowARoutingFileThroughEditsAndRestarts(t *testing.T) {
+	eachStoreBed(t, func(b *storeBed) {
+		p := b.onFile(b.pool(0, 1))
+		b.write(p, "first")
+		p.SetRouting(testbed.Routing(b.pool(0, 1, 2)))
+		b.wantAll("first", b.read(p))
+		b.write(p, "second")
+
+		p.Kill()
+		p.WriteRouting(testbed.Routing(b.pool(0, 1)))
+		p.Restart()
+		b.wantAll("second", b.read(p))
+		b.awaitSettled(p)
+		b.wantAll("second", b.read(p))
+		b.wantAll("miss", b.each(b.servers[2].Addr, ""))
+	})
+}
+
+func TestARestartDuringAnOutageBringsNoOldValueBack(t *testing.T) {
+	eachStoreBed(t, func(b *storeBed) {
+		relay := testbed.StartRelay(b, b.servers[0].Addr)
+		document := func(policy string) string {
+			pool := b.pool(0, 1).With("failover: {to: next, ttl: 1h, on_lost_track: " + policy + "}")
+			return strings.Replace(testbed.Routing(pool), b.servers[0].Addr, relay.Addr, 1)
+		}
+		p := testbed.StartProxy(b, testbed.ProxyConfig{Routing: document("hold")})
+		b.write(p, "old")
+		relay.Cut()
+		testbed.Eventually(b, "writes to be diverted", func() bool { return b.each(p.Addr("main"), "new")["ok"] == keyCount })
+		p.Kill()
+		relay.Heal()
+		p.Restart()
+		wantNoOld := func() {
+			if counts := b.read(p); counts["old"] > 0 || counts["new"] == 0 {
+				b.Fatalf("replies were %v", counts)
+			}
+		}
+		wantNoOld()
+		testbed.Eventually(b, "the server to be held", func() bool { return strings.Contains(p.StatusText(), `"held"`) })
+		p.SetRouting(document("flush"))
+		testbed.Eventually(b, "the server to return", func() bool { return strings.Contains(p.StatusText(), `"outages": []`) })
+		wantNoOld()
+	})
+}
+
+func TestProxiesThatShareServersNeitherMoveNorDivertKeys(t *testing.T) {
+	b := newStoreBed(t, protocol.Redis)
+	pool := b.pool(0, 1).With("failover: {to: next}", "timeout: 2s")
+	first, second := b.onFile(pool), b.onFile(pool)
+	b.write(first, "shared")
+	first.WriteRouting(testbed.Routing(b.pool(0, 1, 2).With("failover: {to: next}")))
+	b.awaitError(first, "use etcd, stop the others first, or set reshard: swap")
+	b.wantAll("shared", b.read(second))
+
+	b.servers[1].Pause()
+	second.AwaitLogged("failover refused")
+	b.servers[1].Resume()
+	if strings.Contains(second.StatusText(), "diverted\"") {
+		t.Error("keys were diverted")
+	}
+	second.Signal(syscall.SIGTERM)
+	b.awaitSettled(first)
+	b.wantAll("shared", b.read(first))
+}
+
+func TestAPausedProxyTakesUpWhatAnotherDidMeanwhile(t *testing.T) {
+	b := newStoreBed(t, protocol.Memcached)
+	paused := b.onFile(b.pool(0, 1))
+	b.write(paused, "old")
+	paused.Pause()
+	other := b.onFile(b.pool(0, 1, 2))
+	b.awaitSettled(other)
+	b.write(other, "new")
+	paused.Resume()
+	testbed.Eventually(t, "the proxy to serve again", func() bool {
+		counts := b.read(paused)
+		if counts["new"]+counts["error"] != keyCount {
+			t.Fatalf("replies were %v", counts)
+		}
+		return counts["error"] == 0
+	})
+}
+
+func TestASummaryOnAServerCannotHaveAPasswordSentElsewhere(t *testing.T) {
+	t.Parallel()
+	kept, removed := testbed.Redis(t, "--requirepass", "sesame"), testbed.Redis(t, "--requirepass", "sesame")
+	config := func(settings string, addresses ...string) testbed.ProxyConfig {
+		pool := testbed.RedisPool("main", addresses...).With("auth: {password_env: SECRET}", settings)
+		return testbed.ProxyConfig{Routing: testbed.Routing(pool), Env: []string{"SECRET=sesame"}, Unready: len(addresses) == 1}
+	}
+	testbed.StartProxy(t, config("timeout: 1s", kept.Addr, removed.Addr)).Kill()
+	p := testbed.StartProxy(t, config("timeout: 1s", kept.Addr))
+	testbed.Eventually(t, "/readyz to name the cause", func() bool {
+		code, body := p.Get("/readyz")
+		return code == http.StatusServiceUnavailable && strings.Contains(body, removed.Addr) && strings.Contains(body, "reshard: swap")
+	})
+	p.WriteRouting(config("reshard: swap", kept.Addr).Routing)
+	testbed.Eventually(t, "the proxy to be ready", func() bool { code, _ := p.Get("/readyz"); return code == http.StatusOK })
+}
