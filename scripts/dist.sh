@@ -53,7 +53,7 @@ make_deb() {
 	install -D -m 644 configs/standalone.yaml "$root/etc/cacheproxy/cacheproxy.yaml"
 	install -D -m 644 configs/routing.yaml "$root/etc/cacheproxy/routing.yaml"
 	install -D -m 644 LICENSE "$doc/copyright"
-	(cd "$files" && cp -R README.md CONTRIBUTING.md THIRD_PARTY_LICENSES docs configs deploy schemas "$doc")
+	(cd "$files" && cp -R README.md CHANGELOG.md CONTRIBUTING.md THIRD_PARTY_LICENSES docs configs deploy schemas "$doc")
 
 	size=$(du -sk --apparent-size "$root" | cut -f1)
 	install -D -t "$root/DEBIAN" deploy/debian/postinst deploy/debian/prerm deploy/debian/postrm
@@ -70,7 +70,7 @@ for platform; do
 	mkdir "$work/$name"
 	GOOS=$os GOARCH=$arch go build -trimpath -ldflags "-s -w -X main.version=$version" -o "$work/$name/cacheproxy" ./cmd/cacheproxy
 	library_licences "$os" "$arch" >"$work/$name/THIRD_PARTY_LICENSES"
-	tar -c --exclude '*.go' --exclude debian README.md CONTRIBUTING.md LICENSE docs configs deploy schemas | tar -x -C "$work/$name"
+	tar -c --exclude '*.go' --exclude debian README.md CHANGELOG.md CONTRIBUTING.md LICENSE docs configs deploy schemas | tar -x -C "$work/$name"
 	chmod -R u=rwX,go=rX "$work/$name"
 	tar -czf "$work/out/$name.tar.gz" -C "$work" --sort=name --mtime="@$SOURCE_DATE_EPOCH" --owner=0 --group=0 --numeric-owner "$name"
 	[ "$os" != linux ] || make_deb "$work/$name" "$arch"

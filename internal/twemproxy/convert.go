@@ -133,7 +133,7 @@ func (c *Conversion) convertPool(name string, from sourcePool, at yamlfile.Posit
 	case from.AutoEject:
 		p.Failover.To = "next"
 		c.note(eject, "no exact equivalent; with failover to next, a failed server's keys live on the others for at most 10s, "+
-			"and it is cleaned of them before it returns")
+			"and it is cleaned of them before it returns. Proxies that share servers need etcd for that")
 	}
 	for _, setting := range dropped {
 		if key := at.Key(setting.key); key.Present() {
