@@ -6,8 +6,8 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"syscall"
 	"testing"
-	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/testbed"
@@ -97,19 +97,32 @@ func TestBlockedPopClearsCopiesThatCameWhileItWaited(t *testing.T) {
 func TestAPlanWaitsForTheBlockedCommandsThatItDisplaces(t *testing.T) {
 	t.Parallel()
 	old, next := testbed.Redis(t), testbed.Redis(t)
-	slow := testbed.StartRelay(t, old.Addr)
-	pool := testbed.RedisPool("main", slow.Addr).With("reshard: swap")
-	proxy := proxyOver(t, pool)
+	front, slow := testbed.StartRelay(t, old.Addr), testbed.StartRelay(t, old.Addr)
+	pool := testbed.RedisPool("main", front.Addr).With("reshard: swap")
+	proxy := testbed.StartProxy(t, testbed.ProxyConfig{Routing: testbed.Routing(pool), Threads: 1})
 	c := testbed.DialRedis(t, proxy.Addr("main"))
+	c.Want("(nil)", "GET", "jobs")
+	front.PointAt(slow.Addr) // for the blocked command's connection alone
 	c.Send(respPipeline("BLPOP jobs 0"))
 	awaitBlocked(t, old, 1)
+	front.PointAt(old.Addr)
 	proxy.SetRouting(testbed.Routing(pool.With("timeout: 20s")))
 
-	slow.Delay(150 * time.Millisecond)
+	slow.Stall()
+	direct, revision := testbed.DialRedis(t, old.Addr), proxy.Status().RoutingRevision
+	direct.Want("1", "RPUSH", "jobs", "on its way")
 	pool.Servers = []string{next.Addr}
-	proxy.SetRouting(strings.Replace(testbed.Routing(pool), "name: s0", "name: s1", 1))
-	if blocked := testbed.DialRedis(t, old.Addr).Info("blocked_clients"); blocked != "0" {
-		t.Errorf("the plan settled with %s clients on the old server", blocked)
-	}
-	awaitBlocked(t, next, 1)
+	proxy.WriteRouting(strings.Replace(testbed.Routing(pool), "name: s0", "name: s1", 1))
+	proxy.Signal(syscall.SIGHUP)
+	testbed.Eventually(t, "many tries to wake the command", func() bool {
+		var tries int
+		_, _ = fmt.Sscanf(direct.Info("cmdstat_client|unblock"), "calls=%d", &tries)
+		if status := proxy.Status(); status.Settled && status.RoutingRevision != revision {
+			t.Fatal("the plan settled with a pop still to be heard of")
+		}
+		return tries > 50
+	})
+	slow.Heal()
+	wantNext(t, c, "[jobs on its way]")
+	proxy.AwaitRevision(revision + 1)
 }
