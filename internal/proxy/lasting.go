@@ -60,14 +60,21 @@ func (s *session) Settle(req *protocol.Request, answer stage.Result, done stage.
 	server := routes.locate(s.home, req.Keys[0])
 	routes.inFlight++
 	server.pool.chain.Handle(s.worker.opFor(s.routeTo(server), client, req, req.Wire), func(result stage.Result) {
-		if !reached { // a stage turned it away, too late
-			result = answer
+		switch table := server.pool.table; {
+		case reached:
+		case routes.view.Plan.Outage(table.Name, table.Servers[server.index].Name) != nil:
+			result = answer // it was turned away last of all, so its copies are cleared
+		default:
+			result = stage.Result{Err: errUnsettled}
 		}
 		done(result)
 		routes.landed()
 	})
 }
 
-var errAnswered = &pool.Error{Failure: pool.Unavailable, Message: "the request has already run"}
+var (
+	errAnswered  = &pool.Error{Failure: pool.Unavailable, Message: "the request has already run"}
+	errUnsettled = &pool.Error{Failure: pool.Timeout, Message: "the request may have taken effect, but a copy of a hot key could not be cleared"}
+)
 
 func refusePrivate(*routing.Pool, int) (*pool.Backend, *pool.Error) { return nil, errAnswered }
