@@ -107,7 +107,7 @@ func (r *roleCheck) schedule() {
 		interval *= 2
 	}
 	r.requests = b.stats.requests
-	b.loop.Schedule(&b.roleRound, (b.loop.Now()/interval+1)*interval)
+	b.loop.Schedule(&b.roleRound, b.loop.Now().Truncate(interval)+interval)
 }
 
 func (r *roleCheck) ask() {
