@@ -144,13 +144,16 @@ func advanceReshard(in *Input, next *plan.Plan) bool {
 	r := *in.Plan.Reshard
 	next.Reshard = &r
 	report, _ := in.sweepReport(&r)
+	newHomes := slices.DeleteFunc(in.homes(), func(home string) bool { return slices.Contains(r.Homes, home) })
 	switch {
 	case r.Level < plan.Level && readdresses(in.InForce.Table, in.tableOf(r.Other)):
 		next.Reshard = nil // its two addresses were one server then, so no sweep may take them for two
 	case r.Coming() && (r.Level < plan.Level || slices.ContainsFunc(in.Members, servesOutdated)):
 		withdraw(in, next)
-	case !r.Switched() && in.barrierPassed() && slices.ContainsFunc(in.homes(), func(home string) bool { return !slices.Contains(r.Homes, home) }):
-		next.Reshard = nil // a new listener's keys were not reckoned with, so the edit starts again
+	case !r.Switched() && in.barrierPassed() && in.sharesServers(newHomes, &r):
+		next.Reshard = nil // a retraction could take a new listener's keys for copies
+	case r.Coming() && in.barrierPassed() && len(newHomes) > 0:
+		withdraw(in, next) // a new listener's keys were not reckoned with, so the edit starts again
 	case len(r.Frozen) > 0 && in.Now.Sub(r.FrozenSince).Abs() > maxFreeze:
 		callOff(in, next, fmt.Sprintf("a large key that is written all the time was not copied within %d s of holding its writes; "+
 			"split it, or stop its writers and apply again", int(maxFreeze.Seconds())))
@@ -174,6 +177,28 @@ func readdresses(a, b *routing.Table) bool {
 	return b != nil && slices.ContainsFunc(a.Pools, func(p *routing.Pool) bool {
 		return b.Pool(p.Name) != nil && len(routing.Readdressed(p, b.Pool(p.Name))) > 0
 	})
+}
+
+// sharesServers reports whether some homes lead to a server that the reshard may copy to.
+func (in *Input) sharesServers(homes []string, r *plan.Reshard) bool {
+	if len(homes) == 0 {
+		return false
+	}
+	destinations := serversBehind(in.tableOf(r.Other), r.Homes)
+	return slices.ContainsFunc(serversBehind(in.InForce.Table, homes), func(id routing.ServerID) bool { return slices.Contains(destinations, id) })
+}
+
+func serversBehind(table *routing.Table, homes []string) (ids []routing.ServerID) {
+	for _, pool := range table.Pools {
+		if slices.Contains(homes, pool.Name) {
+			for _, reached := range pool.Reach() {
+				for i := range reached.Servers {
+					ids = append(ids, reached.ServerID(i))
+				}
+			}
+		}
+	}
+	return ids
 }
 
 // servesOutdated reports whether a proxy of an earlier level took a plan before the

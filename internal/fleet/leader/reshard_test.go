@@ -156,6 +156,25 @@ func TestASourceIsDeadOnlyIfNoProxyReachesIt(t *testing.T) {
 	}
 }
 
+func TestANewListenerRestartsTheMove(t *testing.T) {
+	for address, retracts := range map[string]bool{"h:9": true, "h:3": false} {
+		withOther := func(p Parsed) Parsed {
+			other := "pools: {other: {protocol: redis, servers: [{address: '" + address + "'}]}, "
+			return Parse(plan.Document{Revision: p.Revision, Text: strings.Replace(p.Text, "pools: {", other, 1)})
+		}
+		in := &Input{Newest: withOther(onPorts(1, 1, 2)), Members: []plan.Member{member("a", "main")}}
+		advance(in)
+		in.Newest = withOther(onPorts(2, 1, 2, 3))
+		in.Members[0].Reshard = plan.ReshardReport{Sweep: drain(in).Sweep.ID, Done: true}
+		drain(in)
+		in.Members = append(in.Members, member("b", "other"))
+		drain(in)
+		if r := in.Plan.Reshard; (r != nil && r.Phase == plan.PhaseRetracting) != retracts || r != nil && r.Coming() || in.Plan.Rejection != nil {
+			t.Errorf("with the other pool on %s: %+v", address, r)
+		}
+	}
+}
+
 func TestMovesAndAnEarlierRelease(t *testing.T) {
 	in := copyingRedis()
 	in.Members = append(in.Members, plan.Member{ID: "stood down", Fault: "cannot follow"})
