@@ -10,6 +10,9 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/testbed"
 )
 
+// An older Redis refuses a rule for these.
+var recentCommands = []string{"HPTTL", "HPEXPIRETIME", "HPEXPIREAT", "XCFGSET", "XNACK"}
+
 // documentedRights turns a row of the manual's table into ACL rules.
 func documentedRights(t *testing.T, row string) (rules []string) {
 	t.Helper()
@@ -24,7 +27,7 @@ func documentedRights(t *testing.T, row string) (rules []string) {
 	}
 	commands, _, _ = strings.Cut(commands, "\n")
 	for _, name := range regexp.MustCompile("`([A-Z_ ]+)`").FindAllStringSubmatch(commands, -1) {
-		if name[1] != "HPTTL" { // Redis before 7.4 refuses a rule for it
+		if !slices.Contains(recentCommands, name[1]) {
 			rules = append(rules, "+"+strings.ReplaceAll(name[1], " ", "|"))
 		}
 	}
@@ -56,6 +59,38 @@ func (p *restrictedPool) wantOfEach(command, reply string) {
 	}
 }
 
+// moveLargeKeys takes a key of each type to the third server.
+func moveLargeKeys(p *restrictedPool) {
+	for _, server := range p.servers {
+		for _, command := range recentCommands {
+			testbed.DialRedis(p, server.Addr).Do("ACL", "SETUSER", "proxy", "+"+command)
+		}
+	}
+	source := testbed.DialRedis(p, p.servers[0].Addr)
+	p.pool.Servers = p.pool.Servers[:1]
+	p.proxy.SetRouting(testbed.Routing(p.pool))
+	source.Want("(nil)", "EVAL", `redis.call('SETRANGE', 'k:string', 9e6, 'v')
+		for i = 1, 36 do
+			local large = i .. string.rep('v', 250000)
+			redis.call('RPUSH', 'k:list', large)
+			redis.call('SADD', 'k:set', large)
+			redis.call('ZADD', 'k:zset', i, large)
+			redis.call('HSET', 'k:hash', i, large)
+			redis.call('XADD', 'k:stream', i .. '-0', 'f', large)
+		end
+		redis.call('EXPIRE', 'k:list', 1000)
+		redis.call('XGROUP', 'CREATE', 'k:stream', 'g', 0)
+		redis.call('XREADGROUP', 'GROUP', 'g', 'c', 'COUNT', 2, 'STREAMS', 'k:stream', '>')
+		redis.call('XDEL', 'k:stream', '2-0')`, "0")
+	source.Want("OK", "CONFIG", "RESETSTAT")
+	document := testbed.Routing(testbed.RedisPool("main", p.servers[2].Addr).With(p.pool.Settings...).With("reshard: move"))
+	p.proxy.SetRouting(strings.Replace(document, "name: s0", "name: s2", 1))
+	p.want("EXISTS k:string k:list k:set k:zset k:hash k:stream", "6")
+	if strings.Contains(source.Do("INFO", "commandstats").Text, "cmdstat_dump") {
+		p.Error("a key went whole")
+	}
+}
+
 func TestDocumentedRightsAreEnough(t *testing.T) {
 	t.Parallel()
 	for _, feature := range []struct {
@@ -77,6 +112,7 @@ func TestDocumentedRightsAreEnough(t *testing.T) {
 			p.proxy.SetRouting(testbed.Routing(p.pool))
 			p.wantOfEach("INCR", "2")
 		}},
+		{"reshards of keys over 8 MiB", "&__redis__:invalidate " + strings.Join(documentedRights(t, "reshards"), " "), nil, moveLargeKeys},
 		{"failover", "+persist", []string{"failover: {to: next}", "timeout: 300ms"}, func(p *restrictedPool) {
 			p.servers[0].Pause()
 			p.wantOfEach("PERSIST", "0")

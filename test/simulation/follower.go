@@ -1,6 +1,7 @@
 package simulation
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"slices"
@@ -13,6 +14,29 @@ import (
 
 var errCutOff = errors.New("the sweep was stopped")
 
+// A followerSabotage takes a step out of the copying, from outside.
+type followerSabotage struct {
+	// A command's word is sent as another, of the same length.
+	word, sentAs string
+	keepsCopies  bool
+}
+
+// loseConnection has a Redis sweep start over. A batch on its way may yet arrive.
+func loseConnection(w *world) bool {
+	p, ok := pick(w, w.proxies, func(p *proxy) bool { return p.sweep != nil && p.sweep.follows && p.sweep.errand != nil })
+	if !ok || !p.sweep.errand.next.isBatch() && !w.oneIn(8) {
+		return false
+	}
+	w.logf("the sweep of %s loses a connection", p.id)
+	w.seen["copying started over"]++
+	w.orphans, p.sweep.errand = append(w.orphans, p.sweep.errand), nil
+	p.sweep.StartOver()
+	w.store.member(p).Reshard = p.sweep.Report()
+	return true
+}
+
+func (p *parcel) isBatch() bool { return bytes.Contains(p.wire, []byte("RESTORE")) }
+
 // stepFollower takes a Redis sweep some round trips on.
 func (p *proxy) stepFollower() {
 	w, s := p.world, p.sweep
@@ -23,9 +47,13 @@ func (p *proxy) stepFollower() {
 		next := s.errand.next
 		passes := next.wire == nil || p.reaches(next.server)
 		if next.wire != nil {
+			next.wire = bytes.ReplaceAll(next.wire, []byte(w.follower.word), []byte(w.follower.sentAs))
 			w.logf("the sweep of %s sends %s %s (arrives: %v)", p.id, next.server.name, brief(next.wire), passes)
 		}
 		if w.advance(s.errand, passes); s.errand.next != nil {
+			if s.errand.next.isBatch() {
+				break // so that it can be lost
+			}
 			continue
 		}
 		w.seen["copying started over"]++
@@ -63,6 +91,9 @@ func (p *proxy) attempt(ctx context.Context, s *sweep) error {
 			return errCutOff
 		}
 		return nil
+	}
+	if w.follower.keepsCopies {
+		work.Arrives = func(*routing.Node, []byte) bool { return false }
 	}
 	attempt := redismove.New().(moving.Follower).Follow(work)
 	defer attempt.Close()

@@ -33,6 +33,7 @@ func (moverFeature) Report(*stats.Sheet) {}
 var reshardEdits = []move{
 	{weight: 1, play: editServers},
 	{weight: 1, play: abandonReshard, optional: true},
+	{weight: 2, play: loseConnection, optional: true},
 }
 
 var sweepMoves = []move{
@@ -224,7 +225,10 @@ func answerPoll(w *world) bool {
 
 // endOrphan delivers the last request of a sweeper that has died.
 func endOrphan(w *world) bool {
-	e, ok := pick(w, w.orphans, func(e *errand) bool { return e.next != nil && !e.next.server.hung })
+	e, ok := pick(w, w.orphans, func(e *errand) bool {
+		// A batch does most harm after the switch.
+		return e.next != nil && !e.next.server.hung && (!e.next.isBatch() || w.store.newest().Change == nil || w.oneIn(20))
+	})
 	if ok {
 		w.logf("a dead sweep's request reaches %s: %s", e.next.server.name, brief(e.next.wire))
 		e.next.wire = w.arrive(e.next.server, e.next.wire)

@@ -44,6 +44,8 @@ type scenario struct {
 	briskClock bool
 	// skipsChores is sabotage: servers are readmitted uncleaned.
 	skipsChores bool
+	// follower is sabotage of a Redis sweep.
+	follower followerSabotage
 	// moves are added to those of the fleet, the network and the clients.
 	moves []move
 	// These may edit what the leader is told and what a server is sent.
