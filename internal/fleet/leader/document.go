@@ -91,7 +91,7 @@ func changeTable(in *Input, next *plan.Plan) bool {
 			return true
 		case change.Moves() && in.Findings != nil && in.Findings.Unsure:
 			return false
-		case awaitsReadmission(next.OutagesByName(), change):
+		case awaitsReadmission(next.OutagesByName(), change), change.Moves() && plan.Outdated(in.Members) != nil:
 			return false
 		case in.thrift >= noNewDocument:
 			reject(next, in.Newest.Document, "the plan has no room for it beside the hot keys and the servers that are out; "+

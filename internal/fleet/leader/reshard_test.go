@@ -176,7 +176,13 @@ func TestANewListenerRestartsTheMove(t *testing.T) {
 }
 
 func TestMovesAndAnEarlierRelease(t *testing.T) {
-	in := copyingRedis()
+	in := twoServers()
+	in.Members[1].Level = 0
+	if in.Newest = onPorts(2, 1, 2, 3); drain(in) != nil || in.Plan.Rejection != nil {
+		t.Fatalf("the edit does not wait: %+v", in.Plan)
+	}
+
+	in = copyingRedis()
 	in.Members = append(in.Members, plan.Member{ID: "stood down", Fault: "cannot follow"})
 	if advance(in) {
 		t.Fatalf("a proxy that never served has disturbed the move: %+v", in.Plan.Reshard)
