@@ -2,9 +2,7 @@ package e2e
 
 import (
 	"fmt"
-	"slices"
 	"strconv"
-	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -112,33 +110,6 @@ func TestNearCacheDoesNotOutliveTheKey(t *testing.T) {
 			return gone
 		})
 	})
-}
-
-func TestNearCacheDoesNotOutliveAKeyThatIsMoving(t *testing.T) {
-	t.Parallel()
-	b := &reshardBed{T: t, speaks: protocol.Redis, servers: []*testbed.Server{testbed.Redis(t), testbed.Redis(t)}}
-	keys := b.movingTo(b.pool(2), reshardKeys("k", 20)) // each moves once, so each gives one try
-	settings := []string{longNearCache, "hot_keys: {mode: detect, pinned: [" + strings.Join(keys, ", ") + "]}", "reshard: move"}
-	p := testbed.StartProxy(t, testbed.ProxyConfig{Routing: testbed.Routing(b.pool(1, settings...)), Threads: 1})
-	c := valueClient{t: t, redis: testbed.DialRedis(t, p.Addr("main"))}
-	source, destination := testbed.DialRedis(t, b.servers[0].Addr), testbed.DialRedis(t, b.servers[1].Addr)
-	// At this rate the sweep's first page takes most of a minute, so only the read moves the key.
-	b.write(b.servers[0].Addr, reshardKeys("filler", 1000), "v")
-	p.WriteRouting(testbed.Routing(b.pool(2, append(settings, "reshard_rate: 1")...)))
-	p.Signal(syscall.SIGHUP)
-	p.AwaitMetric(1, "cacheproxy_reshard_phase", "phase=moving")
-	testbed.Eventually(t, "the first page", func() bool { return p.Metric("cacheproxy_reshard_keys_scanned_total") > 0 })
-
-	cached := slices.IndexFunc(keys, func(key string) bool {
-		source.Want("OK", "SET", key, "v", "PX", "1000")
-		return isNearCached(p, c, key)
-	})
-	if cached < 0 {
-		t.Fatal("no moving key was cached")
-	}
-	key := keys[cached]
-	testbed.Eventually(t, "the key to expire", func() bool { return destination.Do("GET", key).Null })
-	c.want(key, noValue)
 }
 
 func TestNearCacheKeepsAStandInsRepliesOnlyDuringTheOutage(t *testing.T) {

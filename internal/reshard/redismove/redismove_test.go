@@ -56,7 +56,10 @@ func (b *bed) try() (*attempt, error) {
 		Entitled: func() error { return b.entitled },
 	}).(*attempt)
 	b.Cleanup(a.Close)
-	return a, inOrder(b.Context(), a.Open, a.Fill)
+	if err := a.Open(b.Context()); err != nil {
+		return nil, err
+	}
+	return a, a.Fill(b.Context())
 }
 
 func (b *bed) fill() *attempt {

@@ -67,9 +67,7 @@ type feed struct {
 	// leaves returns nil for a key that stays.
 	leaves func(key []byte) *destination
 
-	// reports is a subscriber, so a server whose reports go unread hangs up.
-	reports redis.Conn
-	socket  move.Conn
+	reports *reports
 	dirty   keyList[struct{}]
 	large   keyList[*largeKey]
 	// streams has the fingerprints of those that were copied whole.
@@ -80,17 +78,8 @@ type feed struct {
 
 // watch has the server report every key that changes, in any database.
 func (f *feed) watch(ctx context.Context) (err error) {
-	if f.socket, err = move.Dial(ctx, f.place); err != nil {
+	if f.reports, err = askForReports(ctx, f.place); err != nil {
 		return err
-	}
-	defer f.socket.Watch(ctx)()
-	f.reports = redis.NewConn(f.socket, 0, 0)
-	id, err := f.reports.Do("CLIENT", "ID")
-	if err == nil {
-		_, err = pipeline(f.reports, cmd("CLIENT", "TRACKING", "ON", "BCAST", "REDIRECT", id), cmd("SUBSCRIBE", "__redis__:invalidate"))
-	}
-	if err != nil {
-		return f.blame(err)
 	}
 	f.streamCalls, f.swaps, err = f.inspect(ctx)
 	return err
@@ -99,25 +88,17 @@ func (f *feed) watch(ctx context.Context) (err error) {
 // hear takes in the reports that the server had sent when it was asked. Redis
 // sends those of a write before it next waits for input.
 func (f *feed) hear(ctx context.Context) error {
-	defer f.socket.Watch(ctx)()
-	_ = f.reports.Send("PING") // a failure shows in Flush
-	err := f.reports.Flush()
-	for err == nil {
-		var message []any
-		if message, err = redis.Values(f.reports.Receive()); err == nil && len(message) < 3 {
-			return nil
-		} else if err == nil {
-			err = f.note(message[2])
-		}
+	if err := f.reports.exchange(ctx, "PING\r\n", f.note); err != nil {
+		return f.blame(fmt.Errorf("following its changes: %w", err))
 	}
-	return f.blame(fmt.Errorf("following its changes: %w", err))
+	return nil
 }
 
 func (f *feed) note(report any) error {
 	if report == nil {
 		return errReplaced
 	}
-	keys, _ := report.([]any) // or else someone has published on the channel
+	keys, _ := report.([]any)
 	for _, item := range keys {
 		if key, _ := item.([]byte); !protocol.IsReserved(key) && f.leaves(key) != nil {
 			f.soil(key)
