@@ -17,8 +17,9 @@ var errCutOff = errors.New("the sweep was stopped")
 // A followerSabotage takes a step out of the copying, from outside.
 type followerSabotage struct {
 	// A command's word is sent as another, of the same length.
-	word, sentAs string
-	keepsCopies  bool
+	word, sentAs   string
+	keepsCopies    bool
+	skipsLastRound bool
 }
 
 // loseConnection has a Redis sweep start over. A batch on its way may yet arrive.
@@ -106,6 +107,10 @@ func (p *proxy) attempt(ctx context.Context, s *sweep) error {
 	for w.yield() {
 		r := p.current().view.Plan.Reshard
 		if r == nil || !s.RoundIsDue(r.Phase == plan.PhaseHold, r.Seal) {
+			continue
+		}
+		if w.follower.skipsLastRound && r.Seal != "" {
+			s.Seal(r.Seal)
 			continue
 		}
 		round, err := attempt.CatchUp(ctx)

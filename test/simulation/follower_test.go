@@ -32,27 +32,20 @@ func TestRedisMovesNeedEachOfTheirSteps(t *testing.T) {
 		"no tracking":                {word: "BCAST", sentAs: "OPTIN"},
 		"no fence":                   {word: "WATCH", sentAs: "TOUCH"},
 		"earlier copies are trusted": {keepsCopies: true},
+		"no last copies":             {skipsLastRound: true},
 	} {
 		s := restartScenario()
 		s.follower = sabotage
 		mustBreak(t, c, name, s)
 	}
-	for name, sabotage := range map[string]func(*world, *leader.Input){
-		"no last copies": func(_ *world, in *leader.Input) {
-			for i := range in.Members {
-				if in.Plan != nil && in.Plan.Reshard != nil {
-					in.Members[i].Reshard.Sealed = in.Plan.Reshard.Seal
-				}
-			}
-		},
-		"no barrier in the hold": func(w *world, in *leader.Input) {
-			if in.Plan != nil && in.Plan.Reshard != nil && in.Plan.Reshard.Phase == plan.PhaseHold {
-				claimDrained(w, in)
-			}
-		},
-	} {
-		s := restartScenario()
-		s.onLead = append(s.onLead, sabotage)
-		mustBreak(t, c, name, s)
-	}
+
+	// Plans reach the proxies slowly here, so that one can miss a whole hold.
+	s := restartScenario()
+	s.moves = slices.Concat(sweepMoves, sweepMoves, fleetMoves[:2], fleetMoves[:2], []move{{weight: 20, play: editServers}, {weight: 30, play: startWrite}})
+	s.onLead = append(s.onLead, func(w *world, in *leader.Input) {
+		if in.Plan != nil && in.Plan.Reshard != nil && in.Plan.Reshard.Phase == plan.PhaseHold {
+			claimDrained(w, in)
+		}
+	})
+	mustBreak(t, c, "no barrier in the hold", s)
 }

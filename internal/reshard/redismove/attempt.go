@@ -32,7 +32,7 @@ type attempt struct {
 func (m mover) Follow(work move.Work) move.Attempt {
 	a := &attempt{Work: work, sizes: m.sizes}
 	for _, to := range work.Destinations {
-		a.destinations = append(a.destinations, &destination{node: to.Node, server: newServer(to.Place)})
+		a.destinations = append(a.destinations, &destination{node: to.Node, entitled: work.Entitled, server: newServer(to.Place)})
 	}
 	for _, from := range work.Sources {
 		a.feeds = append(a.feeds, &feed{node: from.Node, server: newServer(from.Place), leaves: func(key []byte) *destination {

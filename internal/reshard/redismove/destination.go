@@ -25,6 +25,9 @@ const (
 	// A destination that is still freeing deleted keys gets so long to make room.
 	freeingPause, freeingPatience = 20 * time.Millisecond, 10 * time.Second
 
+	// maxWriteTries is for a server that evicts the fence.
+	maxWriteTries = 16
+
 	roomAdvice = "raise its maxmemory, or set when_full: evict to let it evict"
 )
 
@@ -36,8 +39,9 @@ var (
 
 // A destination takes one write at a time, and only if it has room.
 type destination struct {
-	node  *routing.Node
-	token string
+	node     *routing.Node
+	token    string
+	entitled func() error // as in move.Work
 
 	mu sync.Mutex
 	server
@@ -107,13 +111,24 @@ func (d *destination) inspect(conn redis.Conn, size int64, first ...command) (re
 		if d.info.number("evicted_keys") != d.evictedBefore && !d.mayEvict() {
 			return nil, fmt.Errorf("%w: it has no room, and has evicted keys during the move; %s", move.ErrImpossible, roomAdvice)
 		}
-		if token, _ := redis.String(replies[len(first)], nil); token != d.token {
+		if replies[len(first)] == nil && d.mayEvict() {
+			return replies, d.rearm(conn)
+		} else if token, _ := redis.String(replies[len(first)], nil); token != d.token {
 			return nil, errFenceLost
 		}
 		if err := d.fits(size); !errors.Is(err, errFreeing) || time.Now().After(deadline) {
 			return replies, err
 		}
 	}
+}
+
+// rearm replaces a fence that may have been evicted, which is as safe as opening.
+// A write that has watched the old one fails.
+func (d *destination) rearm(conn redis.Conn) error {
+	if _, err := conn.Do("SET", fenceKey, d.token, "NX"); err != nil {
+		return err
+	}
+	return d.entitled()
 }
 
 func (d *destination) check(ctx context.Context, size int64) error {
@@ -133,26 +148,33 @@ func (d *destination) commit(ctx context.Context, w write) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	return d.use(ctx, func(conn redis.Conn) error {
-		guards := []command{cmd("WATCH", fenceKey)}
-		if w.extends != nil {
-			guards = []command{cmd("WATCH", fenceKey, w.extends), cmd("EXISTS", w.extends)}
+		for range maxWriteTries {
+			if ran, err := d.try(conn, w); ran || err != nil {
+				return err
+			}
 		}
-		replies, err := d.inspect(conn, 3*w.size+w.reserve, guards...)
-		if err != nil {
-			return err
-		}
-		if w.extends != nil && replies[1] == int64(0) {
-			return errEvicted
-		}
-		if replies, err = pipeline(conn, slices.Concat([]command{cmd("MULTI")}, w.commands, []command{cmd("EXEC")})...); err != nil {
-			return explainHangUp(err, w.size)
-		}
-		results, ran := replies[len(replies)-1].([]any)
-		if !ran {
-			return errFenceLost
-		}
-		return firstError(results)
+		return errFenceLost
 	})
+}
+
+// try reports false if a key that it watched has changed.
+func (d *destination) try(conn redis.Conn, w write) (ran bool, err error) {
+	guards := []command{cmd("WATCH", fenceKey)}
+	if w.extends != nil {
+		guards = []command{cmd("WATCH", fenceKey, w.extends), cmd("EXISTS", w.extends)}
+	}
+	replies, err := d.inspect(conn, 3*w.size+w.reserve, guards...)
+	switch {
+	case err != nil:
+		return false, err
+	case w.extends != nil && replies[1] == int64(0):
+		return false, errEvicted
+	}
+	if replies, err = pipeline(conn, slices.Concat([]command{cmd("MULTI")}, w.commands, []command{cmd("EXEC")})...); err != nil {
+		return false, explainHangUp(err, w.size)
+	}
+	results, ran := replies[len(replies)-1].([]any)
+	return ran, firstError(results)
 }
 
 // explainHangUp is for Redis's way of refusing a request over its limits, which
