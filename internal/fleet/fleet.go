@@ -4,6 +4,7 @@
 package fleet
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -80,12 +81,12 @@ type State struct {
 // Refusing reports whether requests fail because the plan may no longer stand.
 func (s State) Refusing() bool { return !s.ServesUntil.IsZero() && time.Now().After(s.ServesUntil) }
 
-// Explain makes an error of a symptom, and adds OutOfTouch as its cause.
+// Explain makes an error of a symptom, and adds Fault or OutOfTouch as its cause.
 func (s State) Explain(symptom string) error {
-	if s.OutOfTouch == "" {
-		return errors.New(symptom)
+	if cause := cmp.Or(s.Fault, s.OutOfTouch); cause != "" {
+		return errors.New(symptom + ": " + cause)
 	}
-	return errors.New(symptom + ": " + s.OutOfTouch)
+	return errors.New(symptom)
 }
 
 // A Survey is the whole fleet at one moment.
