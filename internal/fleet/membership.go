@@ -187,7 +187,10 @@ func (s *session) putBack(own *plan.Plan, published *mirror) error {
 func (s *session) setFault(err error) {
 	s.member.Fault = ""
 	if err != nil {
-		s.member.Fault = fmt.Sprintf("cannot follow the plan: %v (if no proxy can, delete %s)", err, s.keys.plan)
+		s.member.Fault = fmt.Sprintf("cannot follow the plan: %v", err)
+		if !errors.Is(err, plan.ErrMovingOnAccess) { // that plan alone knows where the keys are
+			s.member.Fault += fmt.Sprintf(" (if no proxy can, delete %s)", s.keys.plan)
+		}
 		s.log.Error("cannot follow the plan", zap.Error(err))
 		s.renounce()
 	}
