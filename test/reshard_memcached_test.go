@@ -17,7 +17,9 @@ func TestMemcachedWithoutRoomHasTheEditRejected(t *testing.T) {
 	})
 	b.proxies = []*testbed.Proxy{p, p}
 	keys, value := reshardKeys("k", 600), strings.Repeat("v", 10_000)
-	edit := func(settings ...string) string { return testbed.Routing(b.pool(2, append(settings, "reshard: move")...)) }
+	edit := func(settings ...string) string {
+		return testbed.Routing(b.pool(2, append(settings, "reshard: move")...))
+	}
 
 	// These fit, until the new server fills up while they move.
 	b.write(b.addr(0), keys, "v")

@@ -10,8 +10,12 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/buffer"
 )
 
-// maxSealed bounds the plain text encrypted ahead of a socket that is full.
-const maxSealed = 64 << 10
+const (
+	// maxSealed bounds the plain text encrypted ahead of a socket that is full.
+	maxSealed = 64 << 10
+	// smallestRecord is under the size at which crypto/tls splits a write.
+	smallestRecord = 1 << 10
+)
 
 // secureConn is a TLS connection whose handshake ran in a goroutine. It blocks
 // like any net.Conn until a loop takes it over, and is then that loop's transport.
@@ -75,19 +79,34 @@ func (s *secureConn) read(p []byte) (n int, more bool, err error) {
 // keeps calling until then.
 func (s *secureConn) write(pieces [][]byte) (n int, blocked bool, err error) {
 	if s.sealed == 0 {
-		for _, piece := range pieces {
-			if _, err := s.Write(piece); err != nil {
-				return 0, false, err
-			}
-			if s.sealed += len(piece); s.sealed >= maxSealed {
-				break
-			}
+		if err := s.seal(pieces); err != nil {
+			return 0, false, err
 		}
 	}
 	if blocked, err = s.wire.flush(); s.wire.unsent.Len() == 0 {
 		n, s.sealed = s.sealed, 0
 	}
 	return n, blocked, err
+}
+
+// seal gives the last byte of several records a record of its own. memcached 1.6.18
+// reads a value that spans records to its very end, and leaves what follows it in
+// that record unread until the socket has more.
+func (s *secureConn) seal(pieces [][]byte) error {
+	for i, piece := range pieces {
+		s.sealed += len(piece)
+		last := i == len(pieces)-1 || s.sealed >= maxSealed
+		if last && len(piece) > 1 && (i > 0 || len(piece) > smallestRecord) {
+			if _, err := s.Write(piece[:len(piece)-1]); err != nil {
+				return err
+			}
+			piece = piece[len(piece)-1:]
+		}
+		if _, err := s.Write(piece); err != nil || last {
+			return err
+		}
+	}
+	return nil
 }
 
 func (s *secureConn) closeWrite() {
