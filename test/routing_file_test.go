@@ -93,10 +93,16 @@ func TestAPausedProxyTakesUpWhatAnotherDidMeanwhile(t *testing.T) {
 	b.awaitSettled(other)
 	b.write(other, "new")
 	paused.Resume()
-	testbed.Eventually(t, "the proxy to serve again", func() bool {
-		counts := b.read(paused)
-		if counts["new"]+counts["error"] != keyCount {
-			t.Fatalf("replies were %v", counts)
+	b.awaitOnly("new", paused)
+}
+
+// awaitOnly waits until no read fails, and allows for no other answer meanwhile.
+func (b *storeBed) awaitOnly(gist string, p *testbed.Proxy) {
+	b.Helper()
+	testbed.Eventually(b, "the proxy to serve again", func() bool {
+		counts := b.read(p)
+		if counts[gist]+counts["error"] != keyCount {
+			b.Fatalf("replies were %v", counts)
 		}
 		return counts["error"] == 0
 	})
@@ -117,4 +123,28 @@ func TestASummaryOnAServerCannotHaveAPasswordSentElsewhere(t *testing.T) {
 	})
 	p.WriteRouting(config("reshard: swap", kept.Addr).Routing)
 	testbed.Eventually(t, "the proxy to be ready", func() bool { code, _ := p.Get("/readyz"); return code == http.StatusOK })
+}
+
+func TestACutOffProxyTakesUpWhatAnotherDidMeanwhile(t *testing.T) {
+	b := newStoreBed(t, protocol.Redis)
+	relay := testbed.StartRelay(t, b.servers[0].Addr)
+	cut := b.onFile(testbed.RedisPool("main", relay.Addr))
+	b.write(cut, "old")
+	relay.Cut()
+	other := b.onFile(b.pool(0))
+	other.SetRouting(testbed.Routing(b.pool(0, 1)))
+	b.write(other, "new")
+	relay.Heal()
+	b.awaitOnly("new", cut)
+}
+
+func TestProxiesThatShareAServerServeAgainWhenItReturnsEmpty(t *testing.T) {
+	b := newStoreBed(t, protocol.Memcached)
+	first, second := b.onFile(b.pool(0)), b.onFile(b.pool(0))
+	testbed.Eventually(t, "the proxies to find each other", func() bool { return strings.Contains(first.StatusText(), `"shared"`) })
+	b.servers[0].Kill()
+	first.AwaitLogged("no server answers")
+	b.servers[0].Restart()
+	b.awaitOnly("miss", first)
+	b.awaitOnly("miss", second)
 }

@@ -44,7 +44,7 @@ type reading struct{ text, failure string }
 func NewFile(name string, reload <-chan os.Signal, self plan.Member, path DataPath, log *zap.Logger) (*File, error) {
 	f := &File{follower: newFollower(self, stamp.Files, path, log), name: name, reload: reload}
 	f.state.Leading, f.input.Alone = true, true
-	f.company.Self, f.company.Vouched = stamp.Beat{Proxy: self.ID, Seat: self.Seat}, f.vouched
+	f.company.Self, f.company.Visited = stamp.Beat{Proxy: self.ID, Seat: self.Seat}, f.visited
 	f.survey.Store(&Survey{})
 	f.accept(f.read())
 	err := f.input.Newest.Err
@@ -65,7 +65,8 @@ func (f *File) Run(ctx context.Context) {
 	ticks := filewatch.Ticks(ctx, f.name)
 	previous := f.accepted
 	f.steward = f.newSteward(ctx, stamp.BeatInterval)
-	f.steward.keeper.Company = &f.company
+	// The beat, not the stamp's epoch, is what holds others back, so a stamp is always put back.
+	f.steward.keeper.Company, f.steward.keeper.Entitled = &f.company, func() bool { return true }
 	for {
 		var retry <-chan time.Time
 		if f.lead(); !f.joined {

@@ -22,6 +22,8 @@ type DataPath interface {
 	// ServeUntil makes requests fail from the deadline on. The data path checks
 	// it itself, since a timer can fire late in a process that was paused.
 	ServeUntil(deadline time.Time)
+	// TakeServersForDown fails requests for the servers that keys are moved between.
+	TakeServersForDown(down bool)
 	// Topology is what this proxy knows of Cluster and Sentinel pools.
 	Topology() routing.Topology
 }

@@ -3,7 +3,6 @@ package fleet
 import (
 	"errors"
 	"maps"
-	"sync"
 	"time"
 
 	"go.uber.org/zap"
@@ -16,53 +15,6 @@ import (
 
 var errPeerBusy = errors.New("another proxy on a routing file may be moving or diverting keys on these servers; " +
 	"waiting for it to finish or stop. Proxies that must do that together need etcd")
-
-// A vigil lets a proxy on a routing file serve while the servers show no epoch
-// that it has not looked into.
-type vigil struct {
-	mu sync.Mutex
-	// known is the latest epoch that agrees with this proxy's plan, and seen the latest of all.
-	known, seen int64
-	until       time.Time
-	// overtaken is set until the plan that replaces this proxy's has drained.
-	overtaken bool
-}
-
-func (f *File) vouched(epoch int64, until time.Time) {
-	f.vigil.mu.Lock()
-	defer f.vigil.mu.Unlock()
-	v := &f.vigil
-	if v.seen = max(v.seen, epoch); until.After(v.until) {
-		v.until = until
-	}
-	if v.seen > v.known {
-		f.steward.signal()
-	} else if !v.overtaken && v.until.Sub(f.State().ServesUntil) > stamp.BeatInterval/2 {
-		f.serveUntil(v.until)
-	}
-}
-
-func (f *File) know(epoch int64) {
-	f.vigil.mu.Lock()
-	f.vigil.known = max(f.vigil.known, epoch)
-	f.vigil.mu.Unlock()
-	f.vouched(0, time.Time{})
-}
-
-func (f *File) setOvertaken(overtaken bool) {
-	f.vigil.mu.Lock()
-	if f.vigil.overtaken = overtaken; overtaken {
-		f.serveUntil(time.Now())
-	}
-	f.vigil.mu.Unlock()
-	f.vouched(0, time.Time{})
-}
-
-func (f *File) epochs() (known, seen int64) {
-	f.vigil.mu.Lock()
-	defer f.vigil.mu.Unlock()
-	return f.vigil.known, f.vigil.seen
-}
 
 // join takes up the plan that the servers remember, if they remember one. The
 // beat comes first: a peer that is about to move keys either finds it, or has
@@ -79,7 +31,7 @@ func (f *File) join() error {
 	past := leader.Recollect(stamp.Files.Recall(in.Newest.Table, answered), in.Newest)
 	if past == nil {
 		f.know(epoch)
-		f.vouched(epoch, asked.Add(stamp.BeatLife))
+		f.visited(asked, len(answered) > 0, epoch)
 		return nil
 	}
 	if past.Busy() && !f.company.Alone() {
@@ -96,7 +48,7 @@ func (f *File) join() error {
 	if !f.publish(next) {
 		return errPeerBusy
 	}
-	f.vouched(epoch, asked.Add(stamp.BeatLife))
+	f.visited(asked, len(answered) > 0, epoch)
 	return nil
 }
 

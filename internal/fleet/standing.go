@@ -97,5 +97,5 @@ func (s *standing) confirm(asking context.Context, until time.Time) {
 }
 
 func (s *standing) extend() {
-	s.serveUntil(slices.MaxFunc([]time.Time{s.leased, s.confirmed}, time.Time.Compare))
+	s.serveUntil(latest(s.leased, s.confirmed))
 }

@@ -27,6 +27,7 @@ type Options struct {
 	MaxUnsent    int                  // bytes of requests waiting to be written to one server
 	MaxReplySize int                  // bytes in a reply that no client's account pays for
 	Scouts       *Scouts              // set by Scouts.Serve, which a Redis backend needs
+	AllDown      bool                 // trips every server but replicas and a Cluster's; it may change at any time
 
 	sites map[string]*site // by address
 }
@@ -128,7 +129,7 @@ func (b *Backend) send(call *Call, wire []byte) {
 	switch {
 	case b.down != nil:
 		b.refuse(call, b.down)
-	case b.breaker.Open():
+	case b.isTripped():
 		b.refuse(call, b.tripped)
 	case calls.length >= maxQueuedCalls || out.Len() >= b.options.MaxUnsent:
 		b.refuse(call, b.failure(Overloaded, "has too many requests waiting"))
@@ -206,4 +207,8 @@ func (b *Backend) Closed() bool { return b.closed }
 func (b *Backend) Connection() uint64 { return b.linksEnded }
 
 // Available is false while calls fail at once because the server is down.
-func (b *Backend) Available() bool { return b.down == nil && !b.breaker.Open() }
+func (b *Backend) Available() bool { return b.down == nil && !b.isTripped() }
+
+func (b *Backend) isTripped() bool {
+	return b.breaker.Open() || b.options.AllDown && !b.target.Replica && !b.target.Cluster
+}

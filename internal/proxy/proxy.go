@@ -137,6 +137,13 @@ func (p *Proxy) ServeUntil(deadline time.Time) {
 	}
 }
 
+// TakeServersForDown opens, or releases, the breakers of all servers but replicas and a Cluster's.
+func (p *Proxy) TakeServersForDown(down bool) {
+	for _, w := range p.workers {
+		w.loop.Call(func() { w.poolOptions.AllDown = down })
+	}
+}
+
 // Answers is a pool.Witness.
 func (p *Proxy) Answers(ctx context.Context, target pool.Target) bool {
 	answered := make(chan bool, len(p.workers))

@@ -32,8 +32,9 @@ type Company struct {
 	Self Beat
 	// SharedSeat says that a predecessor in the same seat may still be serving.
 	SharedSeat bool
-	// Vouched hears until when this proxy may serve, if epoch is one that it knows of.
-	Vouched func(epoch int64, until time.Time)
+	// Visited hears of each visit: when it began, whether the server answered at all,
+	// and the epoch that it showed.
+	Visited func(asked time.Time, reached bool, epoch int64)
 
 	mu sync.Mutex
 	// doubted is when others will have been silent for long enough, or zero after that.

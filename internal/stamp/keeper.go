@@ -2,7 +2,10 @@ package stamp
 
 import (
 	"context"
+	"errors"
+	"io"
 	"maps"
+	"net"
 	"slices"
 	"sync"
 	"time"
@@ -59,7 +62,7 @@ type post struct {
 	wake chan struct{}
 	stop context.CancelFunc
 
-	tried, failed bool
+	tried, failed, silent bool
 	// done is the last order that was carried out.
 	done order
 	// stamp was there from since until until.
@@ -196,12 +199,9 @@ func (k *Keeper) visit(at routing.Location, p *post, thorough bool) (hurry bool)
 		if err == nil {
 			changed = k.Company.note(last.Beat, before.Beat, asked) || changed
 		}
-		// A lone proxy has nobody to fall behind, so it needs no answer.
-		if err == nil || k.Company.Alone() {
-			k.Company.Vouched(after.Epoch, asked.Add(BeatLife))
-		} else {
-			hurry = !slices.ContainsFunc(slices.Collect(maps.Values(k.posts)), func(p *post) bool { return !p.failed })
-		}
+		p.silent = isSilence(err)
+		k.Company.Visited(asked, !p.silent, max(before.Epoch, after.Epoch))
+		hurry = p.silent && !slices.ContainsFunc(slices.Collect(maps.Values(k.posts)), func(p *post) bool { return !p.silent })
 	}
 	close(k.visited)
 	k.visited = make(chan struct{})
@@ -210,6 +210,12 @@ func (k *Keeper) visit(at routing.Location, p *post, thorough bool) (hurry bool)
 		k.Changed()
 	}
 	return hurry
+}
+
+// isSilence tells a server that is out of reach from one that refuses the stamp.
+func isSilence(err error) bool {
+	_, network := errors.AsType[net.Error](err)
+	return network || errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF)
 }
 
 func (k *Keeper) record(o order, packed []byte, needed bool) (err error) {

@@ -89,4 +89,5 @@ func (emptyPath) Apply(*plan.View) <-chan struct{} {
 }
 
 func (emptyPath) ServeUntil(time.Time)       {}
+func (emptyPath) TakeServersForDown(bool)    {}
 func (emptyPath) Topology() routing.Topology { return nil }
