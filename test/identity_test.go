@@ -89,3 +89,18 @@ func TestAServerThatLeftCleanAndWasReusedIsNotTheFleets(t *testing.T) {
 	b.awaitError(p, "stray")
 	b.wantAll("theirs", b.each(b.servers[1].Addr, ""))
 }
+
+func TestAnotherFleetsServerIsNotTakenForACopyOfOurs(t *testing.T) {
+	b := newStoreBed(t, protocol.Redis)
+	ours, theirs := b.onFile(b.pool(0)), b.onFile(b.pool(1))
+	b.write(theirs, "theirs")
+	// As if both fleets knew their own server by one address, such as 127.0.0.1:6379.
+	direct := testbed.DialRedis(t, b.servers[1].Addr)
+	theirs.Kill()
+	key := direct.Do("KEYS", "__cacheproxy:stamp:*").Items[0].Text
+	direct.Want("OK", "SET", key, strings.ReplaceAll(direct.Do("GET", key).Text, b.servers[1].Addr, b.servers[0].Addr))
+
+	ours.WriteRouting(testbed.Routing(b.pool(0, 1)))
+	b.awaitError(ours, "stray")
+	b.wantAll("theirs", b.each(b.servers[1].Addr, ""))
+}

@@ -28,7 +28,7 @@ func (f *follower) resume(in leader.Input, past *leader.Past, wanted leader.Pars
 		}
 	}
 	maps.Copy(remembered, servers)
-	inspection := f.stamps.Inspect(past.Table, wanted.Table, remembered)
+	inspection := f.stamps.Inspect(past.Token, past.Table, wanted.Table, remembered)
 	in.Now, in.Nonce = time.Now(), nonce()
 	in.Findings = &leader.Findings{Epoch: epoch, Stamped: inspection.Writable, Inspection: inspection}
 	next, err := leader.Resume(&in, past, wanted)

@@ -60,9 +60,9 @@ func (s *steward) findings(in *leader.Input) *leader.Findings {
 	if in.Plan != nil && in.Plan.Reshard != nil {
 		return found
 	}
-	inForce, next := in.InForce.Table, in.Newest.Table
+	inForce, next, token := in.InForce.Table, in.Newest.Table, ""
 	if in.Plan != nil {
-		inForce = inForce.Identify(in.Plan.Identities)
+		inForce, token = inForce.Identify(in.Plan.Identities), in.Plan.Token
 	}
 	if next == nil || in.Plan != nil && in.Plan.Handled(in.Newest.Document) && inForce != nil {
 		next = inForce
@@ -81,7 +81,7 @@ func (s *steward) findings(in *leader.Input) *leader.Findings {
 		return found
 	}
 	found.Inspection, _ = s.inspection.do(s.ctx, key, s.signal, func(context.Context) *plan.Inspection {
-		return s.stamps.Inspect(inForce, next, s.links.To(inForce, next))
+		return s.stamps.Inspect(token, inForce, next, s.links.To(inForce, next))
 	})
 	switch {
 	case found.Inspection != nil && found.Inspection != s.absorbed:

@@ -29,6 +29,8 @@ type Plan struct {
 
 	// Fleet names the stamps: the etcd prefix, or nothing for routing files.
 	Fleet string `json:"fleet,omitempty"`
+	// Token is random. It tells this fleet's stamps from those of another of the same name.
+	Token string `json:"token,omitempty"`
 	// Claim is that of a proxy that has drained the plan. Its epoch rises with each
 	// change to the Summary, and to stop a proxy that has vanished.
 	Claim

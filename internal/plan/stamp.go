@@ -33,6 +33,7 @@ const Unlisted = "unlisted"
 // trusted. The servers keep it, for a fleet that has lost its plan.
 type Summary struct {
 	Fleet string `json:"fleet"`
+	Token string `json:"token,omitempty"`
 	Claim
 	Routing    Document           `json:"routing"`
 	Identities routing.Identities `json:"identities,omitempty"`
@@ -48,7 +49,7 @@ func (s *Summary) Busy() bool { return s.Moving || len(s.Outages) > 0 }
 // Summary returns that of the view's plan.
 func (v *View) Summary() *Summary {
 	p := v.Plan
-	s := &Summary{Fleet: p.Fleet, Claim: p.Claim, Routing: p.Routing, Identities: p.Identities, Leftovers: p.Leftovers, Outages: p.Outages}
+	s := &Summary{Fleet: p.Fleet, Token: p.Token, Claim: p.Claim, Routing: p.Routing, Identities: p.Identities, Leftovers: p.Leftovers, Outages: p.Outages}
 	if s.Moving = v.Change != nil; s.Moving && p.Reshard.Phase != PhaseChecking {
 		switched := p.Reshard.Switched()
 		s.Leftovers = WithLeftovers(s.Leftovers, v.Change.Stores(func(n *routing.Node) bool {

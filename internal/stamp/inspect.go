@@ -26,19 +26,22 @@ type sighting struct {
 
 // Inspect finds out which store each location of two tables leads to. inForce,
 // which is identified, may be nil.
-func (f Fleet) Inspect(inForce, next *routing.Table, servers Servers) *plan.Inspection {
-	return identify(inForce, next, f.challenge(among(servers, poolsAt(inForce, next))))
+func (f Fleet) Inspect(token string, inForce, next *routing.Table, servers Servers) *plan.Inspection {
+	return identify(inForce, next, f.challenge(token, among(servers, poolsAt(inForce, next))))
 }
 
 // challenge has every location try to store its own name under one new key. Those
 // that then read the same name lead to the same store. A stamp cannot show that,
 // as a backup or a promoted replica has it too.
-func (f Fleet) challenge(servers Servers) map[routing.Location]sighting {
+func (f Fleet) challenge(token string, servers Servers) map[routing.Location]sighting {
 	key := reservedKey("challenge", rand.Text())
 	seen := survey(servers, func(at routing.Location, store Store) (s sighting, err error) {
 		if s.stamp, _, err = f.read(store); err == nil {
 			_, refusal := store.Swap(key, Item{}, []byte(at), challengeTTL)
 			s.writable = refusal == nil
+		}
+		if s.stamp.Token != token {
+			s.stamp = Stamp{}
 		}
 		return s, err
 	})

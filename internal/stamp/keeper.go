@@ -73,14 +73,14 @@ type post struct {
 // An order is a Duty as it concerns one server.
 type order struct {
 	store        Store
-	server       routing.ServerID // empty at a second address, or for a server that has left
+	tenancy      Tenancy // empty at a second address, or for a server that has left
 	pools        []string
 	epoch        int64
 	raise, hurry bool
 }
 
 func (o order) same(other order) bool {
-	return o.server == other.server && slices.Equal(o.pools, other.pools) && o.epoch == other.epoch && o.raise == other.raise && o.hurry == other.hurry
+	return o.tenancy == other.tenancy && slices.Equal(o.pools, other.pools) && o.epoch == other.epoch && o.raise == other.raise && o.hurry == other.hurry
 }
 
 // Keep takes up a duty, until ctx ends or the next.
@@ -140,7 +140,7 @@ func (d Duty) orders() map[routing.Location]order {
 			if _, listed := orders[at]; !listed {
 				o := order{store: d.Servers[at], pools: pools[at], epoch: p.Epoch, raise: d.Raise}
 				if !stamped[id] {
-					o.server, stamped[id] = id, true
+					o.tenancy, stamped[id] = Tenancy{p.Token, id, at, place.Pool.Name}, true
 				}
 				orders[at] = o
 			}
@@ -178,7 +178,7 @@ func (k *Keeper) visit(at routing.Location, p *post, thorough bool) (hurry bool)
 	var before, after Stamp
 	err := k.record(o, packed, thorough)
 	if err == nil {
-		before, after, err = k.Fleet.update(o.store, o.epoch, k.Entitled, func(s *Stamp) { k.edit(s, at, o) })
+		before, after, err = k.Fleet.update(o.store, o.epoch, k.Entitled, func(s *Stamp) { k.edit(s, o) })
 	}
 	if err == nil && after.Mark != last.Mark && !thorough {
 		err = k.record(o, packed, true) // the server may have been flushed
@@ -225,12 +225,12 @@ func (k *Keeper) record(o order, packed []byte, needed bool) (err error) {
 	return err
 }
 
-func (k *Keeper) edit(s *Stamp, at routing.Location, o order) {
+func (k *Keeper) edit(s *Stamp, o order) {
 	if o.raise && s.Epoch < o.epoch {
 		s.setEpoch(o.epoch)
 	}
-	if o.server != "" {
-		s.Server, s.At = o.server, at
+	if o.tenancy != (Tenancy{}) {
+		s.Tenancy = o.tenancy
 	}
 	if k.Company != nil {
 		s.Beat = k.Company.beat(s.Beat)

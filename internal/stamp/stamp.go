@@ -63,11 +63,20 @@ type Stamp struct {
 	Mark string `json:"mark"`
 	// Pending marks a placeholder, which witnesses nothing.
 	Pending bool `json:"pending,omitempty"`
+	Tenancy
+	// Beat is the last proxy on a routing file to have been here.
+	Beat Beat `json:"beat,omitzero"`
+}
+
+// A Tenancy says whose data a server holds.
+type Tenancy struct {
+	// Token is the plan's.
+	Token string `json:"token,omitempty"`
 	// Server is the store's identity, and At where the fleet last had it in use.
 	Server routing.ServerID `json:"server,omitempty"`
 	At     routing.Location `json:"at,omitempty"`
-	// Beat is the last proxy on a routing file to have been here.
-	Beat Beat `json:"beat,omitzero"`
+	// Pool is one whose summary lies beside the stamp.
+	Pool string `json:"pool,omitempty"`
 }
 
 func (s Stamp) exists() bool { return s.Mark != "" && !s.Pending }

@@ -1,6 +1,7 @@
 package leader
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"slices"
@@ -42,7 +43,7 @@ func Moves(from, to *routing.Table, homes ...string) bool {
 func Resume(in *Input, past *Past, wanted Parsed) (*plan.Plan, error) {
 	ids := in.Findings.Inspection.Identities
 	from, to, homes := past.Table.Identify(ids), wanted.Table.Identify(ids), in.homesIn(wanted.Table)
-	next := &plan.Plan{Published: in.Now.UTC(), Fleet: past.Fleet, Routing: wanted.Document, Identities: ids, Leftovers: past.Leftovers}
+	next := &plan.Plan{Published: in.Now.UTC(), Fleet: past.Fleet, Token: cmp.Or(past.Token, in.Nonce), Routing: wanted.Document, Identities: ids, Leftovers: past.Leftovers}
 	next.Generation = plan.Generation{Number: 1, Nonce: in.Nonce}
 	if in.Plan != nil {
 		next.Generation.Number += in.Plan.Generation.Number

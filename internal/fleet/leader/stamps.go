@@ -134,7 +134,7 @@ func advanceEpoch(in *Input, next *plan.Plan, changed bool) bool {
 		}
 	}
 	advanced := epoch != next.Epoch
-	next.Fleet, next.Epoch = in.Findings.Fleet, epoch
+	next.Fleet, next.Token, next.Epoch = in.Findings.Fleet, cmp.Or(next.Token, in.Nonce), epoch
 	return advanced
 }
 
