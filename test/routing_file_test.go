@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"net/http"
+	"os"
 	"strings"
 	"syscall"
 	"testing"
@@ -40,16 +41,22 @@ func TestKeysFollowARoutingFileThroughEditsAndRestarts(t *testing.T) {
 func TestARestartDuringAnOutageBringsNoOldValueBack(t *testing.T) {
 	eachStoreBed(t, func(b *storeBed) {
 		relay := testbed.StartRelay(b, b.servers[0].Addr)
-		document := func(policy string) string {
+		named := func(policy string) string {
 			pool := b.pool(0, 1).With("failover: {to: next, ttl: 1h, on_lost_track: " + policy + "}")
 			return strings.Replace(testbed.Routing(pool), b.servers[0].Addr, relay.Addr, 1)
 		}
+		document, renamed := named, strings.NewReplacer("  main:", "  other:").Replace
 		p := testbed.StartProxy(b, testbed.ProxyConfig{Routing: document("hold")})
 		b.write(p, "old")
 		relay.Cut()
 		testbed.Eventually(b, "writes to be diverted", func() bool { return b.each(p.Addr("main"), "new")["ok"] == keyCount })
 		p.Kill()
 		relay.Heal()
+		if b.protocol == protocol.Redis { // and under another name, which the listener must follow
+			p.WriteRouting(renamed(document("hold")))
+			rewriteFile(b.T, p.ProcessFile, `pool: "main"`, `pool: "other"`)
+			document = func(policy string) string { return renamed(named(policy)) }
+		}
 		p.Restart()
 		wantNoOld := func() {
 			if counts := b.read(p); counts["old"] > 0 || counts["new"] == 0 {
@@ -147,4 +154,29 @@ func TestProxiesThatShareAServerServeAgainWhenItReturnsEmpty(t *testing.T) {
 	b.servers[0].Restart()
 	b.awaitOnly("miss", first)
 	b.awaitOnly("miss", second)
+}
+
+func TestAnEditWhileStoppedNeedsNoWordFromPoolsThatItLeavesAlone(t *testing.T) {
+	b := newStoreBed(t, protocol.Redis)
+	bystander := testbed.Memcached(t)
+	pages := testbed.MemcachedPool("pages", bystander.Addr)
+	p := testbed.StartProxy(t, testbed.ProxyConfig{Routing: testbed.Routing(b.pool(0), pages)})
+	b.write(p, "kept")
+	p.Kill()
+	bystander.Restart()
+	p.WriteRouting(testbed.Routing(b.pool(0, 1), pages))
+	p.Restart()
+	b.awaitSettled(p)
+	b.wantAll("kept", b.read(p))
+}
+
+func rewriteFile(t *testing.T, path, old, replacement string) {
+	t.Helper()
+	text, err := os.ReadFile(path)
+	if err == nil {
+		err = os.WriteFile(path, []byte(strings.Replace(string(text), old, replacement, 1)), 0o600)
+	}
+	if err != nil {
+		t.Fatal(err)
+	}
 }

@@ -106,6 +106,12 @@ func (t *term) askServers(ctx context.Context, in leader.Input) (found recollect
 		}
 	}
 	past := leader.Recollect(fleet.Recall(wanted.Table, servers), wanted)
+	if past == nil && in.InForce.Table == nil {
+		// A stamp without a summary still shows that proxies may be serving.
+		if claim := fleet.Stamped(servers); claim.Epoch > 0 {
+			past = &leader.Past{Summary: &plan.Summary{Fleet: string(fleet), Claim: claim, Routing: wanted.Document}, Table: wanted.Table}
+		}
+	}
 	if past == nil || in.InForce.Table != nil && past.Epoch <= in.Plan.Epoch {
 		return found
 	}

@@ -76,6 +76,9 @@ func (s *standing) review() {
 			Fleet: s.stamps, Servers: s.servers(), Claims: s.claims, Entitled: s.entitled,
 			Confirmed: func(until time.Time) { s.confirm(ctx, until) },
 		}
+		if view := s.State().View; view != nil {
+			confirmer.Restamped = stamp.Restorer(view)
+		}
 		go confirmer.Run(ctx)
 	}
 }

@@ -41,6 +41,13 @@ type Summary struct {
 	Leftovers []routing.ServerID `json:"leftovers,omitempty"`
 	Outages   []Outage           `json:"outages,omitempty"`
 	Moving    bool               `json:"moving,omitempty"`
+	// Foreign marks one that was found under another pool's name.
+	Foreign bool `json:"-"`
+}
+
+// Supersedes reports whether s is the better one to go on from. other may be nil.
+func (s *Summary) Supersedes(other *Summary) bool {
+	return other == nil || other.Foreign && !s.Foreign || other.Foreign == s.Foreign && s.Epoch > other.Epoch
 }
 
 // Busy reports whether a proxy that is not part of the fleet would serve wrongly by Routing.

@@ -20,6 +20,8 @@ type Confirmer struct {
 	// Entitled reports whether the proxy may serve now, by its lease or by an earlier
 	// confirmation. Only then does it put back a stamp that a server has lost.
 	Entitled func() bool
+	// Restamped, if set, hears of each such server.
+	Restamped func(routing.Location, Store)
 	// Confirmed hears until when the proxy may serve. Calls do not overlap.
 	Confirmed func(until time.Time)
 
@@ -57,9 +59,12 @@ func (c *Confirmer) Run(ctx context.Context) {
 
 func (c *Confirmer) ask(at routing.Location, store Store) {
 	asked := time.Now()
-	_, stamp, err := c.Fleet.update(store, c.Claims[len(c.Claims)-1].Epoch, c.Entitled, func(*Stamp) {})
+	before, stamp, err := c.Fleet.update(store, c.Claims[len(c.Claims)-1].Epoch, c.Entitled, func(*Stamp) {})
 	if err != nil {
 		return
+	}
+	if !before.exists() && c.Restamped != nil {
+		defer c.Restamped(at, store)
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()

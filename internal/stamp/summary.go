@@ -5,6 +5,7 @@ import (
 	"compress/gzip"
 	"io"
 	"slices"
+	"sync"
 
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
@@ -70,23 +71,64 @@ func (f Fleet) Recall(table *routing.Table, servers Servers) map[string]*plan.Su
 	found := survey(among(servers, pools), func(at routing.Location, store Store) (map[string]*plan.Summary, error) {
 		summaries := map[string]*plan.Summary{}
 		for _, pool := range pools[at] {
-			item, err := store.Get(summaryKey(pool))
-			if err != nil {
+			var err error
+			if summaries[pool], err = f.summaryAt(store, pool); err != nil {
 				return nil, err
 			}
-			summaries[pool] = f.unpack(item.Value)
 		}
 		return summaries, nil
 	})
 	newest := map[string]*plan.Summary{}
 	for _, summaries := range found {
 		for pool, summary := range summaries {
-			if summary != nil && (newest[pool] == nil || summary.Epoch > newest[pool].Epoch) {
+			if summary != nil && summary.Supersedes(newest[pool]) {
 				newest[pool] = summary
 			}
 		}
 	}
 	return newest
+}
+
+// summaryAt falls back on the pool that the stamp names, which this one may have
+// been renamed from. It may as well be a stranger's, so only its epoch and outages count.
+func (f Fleet) summaryAt(store Store, pool string) (*plan.Summary, error) {
+	item, err := store.Get(summaryKey(pool))
+	if summary := f.unpack(item.Value); summary != nil || err != nil {
+		return summary, err
+	}
+	stamp, _, err := f.read(store)
+	if err != nil || stamp.Pool == "" {
+		return nil, err
+	}
+	item, err = store.Get(summaryKey(stamp.Pool))
+	summary := f.unpack(item.Value)
+	if summary != nil {
+		summary.Token, summary.Leftovers, summary.Foreign = "", nil, true
+	}
+	return summary, err
+}
+
+// Stamped returns a claim with the latest epoch on some servers, and those that have a stamp.
+func (f Fleet) Stamped(servers Servers) (claim plan.Claim) {
+	for at, stamp := range survey(servers, func(_ routing.Location, store Store) (Stamp, error) {
+		stamp, _, err := f.read(store)
+		return stamp, err
+	}) {
+		if stamp.exists() {
+			claim.Epoch, claim.Witnesses = max(claim.Epoch, stamp.Epoch), append(claim.Witnesses, at)
+		}
+	}
+	return claim
+}
+
+// Restorer returns what puts a view's summary back on a server.
+func Restorer(view *plan.View) func(routing.Location, Store) {
+	packed := sync.OnceValue(func() []byte { return pack(view.Summary()) })
+	return func(at routing.Location, store Store) {
+		for _, pool := range poolsAt(view.Table)[at] {
+			_ = Fleet(view.Plan.Fleet).record(store, pool, view.Plan.Epoch, packed()) // the stamp alone still has a newcomer fence this proxy
+		}
+	}
 }
 
 // poolsAt names the pools that list each location. It leaves out Cluster and

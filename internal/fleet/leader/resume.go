@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"maps"
+	"reflect"
 	"slices"
 
 	"github.com/cacheproxy/cacheproxy/internal/plan"
@@ -22,7 +23,7 @@ type Past struct {
 func Recollect(byPool map[string]*plan.Summary, known ...Parsed) *Past {
 	var past *Past
 	for _, pool := range slices.Sorted(maps.Keys(byPool)) {
-		if summary := byPool[pool]; past == nil || summary.Epoch > past.Epoch {
+		if summary := byPool[pool]; past == nil || summary.Supersedes(past.Summary) {
 			if table := Parse(summary.Routing, known...).Table; table != nil {
 				past = &Past{summary, table.Identify(summary.Identities), byPool}
 			}
@@ -56,7 +57,7 @@ func Resume(in *Input, past *Past, wanted Parsed) (*plan.Plan, error) {
 	}
 
 	moves := Moves(from, to, homes...)
-	if cause := past.objection(to, homes, moves); cause != "" {
+	if cause := past.objection(from, to, homes, moves); cause != "" {
 		return nil, fmt.Errorf("the servers were last used with another routing document, and %s. "+
 			"Start with that document and edit it afterwards, or set reshard: swap to let the keys that change servers start cold", cause)
 	}
@@ -68,6 +69,7 @@ func Resume(in *Input, past *Past, wanted Parsed) (*plan.Plan, error) {
 	}
 	resumed := *in
 	resumed.Plan, resumed.InForce, resumed.Newest = next, Parsed{Document: past.Routing, Table: from}, wanted
+	next.Outages = newTriage(&resumed, next, resumed.tableOf(next.Routing)).relocate()
 	chooseWitnesses(&resumed, next)
 	return next, nil
 }
@@ -75,13 +77,13 @@ func Resume(in *Input, past *Past, wanted Parsed) (*plan.Plan, error) {
 // objection says why keys cannot be brought to table by way of the past. Whoever
 // can write to a server can forge a summary, so it counts only for that server's
 // own pools, and can never have a secret sent anywhere new.
-func (p *Past) objection(table *routing.Table, homes []string, moves bool) string {
+func (p *Past) objection(past, table *routing.Table, homes []string, moves bool) string {
 	for _, pool := range table.Pools {
 		switch own := p.byPool[pool.Name]; {
 		case own != nil && own.Routing.Text == p.Routing.Text:
-		case moves && p.Table.Pool(pool.Name) != nil:
+		case moves && p.Table.Pool(pool.Name) != nil && !alike(past.Pool(pool.Name), pool, past, table):
 			return fmt.Sprintf("no server of pool %q bears that document out", pool.Name)
-		case own != nil && slices.Contains(homes, pool.Name):
+		case own != nil && !own.Foreign && slices.Contains(homes, pool.Name):
 			if earlier := Parse(own.Routing).Table; earlier != nil && Moves(earlier, table.Identify(nil), pool.Name) {
 				return fmt.Sprintf("those of pool %q with a third", pool.Name)
 			}
@@ -93,4 +95,16 @@ func (p *Past) objection(table *routing.Table, homes []string, moves bool) strin
 		}
 	}
 	return ""
+}
+
+// alike reports whether a pool sends every key to the same places in two tables.
+func alike(was, is *routing.Pool, from, to *routing.Table) bool {
+	standIns := func(p *routing.Pool) string {
+		if p.Failover == nil {
+			return ""
+		}
+		return p.Failover.Pool.Name
+	}
+	change, err := routing.Diff(from, to, []string{is.Name})
+	return err == nil && was.Protocol == is.Protocol && !change.Affects(is.Name) && reflect.DeepEqual(was.Mirror, is.Mirror) && standIns(was) == standIns(is)
 }
