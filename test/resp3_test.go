@@ -88,7 +88,9 @@ func TestCopiesKeepVersionsApart(t *testing.T) {
 
 func TestNearCacheKeepsVersionsApart(t *testing.T) {
 	t.Parallel()
-	readInBothVersions(t, redisValueStore(t).proxy(longNearCache, pinnedK), nearHits)
+	// An MGET whose keys share a server is read from it whole, so they must not.
+	pool := testbed.RedisPool("main", testbed.Redis(t).Addr, testbed.Redis(t).Addr, testbed.Redis(t).Addr).With(longNearCache, pinnedK)
+	readInBothVersions(t, proxyOver(t, pool), nearHits)
 }
 
 func TestLeaseKeepsVersionsApart(t *testing.T) {

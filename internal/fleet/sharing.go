@@ -66,7 +66,7 @@ func (f *File) overtaken() bool {
 	for _, summary := range stamp.Files.Recall(view.Table, f.answering()) {
 		other := leader.Parse(summary.Routing, f.input.InForce).Table.Identify(summary.Identities)
 		own := summary.Epoch == view.Plan.Epoch && summary.Routing == view.Plan.Routing
-		if summary.Epoch < view.Plan.Epoch || own || other == nil {
+		if summary.Epoch < view.Plan.Epoch || own || summary.Foreign || other == nil {
 			continue
 		}
 		// Either document may have asked for a swap.

@@ -44,6 +44,9 @@ func Moves(from, to *routing.Table, homes ...string) bool {
 func Resume(in *Input, past *Past, wanted Parsed) (*plan.Plan, error) {
 	ids := in.Findings.Inspection.Identities
 	from, to, homes := past.Table.Identify(ids), wanted.Table.Identify(ids), in.homesIn(wanted.Table)
+	if past.Foreign {
+		homes = nil // its pools are others, whatever their names
+	}
 	next := &plan.Plan{Published: in.Now.UTC(), Fleet: past.Fleet, Token: cmp.Or(past.Token, in.Nonce), Routing: wanted.Document, Identities: ids, Leftovers: past.Leftovers}
 	next.Generation = plan.Generation{Number: 1, Nonce: in.Nonce}
 	if in.Plan != nil {
