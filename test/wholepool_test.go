@@ -83,7 +83,7 @@ func holdRounds(t *testing.T, server string) (addr string, release func()) {
 // holdLaterFills relays to a memcached, and lets only a sweep's first batch of
 // placeholders pass until release. A source that hid its keys would be rejected.
 func holdLaterFills(t *testing.T, server string) (addr string, release func()) {
-	const sweepPlaceholder = " F4054639618 "
+	const sweepPlaceholder = " c u N"
 	held, release := context.WithCancel(t.Context())
 	var batches atomic.Int64
 	return testbed.Rewrite(t, server, func(piece []byte) []byte {
