@@ -30,15 +30,18 @@ func TestMemcachedWithoutRoomHasTheEditRejected(t *testing.T) {
 	testbed.DialMemcached(t, b.servers[1].Addr).Do("flush_all")
 	b.write(b.addr(0), keys, value)
 
-	writes := func() (count string) {
-		_, count, _ = strings.Cut(testbed.DialMemcached(t, b.servers[1].Addr).Do("stats"), "STAT cmd_set ")
-		return strings.Fields(count)[0]
+	writes := func() (count int) {
+		_, rest, _ := strings.Cut(testbed.DialMemcached(t, b.servers[1].Addr).Do("stats"), "STAT cmd_set ")
+		if _, err := fmt.Sscan(rest, &count); err != nil {
+			t.Fatal(err)
+		}
+		return count
 	}
 	before := writes()
 	p.WriteRouting(edit())
 	b.awaitRejection("its new keys need about")
-	if after := writes(); after != before {
-		t.Errorf("the server was tried: its writes went from %s to %s", before, after)
+	if after := writes(); after > before+1 { // the one that tells which server it is
+		t.Errorf("the server was tried: its writes went from %d to %d", before, after)
 	}
 	b.want(b.addr(0), keys, value)
 

@@ -83,12 +83,12 @@ func holdRounds(t *testing.T, server string) (addr string, release func()) {
 // holdLaterFills relays to a memcached, and lets only a sweep's first batch of
 // placeholders pass until release. A source that hid its keys would be rejected.
 func holdLaterFills(t *testing.T, server string) (addr string, release func()) {
-	const sweepPlaceholder = " c u N"
+	const placeholder = " c u N" // a client's write puts one at a time
 	held, release := context.WithCancel(t.Context())
 	var batches atomic.Int64
 	return testbed.Rewrite(t, server, func(piece []byte) []byte {
 		isProbe := bytes.Contains(piece, []byte(protocol.ReservedPrefix))
-		if !isProbe && bytes.Contains(piece, []byte(sweepPlaceholder)) && batches.Add(1) > 1 {
+		if !isProbe && bytes.Count(piece, []byte(placeholder)) > 1 && batches.Add(1) > 1 {
 			<-held.Done()
 		}
 		return piece
