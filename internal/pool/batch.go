@@ -4,6 +4,7 @@ import (
 	"errors"
 
 	"github.com/cacheproxy/cacheproxy/internal/buffer"
+	"github.com/cacheproxy/cacheproxy/internal/prefetch"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 )
 
@@ -28,6 +29,8 @@ type batch struct {
 	answers []answer
 	kept    int    // how many of them no longer borrow from the input
 	small   []byte // what those hold in last
+
+	fetched int // calls at the head of the queue that are in the cache already
 
 	markDue bool   // all are here, and the mark's answer is next
 	number  uint64 // of that mark
@@ -129,9 +132,15 @@ func (l *link) readMark(in []byte) (consumed int) {
 		return 0
 	}
 	t.markDue, t.echoes, l.answered = false, t.echoes || found == protocol.MarkEchoed, true
-	t.number++
-	answers := t.take()
+	t.number, t.fetched = t.number+1, 0
+	answers, ahead := t.take(), l.calls.head
 	for _, a := range answers {
+		// Scanning is too quick to hide a cache miss, so the next batch is fetched now.
+		if ahead != nil {
+			ahead = ahead.next
+			prefetch.Around(ahead, senderLead, PlainCallSize)
+			t.fetched++
+		}
 		if a.call.spilled {
 			a.call.spilled, l.unfinished, a.call.spill = false, a.call.spill, unfinished{}
 		}

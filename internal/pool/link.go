@@ -60,7 +60,9 @@ func (l *link) Receive(in []byte) (consumed int) {
 			l.broke(errSurplusReply)
 			break
 		}
-		prefetch.Around(call.next, senderLead, PlainCallSize)
+		if l.batch.fetched--; l.batch.fetched < 0 {
+			prefetch.Around(call.next, senderLead, PlainCallSize)
+		}
 		exchange := &call.Exchange
 		if call.Prelude > 0 {
 			exchange = &l.prelude
