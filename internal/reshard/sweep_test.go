@@ -59,17 +59,17 @@ func TestWhatALastingFailureLeadsTo(t *testing.T) {
 					sweep.Finish(job, test.pass, now)
 				}
 			}
-			if report := sweep.Report(); report.Refusal != "" {
+			switch report := sweep.Report(); {
+			case report.Refusal != "":
 				got = "refused"
-				break
-			} else if len(report.Unclean) > 0 {
+			case len(report.Unclean) > 0:
 				got = "unclean"
-				break
-			} else if len(report.Dead) > 0 {
+			case len(report.Dead) > 0:
 				got = "dead"
-				break
-			} else if report.Done {
+			case report.Done:
 				got = "done"
+			}
+			if got != "waits" {
 				break
 			}
 		}

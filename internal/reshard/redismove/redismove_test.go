@@ -180,7 +180,11 @@ func TestEveryChangeReachesTheCopy(t *testing.T) {
 				if !b.run(change) {
 					continue
 				}
-				if !b.round(a).Whole && !b.round(a).Whole {
+				round := b.round(a)
+				if !round.Whole {
+					round = b.round(a)
+				}
+				if !round.Whole {
 					t.Fatalf("after %s, no round is whole", change)
 				}
 				b.wantEqual(change, slices.DeleteFunc(slices.Clone(keys), func(key string) bool { return !strings.Contains(change, key) })...)

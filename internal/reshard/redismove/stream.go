@@ -180,8 +180,8 @@ func (m *mirror) addEntries(ctx context.Context) error {
 			at = entries[len(entries)-1].id
 		}
 		g.saw(size)
-		for real := entries; len(pending) > 0 && pending[0].compare(at) <= 0; pending = pending[1:] {
-			if _, found := slices.BinarySearchFunc(real, pending[0], func(e entry, id entryID) int { return e.id.compare(id) }); !found {
+		for kept := entries; len(pending) > 0 && pending[0].compare(at) <= 0; pending = pending[1:] {
+			if _, found := slices.BinarySearchFunc(kept, pending[0], func(e entry, id entryID) int { return e.id.compare(id) }); !found {
 				m.ghosts, entries = append(m.ghosts, pending[0]), append(entries, entry{pending[0], [][]byte{{}, {}}})
 			}
 		}
