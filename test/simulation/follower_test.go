@@ -23,6 +23,13 @@ func restartScenario() *scenario {
 	return s
 }
 
+// slowPlansScenario has proxies go on writing well after others have begun to hold.
+func slowPlansScenario() *scenario {
+	s := restartScenario()
+	s.moves = slices.Concat(sweepMoves, sweepMoves, fleetMoves[:2], fleetMoves[:2], []move{{weight: 20, play: editServers}, {weight: 30, play: startWrite}})
+	return s
+}
+
 func TestRedisMovesNeedEachOfTheirSteps(t *testing.T) {
 	t.Parallel()
 	c := startCluster(t, redisDialect, overlapServers)
@@ -32,16 +39,17 @@ func TestRedisMovesNeedEachOfTheirSteps(t *testing.T) {
 		"no tracking":                {word: "BCAST", sentAs: "OPTIN"},
 		"no fence":                   {word: "WATCH", sentAs: "TOUCH"},
 		"earlier copies are trusted": {keepsCopies: true},
-		"no last copies":             {skipsLastRound: true},
 	} {
 		s := restartScenario()
 		s.follower = sabotage
 		mustBreak(t, c, name, s)
 	}
 
-	// Plans reach the proxies slowly here, so that one can miss a whole hold.
-	s := restartScenario()
-	s.moves = slices.Concat(sweepMoves, sweepMoves, fleetMoves[:2], fleetMoves[:2], []move{{weight: 20, play: editServers}, {weight: 30, play: startWrite}})
+	s := slowPlansScenario()
+	s.follower.skipsLastRound = true
+	mustBreak(t, c, "no last copies", s)
+
+	s = slowPlansScenario()
 	s.onLead = append(s.onLead, func(w *world, in *leader.Input) {
 		if in.Plan != nil && in.Plan.Reshard != nil && in.Plan.Reshard.Phase == plan.PhaseHold {
 			claimDrained(w, in)

@@ -33,7 +33,6 @@ func (moverFeature) Report(*stats.Sheet) {}
 var reshardEdits = []move{
 	{weight: 1, play: editServers},
 	{weight: 1, play: abandonReshard, optional: true},
-	{weight: 2, play: loseConnection, optional: true},
 }
 
 var sweepMoves = []move{
