@@ -41,7 +41,21 @@ type flow struct {
 func StartRelay(t testing.TB, target string) *Relay {
 	t.Helper()
 	listener := listen(t)
-	r := &Relay{Addr: listener.Addr().String(), target: target, flows: map[*flow]struct{}{}}
+	return startRelay(t, listener, listener.Addr().String(), target)
+}
+
+// StartUnixRelay is StartRelay on a unix socket.
+func StartUnixRelay(t testing.TB, target string) *Relay {
+	t.Helper()
+	addr := UnixAddr(t)
+	listener, err := net.Listen(routing.SplitAddress(addr))
+	must(t, err)
+	t.Cleanup(func() { _ = listener.Close() })
+	return startRelay(t, listener, addr, target)
+}
+
+func startRelay(t testing.TB, listener net.Listener, addr, target string) *Relay {
+	r := &Relay{Addr: addr, target: target, flows: map[*flow]struct{}{}}
 	r.changed = sync.NewCond(&r.mu)
 	t.Cleanup(r.Cut)
 	go func() {
@@ -89,7 +103,9 @@ func (r *Relay) Reset() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for f := range r.flows {
-		_ = f.client.(*net.TCPConn).SetLinger(0)
+		if client, isTCP := f.client.(*net.TCPConn); isTCP {
+			_ = client.SetLinger(0)
+		}
 		r.drop(f)
 	}
 }

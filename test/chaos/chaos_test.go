@@ -2,6 +2,7 @@ package chaos
 
 import (
 	"flag"
+	"runtime"
 	"strings"
 	"testing"
 	"time"
@@ -14,13 +15,15 @@ var (
 	seed      = flag.Uint64("seed", 1, "decides the faults and the requests")
 	duration  = flag.Duration("duration", 12*time.Second, "how long to go on starting rounds of faults, up to an hour")
 	protocols = flag.String("protocol", "redis,memcached", "the protocols to run, each with a fleet of its own")
-	onDetach  = flag.String("on-detach", "refuse", "the proxies' etcd.on_detach; serve needs an excuse that refuse does not")
 )
 
 func TestMain(m *testing.M) { testbed.Main(m) }
 
 func TestChaos(t *testing.T) {
 	t.Parallel()
+	if runtime.GOOS != "linux" {
+		t.Skip("each proxy finds its own links to the servers through /proc")
+	}
 	if *duration > time.Hour {
 		t.Fatal("the history is kept in memory: run for an hour at most, and again with another seed")
 	}
@@ -30,7 +33,7 @@ func TestChaos(t *testing.T) {
 		}
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			run(t, options{protocol: protocol.Name(name), seed: *seed, duration: *duration, onDetach: *onDetach})
+			run(t, options{protocol: protocol.Name(name), seed: *seed, duration: *duration})
 		})
 	}
 }

@@ -102,7 +102,12 @@ func (c *client) value(into *op, header, size string) error {
 	if _, err := io.ReadFull(c.reader, block); err != nil {
 		return err
 	}
-	into.Value, into.empty = string(block[:n]), n == 0
+	if into.Value = string(block[:n]); n == 0 && !isLog(into.Key) {
+		return misfit(header)
+	}
+	if isQueue(into.Key) {
+		into.Value, into.data, _ = strings.Cut(into.Value, "=")
+	}
 	return nil
 }
 
@@ -117,6 +122,10 @@ func encodeRedis(r request) string {
 	switch first := &r[0]; {
 	case len(r) > 1:
 		return testbed.Command(append([]string{"MGET"}, keysOf(r)...)...)
+	case isQueue(first.Key) && first.Kind == history.Read:
+		return testbed.Command("EVAL", takeJob, "1", first.Key)
+	case isQueue(first.Key):
+		return testbed.Command("EVAL", addJob, "1", first.Key, first.Value, dataOf(first.Value))
 	case first.Kind == history.Read:
 		return testbed.Command("GET", first.Key)
 	case first.Kind == history.Delete:
@@ -164,23 +173,38 @@ func (c *client) receiveRedis(r request) error {
 }
 
 func encodeMemcached(r request) string {
-	switch first := &r[0]; first.Kind {
-	case history.Read:
+	switch first := &r[0]; {
+	case first.Kind == history.Read:
 		return "get " + strings.Join(keysOf(r), " ") + "\r\n"
-	case history.Delete:
+	case first.Kind == history.Delete:
 		return "delete " + first.Key + "\r\n"
+	case isLog(first.Key):
+		return fmt.Sprintf("add %s 0 0 0\r\n\r\nappend %[1]s 0 0 %d\r\n%s\r\n", first.Key, len(first.Value), first.Value)
 	default:
 		return fmt.Sprintf("set %s 0 0 %d\r\n%s\r\n", first.Key, len(first.Value), first.Value)
 	}
 }
 
-// isPlaceholder knows a reshard's, which is left for the judge as an empty value.
-func isPlaceholder(flags, size string) bool {
-	const byWriter, bySweep = "4054639617", "4054639618"
-	return size == "0" && (flags == byWriter || flags == bySweep)
+// receiveStored takes NOT_STORED for a refusal.
+func (c *client) receiveStored() error {
+	switch line, err := c.line("SERVER_ERROR "); {
+	case err != nil || line == "STORED":
+		return err
+	case line == "NOT_STORED":
+		return errRefused
+	default:
+		return misfit(line)
+	}
 }
 
 func (c *client) receiveMemcached(r request) error {
+	if r[0].Kind == history.Write && isLog(r[0].Key) {
+		// The add only sees to it that there is something to append to.
+		if err := c.receiveStored(); err != nil && !errors.Is(err, errRefused) {
+			return err
+		}
+		return c.receiveStored()
+	}
 	for kind := r[0].Kind; ; {
 		line, err := c.line("SERVER_ERROR ")
 		switch {
@@ -191,7 +215,7 @@ func (c *client) receiveMemcached(r request) error {
 			return nil
 		}
 		words := strings.Fields(line)
-		if kind != history.Read || len(words) != 4 || words[0] != "VALUE" || words[2] != "0" && !isPlaceholder(words[2], words[3]) {
+		if kind != history.Read || len(words) != 4 || words[0] != "VALUE" || words[2] != "0" {
 			return misfit(line)
 		}
 		i := slices.Index(keysOf(r), words[1])

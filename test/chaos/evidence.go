@@ -2,36 +2,30 @@ package chaos
 
 import (
 	"fmt"
-	"regexp"
-	"slices"
 	"strings"
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/plan"
-	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/test/history"
 )
 
 // Evidence is what is known of a run besides its history. Excuses rest on it.
 type evidence struct {
-	protocol       protocol.Name
-	servesDetached bool
-	rounds         []round
-	plans          []published
-	copyHits       int
+	rounds   []round
+	plans    []published
+	copyHits int
 
 	// A rejection lasts into the rounds after its edit, if they have none.
 	edits, rejectedEdits, rejectedRounds int
 
-	// Of servers:
-	emptied  []event
-	troubles []event // a fault on it or its link, or a request that it did not answer
-	// Of proxies:
-	uncleared []event // it counted a copy that it could not clear
-	uncounted []event // it ended, and took its last counts with it
-	detached  []event
+	// emptied has the moments at which servers were killed.
+	emptied []event
+	// faults has each fault and edit, under the name of its kind.
+	faults []event
 }
 
-// An event happened to a server or a proxy at some time between from and to.
+// An event happened between two times.
 type event struct {
 	subject  string
 	from, to time.Duration
@@ -39,16 +33,16 @@ type event struct {
 
 func (e event) overlaps(from, to time.Duration) bool { return e.from <= to && from <= e.to }
 
-// A round runs from one settled fleet to the next.
-type round struct{ start, settled, refilled time.Duration }
+// A round runs from one settled fleet to the next. Its faults are over once it has healed.
+type round struct{ start, healed, settled time.Duration }
 
 type published struct {
 	*plan.View
 	at time.Duration
 }
 
-func (e *evidence) endRound(settled, refilled time.Duration) {
-	r := round{settled: settled, refilled: refilled}
+func (e *evidence) endRound(healed, settled time.Duration) {
+	r := round{healed: healed, settled: settled}
 	if len(e.rounds) > 0 {
 		r.start = e.rounds[len(e.rounds)-1].settled
 	}
@@ -68,28 +62,15 @@ func (e *evidence) countRouting(edited, rejected bool) {
 	}
 }
 
-var unanswered = regexp.MustCompile(`^cacheproxy_server_errors_total\{.*reason="(?:timeout|disconnected|unavailable)".*server="(\w+)"`)
-
 // compare takes two successive scrapes of a proxy.
-func (e *evidence) compare(before, after map[string]float64, between event) {
-	const started, detached, ofPool = "process_start_time_seconds", "cacheproxy_detached", `{pool="` + poolName + `"}`
-	if before != nil && before[started] != after[started] {
-		e.uncounted = append(e.uncounted, between)
+func (e *evidence) compare(before, after map[string]float64) {
+	const started = "process_start_time_seconds"
+	if before[started] != after[started] {
 		before = nil
-	} else if before[detached]+after[detached] > 0 || between.to-between.from > leaseTTL/2 {
-		e.detached = append(e.detached, between)
 	}
-	rise := func(series string) int { return int(max(after[series]-before[series], 0)) }
-	e.copyHits += rise("cacheproxy_hotkey_copy_hits_total" + ofPool)
-	if rise("cacheproxy_hotkey_invalidation_failures_total"+ofPool) > 0 {
-		e.uncleared = append(e.uncleared, between)
-	}
-	for series := range after {
-		if rise(series) == 0 {
-			continue
-		}
-		if match := unanswered.FindStringSubmatch(series); match != nil {
-			e.troubles = append(e.troubles, event{match[1], between.from, between.to})
+	for series, count := range after {
+		if strings.HasPrefix(series, "cacheproxy_hotkey_copy_hits_total") {
+			e.copyHits += int(max(count-before[series], 0))
 		}
 	}
 }
@@ -104,50 +85,53 @@ func (e *evidence) plansIn(from, to time.Duration) (plans []published) {
 	return plans
 }
 
-// owners returns the servers that some of the plans give a key to, or move it between.
-func owners(plans []published, key string) (servers []string) {
-	for _, p := range plans {
-		pool := p.Table.Pool(poolName)
-		servers = append(servers, pool.Servers[pool.Place([]byte(key))].Name)
-		if p.Change != nil {
-			if from, to, moves := p.Change.Path(poolName, []byte(key)); moves {
-				servers = append(servers, from.Pool.Servers[from.Server].Name, to.Pool.Servers[to.Server].Name)
-			}
-		}
-	}
-	return slices.Compact(slices.Sorted(slices.Values(servers)))
+// owner returns a key's place in the table in force.
+func (p published) owner(key string) routing.Place {
+	pool := p.Table.Pool(homePool).Route([]byte(key))
+	return routing.Place{Pool: pool, Server: pool.Place([]byte(key))}
 }
 
-// removals lists when a plan had a server out of service or abandoned.
-func removals(plans []published) (events []event) {
-	for _, p := range plans {
-		for _, outage := range p.Plan.Outages {
-			events = append(events, event{outage.Server, p.at, p.at})
-		}
-		if p.Change == nil {
-			continue
-		}
-		for _, server := range p.Change.Old.Pool(poolName).Servers {
-			if p.Plan.Reshard.Skips(server.Address) {
-				events = append(events, event{server.Name, p.at, p.at})
-			}
-		}
-	}
-	return events
-}
+func (p published) hasSwitched() bool { return p.Change != nil && p.Plan.Reshard.Switched() }
 
 const switches = "changes of table"
 
+func (e *evidence) switchesIn(from, to time.Duration) (count int) {
+	for i, p := range e.plans {
+		if i > 0 && from <= p.at && p.at <= to && p.Plan.Routing.Text != e.plans[i-1].Plan.Routing.Text {
+			count++
+		}
+	}
+	return count
+}
+
+// leftBehind counts the faults of a kind during which the others changed their table.
+func (e *evidence) leftBehind(kind string) (count int) {
+	for _, f := range e.faults {
+		if f.subject == kind && e.switchesIn(f.from+briefLease, f.to) > 0 {
+			count++
+		}
+	}
+	return count
+}
+
+func (e *evidence) faultCounts() map[string]int {
+	counts := map[string]int{}
+	for _, f := range e.faults {
+		counts[f.subject]++
+	}
+	return counts
+}
+
 func (e *evidence) counts() map[string]int {
 	counts := map[string]int{
-		"plans": len(e.plans), "reads answered by a copy": e.copyHits, switches: 0,
+		"plans": len(e.plans), "reads answered by a copy": e.copyHits, switches: e.switchesIn(0, history.Never),
 		"edits rejected": e.rejectedEdits, "rounds that ended with the routing rejected": e.rejectedRounds,
 	}
+	for _, kind := range absences {
+		counts["times the table changed during: "+kind] = e.leftBehind(kind)
+	}
 	outages := map[string]bool{}
-	for i, p := range e.plans {
-		if i > 0 && p.Plan.Routing.Text != e.plans[i-1].Plan.Routing.Text {
-			counts[switches]++
-		}
+	for _, p := range e.plans {
 		for _, outage := range p.Plan.Outages {
 			outages[outage.ID] = true
 		}
@@ -170,13 +154,31 @@ func (e *evidence) gaps() (gaps []string) {
 	return gaps
 }
 
-// plansAround describes the plans before a violation.
-func (e *evidence) plansAround(at time.Duration) string {
+// longGaps names what a long run has had the time for, and did not do.
+func (e *evidence) longGaps() (gaps []string) {
+	happened := e.faultCounts()
+	for _, kind := range kindNames() {
+		if happened[kind] == 0 {
+			gaps = append(gaps, "this never happened: "+kind)
+		}
+	}
+	for _, kind := range absences {
+		if e.leftBehind(kind) == 0 {
+			gaps = append(gaps, "the table never changed during: "+kind)
+		}
+	}
+	return gaps
+}
+
+func (e *evidence) describePlans(from, to time.Duration) string {
 	var text strings.Builder
-	for _, p := range e.plansIn(at-longestFault, at) {
-		fmt.Fprintf(&text, "    %v plan %d, revision %d", p.at.Round(time.Millisecond), p.Plan.Generation.Number, p.Plan.Routing.Revision)
+	for _, p := range e.plansIn(from, to) {
+		fmt.Fprintf(&text, "    %.3fs plan %d, epoch %d, revision %d", p.at.Seconds(), p.Plan.Generation.Number, p.Plan.Epoch, p.Plan.Routing.Revision)
 		if r := p.Plan.Reshard; r != nil {
 			fmt.Fprintf(&text, "; %s to %d", r.Phase, r.To)
+			for _, address := range r.Abandoned {
+				fmt.Fprintf(&text, " without %s", serverAt(address))
+			}
 		}
 		for _, outage := range p.Plan.Outages {
 			fmt.Fprintf(&text, "; %s %s", outage.Server, outage.State)

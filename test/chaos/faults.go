@@ -1,7 +1,6 @@
 package chaos
 
 import (
-	"fmt"
 	"math/rand/v2"
 	"slices"
 	"syscall"
@@ -13,48 +12,84 @@ import (
 const (
 	shortestRound = 3 * time.Second
 	latestFault   = 2 * time.Second
-	// longestFault outlasts a lease and a breaker, while short ones stay under a timeout.
-	longestFault = 5 * time.Second
+	// Most faults last up to usualFault, so some stay under a timeout and some outlast a breaker.
+	usualFault = 5 * time.Second
+	// The rest outlast a lease and a fence, and many of them a move as well.
+	longFault, longestFault = 8 * time.Second, 22 * time.Second
+	// briefLease lets usualFault outlast both.
+	briefLease = 2 * time.Second
 )
 
-// editName is that of the one fault that is no failure, and is counted apart.
-const editName = "edit routing"
+// These faults are always long and come with an edit, so that the others move on.
+const (
+	cutFromEtcd   = "cut a proxy off from etcd, past its lease"
+	pausedTooLong = "pause a proxy past its lease"
+	cutFromServer = "cut one proxy off from one server, for long"
+)
+
+var absences = []string{cutFromEtcd, pausedTooLong, cutFromServer}
 
 // A fault is one disturbance. One that is over at once has no heal.
 type fault struct {
 	name, target string
+	isEdit       bool
 	at, lasts    time.Duration
 	inject, heal func(*rig)
 }
 
-// A schedule deals faults from a shuffled deck, so that each kind comes before
-// any comes twice. It depends on nothing but its seed.
-type schedule struct {
-	random *rand.Rand
-	deck   []func(*schedule) fault
-	layout layout
-	rounds int
+// A kind makes a fault, with a target of its choice.
+type kind func(*schedule) fault
+
+// A deck is dealt in a random order, so that each kind comes before any comes twice.
+type deck []kind
+
+func (d *deck) top(random *rand.Rand, all func() []kind) kind {
+	if len(*d) == 0 {
+		*d = all()
+		random.Shuffle(len(*d), func(i, j int) { (*d)[i], (*d)[j] = (*d)[j], (*d)[i] })
+	}
+	return (*d)[0]
 }
 
-func newSchedule(random *rand.Rand) *schedule { return &schedule{random: random, layout: firstLayout} }
+// A schedule deals faults and edits. It depends on nothing but its seed.
+type schedule struct {
+	random        *rand.Rand
+	brief         bool
+	faults, edits deck
+	rounds        int
+	layout        layout
+	undo          *layout // what the next edit goes back to
+}
+
+func newSchedule(random *rand.Rand, brief bool) *schedule {
+	return &schedule{random: random, brief: brief, layout: firstLayout}
+}
 
 // next returns a round of faults, no two of them on one target.
 func (s *schedule) next() []fault {
 	var round []fault
-	if s.rounds++; s.rounds == 1 || s.random.IntN(3) > 0 {
-		round = append(round, s.edit())
-	}
+	s.rounds++
+	edits := s.rounds == 1 || s.random.IntN(3) > 0
 	for range 1 + s.random.IntN(3) {
-		if len(s.deck) == 0 {
-			s.deck = kinds()
-			s.random.Shuffle(len(s.deck), func(i, j int) { s.deck[i], s.deck[j] = s.deck[j], s.deck[i] })
-		}
-		f := s.deck[0](s)
+		f := s.faults.top(s.random, faultKinds)(s)
 		if slices.ContainsFunc(round, func(other fault) bool { return other.target == f.target }) {
 			break
 		}
-		f.at, f.lasts = s.upTo(latestFault), s.upTo(longestFault)
-		round, s.deck = append(round, f), s.deck[1:]
+		isAbsence := slices.Contains(absences, f.name)
+		f.at, f.lasts = s.upTo(latestFault), s.upTo(usualFault)
+		if !s.brief && (isAbsence || s.random.IntN(5) == 0) {
+			f.lasts = longFault + s.upTo(longestFault-longFault)
+		}
+		round, s.faults, edits = append(round, f), s.faults[1:], edits || isAbsence
+	}
+	if edits {
+		edit := s.edit()
+		edit.at = s.upTo(latestFault)
+		// Some come when a server is already out, or a proxy has lost its lease.
+		if s.random.IntN(3) == 0 {
+			edit.at += round[0].lasts / 2
+		}
+		round = append(round, edit)
 	}
 	return round
 }
@@ -63,29 +98,14 @@ func (s *schedule) upTo(limit time.Duration) time.Duration {
 	return time.Duration(s.random.Int64N(int64(limit)))
 }
 
-func (s *schedule) edit() fault {
-	l, before := &s.layout, s.layout
-	for l.weights == before.weights && l.placement == before.placement {
-		switch i := s.random.IntN(serverCount); {
-		case s.random.IntN(6) == 0:
-			l.placement = []string{"ring", "rendezvous", "ketama"}[s.random.IntN(3)]
-		case l.weights[i] > 0 && s.random.IntN(2) == 0 && len(slices.DeleteFunc(slices.Clone(l.weights[:]), isZero)) > 3:
-			l.weights[i] = 0
-		default:
-			l.weights[i] = 1 + s.random.IntN(3)
-		}
+// kindNames lists every kind of fault and edit.
+func kindNames() []string {
+	s, names := newSchedule(rand.New(rand.NewPCG(0, 0)), false), []string{rollback}
+	for _, k := range slices.Concat(faultKinds(), editKinds()) {
+		names = append(names, k(s).name)
 	}
-	if s.random.IntN(2) == 0 {
-		l.pinned = register(s.random.IntN(busyRegisters))
-	}
-	edited := *l
-	return fault{name: editName, target: fmt.Sprint(edited), at: s.upTo(latestFault), inject: func(r *rig) {
-		r.layout = edited
-		r.store()
-	}}
+	return slices.Compact(slices.Sorted(slices.Values(names)))
 }
-
-func isZero(n int) bool { return n == 0 }
 
 var linkFaults = []struct {
 	name   string
@@ -99,16 +119,14 @@ var linkFaults = []struct {
 	{"delay", func(link *testbed.Relay) { link.Delay(40 * time.Millisecond) }},
 }
 
-func kinds() []func(*schedule) fault {
-	all := []func(*schedule) fault{
-		onServer("restart a server empty",
-			func(r *rig, i int) { r.observer.noteEmptied(serverName(i)); r.servers[i].Kill() },
-			func(r *rig, i int) { r.servers[i].Restart() }),
+func faultKinds() []kind {
+	all := []kind{
+		onServer("restart a server empty", killServer, func(r *rig, i int) { r.servers[i].Restart() }),
 		onServer("pause a server", func(r *rig, i int) { r.servers[i].Pause() }, func(r *rig, i int) { r.servers[i].Resume() }),
 
 		onProxy("kill a proxy", func(r *rig, i int) { r.proxies[i].Kill() }, restartProxy),
 		onProxy("stop a proxy", func(r *rig, i int) { r.proxies[i].Signal(syscall.SIGTERM) }, restartProxy),
-		onProxy("pause a proxy", func(r *rig, i int) { r.proxies[i].Pause() }, func(r *rig, i int) { r.proxies[i].Resume() }),
+		onProxy("pause a proxy", pauseProxy, resumeProxy),
 
 		onEtcd("kill an etcd member", 1, (*testbed.Server).Kill, (*testbed.Server).Restart),
 		onEtcd("pause an etcd member", 1, (*testbed.Server).Pause, (*testbed.Server).Resume),
@@ -121,41 +139,81 @@ func kinds() []func(*schedule) fault {
 	}
 	for _, f := range linkFaults {
 		all = append(all,
-			onServer(f.name+" the link to a server",
-				func(r *rig, i int) { f.inject(r.serverLinks[i]) }, func(r *rig, i int) { r.serverLinks[i].Heal() }),
-			onProxy(f.name+" a proxy's links to etcd",
-				func(r *rig, i int) { each(r.etcdLinks[i], f.inject) },
-				func(r *rig, i int) { each(r.etcdLinks[i], (*testbed.Relay).Heal) }))
+			onServer(f.name+" every link to a server",
+				func(r *rig, i int) { each(r.linksTo(i), f.inject) },
+				func(r *rig, i int) { each(r.linksTo(i), (*testbed.Relay).Heal) }),
+			onLinks(f.name+" a proxy's links to etcd", f.inject, toEtcd),
+			onLinks(f.name+" a proxy's links to some servers", f.inject, toSomeServers))
+	}
+	for _, sever := range []func(*testbed.Relay){(*testbed.Relay).Cut, (*testbed.Relay).Stall, (*testbed.Relay).BlackHole} {
+		all = append(all,
+			onLinks(cutFromEtcd, sever, toEtcd),
+			onLinks(cutFromServer, sever, toOneServer),
+			onLinks("cut a proxy off from etcd and from some servers", sever, toEtcd, toSomeServers),
+			onProxy(pausedTooLong, pauseProxy, resumeProxy))
 	}
 	return all
 }
 
-func restartProxy(r *rig, i int) { r.proxies[i].Restart() }
+func killServer(r *rig, i int) {
+	before := r.now()
+	r.servers[i].Kill()
+	r.observer.note(func(e *evidence) { e.emptied = append(e.emptied, event{serverName(i), before, r.now()}) })
+}
 
-func onServer(name string, inject, heal func(r *rig, i int)) func(*schedule) fault {
+func restartProxy(r *rig, i int) { r.proxies[i].Restart() }
+func pauseProxy(r *rig, i int)   { r.proxies[i].Pause() }
+func resumeProxy(r *rig, i int)  { r.proxies[i].Resume() }
+
+func onServer(name string, inject, heal func(r *rig, i int)) kind {
 	return func(s *schedule) fault {
 		i := s.random.IntN(serverCount)
-		return fault{name: name, target: serverName(i), heal: func(r *rig) { heal(r, i) }, inject: func(r *rig) {
-			r.observer.noteTrouble(serverName(i))
-			inject(r, i)
-		}}
+		return fault{name: name, target: serverName(i), inject: func(r *rig) { inject(r, i) }, heal: func(r *rig) { heal(r, i) }}
 	}
 }
 
-func onProxy(name string, inject, heal func(r *rig, i int)) func(*schedule) fault {
+func onProxy(name string, inject, heal func(r *rig, i int)) kind {
 	return func(s *schedule) fault {
 		i := s.random.IntN(proxyCount)
 		return fault{name: name, target: proxyName(i), inject: func(r *rig) { inject(r, i) }, heal: func(r *rig) { heal(r, i) }}
 	}
 }
 
-func onEtcd(name string, count int, inject, heal func(*testbed.Server)) func(*schedule) fault {
+// A reach picks some of a proxy's links. servers is a random choice, whose first is in the pool.
+type reach func(r *rig, proxy int, servers []int) []*testbed.Relay
+
+func toEtcd(r *rig, proxy int, _ []int) []*testbed.Relay { return r.etcdLinks[proxy] }
+
+func toOneServer(r *rig, proxy int, servers []int) []*testbed.Relay {
+	return toSomeServers(r, proxy, servers[:1])
+}
+
+func toSomeServers(r *rig, proxy int, servers []int) (links []*testbed.Relay) {
+	for _, i := range servers {
+		links = append(links, r.serverLinks[proxy][i])
+	}
+	return links
+}
+
+// onLinks is one-sided: the other proxies keep their links.
+func onLinks(name string, inject func(*testbed.Relay), reaches ...reach) kind {
+	return func(s *schedule) fault {
+		proxy := s.random.IntN(proxyCount)
+		servers := append([]int{s.member().server}, s.random.Perm(serverCount)[:s.random.IntN(serverCount+1)]...)
+		onEach := func(act func(*testbed.Relay)) func(*rig) {
+			return func(r *rig) { each(reaches, func(links reach) { each(links(r, proxy, servers), act) }) }
+		}
+		return fault{name: name, target: proxyName(proxy), inject: onEach(inject), heal: onEach((*testbed.Relay).Heal)}
+	}
+}
+
+func onEtcd(name string, count int, inject, heal func(*testbed.Server)) kind {
 	return func(s *schedule) fault {
 		members := s.random.Perm(etcdCount)[:count]
 		onMembers := func(act func(*testbed.Server)) func(*rig) {
 			return func(r *rig) { each(members, func(i int) { act(r.etcd[i]) }) }
 		}
-		return fault{name: name, target: "(etcd)", inject: onMembers(inject), heal: onMembers(heal)}
+		return fault{name: name, target: "etcd", inject: onMembers(inject), heal: onMembers(heal)}
 	}
 }
 

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/test/history"
 )
 
@@ -15,6 +16,9 @@ const (
 	outOfOrder history.Anomaly = "one connection's requests out of order"
 	lost       history.Anomaly = "lost write"
 	doubled    history.Anomaly = "doubled write"
+	jobLost    history.Anomaly = "a job never ran"
+	jobDoubled history.Anomaly = "a job ran twice"
+	jobBare    history.Anomaly = "a job ran without its data"
 )
 
 // A verdict is what a history shows.
@@ -27,7 +31,7 @@ type verdict struct {
 // judge first holds the history to the promise in full, then grants one excuse
 // after another, and counts the reads that each was needed for.
 func judge(ops []op, seen *evidence) verdict {
-	l := &ledger{ops: ops, declared: map[history.Op]bool{}, uncleared: map[*op]bool{}, mayBeEmpty: map[string][]event{}}
+	l := &ledger{ops: ops}
 	var stretches []*stretch
 	for _, r := range seen.rounds {
 		stretches = append(stretches, newStretch(r, seen, ops))
@@ -46,42 +50,38 @@ func judge(ops []op, seen *evidence) verdict {
 
 // A ledger is a history and the excuses granted so far.
 type ledger struct {
-	ops                  []op
-	declared             map[history.Op]bool // losses and lapses
+	ops []op
+	// declared has the losses, and a Delete for each job that a failed take may have removed.
+	declared             []history.Op
 	failedWritesLandLate bool
-	uncleared            map[*op]bool
-	mayBeEmpty           map[string][]event
 }
 
 func (l *ledger) declare(kind history.Kind, key string, start, end time.Duration) {
-	l.declared[history.Op{Kind: kind, Key: key, Start: start, End: end}] = true
+	l.declared = append(l.declared, history.Op{Kind: kind, Key: key, Start: start, End: end})
 }
 
 // check returns at most one violation for each op, earliest first.
 func (l *ledger) check() (violations []history.Violation) {
 	byKey := map[string][]op{}
 	for i := range l.ops {
-		o := l.ops[i]
-		if l.uncleared[&l.ops[i]] {
-			o.End += staleBound
-		}
-		if o.empty && !o.Failed && !slices.ContainsFunc(l.mayBeEmpty[o.Key], func(e event) bool { return e.overlaps(o.Start, o.End) }) {
-			o.misfit = "an empty value"
-		}
+		o := &l.ops[i]
 		if o.misfit != "" {
-			violations = append(violations, history.Violation{Anomaly: wrongReply + history.Anomaly(", "+o.misfit), Read: &l.ops[i].Op})
+			violations = append(violations, history.Violation{Anomaly: wrongReply + history.Anomaly(", "+o.misfit), Read: &o.Op})
 		}
-		if o.Kind != history.Read || !o.Failed && !o.empty {
-			byKey[o.Key] = append(byKey[o.Key], o)
+		if o.Kind != history.Read || !o.Failed {
+			byKey[o.Key] = append(byKey[o.Key], *o)
 		}
 	}
-	for declared := range l.declared {
+	for _, declared := range l.declared {
 		byKey[declared.Key] = append(byKey[declared.Key], op{Op: declared})
 	}
 	for key, ops := range byKey {
-		if isLog(key) {
+		switch {
+		case isLog(key):
 			violations = append(violations, checkLog(ops)...)
-		} else {
+		case isQueue(key):
+			violations = append(violations, l.checkQueue(ops)...)
+		default:
 			violations = append(violations, l.checkRegister(ops)...)
 		}
 	}
@@ -122,21 +122,20 @@ func (l *ledger) checkRegister(ops []op) []history.Violation {
 // checkOrder judges a register's reads against the changes just before and after
 // them in their pipeline, which by their times merely overlap.
 func checkOrder(ops []op) (violations []history.Violation) {
-	writes, lapses := map[string]*op{}, ofKind(ops, history.Lapse)
+	writes := map[string]*op{}
 	for _, w := range ofKind(ops, history.Write) {
 		writes[w.Value] = w
 	}
 	for i := range ops {
 		read := &ops[i]
 		source := writes[read.Value]
-		if read.Kind != history.Read || source == nil || source.Failed || anyOverlaps(lapses, read.Start, read.End) {
+		if read.Kind != history.Read || source == nil || source.Failed {
 			continue
 		}
 		evidence := []*history.Op{&source.Op}
 		broken := source.pipeline == read.pipeline && source.turn > read.turn
 		if i > 0 {
-			// An uncleared change ends after the read, and binds it to nothing.
-			if last := &ops[i-1]; last.pipeline == read.pipeline && last.Kind != history.Read && !last.Failed && last.End <= read.End &&
+			if last := &ops[i-1]; last.pipeline == read.pipeline && last.Kind != history.Read && !last.Failed &&
 				(source.End < last.Start || source.pipeline == last.pipeline && source.turn < last.turn) {
 				broken, evidence = true, append(evidence, &last.Op)
 			}
@@ -162,7 +161,7 @@ func anyOverlaps(ops []*op, from, to time.Duration) bool {
 }
 
 // A tally counts how operations ended.
-type tally struct{ hits, misses, failedReads, changes, failedChanges int }
+type tally struct{ hits, misses, failedReads, changes, failedChanges, jobs int }
 
 func count(ops []op) (t tally) {
 	for i := range ops {
@@ -173,6 +172,8 @@ func count(ops []op) (t tally) {
 			t.changes++
 		case o.Failed:
 			t.failedReads++
+		case isQueue(o.Key):
+			t.jobs += min(len(o.Value), 1)
 		case o.Value == "":
 			t.misses++
 		default:
@@ -185,13 +186,13 @@ func count(ops []op) (t tally) {
 func (t tally) counts() map[string]int {
 	return map[string]int{
 		"reads that found a value": t.hits, "reads that missed": t.misses, "reads that failed": t.failedReads,
-		"writes acknowledged": t.changes, "writes that failed": t.failedChanges,
+		"writes acknowledged": t.changes, "writes that failed": t.failedChanges, "jobs run": t.jobs,
 	}
 }
 
 // gaps says why a history with no violation may still prove nothing: a proxy that
 // fails or misses every read is never stale.
-func (v verdict) gaps() (gaps []string) {
+func (v verdict) gaps(name protocol.Name) (gaps []string) {
 	const fewest = 500
 	t := v.tally
 	if reads := t.hits + t.misses + t.failedReads; t.hits < max(fewest, reads/3) {
@@ -199,6 +200,9 @@ func (v verdict) gaps() (gaps []string) {
 	}
 	if t.changes < max(fewest, t.failedChanges) {
 		gaps = append(gaps, fmt.Sprintf("only %d of %d writes were acknowledged", t.changes, t.changes+t.failedChanges))
+	}
+	if name == protocol.Redis && t.jobs < fewest/10 {
+		gaps = append(gaps, fmt.Sprintf("only %d jobs ran", t.jobs))
 	}
 	if excused := sum(v.excused); excused > (t.hits+t.misses)/4 {
 		gaps = append(gaps, fmt.Sprintf("%d of %d answered reads needed an excuse", excused, t.hits+t.misses))

@@ -28,7 +28,7 @@ func TestEveryExcuseIsDocumented(t *testing.T) {
 
 func TestASeedFixesTheFaults(t *testing.T) {
 	deal := func(seed uint64) (faults []string) {
-		s := newSchedule(rand.New(rand.NewPCG(seed, 1)))
+		s := newSchedule(rand.New(rand.NewPCG(seed, 1)), false)
 		for range 50 {
 			for _, f := range s.next() {
 				faults = append(faults, fmt.Sprint(f.name, f.target, f.at, f.lasts))
@@ -57,77 +57,107 @@ func appended(entry string, length int, at int) op {
 	return o
 }
 
+func queued(job string, at int) op { return did(history.Write, queueName(0), job, at) }
+func bare(job string, at int) op   { return did(history.Read, queueName(0), job, at) }
+func idled(at int) op              { return bare("", at) }
+
+func ran(job string, at int) op {
+	o := bare(job, at)
+	o.data = dataOf(job)
+	return o
+}
+
 func failed(o op) op         { o.Failed = true; return o }
-func empty(o op) op          { o.empty = true; return o }
 func turn(o op, turn int) op { o.turn = turn; return o }
 
-// twoRounds has them end at 10 s and 100 s. Every key is on s0, "hot" has a copy
-// on s1, and a second plan comes at 3 s.
+// twoRounds has them end at 10 s and 100 s, and the first heal at 6 s. Every key is on s0.
 func twoRounds(t *testing.T) *evidence {
-	e := &evidence{protocol: protocol.Memcached}
-	e.endRound(10*time.Second, 11*time.Second)
+	e := &evidence{plans: []published{publish(t, 0, &plan.Plan{Routing: onlyServer("s0")})}}
+	e.endRound(6*time.Second, 10*time.Second)
 	e.endRound(100*time.Second, 100*time.Second)
-	e.plans = []published{{onlyServer(t, "s0"), 0}, {onlyServer(t, "s0"), 3 * time.Second}}
 	return e
 }
 
-func onlyServer(t *testing.T, name string) *plan.View {
-	view, err := plan.Compile(&plan.Plan{
-		Routing: plan.Document{Revision: 1, Text: "pools: {main: {protocol: memcached, servers: [{name: " + name + `, address: "127.0.0.1:1"}]}}`},
-		HotKeys: []plan.HotKey{{Pool: poolName, Key: []byte("hot"), Copies: []plan.Copy{{Server: "s1"}}}},
-	}, nil)
+func onlyServer(name string) plan.Document {
+	return plan.Document{Revision: 1, Text: `pools: {main: {protocol: redis, servers: [{name: a, address: "unix:/` + name + `"}]}}`}
+}
+
+func publish(t *testing.T, at int, p *plan.Plan) published {
+	view, err := plan.Compile(p, nil)
 	if err != nil {
 		t.Fatal(err)
 	}
-	return view
+	return published{view, time.Duration(at) * time.Second}
+}
+
+// moving is a step of the move of every key from s0 to s2.
+func moving(phase plan.Phase, abandoned ...string) *plan.Plan {
+	p := &plan.Plan{Routing: onlyServer("s0"), Reshard: &plan.Reshard{Other: onlyServer("s2"), Homes: []string{homePool}, Phase: phase, Abandoned: abandoned}}
+	if p.Reshard.Switched() {
+		p.Routing, p.Reshard.Other = p.Reshard.Other, p.Routing
+	}
+	return p
 }
 
 func TestExcusesReachNoFurtherThanTheirRows(t *testing.T) {
-	early := func(subject string) []event { return []event{{subject, 2 * time.Second, 4 * time.Second}} }
-	emptied := func(server string) func(*evidence) { return func(e *evidence) { e.emptied = early(server) } }
-	uncleared := func(proxy string) func(*evidence) { return func(e *evidence) { e.uncleared = early(proxy) } }
-	detached := func(serves bool) func(*evidence) {
-		return func(e *evidence) { e.detached, e.servesDetached = early("p1"), serves }
+	// The plans come a second apart, from 1 s on. The server is killed at 3.5 s.
+	after := func(emptied string, plans ...*plan.Plan) func(*evidence) {
+		return func(e *evidence) {
+			e.emptied = []event{{emptied, 3500 * time.Millisecond, 3500 * time.Millisecond}}
+			for i, p := range plans {
+				e.plans = append(e.plans, publish(t, 1+i, p))
+			}
+		}
 	}
-	moved := func(troubled string) func(*evidence) {
-		return func(e *evidence) { e.plans[1].View, e.troubles = onlyServer(t, "s2"), early(troubled) }
-	}
+	whole := &plan.Plan{Routing: onlyServer("s0")}
+	out := &plan.Plan{Routing: onlyServer("s0"), Outages: []plan.Outage{{Pool: homePool, Server: "a"}}}
 	a, b := wrote("a", 1), wrote("b", 3)
 	one, two := appended("1;", 2, 1), appended("2;", 4, 3)
-	const excused = ""
+	const excused, sound = "excused", "sound"
 	for name, c := range map[string]struct {
 		want history.Anomaly
 		ops  []op
 		seen func(*evidence)
 	}{
-		"stale":                         {history.Stale, []op{a, b, saw("a", 4)}, nil},
-		"stale from an uncleared copy":  {excused, []op{a, b, saw("a", 4)}, uncleared("p0")},
-		"stale past the bound":          {history.Stale, []op{a, b, saw("a", 7)}, uncleared("p0")},
-		"another proxy could not clear": {history.Stale, []op{a, b, saw("a", 4)}, uncleared("p1")},
-		"stale after a restart":         {history.Stale, []op{a, b, saw("a", 4)}, emptied("s0")},
-		"stale while detached":          {excused, []op{a, b, saw("a", 4)}, detached(true)},
-		"stale under refuse":            {history.Stale, []op{a, b, saw("a", 4)}, detached(false)},
-		"stale a round after detaching": {history.Stale, []op{a, b, saw("a", 12)}, detached(true)},
-		"a failed write lands late":     {excused, []op{failed(a), b, saw("a", 4)}, nil},
+		"stale":                     {history.Stale, []op{a, b, saw("a", 4)}, nil},
+		"stale after a restart":     {history.Stale, []op{a, b, saw("a", 4)}, after("s0")},
+		"stale after an outage":     {history.Stale, []op{a, b, saw("a", 4)}, after("", out, whole)},
+		"a failed write lands late": {excused, []op{failed(a), b, saw("a", 4)}, nil},
 
-		"miss":                          {history.FalseMiss, []op{a, saw("", 5)}, nil},
-		"miss after a restart":          {excused, []op{a, saw("", 5)}, emptied("s0")},
-		"another server restarted":      {history.FalseMiss, []op{a, saw("", 5)}, emptied("s1")},
-		"miss a round after a restart":  {history.FalseMiss, []op{wrote("a", 11), saw("", 12)}, emptied("s0")},
-		"miss after a troubled move":    {excused, []op{a, saw("", 5)}, moved("s2")},
-		"miss after a calm move":        {history.FalseMiss, []op{a, saw("", 5)}, moved("s1")},
-		"miss long after a failed del":  {history.FalseMiss, []op{failed(did(history.Delete, "hot", "", 1)), wrote("a", 11), saw("", 12)}, nil},
-		"empty after a troubled move":   {excused, []op{a, empty(saw("", 50))}, moved("s2")},
-		"empty for over a minute":       {wrongReply, []op{a, empty(saw("", 80))}, moved("s2")},
-		"another key's value":           {history.Unwritten, []op{did(history.Write, "cold", "c", 1), saw("c", 4)}, detached(true)},
-		"a read overtakes its write":    {outOfOrder, []op{a, b, turn(saw("a", 3), 1)}, nil},
-		"a write overtakes a read":      {outOfOrder, []op{saw("b", 3), turn(b, 1)}, nil},
+		"miss":                            {history.FalseMiss, []op{a, saw("", 5)}, nil},
+		"miss after a restart":            {excused, []op{a, saw("", 5)}, after("s0")},
+		"another server restarted":        {history.FalseMiss, []op{a, saw("", 5)}, after("s1")},
+		"miss of a write after a restart": {history.FalseMiss, []op{wrote("a", 4), saw("", 5)}, after("s0")},
+		"a destination restarted":         {history.FalseMiss, []op{a, saw("", 5)}, after("s2", moving(plan.PhaseCopying))},
+		"it restarted in the hold":        {excused, []op{a, saw("", 5)}, after("s2", moving(plan.PhaseHold))},
+		"a source restarted afterwards":   {history.FalseMiss, []op{a, saw("", 5)}, after("s0", moving(plan.PhasePurging))},
+		"a source was abandoned":          {excused, []op{a, saw("", 5)}, after("", whole, moving(plan.PhasePurging, "unix:/s0"))},
+		"only its purge was abandoned":    {history.FalseMiss, []op{a, saw("", 5)}, after("", moving(plan.PhasePurging), moving(plan.PhasePurging, "unix:/s0"))},
+		"miss in an outage":               {excused, []op{a, saw("", 5)}, after("", whole, out)},
+		"miss of a write after an outage": {history.FalseMiss, []op{wrote("a", 8), saw("", 9)}, after("", out, whole)},
+		"a failed delete lands late":      {excused, []op{failed(did(history.Delete, "hot", "", 1)), b, saw("", 9)}, nil},
+		"miss long after a failed delete": {history.FalseMiss, []op{failed(did(history.Delete, "hot", "", 1)), wrote("a", 8), saw("", 9)}, nil},
+		"another key's value":             {history.Unwritten, []op{did(history.Write, "cold", "c", 1), saw("c", 4)}, after("s0")},
+		"a read overtakes its write":      {outOfOrder, []op{a, b, turn(saw("a", 3), 1)}, nil},
+		"a write overtakes a read":        {outOfOrder, []op{saw("b", 3), turn(b, 1)}, nil},
+
 		"lost":                          {lost, []op{one, two, listedLast("1;")}, nil},
-		"lost in a restart":             {excused, []op{one, two, listedLast("")}, emptied("s0")},
-		"doubled, even in a restart":    {doubled, []op{one, listedLast("1;1;")}, emptied("s0")},
+		"lost in a restart":             {excused, []op{one, two, listedLast("")}, after("s0")},
+		"doubled, even in a restart":    {doubled, []op{one, listedLast("1;1;")}, after("s0")},
 		"a failed append doubled":       {doubled, []op{failed(one), listedLast("1;1;")}, nil},
 		"two appends got each's length": {wrongReply, []op{one, two, listedLast("2;1;")}, nil},
 		"appends change places":         {outOfOrder, []op{turn(one, 1), appended("2;", 4, 1), listedLast("1;2;")}, nil},
+		"memcached's change places":     {outOfOrder, []op{appended("1;", 0, 1), appended("2;", 0, 3), listedLast("2;1;")}, nil},
+
+		"one job ran and one waits":       {sound, []op{queued("1", 1), queued("2", 2), ran("1", 4)}, nil},
+		"a job is gone":                   {jobLost, []op{queued("1", 1), idled(4)}, nil},
+		"a job is passed over":            {jobLost, []op{queued("1", 1), queued("2", 2), ran("2", 4)}, nil},
+		"a job is lost in a restart":      {excused, []op{queued("1", 1), idled(4)}, after("s0")},
+		"a job is gone before a restart":  {jobLost, []op{queued("1", 1), idled(2), idled(4)}, after("s0")},
+		"a take's reply is lost":          {excused, []op{queued("1", 1), failed(idled(2)), idled(4)}, nil},
+		"one failed take, two jobs gone":  {jobLost, []op{queued("1", 1), queued("2", 2), failed(idled(3)), idled(4)}, nil},
+		"a job has no data":               {jobBare, []op{queued("1", 1), bare("1", 4)}, nil},
+		"a job ran twice, with a restart": {jobDoubled, []op{queued("1", 1), ran("1", 2), ran("1", 4)}, after("s0")},
 	} {
 		t.Run(name, func(t *testing.T) {
 			seen := twoRounds(t)
@@ -135,9 +165,9 @@ func TestExcusesReachNoFurtherThanTheirRows(t *testing.T) {
 				c.seen(seen)
 			}
 			v := judge(c.ops, seen)
-			if c.want == excused {
-				if len(v.violations) > 0 || sum(v.excused) != 1 {
-					t.Errorf("got %v and excuses %v, want one excuse", v.violations, v.excused)
+			if c.want == excused || c.want == sound {
+				if len(v.violations) > 0 || (sum(v.excused) == 1) != (c.want == excused) {
+					t.Errorf("got %v and excuses %v, want it %s", v.violations, v.excused, c.want)
 				}
 			} else if len(v.violations) != 1 || !strings.HasPrefix(string(v.violations[0].Anomaly), string(c.want)) {
 				t.Errorf("got %v, want %q", v.violations, c.want)
@@ -158,9 +188,12 @@ func TestARunMustProveSomething(t *testing.T) {
 		"writes fail":    {verdict{tally: tally{hits: 9000, changes: 1000, failedChanges: 2000}}, 1},
 		"mostly excused": {verdict{tally: tally{hits: 9000, changes: 1000}, excused: map[string]int{"": 5000}}, 1},
 	} {
-		if gaps := c.verdict.gaps(); len(gaps) != c.gaps {
+		if gaps := c.verdict.gaps(protocol.Memcached); len(gaps) != c.gaps {
 			t.Errorf("%s: got %q, want %d gaps", name, gaps, c.gaps)
 		}
+	}
+	if gaps := (verdict{tally: tally{hits: 9000, changes: 1000}}).gaps(protocol.Redis); len(gaps) != 1 {
+		t.Errorf("with no job run: got %q", gaps)
 	}
 	if gaps := twoRounds(t).gaps(); len(gaps) != 2 {
 		t.Errorf("with no copy read and no edit: got %q", gaps)
@@ -180,5 +213,24 @@ func TestMostlyRejectedEditsAreAGap(t *testing.T) {
 	e.countRouting(true, true)
 	if gaps := e.gaps(); len(gaps) != others+1 {
 		t.Errorf("with two of three edits rejected: got %q", gaps)
+	}
+}
+
+func TestALongRunMustHaveEveryKindOfFault(t *testing.T) {
+	e, s := twoRounds(t), newSchedule(rand.New(rand.NewPCG(1, 1)), false)
+	if gaps := e.longGaps(); len(gaps) != len(kindNames())+len(absences) {
+		t.Errorf("with no fault: got %q", gaps)
+	}
+	for range 50 {
+		for _, f := range s.next() {
+			e.faults = append(e.faults, event{f.name, 0, f.lasts})
+		}
+	}
+	if gaps := e.longGaps(); len(gaps) != len(absences) {
+		t.Errorf("with no change of table: got %q", gaps)
+	}
+	e.plans = append(e.plans, publish(t, 7, moving(plan.PhasePurging)))
+	if gaps := e.longGaps(); len(gaps) > 0 {
+		t.Errorf("got %q", gaps)
 	}
 }

@@ -17,11 +17,13 @@ import (
 )
 
 // A register is a key that is set and deleted. Most are seldom written, so that
-// a sweep has to move them. A log is a Redis key that is only appended to, so
-// that one read shows every write it has had. Each round has logs of its own.
+// a sweep has to move them. A log is only appended to, so that one read shows every
+// write it has had. Each round has logs of its own. A queue holds jobs, on Redis.
 const (
 	registers, busyRegisters = 240, 24
 	logs                     = 16
+	// Each queue begins a round with a backlog, so that a move has jobs to carry.
+	queues, backlog = 8, 10
 
 	clientsPerProxy = 4
 	// meanRest between a client's pipelines sets the pace.
@@ -30,17 +32,20 @@ const (
 
 func register(i int) string       { return fmt.Sprint("key:", i) }
 func logName(round, i int) string { return fmt.Sprint("log:", round, ":", i) }
+func queueName(i int) string      { return fmt.Sprint("{queue", i, "}:") }
+func isQueue(key string) bool     { return strings.HasPrefix(key, "{queue") }
 func isLog(key string) bool       { return strings.HasPrefix(key, "log:") }
 func proxyName(i int) string      { return fmt.Sprint("p", i) }
 
-// An op is what one request did to one key. A Write of a log is an append.
+// An op is what one request did to one key. A Write of a log is an append. A Write
+// of a queue adds the job that its value names, and a Read takes one.
 type op struct {
 	history.Op
 	// pipeline and turn give the order in which one connection sent its ops.
 	pipeline int64
 	turn     int
-	length   int  // of the log after an append
-	empty    bool // a read found a value of no bytes
+	length   int    // of a Redis log after an append
+	data     string // that came with a job
 	// misfit is a reply that this request cannot have, or its absence.
 	misfit string
 }
@@ -109,7 +114,7 @@ func (l *load) work(ctx context.Context, c *client, random *rand.Rand) {
 func (l *load) choose(random *rand.Rand) []request {
 	round := int(l.round.Load())
 	hot := register(round % busyRegisters) // so a key that cooled heats up again
-	if l.protocol == protocol.Redis && round%4 == 3 {
+	if round%4 == 3 {
 		hot = logName(round, 0)
 	}
 	busy, other := register(random.IntN(busyRegisters)), register(random.IntN(registers))
@@ -128,7 +133,10 @@ func (l *load) choose(random *rand.Rand) []request {
 		return []request{l.change(busy, random), read(busy), l.change(busy, random)}
 	case dice < 78:
 		return []request{l.change(other, random)}
-	case dice < 88 || l.protocol != protocol.Redis:
+	case dice < 84 && l.protocol == protocol.Redis:
+		queue := queueName(random.IntN(queues))
+		return []request{l.write(queue), read(queue)}[random.IntN(2):][:1]
+	case dice < 90:
 		return []request{read(other)}
 	}
 	log := logName(round, 1+random.IntN(logs-1))
@@ -167,23 +175,42 @@ func (l *load) send(c *client, pipeline []request) {
 	l.ops = append(l.ops, ops...)
 }
 
-// audit reads every key through every proxy.
+// audit reads every key through every proxy, and runs every job that is waiting.
 func (l *load) audit() {
-	keys := allRegisters()
-	if l.protocol == protocol.Redis {
-		for i := range logs {
-			keys = append(keys, logName(int(l.round.Load()), i))
-		}
-	}
+	keys := append(allRegisters(), logsOf(int(l.round.Load()))...)
 	for _, c := range l.auditors {
 		l.insist(c, keys, func(key string) request { return read(key) })
 	}
+	for waiting := l.allQueues(); len(waiting) > 0; {
+		var takes []request
+		l.insist(l.auditor(), waiting, func(key string) request {
+			takes = append(takes, read(key))
+			return takes[len(takes)-1]
+		})
+		waiting = nil
+		for _, r := range takes {
+			if !r[0].Failed && r[0].Value != "" {
+				waiting = append(waiting, r[0].Key)
+			}
+		}
+	}
 }
 
-// refill writes every register, which ends every excuse for missing it.
+// refill writes every register, which ends every excuse for missing it, and gives each queue its backlog.
 func (l *load) refill() {
-	l.insist(l.auditors[int(l.round.Load())%len(l.auditors)], allRegisters(), l.write)
+	l.insist(l.auditor(), append(allRegisters(), slices.Repeat(l.allQueues(), backlog)...), l.write)
 }
+
+// discardLogs keeps moves from growing longer. No client reads those logs again, so it is not recorded.
+func (l *load) discardLogs(round int) {
+	var pipeline []request
+	for _, key := range logsOf(round) {
+		pipeline = append(pipeline, request{{Op: history.Op{Kind: history.Delete, Key: key}}})
+	}
+	l.auditor().exchange(pipeline)
+}
+
+func (l *load) auditor() *client { return l.auditors[int(l.round.Load())%len(l.auditors)] }
 
 // insist repeats a request for each key until it succeeds.
 func (l *load) insist(c *client, keys []string, ask func(key string) request) {
@@ -207,6 +234,20 @@ func (l *load) insist(c *client, keys []string, ask func(key string) request) {
 func allRegisters() (keys []string) {
 	for i := range registers {
 		keys = append(keys, register(i))
+	}
+	return keys
+}
+
+func logsOf(round int) (keys []string) {
+	for i := range logs {
+		keys = append(keys, logName(round, i))
+	}
+	return keys
+}
+
+func (l *load) allQueues() (keys []string) {
+	for i := 0; i < queues && l.protocol == protocol.Redis; i++ {
+		keys = append(keys, queueName(i))
 	}
 	return keys
 }

@@ -2,18 +2,19 @@ package chaos
 
 import (
 	"strings"
+	"time"
 
 	"github.com/cacheproxy/cacheproxy/test/history"
 )
 
 // An appendLog is the history of one log, indexed for judging its reads.
 type appendLog struct {
-	appends, losses, lapses []*op
-	byValue                 map[string]*op
+	appends, losses []*op
+	byValue         map[string]*op
 }
 
 func checkLog(ops []op) (violations []history.Violation) {
-	l := appendLog{ofKind(ops, history.Write), ofKind(ops, history.Loss), ofKind(ops, history.Lapse), map[string]*op{}}
+	l := appendLog{ofKind(ops, history.Write), ofKind(ops, history.Loss), map[string]*op{}}
 	for _, a := range l.appends {
 		l.byValue[a.Value] = a
 	}
@@ -29,10 +30,11 @@ func checkLog(ops []op) (violations []history.Violation) {
 	return violations
 }
 
-// judge wants every entry once, where its reply said it was, and none missing
-// that was acknowledged. Only the last of these has excuses.
+// judge wants every entry once, in order and where a Redis reply said it was, and
+// none missing that was acknowledged. Only the last of these has excuses.
 func (l *appendLog) judge(read *op) (history.Anomaly, *op) {
 	present, lastTurn, length := map[*op]bool{}, map[int64]int{}, 0
+	var lastStart time.Duration
 	for entry := range strings.SplitAfterSeq(read.Value, ";") {
 		if entry == "" {
 			break
@@ -45,20 +47,17 @@ func (l *appendLog) judge(read *op) (history.Anomaly, *op) {
 		case present[a] || !a.Failed && strings.Contains(read.Value[length-1:], ";"+entry):
 			return doubled, a
 		case a.Failed:
-		case a.length != length:
+		case a.length != 0 && a.length != length:
 			return wrongReply, a
-		case a.turn < lastTurn[a.pipeline], a.pipeline == read.pipeline && a.turn > read.turn:
+		case a.End < lastStart, a.turn < lastTurn[a.pipeline], a.pipeline == read.pipeline && a.turn > read.turn:
 			return outOfOrder, a
 		default:
-			lastTurn[a.pipeline] = a.turn
+			lastTurn[a.pipeline], lastStart = a.turn, max(lastStart, a.Start)
 		}
 		present[a] = true
 	}
-	if anyOverlaps(l.lapses, read.Start, read.End) {
-		return "", nil
-	}
 	for _, a := range l.appends {
-		precedes := a.End < read.Start || a.pipeline == read.pipeline && a.turn < read.turn && a.End <= read.End
+		precedes := a.End < read.Start || a.pipeline == read.pipeline && a.turn < read.turn
 		if precedes && !a.Failed && !present[a] && !anyOverlaps(l.losses, a.Start, read.End) {
 			return lost, a
 		}

@@ -20,7 +20,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/testbed"
 )
 
-const scrapeInterval = 500 * time.Millisecond
+const scrapeInterval = time.Second
 
 // An observer gathers evidence: every plan from etcd, and the proxies' metrics.
 type observer struct {
@@ -37,13 +37,13 @@ type observer struct {
 	seen evidence
 }
 
-func startObserver(t *testing.T, opts options, c clock, endpoints, admins []string) *observer {
-	o := &observer{clock: c, t: t, endpoints: endpoints, seen: evidence{protocol: opts.protocol, servesDetached: opts.onDetach == "serve"}}
+func startObserver(t *testing.T, c clock, endpoints, admins []string) *observer {
+	o := &observer{clock: c, t: t, endpoints: endpoints}
 	o.followPlans()
 	ctx, cancel := context.WithCancel(t.Context())
 	o.stopScraping = cancel
-	for i, admin := range admins {
-		o.scraping.Go(func() { o.followMetrics(ctx, proxyName(i), admin) })
+	for _, admin := range admins {
+		o.scraping.Go(func() { o.followMetrics(ctx, admin) })
 	}
 	t.Cleanup(o.stop)
 	return o
@@ -53,18 +53,6 @@ func (o *observer) note(change func(*evidence)) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	change(&o.seen)
-}
-
-func (o *observer) noteTrouble(server string) {
-	o.note(func(e *evidence) { e.troubles = append(e.troubles, event{server, o.now(), o.now()}) })
-}
-
-func (o *observer) noteEmptied(server string) {
-	o.note(func(e *evidence) { e.emptied = append(e.emptied, event{server, o.now(), o.now()}) })
-}
-
-func (o *observer) endRound(settled, refilled time.Duration) {
-	o.note(func(e *evidence) { e.endRound(settled, refilled) })
 }
 
 func (o *observer) stop() {
@@ -82,7 +70,7 @@ func (o *observer) stopWatching() {
 
 func (o *observer) finish() *evidence {
 	o.stop()
-	o.endRound(o.now(), o.now())
+	o.seen.endRound(o.now(), o.now())
 	return &o.seen
 }
 
@@ -119,23 +107,21 @@ func (o *observer) followPlans() {
 	})
 }
 
-// followMetrics places what a proxy counts between the two scrapes around it.
-func (o *observer) followMetrics(ctx context.Context, proxy, admin string) {
+// followMetrics adds up what a proxy counts, across its restarts.
+func (o *observer) followMetrics(ctx context.Context, admin string) {
 	var before map[string]float64
-	var since time.Duration
 	for last := false; !last; {
 		select {
 		case <-ctx.Done():
 			last = true
 		case <-time.After(scrapeInterval):
 		}
-		asked := o.now()
 		after, err := scrape(admin)
 		if err != nil {
 			continue
 		}
-		o.note(func(e *evidence) { e.compare(before, after, event{proxy, since, o.now()}) })
-		before, since = after, asked
+		o.note(func(e *evidence) { e.compare(before, after) })
+		before = after
 	}
 }
 

@@ -17,16 +17,16 @@ import (
 )
 
 const (
-	proxyCount, etcdCount, serverCount = 3, 3, 5
+	proxyCount, etcdCount = 3, 3
+	// serverCount leaves a spare when every position in the pool is taken.
+	serverCount = positions + 1
 
-	poolName = "main"
-	leaseTTL = 2 * time.Second
-	copyTTL  = time.Second
-	// settleLimit allows for a server that flapped and a placeholder that must expire.
+	// settleLimit allows for a server that flapped, and for a move that waited for it.
 	settleLimit = 2 * time.Minute
 )
 
-// A rig is the fleet under test. Proxies reach servers and etcd only through relays.
+// A rig is the fleet under test. Each proxy has a relay of its own to each server
+// and each member of etcd.
 type rig struct {
 	clock
 	t        *testing.T
@@ -34,7 +34,7 @@ type rig struct {
 	observer *observer
 
 	servers     []*testbed.Server
-	serverLinks []*testbed.Relay
+	serverLinks [proxyCount][]*testbed.Relay
 	etcd        []*testbed.Server
 	etcdData    string
 	etcdLinks   [proxyCount][]*testbed.Relay
@@ -44,25 +44,19 @@ type rig struct {
 	stored bool // etcd is known to have the layout
 }
 
-// A layout is what routing edits change.
-type layout struct {
-	weights   [serverCount]int // 0 leaves a server out
-	placement string
-	pinned    string
-}
-
-var firstLayout = layout{weights: [serverCount]int{1, 1, 1, 1}, placement: "ring", pinned: register(0)}
-
 func serverName(i int) string { return fmt.Sprint("s", i) }
 
 func startRig(t *testing.T, o options, c clock) *rig {
 	r := &rig{clock: c, t: t, protocol: o.protocol, layout: firstLayout}
 	endpoints := r.startEtcd()
 	for range serverCount {
-		server := testbed.Cache(t, o.protocol)
-		r.servers, r.serverLinks = append(r.servers, server), append(r.serverLinks, testbed.StartRelay(t, server.Addr))
+		r.servers = append(r.servers, testbed.Cache(t, o.protocol))
 	}
 	var admins []string
+	var lease string
+	if o.isBrief() {
+		lease = fmt.Sprint("lease_ttl: ", briefLease)
+	}
 	for i := range proxyCount {
 		var addrs []string
 		for _, endpoint := range endpoints {
@@ -71,15 +65,55 @@ func startRig(t *testing.T, o options, c clock) *rig {
 		}
 		proxy := testbed.StartProxy(t, testbed.ProxyConfig{
 			Etcd:      strings.Join(addrs, ","),
-			EtcdExtra: fmt.Sprintf("lease_ttl: %v, on_detach: %s", leaseTTL, o.onDetach),
-			Listeners: []testbed.Listener{{Protocol: string(o.protocol), Pool: poolName}},
+			EtcdExtra: lease,
+			Listeners: []testbed.Listener{{Protocol: string(o.protocol), Pool: homePool}},
 			Unready:   true, // a restart must not wait for an etcd that is down
 		})
 		r.proxies, admins = append(r.proxies, proxy), append(admins, proxy.Admin)
+		r.linkToServers(i)
 	}
-	r.observer = startObserver(t, o, c, endpoints, admins)
+	r.observer = startObserver(t, c, endpoints, admins)
+	t.Cleanup(r.keepLogs)
 	r.settle()
 	return r
+}
+
+// linkToServers puts a proxy's relays in its working directory, which outlasts a
+// restart. So one address in the document leads each proxy over a link of its own.
+func (r *rig) linkToServers(proxy int) {
+	for i, server := range r.servers {
+		link := testbed.StartUnixRelay(r.t, server.Addr)
+		r.serverLinks[proxy] = append(r.serverLinks[proxy], link)
+		for _, name := range []string{serverName(i), serverName(i) + secondAddress} {
+			if err := os.Symlink(strings.TrimPrefix(link.Addr, "unix:"), fmt.Sprintf("/proc/%d/cwd/%s", r.proxies[proxy].Pid(), name)); err != nil {
+				r.t.Fatal(err)
+			}
+		}
+	}
+}
+
+func (r *rig) linksTo(server int) (links []*testbed.Relay) {
+	for _, ofProxy := range r.serverLinks {
+		links = append(links, ofProxy[server])
+	}
+	return links
+}
+
+// keepLogs saves what explains a failure, for go test -artifacts.
+func (r *rig) keepLogs() {
+	if !r.t.Failed() {
+		return
+	}
+	for i, proxy := range r.proxies {
+		keep(r.t, proxyName(i)+".log", proxy.Log())
+	}
+	r.observer.note(func(e *evidence) { keep(r.t, "plans", e.describePlans(0, r.now())) })
+}
+
+func keep(t *testing.T, name, text string) {
+	if err := os.WriteFile(filepath.Join(t.ArtifactDir(), name), []byte(text), 0o600); err != nil {
+		t.Error(err)
+	}
 }
 
 func (r *rig) startEtcd() (endpoints []string) {
@@ -113,36 +147,16 @@ func (r *rig) restartEtcdEmpty() {
 
 func (r *rig) listeners() (addrs []string) {
 	for _, proxy := range r.proxies {
-		addrs = append(addrs, proxy.Addr(poolName))
+		addrs = append(addrs, proxy.Addr(homePool))
 	}
 	return addrs
-}
-
-func (r *rig) document() string {
-	text := fmt.Sprintf(`pools:
-  %s:
-    protocol: %s
-    placement: %s
-    timeout: 300ms
-    hot_keys: {min_rate: 100, copy_ttl: %v, pinned: [%q]}
-    failover: {to: next, on_lost_track: flush}
-    strays: delete
-    reshard_rate: 200
-    servers:
-`, poolName, r.protocol, r.layout.placement, copyTTL, r.layout.pinned)
-	for i, weight := range r.layout.weights {
-		if weight > 0 {
-			text += fmt.Sprintf("      - {name: %s, address: %q, weight: %d}\n", serverName(i), r.serverLinks[i].Addr, weight)
-		}
-	}
-	return text
 }
 
 // store tries once to put the layout in etcd, which may be down.
 func (r *rig) store() {
 	ctx, cancel := context.WithTimeout(r.t.Context(), 500*time.Millisecond)
 	defer cancel()
-	_, err := r.observer.etcd.Put(ctx, testbed.Prefix+"/routing", r.document())
+	_, err := r.observer.etcd.Put(ctx, testbed.Prefix+"/routing", r.layout.document(r.protocol))
 	r.stored = err == nil
 }
 

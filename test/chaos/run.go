@@ -18,6 +18,7 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/testbed"
 )
 
 // options describe a run.
@@ -25,8 +26,13 @@ type options struct {
 	protocol protocol.Name
 	seed     uint64
 	duration time.Duration // after which no round begins
-	onDetach string
 }
+
+// A brief run has no time to outlast the default lease, so it takes a shorter one.
+func (o options) isBrief() bool { return o.duration < time.Minute }
+
+// A long run has time for each kind of fault several times over.
+func (o options) isLong() bool { return o.duration >= 20*time.Minute }
 
 // A clock gives the times of one run's history.
 type clock struct{ began time.Time }
@@ -34,50 +40,71 @@ type clock struct{ began time.Time }
 func (c clock) now() time.Duration { return time.Since(c.began) }
 
 func run(t *testing.T, o options) {
+	testbed.Binary(t) // before the clock starts
 	c := clock{time.Now()}
 	r := startRig(t, o, c)
 	l := startLoad(t, o.protocol, o.seed, c, r.listeners())
 	l.refill()
-	began, injected := c.now(), map[string]int{}
-	faults := newSchedule(rand.New(rand.NewPCG(o.seed, 1)))
+	began := c.now()
+	faults := newSchedule(rand.New(rand.NewPCG(o.seed, 1)), o.isBrief())
 	for number := 0; c.now()-began < o.duration; number++ {
 		l.beginRound(number)
 		t.Logf("%8.3fs move the hot key", c.now().Seconds())
-		round, edited := faults.next(), false
+		round := faults.next()
 		play(t, r, round)
-		for _, f := range round {
-			if f.name == editName {
-				edited = true
-			} else {
-				injected[f.name]++
-			}
-		}
+		healed := c.now()
 		r.settle()
 		rejection := r.rejection()
 		if rejection != "" {
 			t.Logf("%8.3fs the routing is rejected: %s", c.now().Seconds(), rejection)
 		}
-		r.observer.note(func(e *evidence) { e.countRouting(edited, rejection != "") })
-		settled := c.now()
+		r.observer.note(func(e *evidence) {
+			e.countRouting(slices.ContainsFunc(round, func(f fault) bool { return f.isEdit }), rejection != "")
+			e.endRound(healed, c.now())
+		})
 		l.audit()
 		l.refill()
-		r.observer.endRound(settled, c.now())
+		if number > 1 {
+			l.discardLogs(number - 2)
+		}
 	}
 	ops, elapsed := l.finish(), c.now()-began
-	seen := r.observer.finish()
+	report(t, o, elapsed, ops, r.observer.finish())
+}
 
+func report(t *testing.T, o options, elapsed time.Duration, ops []op, seen *evidence) {
 	v := judge(ops, seen)
-	t.Logf("%s, seed %d, on_detach %s: %.1f minutes, %d operations, %d faults, %d edits, %d violations\n%s",
-		o.protocol, o.seed, o.onDetach, elapsed.Minutes(), len(ops), sum(injected), seen.edits, len(v.violations),
-		table("faults", injected)+table("operations, one for each key of a request", v.tally.counts())+
+	t.Logf("%s, seed %d: %.1f minutes, %d operations, %d faults, %d edits, %d violations\n%s",
+		o.protocol, o.seed, elapsed.Minutes(), len(ops), len(seen.faults)-seen.edits, seen.edits, len(v.violations),
+		table("faults and edits", seen.faultCounts())+table("operations, one for each key of a request", v.tally.counts())+
 			table("the fleet", seen.counts())+table("excused reads", v.excused))
 	const shown = 10
-	for _, violation := range v.violations[:min(len(v.violations), shown)] {
-		t.Errorf("%v\n%s", violation, seen.plansAround(violation.Read.Start))
+	for i, violation := range v.violations[:min(len(v.violations), shown)] {
+		at := violation.Read.Start
+		t.Errorf("%v\n%s", violation, seen.describePlans(at-usualFault, at))
+		keep(t, fmt.Sprint("violation", i), fmt.Sprintln(violation)+describeKey(ops, seen, violation.Read.Key, at-2*longestFault, at+time.Second))
 	}
-	for _, gap := range slices.Concat(v.gaps(), seen.gaps()) {
+	gaps := slices.Concat(v.gaps(o.protocol), seen.gaps())
+	if o.isLong() {
+		gaps = append(gaps, seen.longGaps()...)
+	}
+	for _, gap := range gaps {
 		t.Errorf("the run proves too little: %s", gap)
 	}
+}
+
+// describeKey lists where a key was, and what was done to it, from one time to another.
+func describeKey(ops []op, seen *evidence, key string, from, to time.Duration) string {
+	var text strings.Builder
+	for _, p := range seen.plansIn(from, to) {
+		fmt.Fprintf(&text, "%.3fs on %v\n", p.at.Seconds(), p.owner(key))
+	}
+	for i := range ops {
+		if o := &ops[i]; o.Key == key && from <= o.End && o.Start <= to {
+			fmt.Fprintln(&text, &o.Op)
+		}
+	}
+	return text.String()
 }
 
 // play injects and heals a round's faults, each at its time.
@@ -88,11 +115,12 @@ func play(t *testing.T, r *rig, round []fault) {
 		do   func(*rig)
 	}
 	var steps []step
-	for _, f := range round {
-		name := strings.TrimSpace(f.name + " " + f.target)
-		steps = append(steps, step{f.at, name, f.inject})
+	events := make([]event, len(round))
+	for i, f := range round {
+		name, e := f.name+": "+f.target, &events[i]
+		steps = append(steps, step{f.at, name, func(r *rig) { f.inject(r); *e = event{f.name, r.now(), r.now()} }})
 		if f.heal != nil {
-			steps = append(steps, step{f.at + f.lasts, "end of: " + name, f.heal})
+			steps = append(steps, step{f.at + f.lasts, "end of " + name, func(r *rig) { e.to = r.now(); f.heal(r) }})
 		}
 	}
 	slices.SortStableFunc(steps, func(a, b step) int { return cmp.Compare(a.at, b.at) })
@@ -102,6 +130,7 @@ func play(t *testing.T, r *rig, round []fault) {
 		t.Logf("%8.3fs %s", r.now().Seconds(), s.what)
 		s.do(r)
 	}
+	r.observer.note(func(e *evidence) { e.faults = append(e.faults, events...) })
 	time.Sleep(shortestRound - time.Since(start))
 }
 

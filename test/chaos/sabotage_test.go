@@ -37,6 +37,9 @@ func TestBrokenProxiesAreCaught(t *testing.T) {
 		"memcached answers for another key":   {protocol.Memcached, tampered(testbed.Memcached, "get key:0\r", "get key:1\r"), wrongReply},
 		"a reply too many":                    {protocol.Redis, tampered(testbed.Redis, "*2\r\n$3\r\nDEL", "PING\r\n*2\r\n$3\r\nDEL"), wrongReply},
 		"a write is sent twice":               {protocol.Redis, appendAs("local n = " + appendOnce + " " + appendOnce + " return n"), doubled},
+		"a job's data is dropped":             {protocol.Redis, tampered(testbed.Redis, "'job:' .. ARGV[1]", "'bin:' .. ARGV[1]"), jobBare},
+		"a job is dropped":                    {protocol.Redis, tampered(testbed.Redis, "'waiting', ARGV", "'nowhere', ARGV"), jobLost},
+		"a memcached append is misplaced":     {protocol.Memcached, tampered(testbed.Memcached, "\nappend ", "\nprepend "), outOfOrder},
 		"a write is dropped":                  {protocol.Redis, appendAs("return #ARGV[1]"), lost},
 	} {
 		t.Run(name, func(t *testing.T) {
