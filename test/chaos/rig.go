@@ -99,11 +99,8 @@ func (r *rig) linksTo(server int) (links []*testbed.Relay) {
 	return links
 }
 
-// keepLogs saves what explains a failure, for go test -artifacts.
+// keepLogs saves what explains a run, for go test -artifacts.
 func (r *rig) keepLogs() {
-	if !r.t.Failed() {
-		return
-	}
 	for i, proxy := range r.proxies {
 		keep(r.t, proxyName(i)+".log", proxy.Log())
 	}
