@@ -31,7 +31,7 @@ func checkAliases(ctx context.Context, change *routing.Change) error {
 		for _, socket := range resolve(ctx, node.Address) {
 			for _, source := range sources[socket] {
 				if source != node && source.Database == node.Database {
-					return fmt.Errorf("%s and %s are one server; to change only an address, keep the name", source.Old, node.New)
+					return fmt.Errorf("%s and %s are one server, which went unseen as it did not answer at both addresses; apply the edit again", source.Old, node.New)
 				}
 			}
 		}
