@@ -96,7 +96,8 @@ func editKinds() []kind {
 	return []kind{
 		reweigh, reweigh, reweigh, readdress, readdress,
 		onLayout("change the placement", func(s *schedule) {
-			s.layout.placement = []string{"ring", "rendezvous", "ketama"}[s.random.IntN(3)]
+			// Not ketama, which has no hash tags unless it is given them.
+			s.layout.placement = []string{"ring", "rendezvous", "slots"}[s.random.IntN(3)]
 		}),
 		onLayout("rename a server", func(s *schedule) {
 			m := s.member()

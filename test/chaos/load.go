@@ -33,7 +33,7 @@ const (
 func register(i int) string       { return fmt.Sprint("key:", i) }
 func logName(round, i int) string { return fmt.Sprint("log:", round, ":", i) }
 func queueName(i int) string      { return fmt.Sprint("{queue", i, "}:") }
-func isQueue(key string) bool     { return strings.HasPrefix(key, "{queue") }
+func isQueue(key string) bool     { return strings.HasSuffix(key, "}:") }
 func isLog(key string) bool       { return strings.HasPrefix(key, "log:") }
 func proxyName(i int) string      { return fmt.Sprint("p", i) }
 
@@ -202,12 +202,13 @@ func (l *load) refill() {
 }
 
 // discardLogs keeps moves from growing longer. No client reads those logs again, so it is not recorded.
-func (l *load) discardLogs(round int) {
-	var pipeline []request
-	for _, key := range logsOf(round) {
+func (l *load) discardLogs(round int) { l.auditor().exchange(deletes(logsOf(round))) }
+
+func deletes(keys []string) (pipeline []request) {
+	for _, key := range keys {
 		pipeline = append(pipeline, request{{Op: history.Op{Kind: history.Delete, Key: key}}})
 	}
-	l.auditor().exchange(pipeline)
+	return pipeline
 }
 
 func (l *load) auditor() *client { return l.auditors[int(l.round.Load())%len(l.auditors)] }

@@ -11,10 +11,11 @@ import (
 type appendLog struct {
 	appends, losses []*op
 	byValue         map[string]*op
+	lastSeenBy      map[*op]*op
 }
 
 func checkLog(ops []op) (violations []history.Violation) {
-	l := appendLog{ofKind(ops, history.Write), ofKind(ops, history.Loss), map[string]*op{}}
+	l := appendLog{ofKind(ops, history.Write), ofKind(ops, history.Loss), map[string]*op{}, map[*op]*op{}}
 	for _, a := range l.appends {
 		l.byValue[a.Value] = a
 	}
@@ -33,19 +34,23 @@ func checkLog(ops []op) (violations []history.Violation) {
 // judge wants every entry once, in order and where a Redis reply said it was, and
 // none missing that was acknowledged. Only the last of these has excuses.
 func (l *appendLog) judge(read *op) (history.Anomaly, *op) {
-	present, lastTurn, length := map[*op]bool{}, map[int64]int{}, 0
-	var lastStart time.Duration
+	entries := make([]*op, 0, len(l.appends))
 	for entry := range strings.SplitAfterSeq(read.Value, ";") {
 		if entry == "" {
 			break
 		}
-		length += len(entry)
-		a := l.byValue[entry]
-		switch {
+		switch a := l.byValue[entry]; {
 		case a == nil || a.Start > read.End:
 			return history.Unwritten, a
-		case present[a] || !a.Failed && strings.Contains(read.Value[length-1:], ";"+entry):
+		case l.lastSeenBy[a] == read:
 			return doubled, a
+		default:
+			entries, l.lastSeenBy[a] = append(entries, a), read
+		}
+	}
+	lastTurn, lastStart, length := make(map[int64]int, len(entries)), time.Duration(0), 0
+	for _, a := range entries {
+		switch length += len(a.Value); {
 		case a.Failed:
 		case a.length != 0 && a.length != length:
 			return wrongReply, a
@@ -54,11 +59,10 @@ func (l *appendLog) judge(read *op) (history.Anomaly, *op) {
 		default:
 			lastTurn[a.pipeline], lastStart = a.turn, max(lastStart, a.Start)
 		}
-		present[a] = true
 	}
 	for _, a := range l.appends {
 		precedes := a.End < read.Start || a.pipeline == read.pipeline && a.turn < read.turn
-		if precedes && !a.Failed && !present[a] && !anyOverlaps(l.losses, a.Start, read.End) {
+		if precedes && !a.Failed && l.lastSeenBy[a] != read && !anyOverlaps(l.losses, a.Start, read.End) {
 			return lost, a
 		}
 	}

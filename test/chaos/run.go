@@ -54,6 +54,13 @@ func run(t *testing.T, o options) {
 		play(t, r, round)
 		healed := c.now()
 		r.settle()
+		if cause := r.rejection(); isAboutStrays(cause) {
+			t.Logf("%8.3fs remove what failed writes left behind, and apply again: %s", c.now().Seconds(), cause)
+			r.removeStrays(l.keysOfFailedWrites())
+			if cause = r.rejection(); isAboutStrays(cause) {
+				t.Errorf("the fleet takes its own keys for someone else's: %s", cause)
+			}
+		}
 		rejection := r.rejection()
 		if rejection != "" {
 			t.Logf("%8.3fs the routing is rejected: %s", c.now().Seconds(), rejection)
