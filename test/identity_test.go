@@ -104,3 +104,17 @@ func TestAnotherFleetsServerIsNotTakenForACopyOfOurs(t *testing.T) {
 	b.awaitError(ours, "stray")
 	b.wantAll("theirs", b.each(b.servers[1].Addr, ""))
 }
+
+func TestAPoolsKeysMoveWhileItsProxiesAreDown(t *testing.T) {
+	b := newStoreBed(t, protocol.Redis)
+	other := testbed.MemcachedPool("other", testbed.Memcached(t).Addr)
+	b.etcd = testbed.Etcd(t)
+	b.etcd.PutRouting(testbed.Routing(b.pool(0), other))
+	bystander := testbed.StartProxy(t, testbed.ProxyConfig{Etcd: b.etcd.Addr, Listeners: []testbed.Listener{{Protocol: "memcached", Pool: "other"}}})
+	p := testbed.StartProxy(t, b.member(b.etcd.Addr))
+	b.write(p, "kept")
+	p.AwaitRevision(p.Status().RoutingRevision)
+	p.Stop()
+	bystander.AwaitRevision(b.etcd.PutRouting(testbed.Routing(b.pool(0, 1), other)))
+	b.wantAll("kept", b.read(testbed.StartProxy(t, b.member(b.etcd.Addr))))
+}

@@ -37,6 +37,7 @@ type Summary struct {
 	Claim
 	Routing    Document           `json:"routing"`
 	Identities routing.Identities `json:"identities,omitempty"`
+	Homes      []string           `json:"homes,omitempty"`
 	// Leftovers includes the servers that a reshard has yet to tidy.
 	Leftovers []routing.ServerID `json:"leftovers,omitempty"`
 	Outages   []Outage           `json:"outages,omitempty"`
@@ -56,7 +57,7 @@ func (s *Summary) Busy() bool { return s.Moving || len(s.Outages) > 0 }
 // Summary returns that of the view's plan.
 func (v *View) Summary() *Summary {
 	p := v.Plan
-	s := &Summary{Fleet: p.Fleet, Token: p.Token, Claim: p.Claim, Routing: p.Routing, Identities: p.Identities, Leftovers: p.Leftovers, Outages: p.Outages}
+	s := &Summary{Fleet: p.Fleet, Token: p.Token, Claim: p.Claim, Routing: p.Routing, Identities: p.Identities, Homes: p.Homes, Leftovers: p.Leftovers, Outages: p.Outages}
 	if s.Moving = v.Change != nil; s.Moving && p.Reshard.Phase != PhaseChecking {
 		switched := p.Reshard.Switched()
 		s.Leftovers = WithLeftovers(s.Leftovers, v.Change.Stores(func(n *routing.Node) bool {

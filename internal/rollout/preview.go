@@ -78,7 +78,7 @@ type ServerShare struct {
 // the fleet would reject it on sight.
 func Compare(survey fleet.Survey, draft Draft) (Preview, error) {
 	base := baseOf(survey)
-	in := &leader.Input{InForce: leader.Parse(base), Members: survey.Members}
+	in := &leader.Input{Plan: survey.Plan, InForce: leader.Parse(base), Members: survey.Members}
 	in.Newest = leader.Parse(plan.Document{Revision: survey.Document.Revision + 1, Text: draft.Text}, in.InForce)
 	if in.Newest.Err != nil {
 		return Preview{}, fmt.Errorf("%s: %w", draft.Name, in.Newest.Err)

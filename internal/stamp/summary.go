@@ -103,7 +103,7 @@ func (f Fleet) summaryAt(store Store, pool string) (*plan.Summary, error) {
 	item, err = store.Get(summaryKey(stamp.Pool))
 	summary := f.unpack(item.Value)
 	if summary != nil {
-		summary.Token, summary.Leftovers, summary.Foreign = "", nil, true
+		summary.Token, summary.Homes, summary.Leftovers, summary.Foreign = "", nil, nil, true
 	}
 	return summary, err
 }

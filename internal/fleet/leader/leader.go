@@ -49,7 +49,7 @@ type Input struct {
 // handled waits for in.barrierPassed.
 type step func(in *Input, next *plan.Plan) (changed bool)
 
-var steps = []step{adoptDocument, advanceCalmly, failOver, promoteHotKeys, chooseWitnesses}
+var steps = []step{adoptDocument, advanceCalmly, failOver, promoteHotKeys, rememberHomes, chooseWitnesses}
 
 // Next returns the plan to publish, or nil if the published one stands.
 func Next(in *Input) *plan.Plan {

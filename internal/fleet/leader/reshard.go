@@ -10,21 +10,6 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
-// homes returns the pools of the table in force that listeners lead to, sorted.
-func (in *Input) homes() []string { return in.homesIn(in.InForce.Table) }
-
-func (in *Input) homesIn(table *routing.Table) (homes []string) {
-	for i := range in.Members {
-		for _, need := range in.Members[i].Needs {
-			if pool := table.Pool(need.Pool); pool != nil && pool.Protocol == need.Protocol {
-				homes = append(homes, need.Pool)
-			}
-		}
-	}
-	slices.Sort(homes)
-	return slices.Compact(homes)
-}
-
 // tableOf returns nil for a document that does not exist.
 func (in *Input) tableOf(document plan.Document) *routing.Table {
 	table := Parse(document, in.InForce, in.Newest).Table

@@ -43,7 +43,7 @@ func Moves(from, to *routing.Table, homes ...string) bool {
 // first, which makes an ordinary edit of the other.
 func Resume(in *Input, past *Past, wanted Parsed) (*plan.Plan, error) {
 	ids := in.Findings.Inspection.Identities
-	from, to, homes := past.Table.Identify(ids), wanted.Table.Identify(ids), in.homesIn(wanted.Table)
+	from, to, homes := past.Table.Identify(ids), wanted.Table.Identify(ids), in.homesIn(wanted.Table, past.Homes)
 	if past.Foreign {
 		homes = nil // its pools are others, whatever their names
 	}
@@ -73,6 +73,8 @@ func Resume(in *Input, past *Past, wanted Parsed) (*plan.Plan, error) {
 	resumed := *in
 	resumed.Plan, resumed.InForce, resumed.Newest = next, Parsed{Document: past.Routing, Table: from}, wanted
 	next.Outages = newTriage(&resumed, next, resumed.tableOf(next.Routing)).relocate()
+	next.Homes = homes
+	rememberHomes(&resumed, next)
 	chooseWitnesses(&resumed, next)
 	return next, nil
 }

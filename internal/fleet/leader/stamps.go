@@ -162,7 +162,7 @@ func sameSummary(a, b *plan.Plan) bool {
 		return o.ID == p.ID && o.Remedy == p.Remedy && slices.Equal(o.Writers, p.Writers) && len(o.Bequests) == len(p.Bequests)
 	}
 	return a.Routing == b.Routing && progressOf(a.Reshard) == progressOf(b.Reshard) && slices.Equal(a.Witnesses, b.Witnesses) &&
-		a.Identities.Equal(b.Identities) && slices.Equal(a.Leftovers, b.Leftovers) && slices.EqualFunc(a.Outages, b.Outages, sameOutage)
+		a.Identities.Equal(b.Identities) && slices.Equal(a.Homes, b.Homes) && slices.Equal(a.Leftovers, b.Leftovers) && slices.EqualFunc(a.Outages, b.Outages, sameOutage)
 }
 
 // Fence returns the claims that the stamps must stop confirming, and whether it is
