@@ -89,23 +89,28 @@ func (f Fleet) Recall(table *routing.Table, servers Servers) map[string]*plan.Su
 	return newest
 }
 
-// summaryAt falls back on the pool that the stamp names, which this one may have
+// summaryAt also looks at the pool that the stamp names, which this one may have
 // been renamed from. It may as well be a stranger's, so only its epoch and outages count.
 func (f Fleet) summaryAt(store Store, pool string) (*plan.Summary, error) {
 	item, err := store.Get(summaryKey(pool))
-	if summary := f.unpack(item.Value); summary != nil || err != nil {
-		return summary, err
+	own := f.unpack(item.Value)
+	var stamp Stamp
+	if err == nil {
+		stamp, _, err = f.read(store)
 	}
-	stamp, _, err := f.read(store)
-	if err != nil || stamp.Pool == "" {
-		return nil, err
+	if err != nil || stamp.Pool == "" || stamp.Pool == pool {
+		return own, err
 	}
 	item, err = store.Get(summaryKey(stamp.Pool))
-	summary := f.unpack(item.Value)
-	if summary != nil {
-		summary.Token, summary.Homes, summary.Leftovers, summary.Foreign = "", nil, nil, true
+	switch other := f.unpack(item.Value); {
+	case other == nil:
+	case own == nil:
+		other.Token, other.Homes, other.Leftovers, other.Foreign = "", nil, nil, true
+		return other, err
+	case other.Epoch > own.Epoch && len(other.Outages) > 0:
+		own.Claim, own.Outages = other.Claim, other.Outages
 	}
-	return summary, err
+	return own, err
 }
 
 // Stamped returns a claim with the latest epoch on some servers, and those that have a stamp.
