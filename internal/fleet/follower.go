@@ -167,7 +167,7 @@ func (f *follower) logReshard(before, after *plan.Reshard) {
 	case before == nil || before.Phase != after.Phase:
 		f.log.Info("reshard", zap.String("phase", string(after.Phase)), zap.Int64("to_revision", after.To), zap.Strings("abandoned", after.Abandoned))
 	case after.GivenUp && !before.GivenUp:
-		f.log.Warn("reshard abandoned; keys that have not moved stay on their old servers, unread")
+		f.log.Warn("purge abandoned; the old servers keep their leftovers")
 	case len(after.Abandoned) > len(before.Abandoned):
 		f.log.Warn("servers abandoned; keys that have not moved stay on them, unread", zap.Strings("addresses", after.Abandoned))
 	}

@@ -114,7 +114,7 @@ func (f *feature) Bind(env stage.Env, view *plan.View, pool *routing.Pool, next 
 // isUrgent reports whether some keys, of any pool, go unserved until the plan's
 // barrier has passed.
 func isUrgent(p *plan.Plan) bool {
-	if r := p.Reshard; r != nil && (r.Phase == plan.PhaseHold || len(r.Abandoning) > 0 || r.GivenUp) {
+	if r := p.Reshard; r != nil && r.Phase == plan.PhaseHold {
 		return true
 	}
 	return slices.ContainsFunc(p.Outages, plan.Outage.Changing)
