@@ -37,9 +37,12 @@ func TestBrokenProtocolsAreCaught(t *testing.T) {
 func mustBreak(t *testing.T, c *cluster, name string, s *scenario) {
 	const patience = 500 // seeds
 	var err error
-	seed := uint64(0)
-	for err == nil && seed < patience {
-		seed++
+	seed := luckySeeds[string(c.protocol)+": "+name]
+	if seed != 0 {
+		_, err = s.run(c, seed)
+	}
+	for next := uint64(1); err == nil && next <= patience; next++ {
+		seed = next
 		_, err = s.run(c, seed)
 	}
 	if broken, ok := errors.AsType[*brokenPromise](err); ok {
