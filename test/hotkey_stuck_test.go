@@ -83,10 +83,10 @@ func (b *stuckBed) dial(p *testbed.Proxy) keyClient {
 	return dialKeyClient(b.T, b.name, p.Addr("main"))
 }
 
-func (c keyClient) mustSet(t *testing.T, key, value string) {
+func (c keyClient) mustSet(t *testing.T, value string) {
 	t.Helper()
-	if failure := c.set(key, value); failure != "" {
-		t.Fatalf("setting %s: %s", key, failure)
+	if failure := c.set("k", value); failure != "" {
+		t.Fatalf("setting %s: %s", "k", failure)
 	}
 }
 
@@ -109,13 +109,13 @@ func TestAWriteOutlastsTheServerOfACopy(t *testing.T) {
 		writer, reader := b.join(etcd), b.join(etcd)
 		for round, fault := range []func(){b.relay.Stall, b.relay.Cut} {
 			w, r, old, fresh := b.dial(writer), b.dial(reader), fmt.Sprint("old", round), fmt.Sprint("new", round)
-			w.mustSet(b.T, "k", old)
+			w.mustSet(b.T, old)
 			r.mustSpread(b.T, reader, old)
 			fault()
 			for _, p := range []*testbed.Proxy{writer, reader} {
 				testbed.Dial(b, p.Addr("main")).Send("get " + b.cold + "\r\n")
 			}
-			w.mustSet(b.T, "k", fresh)
+			w.mustSet(b.T, fresh)
 			if _, keys := reader.Get("/v1/hotkeys"); !strings.Contains(strings.ReplaceAll(keys, " ", ""), `"copies":0`) {
 				b.Errorf("the write was acknowledged while the hot keys are %s", keys)
 			}
@@ -129,10 +129,10 @@ func TestAWriteOutlastsTheServerOfACopyOnARoutingFile(t *testing.T) {
 	eachStuckBed(t, func(b *stuckBed) {
 		p := testbed.StartProxy(b, testbed.ProxyConfig{Routing: b.routing("10m", "timeout: 10m")})
 		c := b.dial(p)
-		c.mustSet(b.T, "k", "old")
+		c.mustSet(b.T, "old")
 		c.mustSpread(b.T, p, "old")
 		b.relay.BlackHole()
-		c.mustSet(b.T, "k", "new")
+		c.mustSet(b.T, "new")
 		b.relay.Heal()
 		for range 20 {
 			if got := b.dial(p).get("k"); got != "new" {
@@ -148,7 +148,7 @@ func TestWritesResumeWithNeitherEtcdNorTheServerOfACopy(t *testing.T) {
 		etcd.PutRouting(b.routing("1500ms", "timeout: 500ms"))
 		p := b.join(etcd)
 		c := b.dial(p)
-		c.mustSet(b.T, "k", "old")
+		c.mustSet(b.T, "old")
 		c.mustSpread(b.T, p, "old")
 		etcd.Signal(os.Kill)
 		b.relay.Cut()
@@ -180,7 +180,7 @@ func TestAWriteThroughAnotherPoolClearsAHotKey(t *testing.T) {
 		p := testbed.StartProxy(b, testbed.ProxyConfig{Routing: testbed.Routing(hot, near, other)})
 		c, cached := b.dial(p), dialKeyClient(b.T, b.name, p.Addr("near"))
 		for _, via := range []string{"main", "other", "near", "main"} {
-			dialKeyClient(b.T, b.name, p.Addr(via)).mustSet(b.T, "k", via)
+			dialKeyClient(b.T, b.name, p.Addr(via)).mustSet(b.T, via)
 			c.mustSpread(b.T, p, via)
 			untilCounted(p, "cacheproxy_near_cache_hits_total", func() {
 				if got := cached.get("k"); got != via {
@@ -201,10 +201,10 @@ func TestRenamingThePoolOfAHotKey(t *testing.T) {
 		p := testbed.StartProxy(b, testbed.ProxyConfig{Routing: front("one"), Listeners: []testbed.Listener{{Protocol: string(b.name), Pool: "main"}}})
 		c := b.dial(p)
 		for i, name := range []string{"two", "one", "two"} {
-			c.mustSet(b.T, "k", "before")
+			c.mustSet(b.T, "before")
 			c.mustSpread(b.T, p, "before")
 			p.SetRouting(front(name))
-			c.mustSet(b.T, "k", fmt.Sprint(i))
+			c.mustSet(b.T, fmt.Sprint(i))
 			c.mustSpread(b.T, p, fmt.Sprint(i))
 		}
 	})
@@ -297,7 +297,8 @@ func TestEveryOtherWriterClearsMemcachedCopies(t *testing.T) {
 		{"md k q", ""},
 	} {
 		writer.Send(step.write + "\r\nmn\r\n")
-		for writer.Line() != "MN" {
+		for line := ""; line != "MN"; {
+			line = writer.Line()
 		}
 		c.mustSpread(t, p.proxy, step.want)
 	}

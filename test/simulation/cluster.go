@@ -34,9 +34,9 @@ type server struct {
 	chunk [4 << 10]byte
 }
 
-func startCluster(t testing.TB, d *dialect, size int) *cluster {
+func startCluster(t testing.TB, d *dialect) *cluster {
 	c := &cluster{dialect: d, parsed: map[string]leader.Parsed{}, parcels: make(chan *parcel)}
-	for i := range size {
+	for i := range overlapServers {
 		spec := localserver.Redis
 		if d.protocol == protocol.Memcached {
 			spec = localserver.Memcached

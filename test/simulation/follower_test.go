@@ -32,7 +32,7 @@ func slowPlansScenario() *scenario {
 
 func TestRedisMovesNeedEachOfTheirSteps(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, redisDialect, overlapServers)
+	c := startCluster(t, redisDialect)
 	explore(t, c, restartScenario(), *seeds/8, "copying started over", "switch of tables")
 
 	for name, sabotage := range map[string]followerSabotage{

@@ -42,9 +42,10 @@ func (w *world) arrive(s *server, wire []byte) []byte {
 	w.expirePlaceholders()
 	return placeholderSent.ReplaceAllFunc(wire, func(request []byte) []byte {
 		parts := placeholderSent.FindSubmatch(request)
-		p := placeholder{s, string(parts[1]), time.Duration(must(strconv.Atoi(string(parts[2]))))}
+		number := must(strconv.Atoi(string(parts[2])))
+		p := placeholder{s, string(parts[1]), time.Duration(number)}
 		if parts[3] == nil {
-			p.expires = w.now + p.expires*time.Second
+			p.expires = w.now + time.Duration(number)*time.Second
 		}
 		if p.expires <= w.now {
 			w.seen["placeholder dead on arrival"]++

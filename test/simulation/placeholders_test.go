@@ -130,13 +130,13 @@ var fillSabotages = map[string]func(s *scenario){
 
 func TestMemcachedFills(t *testing.T) {
 	t.Parallel()
-	explore(t, startCluster(t, memcachedDialect, overlapServers), fillScenario(), *seeds/4,
+	explore(t, startCluster(t, memcachedDialect), fillScenario(), *seeds/4,
 		"switch of tables", "doubt", "killed proxy", "late request")
 }
 
 func TestBrokenFillsAreCaught(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, memcachedDialect, overlapServers)
+	c := startCluster(t, memcachedDialect)
 	for _, name := range slices.Sorted(maps.Keys(fillSabotages)) {
 		s := fillScenario()
 		fillSabotages[name](s)

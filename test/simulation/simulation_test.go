@@ -17,7 +17,7 @@ func eachProtocol(t *testing.T, test func(t *testing.T, c *cluster)) {
 	for _, d := range []*dialect{redisDialect, memcachedDialect} {
 		t.Run(string(d.protocol), func(t *testing.T) {
 			t.Parallel()
-			test(t, startCluster(t, d, overlapServers))
+			test(t, startCluster(t, d))
 		})
 	}
 }
