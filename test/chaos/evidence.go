@@ -93,7 +93,7 @@ func (p published) owner(key string) routing.Place {
 
 func (p published) hasSwitched() bool { return p.Change != nil && p.Plan.Reshard.Switched() }
 
-const switches = "changes of table"
+const switches, ejections = "changes of table", "servers taken out of service"
 
 func (e *evidence) switchesIn(from, to time.Duration) (count int) {
 	for i, p := range e.plans {
@@ -136,7 +136,7 @@ func (e *evidence) counts() map[string]int {
 			outages[outage.ID] = true
 		}
 	}
-	counts["servers taken out of service"] = len(outages)
+	counts[ejections] = len(outages)
 	return counts
 }
 
@@ -156,6 +156,9 @@ func (e *evidence) gaps() (gaps []string) {
 
 // longGaps names what a long run has had the time for, and did not do.
 func (e *evidence) longGaps() (gaps []string) {
+	if e.counts()[ejections] == 0 {
+		gaps = append(gaps, "no server was taken out of service")
+	}
 	happened := e.faultCounts()
 	for _, kind := range kindNames() {
 		if happened[kind] == 0 {

@@ -1,6 +1,7 @@
 package chaos
 
 import (
+	"cmp"
 	"math/rand/v2"
 	"slices"
 	"syscall"
@@ -28,6 +29,9 @@ const (
 )
 
 var absences = []string{cutFromEtcd, pausedTooLong, cutFromServer}
+
+// cutOffServer is always long too, and the edit comes once the server is out of service.
+const cutOffServer = "cut a server off, for long"
 
 // A fault is one disturbance. One that is over at once has no heal.
 type fault struct {
@@ -70,24 +74,26 @@ func (s *schedule) next() []fault {
 	var round []fault
 	s.rounds++
 	edits := s.rounds == 1 || s.random.IntN(3) > 0
+	// Some edits come when a server is already out, or a proxy has lost its lease.
+	late := s.random.IntN(3) == 0
 	for range 1 + s.random.IntN(3) {
 		f := s.faults.top(s.random, faultKinds)(s)
 		if slices.ContainsFunc(round, func(other fault) bool { return other.target == f.target }) {
 			break
 		}
-		isAbsence := slices.Contains(absences, f.name)
+		isLong := slices.Contains(absences, f.name) || f.name == cutOffServer
 		f.at, f.lasts = s.upTo(latestFault), s.upTo(usualFault)
-		if !s.brief && (isAbsence || s.random.IntN(5) == 0) {
+		if !s.brief && (isLong || s.random.IntN(5) == 0) {
 			f.lasts = longFault + s.upTo(longestFault-longFault)
 		}
-		round, s.faults, edits = append(round, f), s.faults[1:], edits || isAbsence
+		round, s.faults, edits = append(round, f), s.faults[1:], edits || isLong
+		late = late || f.name == cutOffServer
 	}
 	if edits {
 		edit := s.edit()
 		edit.at = s.upTo(latestFault)
-		// Some come when a server is already out, or a proxy has lost its lease.
-		if s.random.IntN(3) == 0 {
-			edit.at += round[0].lasts / 2
+		if late {
+			edit.at += slices.MaxFunc(round, func(a, b fault) int { return cmp.Compare(a.lasts, b.lasts) }).lasts / 2
 		}
 		round = append(round, edit)
 	}
@@ -120,8 +126,9 @@ var linkFaults = []struct {
 }
 
 func faultKinds() []kind {
+	restart := onServer("restart a server empty", killServer, func(r *rig, i int) { r.servers[i].Restart() })
 	all := []kind{
-		onServer("restart a server empty", killServer, func(r *rig, i int) { r.servers[i].Restart() }),
+		restart, restart,
 		onServer("pause a server", func(r *rig, i int) { r.servers[i].Pause() }, func(r *rig, i int) { r.servers[i].Resume() }),
 
 		onProxy("kill a proxy", func(r *rig, i int) { r.proxies[i].Kill() }, restartProxy),
@@ -139,14 +146,13 @@ func faultKinds() []kind {
 	}
 	for _, f := range linkFaults {
 		all = append(all,
-			onServer(f.name+" every link to a server",
-				func(r *rig, i int) { each(r.linksTo(i), f.inject) },
-				func(r *rig, i int) { each(r.linksTo(i), (*testbed.Relay).Heal) }),
+			onEveryLink(f.name+" every link to a server", f.inject),
 			onLinks(f.name+" a proxy's links to etcd", f.inject, toEtcd),
 			onLinks(f.name+" a proxy's links to some servers", f.inject, toSomeServers))
 	}
 	for _, sever := range []func(*testbed.Relay){(*testbed.Relay).Cut, (*testbed.Relay).Stall, (*testbed.Relay).BlackHole} {
 		all = append(all,
+			onEveryLink(cutOffServer, sever),
 			onLinks(cutFromEtcd, sever, toEtcd),
 			onLinks(cutFromServer, sever, toOneServer),
 			onLinks("cut a proxy off from etcd and from some servers", sever, toEtcd, toSomeServers),
@@ -167,9 +173,18 @@ func resumeProxy(r *rig, i int)  { r.proxies[i].Resume() }
 
 func onServer(name string, inject, heal func(r *rig, i int)) kind {
 	return func(s *schedule) fault {
-		i := s.random.IntN(serverCount)
+		i := s.member().server
+		if s.random.IntN(4) == 0 {
+			i = s.random.IntN(serverCount) // it may be about to join
+		}
 		return fault{name: name, target: serverName(i), inject: func(r *rig) { inject(r, i) }, heal: func(r *rig) { heal(r, i) }}
 	}
+}
+
+func onEveryLink(name string, inject func(*testbed.Relay)) kind {
+	return onServer(name,
+		func(r *rig, i int) { each(r.linksTo(i), inject) },
+		func(r *rig, i int) { each(r.linksTo(i), (*testbed.Relay).Heal) })
 }
 
 func onProxy(name string, inject, heal func(r *rig, i int)) kind {

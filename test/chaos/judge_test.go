@@ -218,7 +218,7 @@ func TestMostlyRejectedEditsAreAGap(t *testing.T) {
 
 func TestALongRunMustHaveEveryKindOfFault(t *testing.T) {
 	e, s := twoRounds(t), newSchedule(rand.New(rand.NewPCG(1, 1)), false)
-	if gaps := e.longGaps(); len(gaps) != len(kindNames())+len(absences) {
+	if gaps := e.longGaps(); len(gaps) != len(kindNames())+len(absences)+1 {
 		t.Errorf("with no fault: got %q", gaps)
 	}
 	for range 50 {
@@ -226,10 +226,10 @@ func TestALongRunMustHaveEveryKindOfFault(t *testing.T) {
 			e.faults = append(e.faults, event{f.name, 0, f.lasts})
 		}
 	}
-	if gaps := e.longGaps(); len(gaps) != len(absences) {
-		t.Errorf("with no change of table: got %q", gaps)
+	if gaps := e.longGaps(); len(gaps) != len(absences)+1 {
+		t.Errorf("with no change of table and no outage: got %q", gaps)
 	}
-	e.plans = append(e.plans, publish(t, 7, moving(plan.PhasePurging)))
+	e.plans = append(e.plans, publish(t, 7, &plan.Plan{Routing: onlyServer("s2"), Outages: []plan.Outage{{ID: "1"}}}))
 	if gaps := e.longGaps(); len(gaps) > 0 {
 		t.Errorf("got %q", gaps)
 	}

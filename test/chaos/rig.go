@@ -195,7 +195,7 @@ func (r *rig) unsettled() string {
 			r.t.Fatal(err)
 		}
 		if !status.Settled || !status.Ready || status.Detached || len(status.Outages) > 0 || len(status.Members) != proxyCount {
-			return body
+			return strings.Join(strings.Fields(body), " ")
 		}
 	}
 	return ""
