@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -129,7 +130,8 @@ func seekLeader(ctx context.Context, method string, req, reply any, conn *grpc.C
 func withLeader(ctx context.Context, call func(context.Context) error) error {
 	for ctx = clientv3.WithRequireLeader(ctx); ; {
 		err := call(ctx)
-		if !errors.Is(rpctypes.Error(err), rpctypes.ErrNoLeader) {
+		// A stream that is refused before its first message is sent gives only EOF.
+		if !errors.Is(rpctypes.Error(err), rpctypes.ErrNoLeader) && !errors.Is(err, io.EOF) {
 			return err
 		}
 		select {
