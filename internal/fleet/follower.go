@@ -18,6 +18,8 @@ type follower struct {
 	log    *zap.Logger
 	stamps stamp.Fleet
 	links  stamp.Links
+	// newest has the table that this proxy last built as leader, so that it builds none twice.
+	newest atomic.Pointer[plan.View]
 	// latestEpoch is one that the witnesses showed and the plan lacked.
 	latestEpoch atomic.Int64
 
@@ -114,7 +116,7 @@ func (f *follower) compile(p *plan.Plan) (*plan.View, error) {
 	if !p.Routing.Exists() {
 		return nil, nil
 	}
-	return plan.Compile(p, f.State().View)
+	return plan.Compile(p, f.State().View, f.newest.Load())
 }
 
 // take starts routing by p, whose view compile gave.

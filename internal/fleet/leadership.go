@@ -240,6 +240,7 @@ func parseInForce(in *leader.Input) {
 // decide gives the leader's logic what it cannot fetch for itself, and runs it.
 func (f *follower) decide(in *leader.Input) *plan.Plan {
 	in.Now, in.Nonce, in.Topology = time.Now(), nonce(), f.path.Topology()
+	f.newest.Store(&plan.View{Plan: &plan.Plan{Routing: in.Newest.Document}, Table: in.Newest.Table})
 	return leader.Next(in)
 }
 

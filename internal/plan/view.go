@@ -16,9 +16,11 @@ type View struct {
 	Change *routing.Change
 }
 
-// Compile builds the view of p. It shares what it can with previous, which may be nil.
-func Compile(p *Plan, previous *View) (*View, error) {
-	table, err := previous.tableOf(p.Routing, p.Identities)
+// Compile builds the view of p. It shares what it can with previous, which may be
+// nil, and takes a table that it lacks from others if one has it.
+func Compile(p *Plan, previous *View, others ...*View) (*View, error) {
+	known := append([]*View{previous}, others...)
+	table, err := tableOf(p.Routing, p.Identities, known)
 	if err != nil {
 		return nil, err
 	}
@@ -29,7 +31,7 @@ func Compile(p *Plan, previous *View) (*View, error) {
 	if r.Phase == PhaseMoving {
 		return nil, ErrMovingOnAccess
 	}
-	other, err := previous.tableOf(r.Other, p.Identities)
+	other, err := tableOf(r.Other, p.Identities, known)
 	if err != nil {
 		return nil, err
 	}
@@ -46,28 +48,32 @@ func Compile(p *Plan, previous *View) (*View, error) {
 	return view, nil
 }
 
-func (v *View) tableOf(document Document, ids routing.Identities) (*routing.Table, error) {
-	table, err := v.parse(document)
-	return table.Identify(ids), err
-}
-
-// parse reads a document unless v, which may be nil, has its table.
-func (v *View) parse(document Document) (*routing.Table, error) {
-	switch {
-	case v == nil:
-	case v.Plan.Routing.Text == document.Text:
-		return v.Table, nil
-	case v.Change != nil && v.Plan.Reshard.Other.Text == document.Text:
-		if v.Table == v.Change.Old {
-			return v.Change.New, nil
+func tableOf(document Document, ids routing.Identities, known []*View) (*routing.Table, error) {
+	for _, view := range known {
+		if table := view.tableOf(document); table != nil {
+			return table.Identify(ids), nil
 		}
-		return v.Change.Old, nil
 	}
 	table, err := routing.Parse([]byte(document.Text))
 	if err != nil {
 		return nil, fmt.Errorf("routing document at revision %d: %w", document.Revision, err)
 	}
-	return table, nil
+	return table.Identify(ids), nil
+}
+
+// tableOf returns nil unless v, which may be nil, has the document's table.
+func (v *View) tableOf(document Document) *routing.Table {
+	switch {
+	case v == nil:
+	case v.Plan.Routing.Text == document.Text:
+		return v.Table
+	case v.Change != nil && v.Plan.Reshard.Other.Text == document.Text:
+		if v.Table == v.Change.Old {
+			return v.Change.New
+		}
+		return v.Change.Old
+	}
+	return nil
 }
 
 // Resolve returns the view with a topology filled in.
