@@ -14,7 +14,7 @@ import (
 	"github.com/prometheus/common/model"
 )
 
-var adminClient = &http.Client{Timeout: Patience, Transport: &http.Transport{DisableKeepAlives: true}}
+var adminClient = &http.Client{Timeout: Patience, Transport: &http.Transport{DisableKeepAlives: true, DisableCompression: true}}
 
 // Get fetches a path from the admin address.
 func (p *Proxy) Get(path string) (code int, body string) {
