@@ -118,3 +118,18 @@ func TestAPoolsKeysMoveWhileItsProxiesAreDown(t *testing.T) {
 	bystander.AwaitRevision(b.etcd.PutRouting(testbed.Routing(b.pool(0, 1), other)))
 	b.wantAll("kept", b.read(testbed.StartProxy(t, b.member(b.etcd.Addr))))
 }
+
+func TestAServerThatWasRemovedWhileOutReturnsWithNoOldValue(t *testing.T) {
+	b := newStoreBed(t, protocol.Memcached)
+	relay := testbed.StartRelay(t, b.servers[1].Addr)
+	both := testbed.MemcachedPool("main", b.servers[0].Addr, relay.Addr).With("failover: {to: next}")
+	p := b.fleetOn(both)
+	b.write(p, "old")
+	relay.Cut()
+	testbed.Eventually(t, "writes to be diverted", func() bool { return b.each(p.Addr("main"), "diverted")["ok"] == keyCount })
+	p.AwaitRevision(b.put(b.pool(0)))
+	b.write(p, "new")
+	relay.Heal()
+	p.AwaitRevision(b.put(both))
+	b.wantAll("new", b.read(p))
+}

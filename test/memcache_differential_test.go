@@ -73,8 +73,8 @@ func startShardedMemcached(t *testing.T) (addr string) {
 	return testbed.StartProxy(t, testbed.ProxyConfig{Routing: testbed.Routing(pool)}).Addr("main")
 }
 
-// memcachedOwnNumbers matches what any two servers say differently.
-var memcachedOwnNumbers = regexp.MustCompile(`(VALUE [^ ]+ \d+ \d+ )\d+|(VERSION )\S+`)
+// These matches what any two servers say differently.
+var memcachedToken, memcachedVersion = regexp.MustCompile(`VALUE ([^ ]+ \d+ \d+ )\d+`), regexp.MustCompile(`VERSION \S+`)
 
 // play sends a script in two pieces, half-closes and returns all the replies.
 func (m memcachedTwins) play(addr, script string, cut int) string {
@@ -86,7 +86,7 @@ func (m memcachedTwins) play(addr, script string, cut int) string {
 	c.Line()
 	c.Send(script[cut:])
 	c.CloseWrite()
-	return memcachedOwnNumbers.ReplaceAllString(c.Rest(), "$1$2#")
+	return memcachedVersion.ReplaceAllString(memcachedToken.ReplaceAllString(c.Rest(), "VALUE $1#"), "VERSION #")
 }
 
 func (m memcachedTwins) compare(script string, cut int) {
