@@ -1,6 +1,8 @@
 package e2e
 
 import (
+	"crypto/sha256"
+	"fmt"
 	"strings"
 	"testing"
 
@@ -11,6 +13,16 @@ import (
 func (b *storeBed) fleetOn(pool testbed.Pool) *testbed.Proxy {
 	b.put(pool)
 	return testbed.StartProxy(b, b.member(b.etcd.Addr))
+}
+
+// awaitStamps waits for the leader's first visit, which follows the first plan.
+func (b *storeBed) awaitStamps(servers ...int) {
+	b.Helper()
+	key := fmt.Sprintf("%sstamp:%.8x", protocol.ReservedPrefix, sha256.Sum256([]byte(testbed.Prefix+"/")))
+	for _, i := range servers {
+		c := dialKeyClient(b.T, b.protocol, b.servers[i].Addr)
+		testbed.Eventually(b, "a server to be stamped", func() bool { return strings.Contains(c.get(key), `"token"`) })
+	}
 }
 
 func TestAnAddressEditAndItsRollbackMoveTheKeys(t *testing.T) {
@@ -46,12 +58,13 @@ func TestAPromotedReplicaKeepsItsKeysAndTheOldPrimaryLosesItsOwn(t *testing.T) {
 	onPrimary := testbed.RedisPool("main", toPrimary.Addr)
 	p := b.fleetOn(onPrimary)
 	b.write(p, "old")
+	b.awaitStamps(0)
 	primary, replica := testbed.DialRedis(t, b.servers[0].Addr), testbed.DialRedis(t, b.servers[1].Addr)
 	primary.Want("OK", "CONFIG", "SET", "repl-diskless-sync-delay", "0")
 	host, port, _ := strings.Cut(b.servers[0].Addr, ":")
 	replica.Want("OK", "REPLICAOF", host, port)
 	testbed.Eventually(t, "the replica to have the keys and the stamp", func() bool {
-		return strings.Contains(replica.Do("KEYS", "__cacheproxy:*").String(), "stamp") && replica.Do("GET", "k0").Text == "old"
+		return replica.Do("GET", "k0").Text == "old"
 	})
 	replica.Want("OK", "REPLICAOF", "NO", "ONE")
 	toPrimary.Cut()
@@ -68,6 +81,7 @@ func TestOnlyTheFleetsOwnLeftoversAreDeleted(t *testing.T) {
 	eachStoreBed(t, func(b *storeBed) {
 		p := b.fleetOn(b.pool(0, 1))
 		b.write(p, "old")
+		b.awaitStamps(1)
 		b.wantAll("ok", b.each(b.servers[2].Addr, "theirs"))
 		b.put(b.pool(0, 1, 2))
 		b.awaitError(p, "stray")
@@ -125,6 +139,7 @@ func TestAServerThatWasRemovedWhileOutReturnsWithNoOldValue(t *testing.T) {
 	both := testbed.MemcachedPool("main", b.servers[0].Addr, relay.Addr).With("failover: {to: next}")
 	p := b.fleetOn(both)
 	b.write(p, "old")
+	b.awaitStamps(1)
 	relay.Cut()
 	testbed.Eventually(t, "writes to be diverted", func() bool { return b.each(p.Addr("main"), "diverted")["ok"] == keyCount })
 	p.AwaitRevision(b.put(b.pool(0)))

@@ -73,7 +73,7 @@ func startShardedMemcached(t *testing.T) (addr string) {
 	return testbed.StartProxy(t, testbed.ProxyConfig{Routing: testbed.Routing(pool)}).Addr("main")
 }
 
-// These matches what any two servers say differently.
+// These match what any two servers say differently.
 var memcachedToken, memcachedVersion = regexp.MustCompile(`VALUE ([^ ]+ \d+ \d+ )\d+`), regexp.MustCompile(`VERSION \S+`)
 
 // play sends a script in two pieces, half-closes and returns all the replies.
