@@ -91,7 +91,7 @@ func (a *attempt) trySource(ctx context.Context, f *feed) error {
 
 // Fill implements move.Attempt.
 func (a *attempt) Fill(ctx context.Context) error {
-	return inOrder(ctx, a.clear, a.measure, a.watch, a.copyAll, a.copyLarge)
+	return inOrder(ctx, a.clear, a.measure, a.watch, a.findEchoes, a.copyAll, a.copyLarge)
 }
 
 // CatchUp implements move.Attempt. A large key that it finds changed is left for

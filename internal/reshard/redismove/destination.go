@@ -42,6 +42,8 @@ type destination struct {
 	node     *routing.Node
 	token    string
 	entitled func() error // as in move.Work
+	// neighbours are the sources that are other databases of its process.
+	neighbours []*feed
 
 	mu sync.Mutex
 	server

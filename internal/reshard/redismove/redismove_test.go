@@ -24,6 +24,7 @@ type bed struct {
 	*testing.T
 	from, to *testbed.RedisConn
 	pool     *routing.Pool
+	newPool  *routing.Pool // the destination's, if it has another
 	mover    mover
 	entitled error
 }
@@ -38,7 +39,12 @@ func newBed(t *testing.T, destinationArgs ...string) *bed {
 	return &bed{T: t, from: testbed.DialRedis(t, from), to: testbed.DialRedis(t, to), pool: pool, mover: New().(mover)}
 }
 
-func (b *bed) place(server int) routing.Place { return routing.Place{Pool: b.pool, Server: server} }
+func (b *bed) place(server int) routing.Place {
+	if server == 1 && b.newPool != nil {
+		return routing.Place{Pool: b.newPool, Server: server}
+	}
+	return routing.Place{Pool: b.pool, Server: server}
+}
 
 // through puts a relay in front of the destination.
 func (b *bed) through(edit func(piece []byte) []byte) {

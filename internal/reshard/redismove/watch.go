@@ -72,6 +72,8 @@ type feed struct {
 	large   keyList[*largeKey]
 	// streams has the fingerprints of those that were copied whole.
 	streams keyList[string]
+	// echoing has the digests of the copies whose writing will be reported (echo.go).
+	echoing keyList[digest]
 	// streamCalls and swaps are lines of the server's command statistics.
 	streamCalls, swaps string
 }

@@ -74,6 +74,10 @@ func (a *attempt) copyKeys(ctx context.Context, f *feed, keys [][]byte) error {
 				continue
 			}
 			if a.isLarge(it) {
+				if slices.Contains(f.leaves(it.key).neighbours, f) {
+					return f.blame(a.tooLargeToEcho(it))
+				}
+				f.echoing.remove(it.key)
 				f.large.put(it.key, &largeKey{kind: it.kind, stale: true})
 				continue
 			}
@@ -121,9 +125,13 @@ func (a *attempt) copyWhole(ctx context.Context, f *feed, items []item) error {
 			}
 			f.streams.put(it.key, fingerprint)
 		}
+		expiry := f.expiry(replies[2*i], asked, skew)
+		if f.isEcho(it.key, dump, expiry) {
+			continue
+		}
 		// RESTORE's own REPLACE would stall the server on a large key.
 		w.add(cmd("UNLINK", it.key))
-		switch expiry := f.expiry(replies[2*i], asked, skew); {
+		switch {
 		case len(dump) == 0:
 			continue
 		case skew != 0 && it.kind == kindHash && dump[0] >= firstExpiringHash: // a dump has those by the source's clock
@@ -133,6 +141,7 @@ func (a *attempt) copyWhole(ctx context.Context, f *feed, items []item) error {
 			w.add(setExpiry(it.key, expiry))
 		default:
 			w.add(cmd("RESTORE", it.key, expiry, dump, "ABSTTL"))
+			f.expectEcho(to, it.key, dump, expiry)
 		}
 		w.size += max(it.size, int64(len(dump)))
 	}

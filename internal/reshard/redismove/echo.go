@@ -1,0 +1,60 @@
+package redismove
+
+import (
+	"context"
+	"crypto/sha256"
+	"fmt"
+	"slices"
+
+	"github.com/dustin/go-humanize"
+
+	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
+)
+
+// Tracking names the keys of every database, so a copy that is written to a source's
+// own process comes back as a change: an echo. It cannot be dropped unread, nor
+// silenced with NOLOOP, since Redis makes one report of all the writes to a name in
+// a turn of its loop, and a client's may be among them. So the key is read again,
+// and not written if it is what was copied.
+
+// A digest stands for a key's dump and expiry.
+type digest struct {
+	dump   [sha256.Size]byte
+	expiry int64
+}
+
+func (a *attempt) findEchoes(context.Context) error {
+	for _, d := range a.destinations {
+		for _, f := range a.feeds {
+			if id := f.info["run_id"]; id != "" && id == d.info["run_id"] && f.node != d.node {
+				d.neighbours = append(d.neighbours, f)
+			}
+		}
+	}
+	return nil
+}
+
+// expectEcho notes a copy that is being written, if some source will report that.
+func (f *feed) expectEcho(to *destination, key, dump []byte, expiry int64) {
+	if !slices.ContainsFunc(to.neighbours, func(n *feed) bool { return n.leaves(key) != nil }) {
+		return
+	}
+	if f.echoing.size > maxListed {
+		f.echoing = keyList[digest]{} // which costs each of them one more copy
+	}
+	f.echoing.put(key, digest{sha256.Sum256(dump), expiry})
+}
+
+// isEcho reports whether the destination has the key as it is now, and forgets the key.
+func (f *feed) isEcho(key, dump []byte, expiry int64) bool {
+	copied, expected := f.echoing.keys[string(key)]
+	f.echoing.remove(key)
+	return expected && copied == digest{sha256.Sum256(dump), expiry}
+}
+
+// tooLargeToEcho is for a key that cannot be read at one moment, and so has no digest.
+func (a *attempt) tooLargeToEcho(it item) error {
+	return fmt.Errorf("%w: it has a %s of %s, and a key over %s cannot move between databases of one server; "+
+		"move the keys by way of another server, or split that one", move.ErrImpossible,
+		it.kind, humanize.IBytes(uint64(it.size)), humanize.IBytes(uint64(a.sizes.whole)))
+}
