@@ -55,6 +55,9 @@ type Reshard struct {
 	Abandoned []string `json:"abandoned,omitempty"`
 	// Revived has those that came back before the switch, which each may do once.
 	Revived []string `json:"revived,omitempty"`
+	// Out has the sources that are not swept because they are out of service, where
+	// another source has the same address and so that cannot stand for them.
+	Out []routing.ServerID `json:"out,omitempty"`
 	// Abandoning is only set in PhaseMoving, for those about to be abandoned.
 	Abandoning []string `json:"abandoning,omitempty"`
 	// GivenUp abandons every source after the switch, on the operator's order.
@@ -90,6 +93,11 @@ func (r *Reshard) Coming() bool { return !r.Switched() && r.Phase != PhaseRetrac
 // Skips reports whether a sweep must leave the source at an address alone.
 func (r *Reshard) Skips(address string) bool {
 	return r.GivenUp || slices.Contains(r.Abandoned, address) || slices.Contains(r.Abandoning, address)
+}
+
+// SkipsSource is Skips for one of the databases at an address.
+func (r *Reshard) SkipsSource(node *routing.Node) bool {
+	return r.Skips(node.Address) || slices.Contains(r.Out, node.ID)
 }
 
 // Propose compares the tables before the reshard begins, or says why it must not.

@@ -95,7 +95,7 @@ func NewSweep(view *plan.View) *Sweep {
 			job.sources = []move.Server{{Node: node, Place: job.Place}}
 		}
 		switch {
-		case r.Skips(node.Address):
+		case r.SkipsSource(node):
 			if r.Phase == plan.PhaseCopying && !slices.Contains(r.Revived, node.Address) {
 				s.mourned = append(s.mourned, job.sources...)
 			}

@@ -12,6 +12,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
 // replacing returns the sweep of a phase in which one server gives way to another.
@@ -124,5 +125,20 @@ func TestOnlyAQuickAndWholeRoundAsksForTheHold(t *testing.T) {
 	}
 	if sweep.Report().Refusal == "" {
 		t.Fatal("rounds that stay slow are not refused")
+	}
+}
+
+func TestASweepSkipsOnlyTheDatabaseThatIsOut(t *testing.T) {
+	on := func(address string) plan.Document {
+		servers := "servers: [{address: '" + address + "'}]"
+		return plan.Document{Revision: 1, Text: "pools: {a: {protocol: redis, " + servers + "}, b: {protocol: redis, database: 1, " + servers + "}}"}
+	}
+	r := &plan.Reshard{Other: on("new:1"), Homes: []string{"a", "b"}, Phase: plan.PhaseCopying, Out: []routing.ServerID{"redis://old:1/0"}}
+	view, err := plan.Compile(&plan.Plan{Routing: on("old:1"), Reshard: r}, nil)
+	if err != nil {
+		t.Fatal(err)
+	}
+	if sources := NewSweep(view).Work().Sources; len(sources) != 1 || sources[0].Node.Database != 1 {
+		t.Fatalf("got %+v", sources)
 	}
 }

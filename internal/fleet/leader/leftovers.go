@@ -31,7 +31,7 @@ func noteLeftovers(in *Input, next *plan.Plan) {
 		note(in.Plan.Routing, next.Routing, in.homes(), func(n *routing.Node) bool { return n.Sheds })
 	case before == nil || after != nil || before.Phase == plan.PhaseChecking:
 	case before.Switched():
-		note(before.Other, next.Routing, before.Homes, func(n *routing.Node) bool { return n.Source && (before.Skips(n.Address) || !in.tidied(n.ID)) })
+		note(before.Other, next.Routing, before.Homes, func(n *routing.Node) bool { return n.Source && (before.SkipsSource(n) || !in.tidied(n.ID)) })
 	default:
 		note(next.Routing, before.Other, before.Homes, func(n *routing.Node) bool { return n.Destination && !in.tidied(n.ID) })
 	}

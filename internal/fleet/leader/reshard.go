@@ -47,6 +47,8 @@ func movesKeys(p *plan.Plan) bool { return p.Reshard != nil && p.Reshard.Phase !
 
 func beginReshard(in *Input, next *plan.Plan, r *plan.Reshard, change *routing.Change) {
 	r.Level, r.HoldLimit = plan.Level, holdLimit(change)
+	abandoned, out := skipOutages(next, change)
+	r.Out = out
 	speaks := map[protocol.Name]bool{}
 	for _, node := range change.Nodes {
 		if node.Source {
@@ -59,12 +61,7 @@ func beginReshard(in *Input, next *plan.Plan, r *plan.Reshard, change *routing.C
 			"Shorten them, or use reshard: swap", size, maxDocumentsSize))
 		return
 	}
-	r.Abandoned = nil
-	for _, outage := range next.OutagesByName() {
-		if node := outNode(outage, change); node != nil && node.Source && !r.Skips(node.Address) {
-			r.Abandoned = append(r.Abandoned, node.Address)
-		}
-	}
+	r.Abandoned = abandoned
 	r.Phases = []plan.Phase{plan.PhaseChecking}
 	if speaks[protocol.Memcached] {
 		r.Phases = append(r.Phases, plan.PhaseAnnounced)
@@ -146,7 +143,7 @@ func advanceReshard(in *Input, next *plan.Plan) bool {
 		return advanceHold(in, next, &r)
 	case !in.barrierPassed():
 		return false
-	case r.Swept && (!isReady(report, &r) || len(in.revived(report, &r)) > 0):
+	case r.Swept && (!isReady(report, &r) || in.returned(report, &r).happened()):
 		r.Swept = false
 	case r.Swept && in.Patience() > 0:
 		return false
@@ -203,15 +200,16 @@ func followSweep(in *Input, next *plan.Plan, r *plan.Reshard) bool {
 	if !sweeperLives {
 		return assignSweep(in, r)
 	}
-	dead, revived := slices.DeleteFunc(slices.Clone(report.Dead), r.Skips), in.revived(report, r)
+	dead, back := slices.DeleteFunc(slices.Clone(report.Dead), r.Skips), in.returned(report, r)
 	switch {
 	case report.Refusal != "" && !r.Switched():
 		callOff(in, next, report.Refusal)
 	case len(dead) > 0:
 		return judgeSources(in, next, r, dead)
-	case len(revived) > 0:
-		r.Abandoned = slices.DeleteFunc(slices.Clone(r.Abandoned), func(address string) bool { return slices.Contains(revived, address) })
-		r.Revived = slices.Concat(r.Revived, revived)
+	case back.happened():
+		r.Abandoned = without(r.Abandoned, func(address string) bool { return slices.Contains(back.revived, address) })
+		r.Out = slices.DeleteFunc(slices.Clone(r.Out), func(id routing.ServerID) bool { return slices.Contains(back.readmitted, id) })
+		r.Revived = slices.Concat(r.Revived, back.revived)
 		assignSweepTo(in, r, r.Sweep.Member)
 	case !slices.Equal(report.Restless, r.Frozen):
 		if len(r.Frozen) == 0 {

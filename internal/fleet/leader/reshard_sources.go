@@ -51,11 +51,64 @@ func (in *Input) isRedis(address string) bool {
 	return slices.ContainsFunc(places, func(p routing.Place) bool { return p.Address() == address && p.Pool.Protocol == protocol.Redis })
 }
 
-// revived returns the abandoned sources that answer again. One that is out of
-// service has missed writes, and stays abandoned.
-func (in *Input) revived(report plan.ReshardReport, r *plan.Reshard) []string {
-	if len(in.Plan.Outages) > 0 {
-		return nil
+// outSources returns the sources that are out of service.
+func outSources(p *plan.Plan, change *routing.Change) (nodes []*routing.Node) {
+	for _, outage := range p.OutagesByName() {
+		if node := outNode(outage, change); node != nil && node.Source && !slices.Contains(nodes, node) {
+			nodes = append(nodes, node)
+		}
 	}
-	return slices.DeleteFunc(slices.Clone(report.Revived), func(address string) bool { return !slices.Contains(r.Abandoned, address) })
+	return nodes
+}
+
+// skipOutages returns a new reshard's Abandoned and Out. An outage is of one
+// database, so an address is abandoned only if no source there is in service.
+func skipOutages(p *plan.Plan, change *routing.Change) (abandoned []string, out []routing.ServerID) {
+	nodes := outSources(p, change)
+	for _, node := range nodes {
+		shared, serves := false, false
+		for _, other := range change.Nodes {
+			if other != node && other.Source && other.Address == node.Address {
+				shared, serves = true, serves || !slices.Contains(nodes, other)
+			}
+		}
+		if shared {
+			out = append(out, node.ID)
+		}
+		if !serves && !slices.Contains(abandoned, node.Address) {
+			abandoned = append(abandoned, node.Address)
+		}
+	}
+	return abandoned, out
+}
+
+// A comeback is the skipped sources that are to be copied after all.
+type comeback struct {
+	revived    []string           // of Abandoned
+	readmitted []routing.ServerID // of Out
+}
+
+func (c comeback) happened() bool { return len(c.revived)+len(c.readmitted) > 0 }
+
+// returned leaves out a source that is still out of service, since it has missed writes.
+func (in *Input) returned(report plan.ReshardReport, r *plan.Reshard) comeback {
+	back := comeback{
+		revived:    without(report.Revived, func(address string) bool { return !slices.Contains(r.Abandoned, address) }),
+		readmitted: slices.Clone(r.Out),
+	}
+	if r.Phase != plan.PhaseCopying || !back.happened() {
+		return comeback{}
+	}
+	change, err := routing.Diff(in.tableOf(in.Plan.Routing), in.tableOf(r.Other), r.Homes)
+	if err != nil {
+		return comeback{}
+	}
+	for _, node := range outSources(in.Plan, change) {
+		if i := slices.Index(back.readmitted, node.ID); i >= 0 {
+			back.readmitted = slices.Delete(back.readmitted, i, i+1)
+		} else {
+			back.revived = without(back.revived, func(address string) bool { return address == node.Address })
+		}
+	}
+	return back
 }
