@@ -12,6 +12,9 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
+// manyLookups in one iteration promise enough more to pay for fetching a whole ring.
+const manyLookups = 48
+
 // routes binds one plan to one worker's backends, and counts the requests
 // admitted under it, which is what a barrier waits for.
 type routes struct {
@@ -24,6 +27,7 @@ type routes struct {
 	mirrored bool                          // some pool has a mirror
 	replicas []pool.Target
 	inFlight int
+	lookups  int      // in this iteration
 	onAlone  []func() // called once no older routes have requests in flight
 }
 
@@ -52,6 +56,9 @@ type serverRoute struct {
 func (r *routes) locate(home *poolRoutes, key []byte) *serverRoute {
 	if table := home.table.Route(key); table != home.table {
 		home = r.pools[table.Index]
+	}
+	if r.lookups++; r.lookups == manyLookups {
+		home.table.Prefetch()
 	}
 	return &home.servers[home.table.Place(key)]
 }

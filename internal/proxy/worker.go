@@ -104,6 +104,9 @@ func newCodecs(limits *config.Limits) map[protocol.Name]protocol.Codec {
 // EndIteration implements netloop.Owner.
 func (w *worker) EndIteration(events int, work time.Duration) time.Duration {
 	w.watchMemory()
+	if w.routes != nil {
+		w.routes.lookups = 0
+	}
 	return w.load.nap(w.loop.Now(), w.awaiting, events, work)
 }
 

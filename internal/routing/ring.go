@@ -5,6 +5,8 @@ import (
 	"math/bits"
 
 	"github.com/cespare/xxhash/v2"
+
+	"github.com/cacheproxy/cacheproxy/internal/prefetch"
 )
 
 const ringArcs = 1 << 17
@@ -29,6 +31,16 @@ func newRing(servers []Server) *ring {
 }
 
 func (r *ring) place(key []byte) int { return r.owner(xxhash.Sum64(key) % ringArcs) }
+
+// maxPrefetch is the size of a ring of 16 servers. A larger one has too many cache lines to fetch them all.
+const maxPrefetch = ringArcs*4/8 + 4
+
+// Prefetch readies the pool for many look-ups in a row, each of which would wait for memory.
+func (p *Pool) Prefetch() {
+	if r, ok := p.placer.(*ring); ok && len(r.packed) <= maxPrefetch {
+		prefetch.Front(&r.packed[0], uintptr(len(r.packed)))
+	}
+}
 
 func (r *ring) owner(arc uint64) int {
 	bit := arc * r.width
