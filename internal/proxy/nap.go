@@ -6,7 +6,7 @@ const (
 	// With this many clients waiting on backends, a long nap lets more requests
 	// share each send, and costs less time than the sends it saves.
 	longNapClients = 10
-	longNap        = 120 * time.Microsecond
+	longNap        = 150 * time.Microsecond
 	// With fewer, but a loop that seldom sleeps for long, a short nap spares each
 	// sender the cost of waking it. That goes by the share of time at work, since
 	// a rate of events would suit only machines of one speed.
