@@ -127,22 +127,27 @@ func (o *observer) followMetrics(ctx context.Context, admin string) {
 
 var scraper = &http.Client{Timeout: testbed.Patience, Transport: &http.Transport{DisableCompression: true}}
 
-// scrape returns each series under its name and labels.
-func scrape(admin string) (map[string]float64, error) {
-	response, err := scraper.Get("http://" + admin + "/metrics")
+func fetch(admin, path string) (string, error) {
+	response, err := scraper.Get("http://" + admin + path)
 	if err != nil {
-		return nil, err
+		return "", err
 	}
 	defer response.Body.Close()
+	if response.StatusCode != http.StatusOK {
+		return "", fmt.Errorf("%s answered %s", path, response.Status)
+	}
 	body, err := io.ReadAll(response.Body)
+	return string(body), err
+}
+
+// scrape returns each series under its name and labels.
+func scrape(admin string) (map[string]float64, error) {
+	body, err := fetch(admin, "/metrics")
 	if err != nil {
 		return nil, err
 	}
-	if response.StatusCode != http.StatusOK {
-		return nil, fmt.Errorf("/metrics answered %s", response.Status)
-	}
 	series := map[string]float64{}
-	for line := range strings.Lines(string(body)) {
+	for line := range strings.Lines(body) {
 		name, value, _ := strings.Cut(strings.TrimSpace(line), " ")
 		if number, err := strconv.ParseFloat(value, 64); err == nil {
 			series[name] = number

@@ -190,9 +190,12 @@ func (r *rig) unsettled() string {
 			Settled, Ready, Detached bool
 			Outages, Members         []json.RawMessage
 		}
-		_, body := proxy.Get("/v1/status")
-		if err := json.Unmarshal([]byte(body), &status); err != nil {
-			r.t.Fatal(err)
+		body, err := fetch(proxy.Admin, "/v1/status")
+		if err == nil {
+			err = json.Unmarshal([]byte(body), &status)
+		}
+		if err != nil {
+			return err.Error()
 		}
 		if !status.Settled || !status.Ready || status.Detached || len(status.Outages) > 0 || len(status.Members) != proxyCount {
 			return strings.Join(strings.Fields(body), " ")
