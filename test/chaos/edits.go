@@ -90,8 +90,9 @@ func (l *layout) document(name protocol.Name) string {
 `, homePool, l.secondPool(), common, l.pinned)
 }
 
+var reweigh = onLayout("add, remove or reweigh a server", (*schedule).reweigh)
+
 func editKinds() []kind {
-	reweigh := onLayout("add, remove or reweigh a server", (*schedule).reweigh)
 	readdress := onLayout("point a name at the spare server", (*schedule).readdress)
 	return []kind{
 		reweigh, reweigh, reweigh, readdress, readdress,
@@ -112,6 +113,9 @@ func editKinds() []kind {
 }
 
 func (s *schedule) edit() fault {
+	if s.rounds == 1 {
+		return reweigh(s) // so even the shortest run moves keys
+	}
 	if undo := s.undo; undo != nil {
 		s.layout, s.undo = *undo, nil
 		return storing(rollback, s.layout)
