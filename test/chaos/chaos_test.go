@@ -12,7 +12,7 @@ import (
 )
 
 var (
-	seed      = flag.Uint64("seed", 1, "decides the faults and the requests")
+	seed      = flag.Uint64("seed", 6, "decides the faults and the requests")
 	duration  = flag.Duration("duration", 8*time.Second, "how long to go on starting rounds of faults, up to an hour")
 	protocols = flag.String("protocol", "redis,memcached", "the protocols to run, each with a fleet of its own")
 )
