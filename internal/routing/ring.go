@@ -15,12 +15,13 @@ const ringArcs = 1 << 17
 // so a look-up is one load however many servers there are. That load's cost is
 // its cache miss, so an index takes no more bits than it needs.
 type ring struct {
-	packed []byte
-	width  uint64 // bits for each arc
+	servers int
+	packed  []byte
+	width   uint64 // bits for each arc
 }
 
 func newRing(servers []Server) *ring {
-	r := &ring{width: uint64(bits.Len(uint(len(servers) - 1)))}
+	r := &ring{servers: len(servers), width: uint64(bits.Len(uint(len(servers) - 1)))}
 	r.packed = make([]byte, ringArcs*r.width/8+4)
 	for arc, owner := range deal(servers, ringArcs) {
 		bit := uint64(arc) * r.width

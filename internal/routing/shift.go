@@ -1,6 +1,9 @@
 package routing
 
-import "slices"
+import (
+	"bytes"
+	"slices"
+)
 
 // A shift says which servers may lose keys, and which gain them, when one pool's
 // placement gives way to another's. It never leaves one out, and is exact for
@@ -15,15 +18,15 @@ func (s shift) add(from, to int) { s.losers[from], s.gainers[to] = true, true }
 func shiftBetween(from, to *Pool, same func(i, j int) bool) shift {
 	s := shift{make([]bool, len(from.Servers)), make([]bool, len(to.Servers))}
 	alike := from.Placement == to.Placement && from.hashTag == to.hashTag && from.hash == to.hash
+	if alike && samePlacer(from.placer, to.placer, same) {
+		return s
+	}
 	if before, after := positions(from.placer), positions(to.placer); alike && before != nil && after != nil {
 		for position := range before {
 			if i, j := int(before[position]), int(after[position]); !same(i, j) {
 				s.add(i, j)
 			}
 		}
-		return s
-	}
-	if alike && samePlacer(from.placer, to.placer, same) {
 		return s
 	}
 	// Under rendezvous, no key passes between two servers that both stay as they were.
@@ -58,6 +61,13 @@ func positions(p placer) []uint16 {
 
 func samePlacer(from, to placer, same func(i, j int) bool) bool {
 	switch before := from.(type) {
+	case *ring:
+		after, ok := to.(*ring)
+		ok = ok && before.servers == after.servers && bytes.Equal(before.packed, after.packed)
+		for i := 0; ok && i < before.servers; i++ {
+			ok = same(i, i)
+		}
+		return ok
 	case *jump:
 		after, ok := to.(*jump)
 		return ok && before.equal(&after.buckets, same)

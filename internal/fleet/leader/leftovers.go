@@ -27,6 +27,7 @@ func noteLeftovers(in *Input, next *plan.Plan) {
 		}
 	}
 	switch {
+	case switches && !slices.ContainsFunc(in.tableOf(next.Routing).Pools, func(p *routing.Pool) bool { return p.Reshard.Mode == routing.ReshardSwap }):
 	case switches:
 		note(in.Plan.Routing, next.Routing, in.homes(), func(n *routing.Node) bool { return n.Sheds })
 	case before == nil || after != nil || before.Phase == plan.PhaseChecking:
