@@ -26,8 +26,14 @@ var (
 	placeholderSent = regexp.MustCompile(`(?m)^mg (\w+) c u N(\d+)(ns)?`)
 )
 
+// claims spares most requests the search for a placeholder.
+func claims(wire []byte) bool { return bytes.Contains(wire, []byte(" c u N")) }
+
 // datePlaceholders gives those in a request that is sent now their latest expiry.
 func (w *world) datePlaceholders(wire []byte) []byte {
+	if !claims(wire) {
+		return wire
+	}
 	return placeholderDate.ReplaceAllFunc(wire, func(request []byte) []byte {
 		parts := placeholderDate.FindSubmatch(request)
 		if must(strconv.Atoi(string(parts[2]))) <= memcache.MaxRelativeExptime {
@@ -40,6 +46,9 @@ func (w *world) datePlaceholders(wire []byte) []byte {
 // arrive returns a request as the real server must get it.
 func (w *world) arrive(s *server, wire []byte) []byte {
 	w.expirePlaceholders()
+	if !claims(wire) {
+		return wire
+	}
 	return placeholderSent.ReplaceAllFunc(wire, func(request []byte) []byte {
 		parts := placeholderSent.FindSubmatch(request)
 		number := must(strconv.Atoi(string(parts[2])))
