@@ -27,7 +27,7 @@ demo: build
 # Most tests wait on servers, so more run at once than a small machine has cores.
 test:
 	@scripts/install.sh go cc redis-server redis-cli redis-benchmark memcached etcd etcdctl curl nutcracker memccapable
-	go test -race -count=1 -vet=off -parallel 6 ./...
+	go test -race -count=1 -vet=off -parallel 6 -timeout 30m ./...
 	go test -race -count=1 -vet=off -tags portable ./internal/netloop
 
 # The suite takes the first redis-server and memcached on the PATH.
