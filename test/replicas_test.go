@@ -5,6 +5,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/testbed"
 )
 
@@ -22,11 +23,17 @@ func awaitReadsFrom(t *testing.T, client *testbed.RedisConn, key, addr string) {
 }
 
 func replicatedProxy(t *testing.T, policy, primary string, replicas ...string) *testbed.RedisConn {
+	_, client := startReplicatedProxy(t, policy, primary, replicas...)
+	return client
+}
+
+func startReplicatedProxy(t *testing.T, policy, primary string, replicas ...string) (*testbed.Proxy, *testbed.RedisConn) {
 	pool := testbed.RedisPool("main").With("replica_reads: "+policy,
 		fmt.Sprintf(`servers: [{address: %q, replicas: ["%s"]}]`, primary, strings.Join(replicas, `", "`)))
-	client := testbed.DialRedis(t, testbed.StartProxy(t, testbed.ProxyConfig{Routing: testbed.Routing(pool), Extra: "zone: east"}).Addr("main"))
+	proxy := testbed.StartProxy(t, testbed.ProxyConfig{Routing: testbed.Routing(pool), Extra: "zone: east"})
+	client := testbed.DialRedis(t, proxy.Addr("main"))
 	client.Want("OK", "SET", "k", "v")
-	return client
+	return proxy, client
 }
 
 func TestReplicaThatLagsOrIsUnlinkedIsLeftOut(t *testing.T) {
@@ -61,11 +68,14 @@ func TestReplicaStandsInForReadsWhileThePrimaryIsDown(t *testing.T) {
 	t.Parallel()
 	primary := testbed.Redis(t)
 	replica := startReplica(t, primary.Addr)
-	client := replicatedProxy(t, "{mode: primary, on_primary_down: replica}", primary.Addr, replica.Addr)
+	proxy, client := startReplicatedProxy(t, "{mode: primary, on_primary_down: replica}", primary.Addr, replica.Addr)
 	awaitReadsFrom(t, client, "k", primary.Addr)
 	testbed.DialRedis(t, primary.Addr).Want("OK", "SET", "k", "v")
 	direct := testbed.DialRedis(t, replica.Addr)
 	testbed.Eventually(t, "the key to replicate", func() bool { return direct.Do("GET", "k").Text == "v" })
+	testbed.Eventually(t, "the proxy to find the replica in step", func() bool {
+		return (&fleetBed{T: t}).status(proxy).Pools[0].Servers[0].Replicas[0].State == routing.ReplicaInStep
+	})
 	primary.Kill()
 	awaitReadsFrom(t, client, "k", replica.Addr)
 	if reply := client.Do("SET", "k", "w"); !reply.IsError() {
