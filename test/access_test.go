@@ -44,7 +44,7 @@ func TestAuthAnswersAsRedisDoes(t *testing.T) {
 	} {
 		direct, proxied := testbed.DialRedis(t, server), testbed.DialRedis(t, proxy)
 		for _, request := range [][]string{
-			{"GET", "k"}, {"PING"}, {"SELECT", "0"}, {"NOPE"}, {"AUTH"}, {"AUTH", "a", "b", "c"}, {"AUTH", "wrong"}, {"AUTH", ""},
+			{"GET", "k"}, {"PING"}, {"SELECT", "0"}, {"NOPE", "x"}, {"AUTH"}, {"AUTH", "a", "b", "c"}, {"AUTH", "wrong"}, {"AUTH", ""},
 			{"AUTH", "nobody", accessPassword}, {"AUTH", "nobody", ""}, {"HELLO", "2", "AUTH", "nobody", "x"}, {"GET", "k"},
 			{"AUTH", accessPassword}, {"GET", "k"}, {"AUTH", "default", "wrong"}, {"GET", "k"}, {"RESET"}, {"GET", "k"},
 			{"AUTH", "default", accessPassword}, {"GET", "k"}, {"RESET"}, {"QUIT"},

@@ -87,6 +87,8 @@ func guessedRequests(random *rand.Rand, command []string, forbidden string) stri
 		for range i % 7 {
 			words = append(words, vocabulary[random.IntN(len(vocabulary))])
 		}
+		// After STORE STORE, the ACL takes for a key what the command takes for a syntax error.
+		words = slices.CompactFunc(words, func(a, b string) bool { return a == "STORE" && b == a })
 		if request := testbed.Command(words...); i%2 == 0 {
 			requests.WriteString(request)
 		} else {

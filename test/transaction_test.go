@@ -273,13 +273,15 @@ func countByEveryMeans(b *reshardBed, keys []string) (steps *atomic.Int64, stop 
 					sums[at].Add(1)
 					commits[i].Add(1)
 				}
-				least := sums[at].Load()
-				reply, err := reader.Try("GET", keys[at])
-				if got, _ := strconv.ParseInt(reply.Text, 10, 64); err != nil || got < least {
-					b.Errorf("read %v, %v after %d increments", reply, err, least)
-					return
+				for range 4 { // so that a copy is filled and read between two writes
+					least := sums[at].Load()
+					reply, err := reader.Try("GET", keys[at])
+					if got, _ := strconv.ParseInt(reply.Text, 10, 64); err != nil || got < least {
+						b.Errorf("read %v, %v after %d increments", reply, err, least)
+						return
+					}
+					steps.Add(1)
 				}
-				steps.Add(1)
 			}
 		})
 	}
