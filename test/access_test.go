@@ -43,8 +43,10 @@ func TestAuthAnswersAsRedisDoes(t *testing.T) {
 		open.Addr:    testbed.StartProxy(t, testbed.ProxyConfig{Routing: testbed.Routing(pool)}).Addr("main"),
 	} {
 		direct, proxied := testbed.DialRedis(t, server), testbed.DialRedis(t, proxy)
+		// Valkey would say NOAUTH first.
+		proxied.Want("(error) ERR unknown command 'NOPE', with args beginning with: 'x' ", "NOPE", "x")
 		for _, request := range [][]string{
-			{"GET", "k"}, {"PING"}, {"SELECT", "0"}, {"NOPE", "x"}, {"AUTH"}, {"AUTH", "a", "b", "c"}, {"AUTH", "wrong"}, {"AUTH", ""},
+			{"GET", "k"}, {"PING"}, {"SELECT", "0"}, {"AUTH"}, {"AUTH", "a", "b", "c"}, {"AUTH", "wrong"}, {"AUTH", ""},
 			{"AUTH", "nobody", accessPassword}, {"AUTH", "nobody", ""}, {"HELLO", "2", "AUTH", "nobody", "x"}, {"GET", "k"},
 			{"AUTH", accessPassword}, {"GET", "k"}, {"AUTH", "default", "wrong"}, {"GET", "k"}, {"RESET"}, {"GET", "k"},
 			{"AUTH", "default", accessPassword}, {"GET", "k"}, {"RESET"}, {"QUIT"},
