@@ -28,7 +28,7 @@ demo: build
 test:
 	@scripts/install.sh go cc redis-server redis-cli redis-benchmark memcached etcd etcdctl curl nutcracker memccapable
 	go test -race -count=1 -vet=off -parallel 6 -timeout 30m ./...
-	go test -race -count=1 -vet=off -tags portable ./internal/netloop
+	go test -race -count=1 -vet=off -tags portable ./internal/platform/netloop
 
 # The suite takes the first redis-server and memcached on the PATH.
 test-redis8: $(CURDIR)/.tools/redis8/bin/redis-server
@@ -39,7 +39,7 @@ test-redis8 test-valkey:
 # -p 1 because both packages write to docs/commands.md.
 docs:
 	@scripts/install.sh go
-	UPDATE_DOCS=1 go test -p 1 -count=1 -run TestManual ./internal/protocol/... ./internal/stats ./schemas
+	UPDATE_DOCS=1 go test -p 1 -count=1 -run TestManual ./internal/protocol/... ./internal/platform/stats ./schemas
 
 test-clients: $(filter $(CONDA_SERVERS),$(REDIS_SERVERS)) $(NODE_CLIENTS)/node_modules/.package-lock.json
 	@scripts/install.sh go redis-server redis-cli redis-benchmark memcached memccapable \

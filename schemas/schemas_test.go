@@ -10,10 +10,10 @@ import (
 	"github.com/santhosh-tekuri/jsonschema/v6"
 	"go.yaml.in/yaml/v3"
 
+	"github.com/cacheproxy/cacheproxy/internal/cli/terminal"
 	"github.com/cacheproxy/cacheproxy/internal/config"
+	"github.com/cacheproxy/cacheproxy/internal/platform/yamlfile"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
-	"github.com/cacheproxy/cacheproxy/internal/terminal"
-	"github.com/cacheproxy/cacheproxy/internal/yamlfile"
 )
 
 const processSchema, routingSchema = "cacheproxy.schema.json", "routing.schema.json"

@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
-	"github.com/cacheproxy/cacheproxy/internal/testbed"
+	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
 func awaitBlocked(t testing.TB, server *testbed.Server, clients int) {

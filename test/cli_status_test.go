@@ -7,9 +7,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/cacheproxy/cacheproxy/internal/localserver"
-	"github.com/cacheproxy/cacheproxy/internal/overview"
-	"github.com/cacheproxy/cacheproxy/internal/testbed"
+	"github.com/cacheproxy/cacheproxy/internal/cli/demo/localserver"
+	"github.com/cacheproxy/cacheproxy/internal/cli/overview"
+	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
 func TestCLIStatusShowsLoadAndHealth(t *testing.T) {

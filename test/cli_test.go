@@ -12,7 +12,7 @@ import (
 	"testing"
 
 	"github.com/cacheproxy/cacheproxy/internal/routing"
-	"github.com/cacheproxy/cacheproxy/internal/testbed"
+	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
 // A cliRun is one finished run of the binary.

@@ -5,7 +5,7 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/cacheproxy/cacheproxy/internal/testbed"
+	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
 func TestClusterServesWholePoolCommands(t *testing.T) {

@@ -14,8 +14,8 @@ import (
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
-	"github.com/cacheproxy/cacheproxy/internal/admin"
-	"github.com/cacheproxy/cacheproxy/internal/testbed"
+	"github.com/cacheproxy/cacheproxy/internal/daemon/admin"
+	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
 const (

@@ -13,8 +13,8 @@ import (
 	"github.com/redis/go-redis/v9"
 	"github.com/redis/rueidis"
 
-	"github.com/cacheproxy/cacheproxy/internal/testbed"
 	"github.com/cacheproxy/cacheproxy/test/clients"
+	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
 const goClientScript = `return redis.call("INCRBY", KEYS[1], ARGV[1])`

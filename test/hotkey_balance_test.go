@@ -9,8 +9,8 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
-	"github.com/cacheproxy/cacheproxy/internal/testbed"
 	"github.com/cacheproxy/cacheproxy/test/bench/skew"
+	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
 // A balanceRig is a proxy whose servers' commands are counted.

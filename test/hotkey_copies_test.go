@@ -9,7 +9,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/hotkey/copies"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
-	"github.com/cacheproxy/cacheproxy/internal/testbed"
+	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
 const (

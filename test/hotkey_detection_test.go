@@ -9,8 +9,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/cacheproxy/cacheproxy/internal/admin"
-	"github.com/cacheproxy/cacheproxy/internal/testbed"
+	"github.com/cacheproxy/cacheproxy/internal/daemon/admin"
+	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
 // A detectionBed is four Redis servers in the pool "main" and, for a fleet, an etcd.

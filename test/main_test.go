@@ -4,7 +4,7 @@ package e2e
 import (
 	"testing"
 
-	"github.com/cacheproxy/cacheproxy/internal/testbed"
+	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
 func TestMain(m *testing.M) { testbed.Main(m) }

@@ -14,7 +14,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	textcodec "github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
-	"github.com/cacheproxy/cacheproxy/internal/testbed"
+	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
 // memcachedTwins is one real memcached and a proxy over several. Both get every

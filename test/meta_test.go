@@ -11,8 +11,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/cacheproxy/cacheproxy/internal/testbed"
 	"github.com/cacheproxy/cacheproxy/test/clients"
+	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
 // metaOwnNumbers matches the CAS tokens and times, which differ by server, but not

@@ -7,7 +7,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/cacheproxy/cacheproxy/internal/testbed"
+	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
 // requireMetrics checks values keyed by "name label=value ...", without the

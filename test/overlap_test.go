@@ -8,8 +8,8 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
-	"github.com/cacheproxy/cacheproxy/internal/testbed"
 	"github.com/cacheproxy/cacheproxy/test/history"
+	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
 // Hot keys are read and written throughout. A server hangs and returns while an

@@ -10,8 +10,8 @@ import (
 
 	"github.com/tidwall/redcon"
 
-	"github.com/cacheproxy/cacheproxy/internal/localserver"
-	"github.com/cacheproxy/cacheproxy/internal/testbed"
+	"github.com/cacheproxy/cacheproxy/internal/cli/demo/localserver"
+	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
 // shortTimeout is for tests that must see a request time out. On a loaded

@@ -11,9 +11,9 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/cacheproxy/cacheproxy/internal/demo"
-	"github.com/cacheproxy/cacheproxy/internal/localserver"
-	"github.com/cacheproxy/cacheproxy/internal/testbed"
+	"github.com/cacheproxy/cacheproxy/internal/cli/demo"
+	"github.com/cacheproxy/cacheproxy/internal/cli/demo/localserver"
+	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
 // quickStart returns the lines of the code blocks in the README's section that

@@ -3,7 +3,7 @@ package e2e
 import (
 	"testing"
 
-	"github.com/cacheproxy/cacheproxy/internal/testbed"
+	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
 func TestOnePoolsStuckRedirectDelaysNoOtherPool(t *testing.T) {

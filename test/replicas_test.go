@@ -6,7 +6,7 @@ import (
 	"testing"
 
 	"github.com/cacheproxy/cacheproxy/internal/routing"
-	"github.com/cacheproxy/cacheproxy/internal/testbed"
+	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
 // awaitReadsFrom waits until ten reads in a row find key on the server at addr.

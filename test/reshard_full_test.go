@@ -6,7 +6,7 @@ import (
 	"testing"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
-	"github.com/cacheproxy/cacheproxy/internal/testbed"
+	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
 // Over TLS, a Redis at maxclients hangs up without a word, like a relay to a dead one.

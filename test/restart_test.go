@@ -19,7 +19,7 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/routing"
-	"github.com/cacheproxy/cacheproxy/internal/testbed"
+	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
 // A lineage is a proxy and the processes that restarts make of it. Its grace

@@ -12,7 +12,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/cacheproxy/cacheproxy/internal/testbed"
+	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
 func TestADocumentFromEtcdNamesOnlyWhatIsAllowed(t *testing.T) {

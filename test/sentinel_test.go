@@ -10,8 +10,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/cacheproxy/cacheproxy/internal/localserver"
-	"github.com/cacheproxy/cacheproxy/internal/testbed"
+	"github.com/cacheproxy/cacheproxy/internal/cli/demo/localserver"
+	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
 // A sentinelBed has the masters "one", with a replica, and "two".

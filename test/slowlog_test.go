@@ -7,7 +7,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/cacheproxy/cacheproxy/internal/testbed"
+	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
 type slowLine struct{ Msg, Total, Queue, Backend, Command, Pool, Server, Key, Failure string }

@@ -19,8 +19,8 @@ import (
 
 	"github.com/gomodule/redigo/redis"
 
-	"github.com/cacheproxy/cacheproxy/internal/localserver"
-	"github.com/cacheproxy/cacheproxy/internal/testbed"
+	"github.com/cacheproxy/cacheproxy/internal/cli/demo/localserver"
+	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
 // certFiles is a self-signed certificate, which is its own authority and serves either end.

@@ -4,8 +4,8 @@ import (
 	"path/filepath"
 	"slices"
 
-	"github.com/cacheproxy/cacheproxy/internal/credentials"
-	"github.com/cacheproxy/cacheproxy/internal/yamlfile"
+	"github.com/cacheproxy/cacheproxy/internal/platform/credentials"
+	"github.com/cacheproxy/cacheproxy/internal/platform/yamlfile"
 )
 
 func (e *Etcd) resolveAllowance(at yamlfile.Position, dir string) error {

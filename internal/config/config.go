@@ -12,9 +12,9 @@ import (
 	"strings"
 	"time"
 
-	"github.com/cacheproxy/cacheproxy/internal/credentials"
+	"github.com/cacheproxy/cacheproxy/internal/platform/credentials"
+	"github.com/cacheproxy/cacheproxy/internal/platform/yamlfile"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
-	"github.com/cacheproxy/cacheproxy/internal/yamlfile"
 )
 
 // Config is a validated process file, with defaults applied and paths resolved.

@@ -9,8 +9,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/cacheproxy/cacheproxy/internal/platform/yamlfile"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
-	"github.com/cacheproxy/cacheproxy/internal/yamlfile"
 )
 
 const sample = "\ufeffthreads: '3'\r\nrouting_file: r.yaml\r\nlimits: {client_buffer: 2 mib}\r\n" +

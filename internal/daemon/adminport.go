@@ -9,7 +9,7 @@ import (
 	"os"
 	"sync"
 
-	"github.com/cacheproxy/cacheproxy/internal/handover"
+	"github.com/cacheproxy/cacheproxy/internal/daemon/handover"
 )
 
 // An adminPort serves HTTP on the admin address. It is the first thing taken and

@@ -15,16 +15,16 @@ import (
 
 	"go.uber.org/zap"
 
-	"github.com/cacheproxy/cacheproxy/internal/admin"
 	"github.com/cacheproxy/cacheproxy/internal/config"
-	"github.com/cacheproxy/cacheproxy/internal/credentials"
+	"github.com/cacheproxy/cacheproxy/internal/daemon/admin"
+	"github.com/cacheproxy/cacheproxy/internal/daemon/handover"
 	"github.com/cacheproxy/cacheproxy/internal/failover"
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
-	"github.com/cacheproxy/cacheproxy/internal/handover"
+	"github.com/cacheproxy/cacheproxy/internal/fleet/topology"
 	"github.com/cacheproxy/cacheproxy/internal/hotkey"
+	"github.com/cacheproxy/cacheproxy/internal/platform/credentials"
 	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/proxy"
-	"github.com/cacheproxy/cacheproxy/internal/topology"
 )
 
 const readyPollInterval = 5 * time.Millisecond

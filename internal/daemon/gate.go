@@ -12,12 +12,12 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/cacheproxy/cacheproxy/internal/config"
-	"github.com/cacheproxy/cacheproxy/internal/credentials"
-	"github.com/cacheproxy/cacheproxy/internal/handover"
+	"github.com/cacheproxy/cacheproxy/internal/daemon/handover"
+	"github.com/cacheproxy/cacheproxy/internal/fleet/topology"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/platform/credentials"
 	"github.com/cacheproxy/cacheproxy/internal/proxy"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
-	"github.com/cacheproxy/cacheproxy/internal/topology"
 )
 
 // A gate stands between the fleet and the data path. It opens the listeners at

@@ -9,8 +9,8 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/cacheproxy/cacheproxy/internal/daemon/handover"
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
-	"github.com/cacheproxy/cacheproxy/internal/handover"
 	"github.com/cacheproxy/cacheproxy/internal/proxy"
 )
 

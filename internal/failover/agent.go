@@ -13,9 +13,9 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/platform/stats"
 	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
-	"github.com/cacheproxy/cacheproxy/internal/stats"
 )
 
 const (

@@ -7,8 +7,8 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/cacheproxy/cacheproxy/internal/fleet/stamp"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
-	"github.com/cacheproxy/cacheproxy/internal/stamp"
 )
 
 // A follower hands plans to the data path and notes when each has drained. One

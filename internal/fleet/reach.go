@@ -3,9 +3,9 @@ package fleet
 import (
 	"slices"
 
+	"github.com/cacheproxy/cacheproxy/internal/fleet/stamp"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
-	"github.com/cacheproxy/cacheproxy/internal/stamp"
 )
 
 // maxFormerWitnesses bounds the servers that a proxy can still stamp after they have left the table.

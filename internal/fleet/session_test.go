@@ -4,7 +4,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/cacheproxy/cacheproxy/internal/testbed"
+	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
 func TestARestartOfEtcdBringsTheCheckForward(t *testing.T) {

@@ -8,9 +8,9 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/cacheproxy/cacheproxy/internal/fleet/leader"
+	"github.com/cacheproxy/cacheproxy/internal/fleet/stamp"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
-	"github.com/cacheproxy/cacheproxy/internal/stamp"
 )
 
 var errPeerBusy = errors.New("another proxy on a routing file may be moving or diverting keys on these servers; " +

@@ -6,8 +6,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/cacheproxy/cacheproxy/internal/fleet/stamp"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
-	"github.com/cacheproxy/cacheproxy/internal/stamp"
 )
 
 const (

@@ -4,7 +4,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/cacheproxy/cacheproxy/internal/stamp"
+	"github.com/cacheproxy/cacheproxy/internal/fleet/stamp"
 )
 
 // maxSilence is how long no server may answer before they are taken for down. A

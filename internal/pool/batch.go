@@ -3,8 +3,8 @@ package pool
 import (
 	"errors"
 
-	"github.com/cacheproxy/cacheproxy/internal/buffer"
-	"github.com/cacheproxy/cacheproxy/internal/prefetch"
+	"github.com/cacheproxy/cacheproxy/internal/platform/buffer"
+	"github.com/cacheproxy/cacheproxy/internal/platform/prefetch"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 )
 

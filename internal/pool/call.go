@@ -4,7 +4,7 @@ import (
 	"time"
 	"unsafe"
 
-	"github.com/cacheproxy/cacheproxy/internal/buffer"
+	"github.com/cacheproxy/cacheproxy/internal/platform/buffer"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 )
 

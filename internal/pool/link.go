@@ -6,8 +6,8 @@ import (
 	"net/netip"
 	"time"
 
-	"github.com/cacheproxy/cacheproxy/internal/netloop"
-	"github.com/cacheproxy/cacheproxy/internal/prefetch"
+	"github.com/cacheproxy/cacheproxy/internal/platform/netloop"
+	"github.com/cacheproxy/cacheproxy/internal/platform/prefetch"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 )
 

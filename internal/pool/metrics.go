@@ -3,7 +3,7 @@ package pool
 import (
 	"time"
 
-	"github.com/cacheproxy/cacheproxy/internal/stats"
+	"github.com/cacheproxy/cacheproxy/internal/platform/stats"
 )
 
 var (

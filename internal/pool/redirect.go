@@ -4,7 +4,7 @@ import (
 	"bytes"
 	"time"
 
-	"github.com/cacheproxy/cacheproxy/internal/buffer"
+	"github.com/cacheproxy/cacheproxy/internal/platform/buffer"
 )
 
 // A Follower keeps up with servers whose roles Redis decides.

@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/proxy"
-	"github.com/cacheproxy/cacheproxy/internal/testbed"
+	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
 // allocationsPerRound counts for the whole process, since the loop has its own

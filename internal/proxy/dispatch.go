@@ -3,8 +3,8 @@ package proxy
 import (
 	"slices"
 
-	"github.com/cacheproxy/cacheproxy/internal/commands"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/proxy/commands"
 )
 
 // A refusal is why a request is not sent.

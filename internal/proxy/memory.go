@@ -7,8 +7,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/cacheproxy/cacheproxy/internal/netloop"
-	"github.com/cacheproxy/cacheproxy/internal/prefetch"
+	"github.com/cacheproxy/cacheproxy/internal/platform/netloop"
+	"github.com/cacheproxy/cacheproxy/internal/platform/prefetch"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 )
 

@@ -4,11 +4,11 @@ import (
 	"time"
 	"unsafe"
 
-	"github.com/cacheproxy/cacheproxy/internal/buffer"
-	"github.com/cacheproxy/cacheproxy/internal/commands"
+	"github.com/cacheproxy/cacheproxy/internal/platform/buffer"
+	"github.com/cacheproxy/cacheproxy/internal/platform/prefetch"
 	"github.com/cacheproxy/cacheproxy/internal/pool"
-	"github.com/cacheproxy/cacheproxy/internal/prefetch"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/proxy/commands"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 

@@ -8,11 +8,11 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/config"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/platform/yamlfile"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/proxy"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
-	"github.com/cacheproxy/cacheproxy/internal/testbed"
-	"github.com/cacheproxy/cacheproxy/internal/yamlfile"
+	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
 // serve runs a proxy in this process, and returns the address of its one pool.

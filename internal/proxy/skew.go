@@ -4,8 +4,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/cacheproxy/cacheproxy/internal/platform/stats"
 	"github.com/cacheproxy/cacheproxy/internal/pool"
-	"github.com/cacheproxy/cacheproxy/internal/stats"
 )
 
 var skewMetric = stats.Gauge("load_skew", "Recent requests to a pool's busiest server over the mean for its servers; 1 is even, or idle.", "pool")

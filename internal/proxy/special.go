@@ -4,11 +4,11 @@ import (
 	"net"
 	"time"
 
-	"github.com/cacheproxy/cacheproxy/internal/commands"
 	"github.com/cacheproxy/cacheproxy/internal/config"
-	"github.com/cacheproxy/cacheproxy/internal/netloop"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/platform/netloop"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/proxy/commands"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )

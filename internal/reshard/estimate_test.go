@@ -4,7 +4,7 @@ import (
 	"testing"
 
 	"github.com/cacheproxy/cacheproxy/internal/routing"
-	"github.com/cacheproxy/cacheproxy/internal/testbed"
+	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
 func TestCountsAServersKeys(t *testing.T) {

@@ -5,9 +5,9 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/cacheproxy/cacheproxy/internal/credentials"
+	"github.com/cacheproxy/cacheproxy/internal/platform/credentials"
+	"github.com/cacheproxy/cacheproxy/internal/platform/yamlfile"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
-	"github.com/cacheproxy/cacheproxy/internal/yamlfile"
 )
 
 // Access is what a connection to a server needs beyond its address. It names

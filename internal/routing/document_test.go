@@ -5,7 +5,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/cacheproxy/cacheproxy/internal/yamlfile"
+	"github.com/cacheproxy/cacheproxy/internal/platform/yamlfile"
 )
 
 const sample = `pools:

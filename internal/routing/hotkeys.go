@@ -4,8 +4,8 @@ import (
 	"cmp"
 	"time"
 
+	"github.com/cacheproxy/cacheproxy/internal/platform/yamlfile"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
-	"github.com/cacheproxy/cacheproxy/internal/yamlfile"
 )
 
 const (

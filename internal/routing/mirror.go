@@ -5,7 +5,7 @@ import (
 
 	"github.com/cespare/xxhash/v2"
 
-	"github.com/cacheproxy/cacheproxy/internal/yamlfile"
+	"github.com/cacheproxy/cacheproxy/internal/platform/yamlfile"
 )
 
 // Mirror sends a share of a pool's keys to a second pool too, to warm or try it.

@@ -5,7 +5,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/cacheproxy/cacheproxy/internal/yamlfile"
+	"github.com/cacheproxy/cacheproxy/internal/platform/yamlfile"
 )
 
 // Placement names a way to share keys among servers.

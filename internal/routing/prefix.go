@@ -4,7 +4,7 @@ import (
 	"maps"
 	"slices"
 
-	"github.com/cacheproxy/cacheproxy/internal/yamlfile"
+	"github.com/cacheproxy/cacheproxy/internal/platform/yamlfile"
 )
 
 // prefixes finds the longest prefix of a key with one map look-up for each

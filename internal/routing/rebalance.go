@@ -8,7 +8,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/cacheproxy/cacheproxy/internal/yamlfile"
+	"github.com/cacheproxy/cacheproxy/internal/platform/yamlfile"
 )
 
 // Rebalance returns the document with a pool's slots shared out by weight, and

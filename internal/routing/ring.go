@@ -6,7 +6,7 @@ import (
 
 	"github.com/cespare/xxhash/v2"
 
-	"github.com/cacheproxy/cacheproxy/internal/prefetch"
+	"github.com/cacheproxy/cacheproxy/internal/platform/prefetch"
 )
 
 const ringArcs = 1 << 17

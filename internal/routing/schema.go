@@ -1,6 +1,6 @@
 package routing
 
-import "github.com/cacheproxy/cacheproxy/internal/yamlfile"
+import "github.com/cacheproxy/cacheproxy/internal/platform/yamlfile"
 
 // Schema describes the routing document to editors.
 func Schema() *yamlfile.Schema { return yamlfile.SchemaOf[documentSpec]("cacheproxy routing document") }

@@ -7,7 +7,7 @@ import (
 	"testing"
 
 	"github.com/cacheproxy/cacheproxy/internal/routing"
-	"github.com/cacheproxy/cacheproxy/internal/testbed"
+	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
 func TestSlotMatchesRedis(t *testing.T) {

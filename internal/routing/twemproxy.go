@@ -8,7 +8,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/cacheproxy/cacheproxy/internal/yamlfile"
+	"github.com/cacheproxy/cacheproxy/internal/platform/yamlfile"
 )
 
 // twemproxyServer is a server as twemproxy knows it.

@@ -8,7 +8,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/cacheproxy/cacheproxy/internal/localserver"
+	"github.com/cacheproxy/cacheproxy/internal/cli/demo/localserver"
 )
 
 const hotPercent = 20

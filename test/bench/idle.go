@@ -8,7 +8,7 @@ import (
 	"os/exec"
 	"time"
 
-	"github.com/cacheproxy/cacheproxy/internal/localserver"
+	"github.com/cacheproxy/cacheproxy/internal/cli/demo/localserver"
 )
 
 // idleTime takes in the slowest timer, that of Go's periodic collection.

@@ -15,7 +15,7 @@ import (
 	"net/http"
 	"time"
 
-	"github.com/cacheproxy/cacheproxy/internal/localserver"
+	"github.com/cacheproxy/cacheproxy/internal/cli/demo/localserver"
 )
 
 // ours is one way to run cacheproxy. The zero value has a fleet's defaults.

@@ -8,7 +8,7 @@ import (
 	"net"
 	"strings"
 
-	"github.com/cacheproxy/cacheproxy/internal/localserver"
+	"github.com/cacheproxy/cacheproxy/internal/cli/demo/localserver"
 )
 
 // A peer is a proxy under test. configure writes its files and says how to run

@@ -7,7 +7,7 @@ import (
 	"math/rand/v2"
 	"strings"
 
-	"github.com/cacheproxy/cacheproxy/internal/localserver"
+	"github.com/cacheproxy/cacheproxy/internal/cli/demo/localserver"
 )
 
 const readPercent = 90

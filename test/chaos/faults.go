@@ -7,7 +7,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/cacheproxy/cacheproxy/internal/testbed"
+	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
 const (

@@ -12,8 +12,8 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
-	"github.com/cacheproxy/cacheproxy/internal/testbed"
 	"github.com/cacheproxy/cacheproxy/test/history"
+	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
 // A register is a key that is set and deleted. Most are seldom written, so that

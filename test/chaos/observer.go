@@ -17,7 +17,7 @@ import (
 	"google.golang.org/grpc/backoff"
 
 	"github.com/cacheproxy/cacheproxy/internal/plan"
-	"github.com/cacheproxy/cacheproxy/internal/testbed"
+	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
 const scrapeInterval = time.Second

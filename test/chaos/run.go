@@ -18,7 +18,7 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
-	"github.com/cacheproxy/cacheproxy/internal/testbed"
+	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
 // options describe a run.

@@ -8,8 +8,8 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
-	"github.com/cacheproxy/cacheproxy/internal/testbed"
 	"github.com/cacheproxy/cacheproxy/test/history"
+	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
 // The real load and judge must catch broken stand-ins for a fleet.

@@ -11,7 +11,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/cacheproxy/cacheproxy/internal/testbed"
+	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
 // Debian's packages are installed for this Python, whichever comes first in PATH.

@@ -5,11 +5,11 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/cacheproxy/cacheproxy/internal/cli/demo/localserver"
 	"github.com/cacheproxy/cacheproxy/internal/fleet/leader"
-	"github.com/cacheproxy/cacheproxy/internal/localserver"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
-	"github.com/cacheproxy/cacheproxy/internal/testbed"
+	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
 const poolName = "main"

@@ -4,9 +4,9 @@ import (
 	"testing"
 
 	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/platform/stats"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
-	"github.com/cacheproxy/cacheproxy/internal/stats"
 )
 
 // A held request delays no barrier, so it must run under the plan that releases it.

@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/platform/stats"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/reshard"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/memcachemove"
@@ -14,7 +15,6 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/reshard/redismove"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
-	"github.com/cacheproxy/cacheproxy/internal/stats"
 )
 
 func movers(p *proxy) reshard.Movers {

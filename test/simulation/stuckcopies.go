@@ -10,8 +10,8 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
-	"github.com/cacheproxy/cacheproxy/internal/testbed"
 	"github.com/cacheproxy/cacheproxy/test/history"
+	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
 // copyLife is longer than any copy lasts under hotKeySettings.

@@ -3,7 +3,7 @@ package leader
 import (
 	"fmt"
 
-	"github.com/cacheproxy/cacheproxy/internal/credentials"
+	"github.com/cacheproxy/cacheproxy/internal/platform/credentials"
 )
 
 // forbiddenSecret says which file or variable of the newest document a member would

@@ -1,6 +1,6 @@
 package copies
 
-import "github.com/cacheproxy/cacheproxy/internal/stats"
+import "github.com/cacheproxy/cacheproxy/internal/platform/stats"
 
 var (
 	hitsMetric                = stats.Counter("hotkey_copy_hits_total", "Look-ups that a copy of a hot key answered.", "pool")

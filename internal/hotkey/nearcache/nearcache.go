@@ -33,9 +33,9 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/hotkey/reach"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/platform/stats"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
-	"github.com/cacheproxy/cacheproxy/internal/stats"
 )
 
 var (

@@ -4,7 +4,7 @@ import (
 	"testing"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
-	"github.com/cacheproxy/cacheproxy/internal/testbed"
+	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
 // manualNotes describe the commands whose rows do not say what becomes of them.

@@ -8,7 +8,7 @@ import (
 	"testing"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
-	"github.com/cacheproxy/cacheproxy/internal/testbed"
+	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
 // movableKeyExamples cover the commands whose keys depend on their arguments.

@@ -6,8 +6,8 @@ import (
 	"testing"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
-	"github.com/cacheproxy/cacheproxy/internal/reshard/movetest"
-	"github.com/cacheproxy/cacheproxy/internal/testbed"
+	"github.com/cacheproxy/cacheproxy/test/movetest"
+	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
 func TestDumpReadsOldAndNewServers(t *testing.T) {

@@ -16,8 +16,8 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
-	"github.com/cacheproxy/cacheproxy/internal/reshard/movetest"
-	"github.com/cacheproxy/cacheproxy/internal/testbed"
+	"github.com/cacheproxy/cacheproxy/test/movetest"
+	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
 type bed struct {

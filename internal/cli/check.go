@@ -1,0 +1,83 @@
+package cli
+
+import (
+	"fmt"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/cacheproxy/cacheproxy/internal/cli/terminal"
+	"github.com/cacheproxy/cacheproxy/internal/config"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
+)
+
+func newCheckCommand() *cobra.Command {
+	var configPath string
+	cmd := &cobra.Command{
+		Use:   "check [ROUTING] [--config FILE]",
+		Short: "Validate a routing document or a process file",
+		Long: "Validate a routing document, a process file, or that the two fit, without contacting any server.\n" +
+			"A process file's routing_file is checked with it. A fault exits 1 with its line and cause.",
+		Example:           "  cacheproxy check routing.yaml\n  cacheproxy check --config cacheproxy.yaml",
+		Args:              cobra.MaximumNArgs(1),
+		ValidArgsFunction: completeDocument,
+		RunE: func(cmd *cobra.Command, args []string) error {
+			if len(args) == 0 && configPath == "" {
+				return fmt.Errorf("%w: name a routing document, or pass --config", errUsage)
+			}
+			report, err := check(cmd, configPath, strings.Join(args, ""))
+			if err == nil {
+				_, err = fmt.Fprint(cmd.OutOrStdout(), terminal.Text(report))
+			}
+			return err
+		},
+	}
+	cmd.Flags().StringVarP(&configPath, "config", "c", "", "a process `FILE`")
+	return cmd
+}
+
+func check(cmd *cobra.Command, configPath, routingPath string) (report string, err error) {
+	var cfg *config.Config
+	if configPath != "" {
+		if cfg, err = config.Load(configPath); err != nil {
+			return "", err
+		}
+		report = configPath + ": ok\n"
+		for _, l := range cfg.Listeners {
+			report += fmt.Sprintf("  %s: protocol %s, pool %q\n", l.Address, l.Protocol, l.Pool)
+		}
+		if routingPath == "" {
+			routingPath = cfg.RoutingFile
+		}
+		if routingPath == "" {
+			return report, nil
+		}
+	}
+	draft, table, err := readValidDraft(cmd, routingPath)
+	if err != nil {
+		return "", err
+	}
+	if cfg != nil {
+		if err := cfg.CheckPools(table); err != nil {
+			return "", fmt.Errorf("%s: %w", configPath, err)
+		}
+		if allowance := cfg.Allowance(); allowance != nil {
+			if err := table.CheckSecrets(allowance.Vet); err != nil {
+				return "", fmt.Errorf("%s: %w", draft.Name, err)
+			}
+		}
+	}
+	report += draft.Name + ": ok\n"
+	for _, pool := range table.Pools {
+		report += fmt.Sprintf("  %s: protocol %s, placement %s, timeout %s, %s\n",
+			pool.Name, pool.Protocol, pool.Placement, pool.Timeout, countServers(pool))
+	}
+	return report, nil
+}
+
+func countServers(pool *routing.Pool) string {
+	if pool.IsCluster() {
+		return fmt.Sprint("cluster seeds ", len(pool.Cluster))
+	}
+	return fmt.Sprint("servers ", len(pool.Servers))
+}

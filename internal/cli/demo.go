@@ -1,0 +1,59 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"os"
+	"os/signal"
+	"syscall"
+
+	"github.com/spf13/cobra"
+
+	"github.com/cacheproxy/cacheproxy/internal/cli/demo"
+)
+
+func newDemoCommand() *cobra.Command {
+	var addresses demo.Addresses
+	cmd := &cobra.Command{
+		Use:   "demo",
+		Short: "Run etcd, backends and a proxy on this machine, and show what to try",
+		Long: "Run an embedded etcd, real redis-server and memcached backends and a proxy, and print\n" +
+			"the lines to paste to try them. A default port that is taken gives way to a free one.",
+		Example: "  cacheproxy demo\n  cacheproxy demo --redis 127.0.0.1:7380",
+		Args:    cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			log, err := newServeLogger("warn")
+			if err != nil {
+				return err
+			}
+			// SIGHUP too: a closed terminal must not leave servers running.
+			ctx, stop := signal.NotifyContext(cmd.Context(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
+			defer stop()
+			context.AfterFunc(ctx, stop) // a second signal has its default effect
+			return demo.Run(ctx, addresses, cmd.OutOrStdout(), log)
+		},
+	}
+	flags := cmd.Flags()
+	flags.StringVar(&addresses.Redis, "redis", "", "`HOST:PORT` for Redis clients (default "+demo.Defaults.Redis+")")
+	flags.StringVar(&addresses.Memcached, "memcached", "", "`HOST:PORT` for memcached clients (default "+demo.Defaults.Memcached+")")
+	flags.StringVar(&addresses.Admin, "admin", "", "`HOST:PORT` for metrics and status (default "+demo.Defaults.Admin+")")
+	flags.StringVar(&addresses.Etcd, "etcd", "", "`HOST:PORT` for the embedded etcd (default "+demo.Defaults.Etcd+")")
+	cmd.AddCommand(newViralCommand())
+	return cmd
+}
+
+func newViralCommand() *cobra.Command {
+	var redis, admin string
+	cmd := &cobra.Command{
+		Use:   "viral",
+		Short: "Make one key of a running demo go viral, and watch the servers even out",
+		Args:  cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			return demo.Viral(cmd.Context(), redis, admin, cmd.OutOrStdout())
+		},
+	}
+	cmd.Flags().StringVar(&redis, "redis", "", "the demo's loopback `IP:PORT` for Redis clients")
+	cmd.Flags().StringVar(&admin, "admin", "", "the demo's loopback `IP:PORT` for metrics")
+	cobra.CheckErr(errors.Join(cmd.MarkFlagRequired("redis"), cmd.MarkFlagRequired("admin")))
+	return cmd
+}

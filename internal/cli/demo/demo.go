@@ -1,0 +1,204 @@
+// Package demo runs a whole deployment on one machine: an embedded etcd, real
+// Redis and memcached servers, and a proxy in front of them.
+package demo
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"time"
+
+	"github.com/bradfitz/gomemcache/memcache"
+	"go.uber.org/zap"
+
+	"github.com/cacheproxy/cacheproxy/internal/cli/demo/localserver"
+	"github.com/cacheproxy/cacheproxy/internal/config"
+	"github.com/cacheproxy/cacheproxy/internal/daemon"
+)
+
+const (
+	redisServers     = 4 // the last waits outside the pool, for the user to add
+	memcachedServers = 2
+
+	routingKey   = "/cacheproxy/routing"
+	startTimeout = 30 * time.Second
+	pollInterval = 20 * time.Millisecond
+)
+
+// Addresses are where the demo listens. An empty one means the usual port, or
+// a free one if that is taken.
+type Addresses struct {
+	Redis, Memcached, Admin, Etcd string
+}
+
+// Defaults are the usual addresses.
+var Defaults = Addresses{Redis: "127.0.0.1:6380", Memcached: "127.0.0.1:11212", Admin: "127.0.0.1:9150", Etcd: "127.0.0.1:2379"}
+
+type demo struct {
+	Addresses
+	out io.Writer
+	dir string
+
+	redis, memcached []string // the backends' addresses
+	ports            []*localserver.Port
+	servers          []*localserver.Server
+}
+
+// Run starts everything, prints what to try, and stops it all when ctx ends.
+func Run(ctx context.Context, addresses Addresses, out io.Writer, log *zap.Logger) error {
+	_, noRedis := localserver.Find("redis-server")
+	_, noMemcached := localserver.Find("memcached")
+	if err := errors.Join(noRedis, noMemcached); err != nil {
+		return err
+	}
+	dir, err := os.MkdirTemp("", "cacheproxy-demo-")
+	if err != nil {
+		return err
+	}
+	d := &demo{Addresses: addresses, out: out, dir: dir}
+	defer d.cleanUp()
+
+	if err := d.chooseAddresses(); err != nil {
+		return err
+	}
+	if d.redis, err = d.startBackends(redisServers, localserver.Redis); err != nil {
+		return err
+	}
+	if d.memcached, err = d.startBackends(memcachedServers, localserver.Memcached); err != nil {
+		return err
+	}
+	if err := d.writeFiles(); err != nil {
+		return err
+	}
+	etcd, err := d.startEtcd()
+	if err != nil {
+		return fmt.Errorf("embedded etcd: %w", err)
+	}
+	defer etcd.Close()
+	return d.serve(ctx, log)
+}
+
+func (d *demo) path(name string) string { return filepath.Join(d.dir, name) }
+
+func (d *demo) freeAddress() (string, error) {
+	port, err := localserver.ReservePort()
+	if err != nil {
+		return "", err
+	}
+	d.ports = append(d.ports, port)
+	return port.Addr, nil
+}
+
+func (d *demo) chooseAddresses() error {
+	return errors.Join(
+		d.choose(&d.Redis, Defaults.Redis, "--redis"),
+		d.choose(&d.Memcached, Defaults.Memcached, "--memcached"),
+		d.choose(&d.Admin, Defaults.Admin, "--admin"),
+		d.choose(&d.Etcd, Defaults.Etcd, "--etcd"),
+	)
+}
+
+func (d *demo) choose(addr *string, usual, flag string) (err error) {
+	if *addr != "" {
+		if err := localserver.CheckFree(*addr); err != nil {
+			return fmt.Errorf("%s: %w", flag, err)
+		}
+		return nil
+	}
+	if localserver.CheckFree(usual) == nil {
+		*addr = usual
+	} else if *addr, err = d.freeAddress(); err == nil {
+		fmt.Fprintf(d.out, "%s is taken, so this demo uses %s (%s chooses another).\n", usual, *addr, flag)
+	}
+	return err
+}
+
+func (d *demo) startBackends(count int, describe func(addr string, args ...string) localserver.Spec) ([]string, error) {
+	var addrs []string
+	for range count {
+		addr, err := d.freeAddress()
+		if err != nil {
+			return nil, err
+		}
+		server, err := localserver.Start(describe(addr))
+		if err != nil {
+			return nil, err
+		}
+		d.servers = append(d.servers, server)
+		addrs = append(addrs, addr)
+	}
+	return addrs, nil
+}
+
+func (d *demo) cleanUp() {
+	for _, server := range d.servers {
+		server.Kill() // they have nothing to save
+		server.Stop()
+	}
+	for _, port := range d.ports {
+		port.Release()
+	}
+	_ = os.RemoveAll(d.dir)
+}
+
+// serve runs the proxy until ctx ends.
+func (d *demo) serve(ctx context.Context, log *zap.Logger) error {
+	cfg, err := config.Load(d.path(processFile))
+	if err != nil {
+		return err
+	}
+	program, err := os.Executable()
+	if err != nil {
+		return err
+	}
+	running, stop := context.WithCancel(ctx)
+	defer stop()
+	stopped := make(chan error, 1)
+	go func() {
+		stopped <- daemon.Run(running, cfg, nil, log)
+		stop()
+	}()
+
+	if err := d.selfCheck(running); err == nil {
+		d.printInstructions(program)
+	} else if running.Err() == nil {
+		stop()
+		return errors.Join(fmt.Errorf("self-check: %w", err), <-stopped)
+	}
+	return <-stopped
+}
+
+// selfCheck waits for the proxy, then sends it a request in each protocol.
+func (d *demo) selfCheck(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, startTimeout)
+	defer cancel()
+	ready := localserver.ServesOK("http://" + d.Admin + "/readyz")
+	for err := ready(); err != nil; err = ready() {
+		select {
+		case <-ctx.Done():
+			return err
+		case <-time.After(pollInterval):
+		}
+	}
+	const key, value = "self-check", "ok"
+	if err := localserver.Answers(d.Redis, "EXISTS "+key+"\r\n", ":0")(); err != nil {
+		return err
+	}
+	client := memcache.New(d.Memcached)
+	client.Timeout = startTimeout
+	defer client.Close()
+	if err := client.Set(&memcache.Item{Key: key, Value: []byte(value)}); err != nil {
+		return err
+	}
+	item, err := client.Get(key)
+	if err != nil {
+		return err
+	}
+	if string(item.Value) != value {
+		return fmt.Errorf("stored %q in memcached and read back %q", value, item.Value)
+	}
+	return client.Delete(key)
+}

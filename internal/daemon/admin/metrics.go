@@ -1,0 +1,89 @@
+package admin
+
+import (
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/cacheproxy/cacheproxy/internal/fleet"
+	"github.com/cacheproxy/cacheproxy/internal/platform/stats"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
+)
+
+var (
+	routingRevision = stats.Gauge("routing_revision", "Revision of the routing document in force; 0 before the first.")
+	routingRejected = stats.Gauge("routing_rejected", "1 while the newest routing document is rejected or missing.")
+	planNumber      = stats.Gauge("plan_number", "Number of the plan in force.")
+	leading         = stats.Gauge("leader", "1 on the proxy that leads the fleet.")
+	detached        = stats.Gauge("detached", "1 while the fleet may be changing plans without this proxy.")
+	etcdContactAge  = stats.Gauge("etcd_contact_age_seconds", "Time since etcd last answered; absent with a routing file.")
+	resharding      = stats.Gauge("resharding", "1 while a reshard is under way.")
+	droppedLogLines = stats.Counter("log_lines_dropped_total", "Log lines left out by the rate limit.")
+	keyShare        = stats.Gauge("server_key_share", "The part of its pool's key space that a server owns, from 0 to 1.", "pool", "server")
+
+	hotKeys      = stats.Gauge("hotkeys", "Hot and pinned keys in the plan in force.", "pool")
+	hotKeyCopies = stats.Gauge("hotkey_copies", "Copies of hot keys that are being read.", "pool")
+	promotions   = stats.Counter("hotkey_promotions_total", "Times a key began to be read from copies.", "pool")
+	demotions    = stats.Counter("hotkey_demotions_total", "Times a key ceased to be read from copies.", "pool")
+)
+
+// collector reports from memory, so a scrape never waits for etcd.
+type collector struct {
+	Options
+	layouts *layouts
+}
+
+// Describe lists nothing, because the series follow the plan.
+func (collector) Describe(chan<- *prometheus.Desc) {}
+
+func (c collector) Collect(out chan<- prometheus.Metric) {
+	sheet := stats.NewSheet()
+	flag := func(metric *stats.Metric, on bool) {
+		if on {
+			sheet.Add(metric, 1)
+		} else {
+			sheet.Add(metric, 0)
+		}
+	}
+	state := c.Fleet.State()
+	status := localStatus(state)
+	sheet.Add(routingRevision, float64(status.RoutingRevision))
+	sheet.Add(planNumber, float64(status.Plan.Number))
+	flag(routingRejected, status.RoutingError != "")
+	flag(leading, state.Leading)
+	flag(detached, state.Detached)
+	flag(resharding, state.Plan != nil && state.Plan.Reshard != nil)
+	sheet.Add(droppedLogLines, float64(c.DroppedLogLines()))
+	if !state.LastContact.IsZero() {
+		sheet.Add(etcdContactAge, time.Since(state.LastContact).Seconds())
+	}
+	if state.View != nil {
+		reportHotKeys(sheet, state)
+	}
+	if view := c.View(); view != nil {
+		c.reportShares(sheet, view.Table)
+	}
+	sheet.Collect(out)
+}
+
+func (c collector) reportShares(sheet *stats.Sheet, table *routing.Table) {
+	layouts := c.layouts.of(table)
+	for _, pool := range table.Pools {
+		for i, share := range layouts[pool.Name].Shares {
+			sheet.Add(keyShare, share, pool.Name, pool.Servers[i].Name)
+		}
+	}
+}
+
+func reportHotKeys(sheet *stats.Sheet, state fleet.State) {
+	for pool, turnover := range state.Turnover {
+		sheet.Add(promotions, float64(turnover.Promotions), pool)
+		sheet.Add(demotions, float64(turnover.Demotions), pool)
+		sheet.Add(hotKeys, 0, pool)
+		sheet.Add(hotKeyCopies, 0, pool)
+	}
+	for _, key := range state.View.Plan.HotKeys {
+		sheet.Add(hotKeys, 1, key.Pool)
+		sheet.Add(hotKeyCopies, float64(len(key.ActiveServers())), key.Pool)
+	}
+}

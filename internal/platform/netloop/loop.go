@@ -1,0 +1,184 @@
+// Package netloop runs sockets on a single-threaded event loop. It knows no
+// protocol. On Linux it drives epoll directly; elsewhere, or when built with
+// the tag "portable", goroutines over net.Conn stand in for the kernel's
+// readiness events.
+//
+// One iteration waits for events, reads each ready socket once, runs posted
+// tasks and due timers, and only then writes each socket once. Writing last is
+// the point: one send carries everything the iteration produced for a peer.
+//
+// Apart from Post, Call and Stop, a Loop and all that belongs to it may be used
+// only from the loop's own goroutine.
+package netloop
+
+import (
+	"sync"
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/platform/buffer"
+)
+
+const (
+	readSize  = 64 << 10 // most read from one socket in an iteration, for fairness
+	maxPieces = 64       // chunks in one send
+	forever   = time.Duration(-1)
+)
+
+var processStart = time.Now()
+
+// Clock is the monotonic time that all loops share.
+func Clock() time.Duration { return time.Since(processStart) }
+
+// Loop owns a set of connections and timers.
+type Loop struct {
+	// Arena backs the buffers of the loop's connections.
+	Arena buffer.Arena
+
+	poller  *poller
+	batch   batch
+	tempo   tempo
+	now     time.Duration
+	timers  timerHeap
+	ready   []*Conn // have input to read or deliver
+	dirty   []*Conn // have output to write, or are closing
+	spare   []*Conn // swapped with ready or dirty while that list is served
+	scratch []byte
+	pieces  [maxPieces][]byte
+	flushes uint64
+	stopped bool
+
+	// The inbox is bounded by its posters: each waits for its task or holds a
+	// descriptor for it.
+	inboxLock sync.Mutex
+	inbox     []func()
+	sealed    bool
+	done      chan struct{}
+}
+
+// Owner is the code that a loop runs on behalf of.
+type Owner interface {
+	// EndIteration runs after the iteration's writes, and is told how long it has
+	// worked. It returns how long the loop should nap so that more events gather,
+	// normally zero.
+	EndIteration(events int, work time.Duration) time.Duration
+}
+
+// New returns a loop that is ready to Run.
+func New() (*Loop, error) {
+	poller, err := newPoller()
+	if err != nil {
+		return nil, err
+	}
+	return &Loop{poller: poller, now: Clock(), scratch: make([]byte, readSize), done: make(chan struct{})}, nil
+}
+
+// ShareSystemCalls has the loop pass its reads and writes to the kernel several
+// at a time, through io_uring. After an error it goes on with a call for each.
+func (l *Loop) ShareSystemCalls() error { return l.batch.start() }
+
+// Now is the Clock as read at the start of this iteration.
+func (l *Loop) Now() time.Duration { return l.now }
+
+// Flushes changes whenever queued output may have been written.
+func (l *Loop) Flushes() uint64 { return l.flushes }
+
+// Run serves until Stop.
+func (l *Loop) Run(owner Owner) {
+	for !l.stopped {
+		woken := l.poller.wait(l.now, l.waitUntil(), l.tempo.busy)
+		l.now = Clock()
+		l.tempo.observe(l.now, len(l.ready) > 0)
+		if woken {
+			l.runInbox()
+		}
+		events := len(l.ready)
+		l.serve(&l.ready, (*Conn).serveInput)
+		l.fireTimers()
+		l.flush()
+		work := Clock() - l.now
+		if nap := owner.EndIteration(events, work); nap > 0 && len(l.ready) == 0 {
+			l.poller.nap(nap)
+		}
+		if !l.tempo.busy {
+			l.tempo.worked(work)
+		}
+	}
+	l.inboxLock.Lock()
+	l.sealed = true
+	l.inboxLock.Unlock()
+	l.runInbox()
+	l.flush()
+	l.batch.close()
+	l.poller.close()
+	close(l.done)
+}
+
+// Post queues task to run on the loop, and reports false if the loop has ended.
+func (l *Loop) Post(task func()) bool {
+	l.inboxLock.Lock()
+	defer l.inboxLock.Unlock()
+	if l.sealed {
+		return false
+	}
+	l.inbox = append(l.inbox, task)
+	if len(l.inbox) == 1 {
+		l.poller.wake()
+	}
+	return true
+}
+
+// Call runs task on the loop and waits for it, unless the loop has ended.
+func (l *Loop) Call(task func()) {
+	finished := make(chan struct{})
+	if l.Post(func() { task(); close(finished) }) {
+		<-finished
+	}
+}
+
+// Stop ends Run and waits for it. The owner closes its connections first.
+func (l *Loop) Stop() {
+	l.Post(func() { l.stopped = true })
+	<-l.done
+}
+
+// waitUntil is the time at which the next wait must end.
+func (l *Loop) waitUntil() time.Duration {
+	switch {
+	case len(l.ready) > 0 || len(l.dirty) > 0:
+		return l.now
+	case len(l.timers) > 0:
+		return max(l.timers[0].when, l.now)
+	default:
+		return forever
+	}
+}
+
+func (l *Loop) runInbox() {
+	l.inboxLock.Lock()
+	tasks := l.inbox
+	l.inbox = nil
+	l.inboxLock.Unlock()
+	for _, task := range tasks {
+		task()
+	}
+}
+
+func (l *Loop) flush() {
+	for len(l.dirty) > 0 {
+		l.flushes++
+		l.serve(&l.dirty, (*Conn).serveOutput)
+		l.flushes++
+	}
+}
+
+// serve visits the connections now on a list; visits may refill the list.
+func (l *Loop) serve(list *[]*Conn, visit func(*Conn)) {
+	conns := *list
+	*list = l.spare
+	for i, conn := range conns {
+		visit(conn)
+		conns[i] = nil
+	}
+	l.batch.run()
+	l.spare = conns[:0]
+}
