@@ -20,7 +20,7 @@ build:
 	CGO_ENABLED=0 go build -o bin/cacheproxy ./cmd/cacheproxy
 
 demo: build
-	@scripts/install.sh redis-server redis-cli redis-benchmark memcached etcdctl curl
+	@scripts/install.sh redis-server redis-cli redis-benchmark memcached etcd etcdctl curl
 	@exec bin/cacheproxy demo $(ARGS)
 
 # -count=1 because Go's test cache cannot see that test/ runs the binary.

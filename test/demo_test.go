@@ -89,6 +89,7 @@ func TestDemoNamesWhatStopsIt(t *testing.T) {
 
 	for _, test := range []struct{ path, etcd, want string }{
 		{t.TempDir(), testbed.FreeAddr(t), "apt-get install redis-server"},
+		{t.TempDir(), testbed.FreeAddr(t), "apt-get install etcd-server"},
 		{os.Getenv("PATH"), taken.Addr().String(), "--etcd"},
 	} {
 		ctx, cancel := context.WithTimeout(t.Context(), testbed.Patience)

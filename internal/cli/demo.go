@@ -17,7 +17,7 @@ func newDemoCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "demo",
 		Short: "Run etcd, backends and a proxy on this machine, and show what to try",
-		Long: "Run an embedded etcd, real redis-server and memcached backends and a proxy, and print\n" +
+		Long: "Run the installed etcd, redis-server and memcached with a proxy in front, and print\n" +
 			"the lines to paste to try them. A default port that is taken gives way to a free one.",
 		Example: "  cacheproxy demo\n  cacheproxy demo --redis 127.0.0.1:7380",
 		Args:    cobra.NoArgs,
@@ -37,7 +37,7 @@ func newDemoCommand() *cobra.Command {
 	flags.StringVar(&addresses.Redis, "redis", "", "`HOST:PORT` for Redis clients (default "+demo.Defaults.Redis+")")
 	flags.StringVar(&addresses.Memcached, "memcached", "", "`HOST:PORT` for memcached clients (default "+demo.Defaults.Memcached+")")
 	flags.StringVar(&addresses.Admin, "admin", "", "`HOST:PORT` for metrics and status (default "+demo.Defaults.Admin+")")
-	flags.StringVar(&addresses.Etcd, "etcd", "", "`HOST:PORT` for the embedded etcd (default "+demo.Defaults.Etcd+")")
+	flags.StringVar(&addresses.Etcd, "etcd", "", "`HOST:PORT` for etcd (default "+demo.Defaults.Etcd+")")
 	cmd.AddCommand(newViralCommand())
 	return cmd
 }

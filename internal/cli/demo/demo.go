@@ -1,5 +1,5 @@
-// Package demo runs a whole deployment on one machine: an embedded etcd, real
-// Redis and memcached servers, and a proxy in front of them.
+// Package demo runs a whole deployment on one machine: real etcd, Redis and
+// memcached servers, and a proxy in front of them.
 package demo
 
 import (
@@ -51,7 +51,8 @@ type demo struct {
 func Run(ctx context.Context, addresses Addresses, out io.Writer, log *zap.Logger) error {
 	_, noRedis := localserver.Find("redis-server")
 	_, noMemcached := localserver.Find("memcached")
-	if err := errors.Join(noRedis, noMemcached); err != nil {
+	_, noEtcd := localserver.Find("etcd")
+	if err := errors.Join(noRedis, noMemcached, noEtcd); err != nil {
 		return err
 	}
 	dir, err := os.MkdirTemp("", "cacheproxy-demo-")
@@ -73,11 +74,9 @@ func Run(ctx context.Context, addresses Addresses, out io.Writer, log *zap.Logge
 	if err := d.writeFiles(); err != nil {
 		return err
 	}
-	etcd, err := d.startEtcd()
-	if err != nil {
-		return fmt.Errorf("embedded etcd: %w", err)
+	if err := d.startEtcd(context.WithoutCancel(ctx)); err != nil {
+		return fmt.Errorf("etcd: %w", err)
 	}
-	defer etcd.Close()
 	return d.serve(ctx, log)
 }
 

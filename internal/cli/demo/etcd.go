@@ -2,44 +2,32 @@ package demo
 
 import (
 	"context"
-	"net/url"
 
-	"go.etcd.io/etcd/api/v3/etcdserverpb"
-	"go.etcd.io/etcd/server/v3/embed"
+	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
+
+	"github.com/cacheproxy/cacheproxy/internal/cli/demo/localserver"
 )
 
 // startEtcd runs a one-member etcd that holds the first routing document.
-func (d *demo) startEtcd() (*embed.Etcd, error) {
+func (d *demo) startEtcd(ctx context.Context) error {
 	peerAddr, err := d.freeAddress()
 	if err != nil {
-		return nil, err
+		return err
 	}
-	client, peer := []url.URL{{Scheme: "http", Host: d.Etcd}}, []url.URL{{Scheme: "http", Host: peerAddr}}
-	cfg := embed.NewConfig()
-	cfg.Dir = d.path("etcd")
-	cfg.ListenClientUrls, cfg.AdvertiseClientUrls = client, client
-	cfg.ListenPeerUrls, cfg.AdvertisePeerUrls = peer, peer
-	cfg.InitialCluster = cfg.InitialClusterFromName(cfg.Name)
-	cfg.TickMs, cfg.ElectionMs = 20, 200
-	cfg.UnsafeNoFsync = true // the data ends with the demo
-	cfg.ZapLoggerBuilder = embed.NewZapLoggerBuilder(zap.NewNop())
+	server, err := localserver.Start(localserver.Etcd(d.Etcd, peerAddr))
+	if err != nil {
+		return err
+	}
+	d.servers = append(d.servers, server)
 
-	etcd, err := embed.StartEtcd(cfg)
-	if err != nil {
-		return nil, err
-	}
-	ctx, cancel := context.WithTimeout(context.Background(), startTimeout)
+	ctx, cancel := context.WithTimeout(ctx, startTimeout)
 	defer cancel()
-	select {
-	case <-etcd.Server.ReadyNotify():
-		_, err = etcd.Server.Put(ctx, &etcdserverpb.PutRequest{Key: []byte(routingKey), Value: []byte(d.firstRouting())})
-	case <-ctx.Done():
-		err = ctx.Err()
-	}
+	client, err := clientv3.New(clientv3.Config{Endpoints: []string{d.Etcd}, Logger: zap.NewNop()})
 	if err != nil {
-		etcd.Close()
-		return nil, err
+		return err
 	}
-	return etcd, nil
+	defer client.Close()
+	_, err = client.Put(ctx, routingKey, d.firstRouting())
+	return err
 }
