@@ -27,7 +27,7 @@ type reshardAgent struct {
 }
 
 func (a reshardAgent) Run(ctx context.Context, node fleet.Node) {
-	a.doubts.ReportTo(func(doubt plan.Doubt) { node.Report(func(m *plan.Member) { m.Doubt = doubt }) })
+	a.doubts.ReportTo(func(doubt plan.FillFailure) { node.Report(func(m *plan.Member) { m.FillFailure = doubt }) })
 	a.Agent.Run(ctx, reshardFleet{node})
 }
 

@@ -167,7 +167,7 @@ func (t *Tracker) Report(verdictOn func(pool.Target) Verdict) plan.FailoverRepor
 		}
 		report.Outages = append(report.Outages, plan.OutageReport{
 			ID: outage.ID, Reachable: verdict == Healthy && l.trouble == "", Trouble: l.trouble,
-			Writing: l.writing.Load() || l.doubts.keys.Load() > 0, Overflowed: l.overflowed(), Cleaned: l.cleanedRound, Bequest: l.bequest,
+			Writing: l.writing.Load() || l.doubts.keys.Load() > 0, Overflowed: l.overflowed(), Cleaned: l.cleanedRound, Handoff: l.bequest,
 		})
 	}
 	return report
@@ -229,7 +229,7 @@ func (t *Tracker) nextChore(outage *plan.Outage) (Chore, bool) {
 		l.loadedRound = outage.Round
 		l.load()
 		if executes {
-			l.inherit(outage.Bequests)
+			l.inherit(outage.Handoffs)
 		}
 	}
 	if chore.Keys = l.backlog[:min(len(l.backlog), choreKeys)]; len(chore.Keys) > 0 {
@@ -309,7 +309,7 @@ func (t *Tracker) Bequeath() {
 	for _, outage := range t.outages() {
 		l := t.ledger(outage.ID)
 		l.load()
-		if packed, err := pack(l.backlog); err == nil && len(packed) <= plan.MaxBequestBytes && !l.overflowed() {
+		if packed, err := pack(l.backlog); err == nil && len(packed) <= plan.MaxHandoffBytes && !l.overflowed() {
 			l.bequest = packed
 		}
 	}

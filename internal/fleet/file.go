@@ -44,7 +44,7 @@ type reading struct{ text, failure string }
 func NewFile(name string, reload <-chan os.Signal, self plan.Member, path DataPath, log *zap.Logger) (*File, error) {
 	f := &File{follower: newFollower(self, stamp.Files, path, log), name: name, reload: reload}
 	f.state.Leading, f.input.Alone = true, true
-	f.company.Self, f.company.Visited = stamp.Beat{Proxy: self.ID, Seat: self.Seat}, f.visited
+	f.company.Self, f.company.Visited = stamp.Beat{Proxy: self.ID, Seat: self.AdminSocket}, f.visited
 	f.survey.Store(&Survey{})
 	f.accept(f.read())
 	err := f.input.Newest.Err

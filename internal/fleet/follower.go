@@ -65,7 +65,7 @@ func (f *follower) takeNews() {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.member.Reports, f.member.Failover, f.member.Reshard = f.latest.Reports, f.latest.Failover, f.latest.Reshard
-	f.member.Copies, f.member.Doubt = f.latest.Copies, f.latest.Doubt
+	f.member.Copies, f.member.FillFailure = f.latest.Copies, f.latest.FillFailure
 }
 
 // State implements Node.

@@ -15,7 +15,7 @@ func NewMember(admin string, needs []plan.Need) plan.Member {
 	if err != nil {
 		host = "proxy"
 	}
-	return plan.Member{ID: host + "-" + nonce(), Host: host, Admin: admin, Seat: seat(host, admin), Level: plan.Level, Needs: needs}
+	return plan.Member{ID: host + "-" + nonce(), Host: host, Admin: admin, AdminSocket: seat(host, admin), Level: plan.Level, Needs: needs}
 }
 
 // seat names the admin socket. A host name would not do, as containers and

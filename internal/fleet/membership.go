@@ -241,7 +241,7 @@ func (s *session) countProxies() error {
 // clearSeat strikes off a killed predecessor, which would otherwise hold up
 // barriers, and perhaps the leadership, until its lease expired and it was fenced.
 func (s *session) clearSeat() error {
-	if s.seatCleared || s.member.Seat == "" {
+	if s.seatCleared || s.member.AdminSocket == "" {
 		return nil
 	}
 	roster, _, err := s.read(s.ctx, s.keys.roster, clientv3.WithPrefix())
@@ -249,7 +249,7 @@ func (s *session) clearSeat() error {
 		return err
 	}
 	for key, kv := range roster {
-		if decodeRosterEntry(key, kv).Seat == s.member.Seat {
+		if decodeRosterEntry(key, kv).AdminSocket == s.member.AdminSocket {
 			if _, err := s.write(clientv3.OpDelete(key)); err != nil {
 				return err
 			}
@@ -262,7 +262,7 @@ func (s *session) clearSeat() error {
 	ctx, cancel := context.WithTimeout(s.ctx, s.timeout())
 	defer cancel()
 	for key, kv := range stored {
-		if old := decodeMember(key, kv); old.Seat == s.member.Seat {
+		if old := decodeMember(key, kv); old.AdminSocket == s.member.AdminSocket {
 			if _, err := s.client.Revoke(ctx, clientv3.LeaseID(kv.Lease)); err != nil && !errors.Is(err, rpctypes.ErrLeaseNotFound) {
 				return fmt.Errorf("revoking the lease of %s: %w", old.ID, err)
 			}

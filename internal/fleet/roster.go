@@ -40,7 +40,7 @@ func (s *session) enrol(ops []clientv3.Op) (all []clientv3.Op, written func()) {
 		}
 		s.standing.setClaims(s.claims)
 	}
-	ops = append(ops, s.keys.enrol(plan.RosterEntry{ID: s.member.ID, Seat: s.member.Seat, Claim: claim}))
+	ops = append(ops, s.keys.enrol(plan.RosterEntry{ID: s.member.ID, AdminSocket: s.member.AdminSocket, Claim: claim}))
 	if s.forgotten {
 		ops = append(ops, s.keys.enrolUnlisted(claim))
 	}

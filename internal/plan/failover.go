@@ -34,8 +34,8 @@ type Outage struct {
 	// Writers are the members that may have keys to delete from the server. Only
 	// they divert writes. The list outlives their leases, so it shows who is lost.
 	Writers []string `json:"writers,omitempty"`
-	// Bequests are the packed keys of writers that have stopped.
-	Bequests [][]byte `json:"bequests,omitempty"`
+	// Handoffs are the packed keys of writers that have stopped.
+	Handoffs [][]byte `json:"bequests,omitempty"`
 
 	// LostTrack says why not every key that was written meanwhile is known.
 	LostTrack string `json:"lost_track,omitempty"`
@@ -47,7 +47,7 @@ type Outage struct {
 	// Round is unique to one spell in OutageRecovering.
 	Round string `json:"round,omitempty"`
 	// Executor is the member that has yet to flush the server in this round, or
-	// to delete the keys in Bequests.
+	// to delete the keys in Handoffs.
 	Executor string `json:"executor,omitempty"`
 }
 
@@ -65,8 +65,8 @@ const (
 	OutageRecovering OutageState = "recovering"
 )
 
-// MaxBequestBytes bounds the Bequests of all of a plan's outages together.
-const MaxBequestBytes = 96 << 10
+// MaxHandoffBytes bounds the Handoffs of all of a plan's outages together.
+const MaxHandoffBytes = 96 << 10
 
 // A Diversion is one choice of stand-ins. Another choice has another generation,
 // so no key meets a value that it left behind.
@@ -149,8 +149,8 @@ type OutageReport struct {
 	Overflowed bool `json:"overflowed,omitempty"`
 	// Cleaned is the last round in which the proxy did all that it had to.
 	Cleaned string `json:"cleaned,omitempty"`
-	// Bequest holds all the keys of a writer that is stopping.
-	Bequest []byte `json:"bequest,omitempty"`
+	// Handoff holds all the keys of a writer that is stopping.
+	Handoff []byte `json:"bequest,omitempty"`
 }
 
 // Outage returns the report on an outage, which is zero if there is none.

@@ -15,9 +15,9 @@ type Member struct {
 	ID    string `json:"id"`
 	Host  string `json:"host"`
 	Admin string `json:"admin"`
-	// Seat names something that only one line of restarts can hold. A proxy that
-	// took its seat anew and finds it in another record knows that owner is dead.
-	Seat string `json:"seat,omitempty"`
+	// AdminSocket names the socket, which only one line of restarts can hold. A proxy that
+	// bound it anew and finds it in another record knows that owner is dead.
+	AdminSocket string `json:"seat,omitempty"`
 	// Level is the Level of the proxy's release.
 	Level int `json:"level,omitempty"`
 
@@ -32,11 +32,11 @@ type Member struct {
 	// is detached, and barriers do not wait for it.
 	Fault string `json:"fault,omitempty"`
 	// Reports has the pools where the proxy's load may bear on hot keys.
-	Reports  []Report       `json:"reports,omitempty"`
-	Failover FailoverReport `json:"failover,omitzero"`
-	Reshard  ReshardReport  `json:"reshard,omitzero"`
-	Doubt    Doubt          `json:"doubt,omitzero"`
-	Copies   CopyReport     `json:"copies,omitzero"`
+	Reports     []Report       `json:"reports,omitempty"`
+	Failover    FailoverReport `json:"failover,omitzero"`
+	Reshard     ReshardReport  `json:"reshard,omitzero"`
+	FillFailure FillFailure    `json:"doubt,omitzero"`
+	Copies      CopyReport     `json:"copies,omitzero"`
 }
 
 // Level counts the releases that added to what a member must honour. The first

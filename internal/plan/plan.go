@@ -42,11 +42,11 @@ type Plan struct {
 	// they do not own. Only there are such keys deleted unasked.
 	Leftovers []routing.ServerID `json:"leftovers,omitempty"`
 
-	HotKeys []HotKey `json:"hot_keys,omitempty"`
-	Outages []Outage `json:"outages,omitempty"`
-	Reshard *Reshard `json:"reshard,omitempty"`
-	Calm    Calm     `json:"calm,omitzero"`
-	Receipt Receipt  `json:"receipt,omitzero"`
+	HotKeys   []HotKey  `json:"hot_keys,omitempty"`
+	Outages   []Outage  `json:"outages,omitempty"`
+	Reshard   *Reshard  `json:"reshard,omitempty"`
+	Stability Stability `json:"calm,omitzero"`
+	Receipt   Receipt   `json:"receipt,omitzero"`
 }
 
 // A Document is one version of the routing document. The zero Document stands

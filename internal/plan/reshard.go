@@ -33,15 +33,15 @@ type Reshard struct {
 	// Swept is set when only the hold and the switch of tables are left of the
 	// work under the old table. The sweep goes on until the switch.
 	Swept bool `json:"swept,omitempty"`
-	// Seal is set in a hold that every proxy has drained, and is unique to it. It
+	// HoldID is set in a hold that every proxy has drained, and is unique to it. It
 	// asks the sweep for its last copies.
-	Seal string `json:"seal,omitempty"`
+	HoldID string `json:"seal,omitempty"`
 	// HoldLimit is how long a hold may last with those.
 	HoldLimit time.Duration `json:"hold_limit,omitempty"`
-	// Setbacks counts the holds that were lifted, and Overruns those of them that
+	// LiftedHolds counts the holds that were lifted, and Overruns those of them that
 	// the last copies did not fit in.
-	Setbacks int `json:"setbacks,omitempty"`
-	Overruns int `json:"overruns,omitempty"`
+	LiftedHolds int `json:"setbacks,omitempty"`
+	Overruns    int `json:"overruns,omitempty"`
 	// Frozen has the hash tags whose writes are held ahead of the hold, so that a
 	// large key can be copied.
 	Frozen      []TagDigest `json:"frozen,omitempty"`
@@ -49,8 +49,8 @@ type Reshard struct {
 
 	// Poll asks every proxy about the sources that the sweep takes for dead.
 	Poll Poll `json:"poll,omitzero"`
-	// Relieved has the members that lost a sweep because others reached its servers.
-	Relieved []string `json:"relieved,omitempty"`
+	// FormerSweepers has the members that lost a sweep because others reached its servers.
+	FormerSweepers []string `json:"relieved,omitempty"`
 	// Abandoned has the addresses of the sources that are not swept.
 	Abandoned []string `json:"abandoned,omitempty"`
 	// Revived has those that came back before the switch, which each may do once.
@@ -150,11 +150,11 @@ type ReshardReport struct {
 	// that is not known.
 	Expected int64 `json:"keys_expected,omitempty"`
 
-	// Sealed is the Seal for which the last copies are made. The sweep then changes
+	// FinishedHold is the HoldID for which the last copies are made. The sweep then changes
 	// nothing until a plan has lifted that hold.
-	Sealed string `json:"sealed,omitempty"`
-	// Restless has the tags of large keys that change faster than they are copied.
-	Restless []TagDigest `json:"restless,omitempty"`
+	FinishedHold string `json:"sealed,omitempty"`
+	// ToFreeze has the tags of large keys that change faster than they are copied.
+	ToFreeze []TagDigest `json:"restless,omitempty"`
 
 	// Dead has the addresses of the sources that the sweep has given up on, and
 	// Revived those of abandoned ones that answer again.

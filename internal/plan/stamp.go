@@ -21,8 +21,8 @@ func (c Claim) Equal(other Claim) bool {
 // A RosterEntry outlives its proxy's lease. It goes when the proxy says that it
 // has stopped, or when the servers no longer confirm its claim.
 type RosterEntry struct {
-	ID   string `json:"id"`
-	Seat string `json:"seat,omitempty"`
+	ID          string `json:"id"`
+	AdminSocket string `json:"seat,omitempty"`
 	Claim
 }
 
@@ -73,8 +73,8 @@ type Inspection struct {
 	// Writable has every location that was asked.
 	Writable map[routing.Location]bool
 	// Clones are new servers that hold an outdated copy of one in the table.
-	// Strangers are new servers with no stamp, so whatever they hold is not the fleet's.
-	Clones, Strangers []routing.ServerID
+	// Unstamped are new servers with no stamp, so whatever they hold is not the fleet's.
+	Clones, Unstamped []routing.ServerID
 }
 
 // maxLeftovers bounds Plan.Leftovers. The keys of a server that has dropped off

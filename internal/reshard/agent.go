@@ -83,7 +83,7 @@ func (a *Agent) holding() (held bool, seal string, changed <-chan struct{}) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if r := a.view.Plan.Reshard; r != nil {
-		held, seal = r.Phase == plan.PhaseHold, r.Seal
+		held, seal = r.Phase == plan.PhaseHold, r.HoldID
 	}
 	return held, seal, a.replaced
 }

@@ -23,8 +23,8 @@ func (w *sweeper) tell(change func(*Sweep)) {
 	defer w.mu.Unlock()
 	before := w.sweep.Report()
 	change(w.sweep)
-	if now := w.sweep.Report(); now.Done != before.Done || now.Sealed != before.Sealed ||
-		!slices.Equal(now.Restless, before.Restless) || !slices.Equal(now.Revived, before.Revived) {
+	if now := w.sweep.Report(); now.Done != before.Done || now.FinishedHold != before.FinishedHold ||
+		!slices.Equal(now.ToFreeze, before.ToFreeze) || !slices.Equal(now.Revived, before.Revived) {
 		w.hurry()
 	}
 }

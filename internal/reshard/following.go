@@ -62,16 +62,16 @@ func (s *Sweep) Work() move.Work {
 // RoundIsDue is false in a hold, but for its last copies. An earlier round would
 // only delay those, and after them the table may switch at any moment.
 func (s *Sweep) RoundIsDue(held bool, seal string) bool {
-	return !held || seal != "" && seal != s.report.Sealed
+	return !held || seal != "" && seal != s.report.FinishedHold
 }
 
 // FinishRound takes in a round that began under a plan with seal, which may be empty.
 func (s *Sweep) FinishRound(round move.Round, seal string, took time.Duration) {
 	s.follower.failures, s.follower.trouble = 0, ""
-	s.report.Restless = s.tagsOf(round.Restless)
+	s.report.ToFreeze = s.tagsOf(round.Restless)
 	switch {
-	case len(s.report.Restless) > maxRestless:
-		s.report.Restless = nil
+	case len(s.report.ToFreeze) > maxRestless:
+		s.report.ToFreeze = nil
 		s.Refuse(fmt.Sprintf("over %d large keys are written all the time; move fewer at a time", maxRestless))
 	case !round.Whole:
 		s.caughtUp = false
@@ -89,7 +89,7 @@ func (s *Sweep) FinishRound(round move.Round, seal string, took time.Duration) {
 }
 
 // Seal tells the leader that nothing is left to copy in the hold with that seal.
-func (s *Sweep) Seal(seal string) { s.report.Sealed = seal }
+func (s *Sweep) Seal(seal string) { s.report.FinishedHold = seal }
 
 func (s *Sweep) tagsOf(keys []move.Key) (tags []plan.TagDigest) {
 	for _, key := range keys {
@@ -104,7 +104,7 @@ func (s *Sweep) tagsOf(keys []move.Key) (tags []plan.TagDigest) {
 }
 
 // StartOver follows the end of an attempt.
-func (s *Sweep) StartOver() { s.caughtUp, s.report.Restless, s.report.Scanned = false, nil, 0 }
+func (s *Sweep) StartOver() { s.caughtUp, s.report.ToFreeze, s.report.Scanned = false, nil, 0 }
 
 // FinishAttempt takes in the error that ended one. opened means that every server
 // had answered it.

@@ -42,8 +42,8 @@ func (watch *roomWatch) qualify(report plan.ReshardReport) plan.ReshardReport {
 		return report
 	}
 	report.Done = report.Done && watch.fine
-	if report.Sealed != watch.vouched {
-		report.Sealed = ""
+	if report.FinishedHold != watch.vouched {
+		report.FinishedHold = ""
 	}
 	if report.Trouble == "" {
 		report.Trouble = watch.trouble

@@ -280,7 +280,7 @@ func (s *Sweep) Report() plan.ReshardReport {
 			report.ServersDone += servers
 			continue
 		case job != s.follower:
-			report.Restless = nil // their writes need not wait for the other servers
+			report.ToFreeze = nil // their writes need not wait for the other servers
 		}
 		report.Trouble = cmp.Or(report.Trouble, job.trouble)
 	}

@@ -117,7 +117,7 @@ func TestOnlyAQuickAndWholeRoundAsksForTheHold(t *testing.T) {
 	if sweep.FinishRound(whole, "", time.Millisecond); !sweep.Report().Done {
 		t.Fatal("not done after a quick round")
 	}
-	if sweep.FinishRound(move.Round{}, "seal", 0); sweep.Report().Done || sweep.Report().Sealed != "" {
+	if sweep.FinishRound(move.Round{}, "seal", 0); sweep.Report().Done || sweep.Report().FinishedHold != "" {
 		t.Fatalf("a round that left a key out gave %+v", sweep.Report())
 	}
 	for range slowPatience / time.Second {

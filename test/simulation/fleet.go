@@ -128,7 +128,7 @@ func (w *world) noteEvents(before, after *plan.Plan) {
 		note("plan with a server "+string(o.State), true)
 	}
 	if r := after.Reshard; r != nil && before.Reshard != nil {
-		note("hold lifted", r.Setbacks > before.Reshard.Setbacks)
+		note("hold lifted", r.LiftedHolds > before.Reshard.LiftedHolds)
 		note("switch of tables", r.Switched() && !before.Reshard.Switched())
 		note("source abandoned", len(r.Abandoned) > len(before.Reshard.Abandoned))
 		note("reshard given up", r.GivenUp)
@@ -183,10 +183,10 @@ func deliverPlan(w *world) bool {
 
 func reportDrain(w *world) bool {
 	p, ok := pick(w, w.proxies, func(p *proxy) bool {
-		return p.drained() != w.store.member(p).Drained || p.doubts() != w.store.member(p).Doubt
+		return p.drained() != w.store.member(p).Drained || p.doubts() != w.store.member(p).FillFailure
 	})
 	if ok {
-		w.store.member(p).Drained, w.store.member(p).Doubt = p.drained(), p.doubts()
+		w.store.member(p).Drained, w.store.member(p).FillFailure = p.drained(), p.doubts()
 		w.logf("%s reports plan %d drained", p.id, p.drained().Number)
 	}
 	return ok

@@ -106,18 +106,18 @@ func (p *proxy) attempt(ctx context.Context, s *sweep) error {
 	}
 	for w.yield() {
 		r := p.current().view.Plan.Reshard
-		if r == nil || !s.RoundIsDue(r.Phase == plan.PhaseHold, r.Seal) {
+		if r == nil || !s.RoundIsDue(r.Phase == plan.PhaseHold, r.HoldID) {
 			continue
 		}
-		if w.follower.skipsLastRound && r.Seal != "" {
-			s.Seal(r.Seal)
+		if w.follower.skipsLastRound && r.HoldID != "" {
+			s.Seal(r.HoldID)
 			continue
 		}
 		round, err := attempt.CatchUp(ctx)
 		if err != nil {
 			return err
 		}
-		s.FinishRound(round, r.Seal, 0)
+		s.FinishRound(round, r.HoldID, 0)
 	}
 	return errCutOff
 }

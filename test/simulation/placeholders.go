@@ -87,7 +87,7 @@ func (p *proxy) doubt(error) {
 	p.doubtsUntil = p.world.now + plan.PlaceholderLife
 }
 
-func (p *proxy) doubts() (doubt plan.Doubt) {
+func (p *proxy) doubts() (doubt plan.FillFailure) {
 	if p.world.now < p.doubtsUntil {
 		doubt.Cause = "a fill failed"
 	}

@@ -146,14 +146,14 @@ func TestBrokenFillsAreCaught(t *testing.T) {
 
 func hideDoubts(_ *world, in *leader.Input) {
 	for i := range in.Members {
-		in.Members[i].Doubt = plan.Doubt{}
+		in.Members[i].FillFailure = plan.FillFailure{}
 	}
 }
 
 func hideDepartures(_ *world, in *leader.Input) {
 	if in.Plan != nil {
 		p := *in.Plan
-		p.Calm, in.Plan = plan.Calm{Fleet: p.Calm.Fleet}, &p
+		p.Stability, in.Plan = plan.Stability{Fleet: p.Stability.Fleet}, &p
 	}
 }
 

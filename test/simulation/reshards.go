@@ -136,7 +136,7 @@ func stepSweep(w *world) bool {
 	case s.follows:
 		p.stepFollower()
 	case len(s.tasks) == 0:
-		w.store.member(p).Reshard = plan.ReshardReport{Sweep: s.id, Done: true, Dead: s.dead, Sealed: view.Plan.Reshard.Seal}
+		w.store.member(p).Reshard = plan.ReshardReport{Sweep: s.id, Done: true, Dead: s.dead, FinishedHold: view.Plan.Reshard.HoldID}
 	case s.errand == nil:
 		p.beginTask(view)
 	case s.errand.next != nil:

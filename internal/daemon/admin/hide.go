@@ -31,7 +31,7 @@ func (s *Status) hideQuotes() {
 	}
 	for i := range s.Members {
 		m := &s.Members[i]
-		texts = append(texts, &m.Fault, &m.Doubt.Cause, &m.Reshard.Trouble, &m.Reshard.Refusal)
+		texts = append(texts, &m.Fault, &m.FillFailure.Cause, &m.Reshard.Trouble, &m.Reshard.Refusal)
 	}
 	for _, text := range texts {
 		if *text != "" {

@@ -87,7 +87,7 @@ func describeOutages(p *plan.Plan) []plan.Outage {
 	outages := []plan.Outage{}
 	if p != nil {
 		for _, outage := range p.Outages {
-			outage.Bequests = nil
+			outage.Handoffs = nil
 			outages = append(outages, outage)
 		}
 	}

@@ -66,7 +66,7 @@ func newTriage(in *Input, next *plan.Plan, table *routing.Table) *triage {
 		}
 	}
 	for _, outage := range next.Outages {
-		for _, bequest := range outage.Bequests {
+		for _, bequest := range outage.Handoffs {
 			t.bequeathed += len(bequest)
 		}
 	}
@@ -127,13 +127,13 @@ func (t *triage) updateWriters(o *plan.Outage) {
 	for _, member := range t.voters {
 		report, listed := member.Failover.Outage(o.ID), slices.Contains(o.Writers, member.ID)
 		switch {
-		case report.Bequest == nil:
+		case report.Handoff == nil:
 			if report.Writing && !listed && o.State != plan.OutageRecovering && t.thrift < noOutageGrowth {
 				o.Writers = append(slices.Clip(o.Writers), member.ID)
 			}
-		case listed && t.thrift < noNewBequests && t.bequeathed+len(report.Bequest) <= plan.MaxBequestBytes:
-			t.bequeathed += len(report.Bequest)
-			o.Bequests = append(slices.Clip(o.Bequests), report.Bequest)
+		case listed && t.thrift < noNewBequests && t.bequeathed+len(report.Handoff) <= plan.MaxHandoffBytes:
+			t.bequeathed += len(report.Handoff)
+			o.Handoffs = append(slices.Clip(o.Handoffs), report.Handoff)
 			o.Writers = without(o.Writers, func(id string) bool { return id == member.ID })
 			if o.State == plan.OutageRecovering { // the executor may be past the bequests
 				o.State, o.Round, o.Executor = plan.OutageDown, "", ""
@@ -183,7 +183,7 @@ func (t *triage) creditCleaning(o *plan.Outage) {
 	}
 	o.Writers = without(o.Writers, cleaned)
 	if cleaned(o.Executor) {
-		o.Executor, o.Bequests = "", nil
+		o.Executor, o.Handoffs = "", nil
 	}
 }
 
@@ -280,9 +280,9 @@ func (t *triage) diversion(o *plan.Outage) *plan.Diversion {
 func (t *triage) beginRecovery(o *plan.Outage, executor string, flush bool) {
 	o.State, o.Diversion, o.Round, o.Executor = plan.OutageRecovering, nil, t.token, ""
 	if flush {
-		o.Remedy, o.Writers, o.Bequests = plan.OrderFlush, nil, nil
+		o.Remedy, o.Writers, o.Handoffs = plan.OrderFlush, nil, nil
 	}
-	if flush || len(o.Bequests) > 0 {
+	if flush || len(o.Handoffs) > 0 {
 		o.Executor = executor
 	}
 	for _, name := range o.Names() {

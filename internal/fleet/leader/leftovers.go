@@ -17,7 +17,7 @@ func noteLeftovers(in *Input, next *plan.Plan) {
 	if before == nil && (begins || switches) && in.Findings != nil {
 		inspection := in.Findings.Inspection
 		next.Leftovers = slices.DeleteFunc(slices.Clone(next.Leftovers), func(id routing.ServerID) bool {
-			return slices.Contains(inspection.Strangers, id) && len(in.InForce.Table.PlacesOf(id)) == 0 && len(in.Newest.Table.PlacesOf(id)) > 0
+			return slices.Contains(inspection.Unstamped, id) && len(in.InForce.Table.PlacesOf(id)) == 0 && len(in.Newest.Table.PlacesOf(id)) > 0
 		})
 		next.Leftovers = plan.WithLeftovers(next.Leftovers, inspection.Clones...)
 	}

@@ -17,17 +17,17 @@ func advanceCalmly(in *Input, next *plan.Plan) (changed bool) {
 	if in.Plan == nil || in.Plan.Reshard == nil {
 		return false
 	}
-	watching, fleet := in.Plan.Calm != (plan.Calm{}), fleetDigest(in.Members)
-	failing := slices.IndexFunc(in.Members, func(m plan.Member) bool { return m.Fault == "" && m.Doubt.Final })
+	watching, fleet := in.Plan.Stability != (plan.Stability{}), fleetDigest(in.Members)
+	failing := slices.IndexFunc(in.Members, func(m plan.Member) bool { return m.Fault == "" && m.FillFailure.Final })
 	switch {
 	case watching && failing >= 0 && in.Plan.Reshard.Coming() && in.barrierPassed():
 		m := &in.Members[failing]
-		callOff(in, next, fmt.Sprintf("keys cannot be moved by proxy %s: %s", m.ID, m.Doubt.Cause))
+		callOff(in, next, fmt.Sprintf("keys cannot be moved by proxy %s: %s", m.ID, m.FillFailure.Cause))
 		changed = true
-	case watching && fleet != in.Plan.Calm.Fleet:
-		next.Calm, changed = plan.Calm{Fleet: fleet, Changed: true}, true
-	case in.Plan.Calm.Changed && in.barrierPassed():
-		next.Calm, changed = plan.Calm{Fleet: fleet, Since: in.Now.UTC()}, true
+	case watching && fleet != in.Plan.Stability.Fleet:
+		next.Stability, changed = plan.Stability{Fleet: fleet, Changed: true}, true
+	case in.Plan.Stability.Changed && in.barrierPassed():
+		next.Stability, changed = plan.Stability{Fleet: fleet, Since: in.Now.UTC()}, true
 	default:
 		wary := *in
 		wary.placeholders = watching && !in.calm()
@@ -35,16 +35,16 @@ func advanceCalmly(in *Input, next *plan.Plan) (changed bool) {
 	}
 	switch r := next.Reshard; {
 	case r == nil || r.Switched():
-		next.Calm = plan.Calm{}
+		next.Stability = plan.Stability{}
 	case in.Plan.Reshard.Phase == plan.PhaseAnnounced && r.Phase == plan.PhaseCopying:
-		next.Calm = plan.Calm{Fleet: fleet}
+		next.Stability = plan.Stability{Fleet: fleet}
 	}
 	return changed
 }
 
 func (in *Input) calm() bool {
-	doubts := func(m plan.Member) bool { return m.Fault == "" && m.Doubt.Cause != "" }
-	calm := in.Plan.Calm
+	doubts := func(m plan.Member) bool { return m.Fault == "" && m.FillFailure.Cause != "" }
+	calm := in.Plan.Stability
 	// An earlier leader's clock may have been ahead.
 	outwaited := calm.Since.IsZero() || in.Now.Sub(calm.Since).Abs() >= plan.PlaceholderLife
 	return !calm.Changed && outwaited && !slices.ContainsFunc(in.Members, doubts)

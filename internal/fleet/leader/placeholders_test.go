@@ -10,14 +10,14 @@ import (
 
 func TestAProxyThatCannotFillHasTheEditRejected(t *testing.T) {
 	in := copying()
-	in.Members[0].Doubt = plan.Doubt{Cause: "it is out of reach", Final: true}
+	in.Members[0].FillFailure = plan.FillFailure{Cause: "it is out of reach", Final: true}
 	if r := drain(in); r.Phase != plan.PhaseRetracting || !strings.Contains(in.Plan.Rejection.Cause, "proxy a: it is out of reach") {
 		t.Fatalf("not rejected: %+v", in.Plan)
 	}
 	if r := drain(in); r.Sweep.Member != "" {
 		t.Fatalf("retracting while a placeholder may yet come: %+v", r)
 	}
-	in.Members[0].Doubt = plan.Doubt{}
+	in.Members[0].FillFailure = plan.FillFailure{}
 	if r := drain(in); r.Sweep.Member == "" {
 		t.Fatalf("not retracting: %+v", r)
 	}

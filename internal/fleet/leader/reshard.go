@@ -72,7 +72,7 @@ func beginReshard(in *Input, next *plan.Plan, r *plan.Reshard, change *routing.C
 }
 
 func enter(in *Input, r *plan.Reshard, phase plan.Phase) {
-	r.Phase, r.Since, r.Seal, r.Poll = phase, in.Now.UTC(), "", plan.Poll{}
+	r.Phase, r.Since, r.HoldID, r.Poll = phase, in.Now.UTC(), "", plan.Poll{}
 	if r.Swept {
 		return // the sweep goes on, in and out of the hold
 	}
@@ -91,7 +91,7 @@ func assignSweep(in *Input, r *plan.Reshard) bool {
 	if len(able) == 0 {
 		return false
 	}
-	i := slices.IndexFunc(able, func(m plan.Member) bool { return !slices.Contains(r.Relieved, m.ID) })
+	i := slices.IndexFunc(able, func(m plan.Member) bool { return !slices.Contains(r.FormerSweepers, m.ID) })
 	assignSweepTo(in, r, able[max(i, 0)].ID)
 	return true
 }
@@ -211,11 +211,11 @@ func followSweep(in *Input, next *plan.Plan, r *plan.Reshard) bool {
 		r.Out = slices.DeleteFunc(slices.Clone(r.Out), func(id routing.ServerID) bool { return slices.Contains(back.readmitted, id) })
 		r.Revived = slices.Concat(r.Revived, back.revived)
 		assignSweepTo(in, r, r.Sweep.Member)
-	case !slices.Equal(report.Restless, r.Frozen):
+	case !slices.Equal(report.ToFreeze, r.Frozen):
 		if len(r.Frozen) == 0 {
 			r.FrozenSince = in.Now.UTC()
 		}
-		r.Frozen = report.Restless
+		r.Frozen = report.ToFreeze
 	case !report.Done:
 		return false
 	case neighbour(r, 1) == plan.PhaseHold:
@@ -250,7 +250,7 @@ func withdraw(in *Input, next *plan.Plan) {
 	r := *next.Reshard
 	next.Reshard = nil
 	if r.Phase == plan.PhaseCopying || r.Phase == plan.PhaseHold && slices.Contains(r.Phases, plan.PhaseCopying) {
-		r.Phases, r.Swept, r.Setbacks = []plan.Phase{plan.PhaseRetracting}, false, 0
+		r.Phases, r.Swept, r.LiftedHolds = []plan.Phase{plan.PhaseRetracting}, false, 0
 		enter(in, &r, plan.PhaseRetracting)
 		next.Reshard = &r
 	}

@@ -42,12 +42,12 @@ func (in *Input) Patience() time.Duration {
 	// An earlier leader's clock may have been ahead.
 	left := func(wait time.Duration, since time.Time) time.Duration { return wait - in.Now.Sub(since).Abs() }
 	switch {
-	case r.Seal != "":
+	case r.HoldID != "":
 		return left(r.HoldLimit, r.Since)
 	case r.Phase == plan.PhaseHold:
 		return left(maxHold, r.Since)
-	case r.Swept && r.Setbacks > 0:
-		return left(maxHold<<min(r.Setbacks-1, maxDoublings), r.Since)
+	case r.Swept && r.LiftedHolds > 0:
+		return left(maxHold<<min(r.LiftedHolds-1, maxDoublings), r.Since)
 	case !r.Swept && len(r.Frozen) > 0:
 		return left(maxFreeze, r.FrozenSince)
 	}
@@ -63,15 +63,15 @@ func advanceHold(in *Input, next *plan.Plan, r *plan.Reshard) bool {
 	report, _ := in.sweepReport(r)
 	ready, drained := isReady(report, r), in.barrierPassed()
 	switch {
-	case ready && drained && r.Seal == "":
-		r.Seal = in.Nonce
-	case ready && drained && report.Sealed == r.Seal:
+	case ready && drained && r.HoldID == "":
+		r.HoldID = in.Nonce
+	case ready && drained && report.FinishedHold == r.HoldID:
 		next.Routing, r.Other, r.Swept = r.Other, next.Routing, false
 		enter(in, r, neighbour(r, 1))
 	case ready && in.Patience() > 0:
 		return false
 	default:
-		if r.Setbacks++; ready && r.Seal != "" && report.Sealed != r.Seal {
+		if r.LiftedHolds++; ready && r.HoldID != "" && report.FinishedHold != r.HoldID {
 			r.Overruns++
 		}
 		if r.Overruns < maxOverruns {

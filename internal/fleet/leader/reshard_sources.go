@@ -24,13 +24,13 @@ func judgeSources(in *Input, next *plan.Plan, r *plan.Reshard, dead []string) bo
 		switch m := &others[i]; {
 		case m.Reshard.Poll != r.Poll.ID:
 			return false
-		case len(m.Reshard.Reached) > 0 && (witness == nil || slices.Contains(r.Relieved, witness.ID)):
+		case len(m.Reshard.Reached) > 0 && (witness == nil || slices.Contains(r.FormerSweepers, witness.ID)):
 			witness = m
 		}
 	}
 	switch {
-	case witness != nil && !slices.Contains(r.Relieved, witness.ID):
-		r.Relieved = append(slices.Clip(r.Relieved), r.Sweep.Member)
+	case witness != nil && !slices.Contains(r.FormerSweepers, witness.ID):
+		r.FormerSweepers = append(slices.Clip(r.FormerSweepers), r.Sweep.Member)
 		assignSweepTo(in, r, witness.ID)
 	case witness != nil && !r.Switched():
 		callOff(in, next, fmt.Sprintf("no proxy reaches every server: %s cannot reach %s, and %s, which can, has failed too",

@@ -58,7 +58,7 @@ func holding(t *testing.T) *Input {
 }
 
 func seal(in *Input) *plan.Reshard {
-	in.Members[0].Reshard.Sealed = drain(in).Seal
+	in.Members[0].Reshard.FinishedHold = drain(in).HoldID
 	return drain(in)
 }
 
@@ -87,8 +87,8 @@ func TestHoldsThatTheLastCopiesOverrunEndInARejection(t *testing.T) {
 	in := holding(t)
 	earlier := ""
 	for range maxOverruns {
-		in.Members[0].Reshard.Sealed = earlier
-		earlier = drain(in).Seal
+		in.Members[0].Reshard.FinishedHold = earlier
+		earlier = drain(in).HoldID
 		if in.Now = in.Now.Add(in.Plan.Reshard.HoldLimit - 1); earlier == "" || drain(in).Phase != plan.PhaseHold {
 			t.Fatalf("the hold did not wait for its own seal: %+v", in.Plan.Reshard)
 		}
@@ -116,7 +116,7 @@ func TestASweeperThatLeavesInTheHoldTakesItsSealWithIt(t *testing.T) {
 
 func TestWritesAreFrozenOnlySoLong(t *testing.T) {
 	in := copyingRedis()
-	in.Members[0].Reshard.Restless = []plan.TagDigest{7}
+	in.Members[0].Reshard.ToFreeze = []plan.TagDigest{7}
 	if r := drain(in); len(r.Frozen) != 1 || in.Patience() != maxFreeze {
 		t.Fatalf("got %+v", r)
 	}

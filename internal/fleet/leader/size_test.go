@@ -38,7 +38,7 @@ func (w *ward) rest() {
 }
 
 func (w *ward) bequeath() {
-	w.report(plan.OutageReport{Bequest: make([]byte, plan.MaxBequestBytes)}, 2)
+	w.report(plan.OutageReport{Handoff: make([]byte, plan.MaxHandoffBytes)}, 2)
 	w.rest()
 }
 
@@ -57,8 +57,8 @@ func TestFullPlanTakesNoHotKeys(t *testing.T) {
 	w := divertedWard(t)
 	w.bequeath()
 	w.Newest = padded(2, 1125, pinning())
-	if w.rest(); w.Plan.Routing.Revision != 2 || len(w.outage().Bequests) != 1 {
-		t.Errorf("revision %d, %d bequests", w.Plan.Routing.Revision, len(w.outage().Bequests))
+	if w.rest(); w.Plan.Routing.Revision != 2 || len(w.outage().Handoffs) != 1 {
+		t.Errorf("revision %d, %d bequests", w.Plan.Routing.Revision, len(w.outage().Handoffs))
 	}
 }
 

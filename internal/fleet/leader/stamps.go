@@ -159,7 +159,7 @@ func sameSummary(a, b *plan.Plan) bool {
 		return progress{true, r.Phase != plan.PhaseChecking, r.Switched()}
 	}
 	sameOutage := func(o, p plan.Outage) bool {
-		return o.ID == p.ID && o.Remedy == p.Remedy && slices.Equal(o.Writers, p.Writers) && len(o.Bequests) == len(p.Bequests)
+		return o.ID == p.ID && o.Remedy == p.Remedy && slices.Equal(o.Writers, p.Writers) && len(o.Handoffs) == len(p.Handoffs)
 	}
 	return a.Routing == b.Routing && progressOf(a.Reshard) == progressOf(b.Reshard) && slices.Equal(a.Witnesses, b.Witnesses) &&
 		a.Identities.Equal(b.Identities) && slices.Equal(a.Homes, b.Homes) && slices.Equal(a.Leftovers, b.Leftovers) && slices.EqualFunc(a.Outages, b.Outages, sameOutage)

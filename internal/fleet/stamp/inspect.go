@@ -127,7 +127,7 @@ func (n *naming) newcomer(at routing.Location) routing.ServerID {
 	if claimed != "" {
 		n.Clones = append(n.Clones, id)
 	} else if answered {
-		n.Strangers = append(n.Strangers, id)
+		n.Unstamped = append(n.Unstamped, id)
 	}
 	return id
 }

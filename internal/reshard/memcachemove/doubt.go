@@ -11,16 +11,16 @@ import (
 // patience is how long fills may keep failing before the edit is rejected.
 const patience = 10 * time.Second
 
-// Doubts turns a proxy's failed fills into its plan.Doubt. The zero value is ready.
+// Doubts turns a proxy's failed fills into its plan.FillFailure. The zero value is ready.
 type Doubts struct {
 	mu          sync.Mutex
-	report      func(plan.Doubt)
-	doubt       plan.Doubt
+	report      func(plan.FillFailure)
+	doubt       plan.FillFailure
 	first, last time.Time
 }
 
 // ReportTo has report, which must not block, called with each change.
-func (d *Doubts) ReportTo(report func(plan.Doubt)) {
+func (d *Doubts) ReportTo(report func(plan.FillFailure)) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.report = report
@@ -34,11 +34,11 @@ func (d *Doubts) Note(cause error) {
 	d.last = time.Now()
 	if d.doubt.Cause == "" {
 		d.first = d.last
-		d.set(plan.Doubt{Cause: cause.Error()})
+		d.set(plan.FillFailure{Cause: cause.Error()})
 		time.AfterFunc(plan.PlaceholderLife, d.expire)
 	}
 	if !d.doubt.Final && (lacksRoom(cause) || d.last.Sub(d.first) >= patience) {
-		d.set(plan.Doubt{Cause: cause.Error(), Final: true})
+		d.set(plan.FillFailure{Cause: cause.Error(), Final: true})
 	}
 }
 
@@ -50,11 +50,11 @@ func (d *Doubts) expire() {
 	if left := plan.PlaceholderLife - time.Since(d.last); left > 0 {
 		time.AfterFunc(left, d.expire)
 	} else {
-		d.set(plan.Doubt{})
+		d.set(plan.FillFailure{})
 	}
 }
 
-func (d *Doubts) set(doubt plan.Doubt) {
+func (d *Doubts) set(doubt plan.FillFailure) {
 	if d.doubt = doubt; d.report != nil {
 		d.report(doubt)
 	}
