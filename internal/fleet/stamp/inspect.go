@@ -34,7 +34,7 @@ func (f Fleet) Inspect(token string, inForce, next *routing.Table, servers Serve
 // that then read the same name lead to the same store. A stamp cannot show that,
 // as a backup or a promoted replica has it too.
 func (f Fleet) challenge(token string, servers Servers) map[routing.Location]sighting {
-	key := reservedKey("challenge", rand.Text())
+	key := plan.ReservedKey("challenge", rand.Text())
 	seen := survey(servers, func(at routing.Location, store Store) (s sighting, err error) {
 		if s.stamp, _, err = f.read(store); err == nil {
 			_, refusal := store.Swap(key, Item{}, []byte(at), challengeTTL)

@@ -14,14 +14,12 @@ package stamp
 
 import (
 	"crypto/rand"
-	"crypto/sha256"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"sync"
 	"time"
 
-	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
@@ -89,12 +87,7 @@ type Fleet string
 // Files is the fleet of all proxies on routing files.
 const Files Fleet = ""
 
-func (f Fleet) key() string { return reservedKey("stamp", string(f)) }
-
-func reservedKey(kind, name string) string {
-	digest := sha256.Sum256([]byte(name))
-	return fmt.Sprintf("%s%s:%x", protocol.ReservedPrefix, kind, digest[:8])
-}
+func (f Fleet) key() string { return plan.StampKey(string(f)) }
 
 func (f Fleet) read(store Store) (stamp Stamp, item Item, err error) {
 	if item, err = store.Get(f.key()); json.Unmarshal(item.Value, &stamp) != nil {

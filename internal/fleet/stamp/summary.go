@@ -14,19 +14,6 @@ import (
 // maxSummarySize is above the largest plan.
 const maxSummarySize = 2 << 20
 
-// summaryKey names the summary that the servers of a pool keep. It is not by
-// fleet, so a pool that passes to another fleet keeps no outdated one.
-func summaryKey(pool string) string { return reservedKey("plan", pool) }
-
-// Keys names what the view's fleet keeps on a server for good.
-func Keys(view *plan.View, id routing.ServerID) [][]byte {
-	keys := [][]byte{[]byte(Fleet(view.Plan.Fleet).key())}
-	for _, place := range view.Table.PlacesOf(id) {
-		keys = append(keys, []byte(summaryKey(place.Pool.Name)))
-	}
-	return keys
-}
-
 func pack(summary *plan.Summary) []byte {
 	var packed bytes.Buffer
 	w, _ := gzip.NewWriterLevel(&packed, gzip.BestSpeed) // the level is valid, and a buffer takes anything
@@ -51,14 +38,14 @@ func (f Fleet) unpack(packed []byte) *plan.Summary {
 // record stores a packed summary, unless the server has that epoch's or a later one.
 func (f Fleet) record(store Store, pool string, epoch int64, packed []byte) error {
 	for range maxSwaps {
-		item, err := store.Get(summaryKey(pool))
+		item, err := store.Get(plan.SummaryKey(pool))
 		if err != nil || bytes.Equal(item.Value, packed) {
 			return err
 		}
 		if stored := f.unpack(item.Value); stored != nil && stored.Epoch >= epoch {
 			return nil
 		}
-		if swapped, err := store.Swap(summaryKey(pool), item, packed, 0); swapped || err != nil {
+		if swapped, err := store.Swap(plan.SummaryKey(pool), item, packed, 0); swapped || err != nil {
 			return err
 		}
 	}
@@ -92,7 +79,7 @@ func (f Fleet) Recall(table *routing.Table, servers Servers) map[string]*plan.Su
 // summaryAt also looks at the pool that the stamp names, which this one may have
 // been renamed from. It may as well be a stranger's, so only its epoch and outages count.
 func (f Fleet) summaryAt(store Store, pool string) (*plan.Summary, error) {
-	item, err := store.Get(summaryKey(pool))
+	item, err := store.Get(plan.SummaryKey(pool))
 	own := f.unpack(item.Value)
 	var stamp Stamp
 	if err == nil {
@@ -101,7 +88,7 @@ func (f Fleet) summaryAt(store Store, pool string) (*plan.Summary, error) {
 	if err != nil || stamp.Pool == "" || stamp.Pool == pool {
 		return own, err
 	}
-	item, err = store.Get(summaryKey(stamp.Pool))
+	item, err = store.Get(plan.SummaryKey(stamp.Pool))
 	switch other := f.unpack(item.Value); {
 	case other == nil:
 	case own == nil:

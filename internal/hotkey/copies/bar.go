@@ -29,7 +29,7 @@ type bar struct {
 }
 
 func (s *holder) barFor(p *plan.Plan, key plan.HotKey, c plan.Copy) bar {
-	name := bytes.Replace(copyName(key.Pool, key.Key, c.Promotion), []byte("copy:"), []byte("bar:"), 1)
+	name := bytes.Replace(plan.CopyKey(key.Pool, key.Key, c.Promotion), []byte("copy:"), []byte("bar:"), 1)
 	index := s.pool.Place(key.Key)
 	if s.pool.IsCluster() { // where a server takes only the names of its own slots
 		name = fmt.Appendf(name, "{%s}", s.pool.ScriptTag(key.Key))

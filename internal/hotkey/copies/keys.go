@@ -1,14 +1,10 @@
 package copies
 
 import (
-	"crypto/sha256"
-	"fmt"
-	"slices"
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
-	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
 const (
@@ -57,7 +53,7 @@ type question struct {
 func (h *holder) newHotKey(p *plan.Plan, planned plan.HotKey, lives map[string]*life) *hotKey {
 	key := &hotKey{holder: h}
 	for _, c := range planned.Copies {
-		name, index := Locate(h.pool, planned, c)
+		name, index := c.Locate(h.pool, planned.Key)
 		if index < 0 {
 			continue
 		}
@@ -69,23 +65,6 @@ func (h *holder) newHotKey(p *plan.Plan, planned plan.HotKey, lives map[string]*
 		}
 	}
 	return key
-}
-
-// Locate returns a copy's name and the index of its server, or -1 if the pool has
-// no such server.
-func Locate(pool *routing.Pool, key plan.HotKey, c plan.Copy) (name []byte, index int) {
-	name = copyName(pool.Name, key.Key, c.Promotion)
-	if c.Tag != "" {
-		name = fmt.Appendf(name, "{%s}", c.Tag)
-		return name, pool.Place(name)
-	}
-	return name, slices.IndexFunc(pool.Servers, func(server routing.Server) bool { return server.Name == c.Server })
-}
-
-// copyName is the same on every proxy of a fleet, whatever its release.
-func copyName(pool string, key []byte, promotion string) []byte {
-	digest := sha256.Sum256(fmt.Appendf(nil, "%x %x %x", pool, key, promotion))
-	return fmt.Appendf(nil, "%scopy:%x", protocol.ReservedPrefix, digest[:16])
 }
 
 func (k *hotKey) spreads(command *protocol.Command) bool {

@@ -8,7 +8,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/cacheproxy/cacheproxy/internal/fleet/stamp"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
@@ -45,7 +44,7 @@ func (c *Client) memcachedStats(req *protocol.Request) Outcome {
 func (c *Client) stampItems(places []place, results []stage.Result) (items uint64) {
 	for i, at := range places {
 		if succeeded(results[i]) {
-			items += uint64(len(stamp.Keys(c.View(), at.store())))
+			items += uint64(len(c.View().PermanentKeys(at.store())))
 		}
 	}
 	return items

@@ -8,8 +8,6 @@ import (
 
 	"github.com/tidwall/redcon"
 
-	"github.com/cacheproxy/cacheproxy/internal/fleet/stamp"
-	"github.com/cacheproxy/cacheproxy/internal/hotkey/copies"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
@@ -166,8 +164,8 @@ func (l *listing) count(req *protocol.Request) {
 // countReservedRequests ask a server how many stamps, summaries and copies it holds.
 func (l *listing) countReservedRequests(at place) (requests [][]byte) {
 	var names [][]byte
-	for _, name := range stamp.Keys(l.view, at.store()) {
-		if !at.pool.IsCluster() || at.pool.Place(name) == at.index {
+	for _, key := range l.view.PermanentKeys(at.store()) {
+		if name := []byte(key); !at.pool.IsCluster() || at.pool.Place(name) == at.index {
 			names = append(names, name)
 		}
 	}
@@ -177,7 +175,7 @@ func (l *listing) countReservedRequests(at place) (requests [][]byte) {
 			continue
 		}
 		for _, c := range hot.Copies {
-			if name, index := copies.Locate(holder, hot, c); index >= 0 && (place{holder, index}).keyspace() == at.keyspace() {
+			if name, index := c.Locate(holder, hot.Key); index >= 0 && (place{holder, index}).keyspace() == at.keyspace() {
 				names = append(names, name)
 			}
 		}
