@@ -1,5 +1,7 @@
 package protocol
 
+import "slices"
+
 // Action says what the proxy must do with a parsed request.
 type Action uint8
 
@@ -55,6 +57,25 @@ type Request struct {
 	Cause string
 }
 
+// RenamedArgs returns Args with name's keys in place of the request's own, or nil if
+// some key is none of them.
+func (r *Request) RenamedArgs(name func(key []byte) []byte) [][]byte {
+	args, at := slices.Clone(r.Args), 0
+	for _, key := range r.Keys {
+		// A value may equal a key, so a key is found by its place in memory.
+		offset := slices.IndexFunc(r.Args[at:], func(arg []byte) bool { return len(arg) > 0 && len(key) > 0 && &arg[0] == &key[0] })
+		if offset < 0 {
+			return nil
+		}
+		at += offset
+		args[at] = name(key)
+	}
+	return args
+}
+
+// A Cut says what to take off a TTL so as to leave at least floor, in any one unit.
+type Cut func(ttl, floor int64) int64
+
 // ParseState is all that a Codec remembers about a connection between calls.
 // The zero value is a new connection.
 type ParseState struct {
@@ -81,7 +102,7 @@ type Command struct {
 }
 
 // Traits describe a command's effect on its keys.
-type Traits uint16
+type Traits uint32
 
 const (
 	// Write may change a key's value, expiry or existence.
@@ -99,6 +120,22 @@ const (
 	// Unbounded is a Script that may change any key on its server, whichever it
 	// names: a transaction that holds a script with no keys.
 	Unbounded
+
+	// Get, Set and Delete are how a cache's clients usually read, store and remove a
+	// key's whole value. A Set may create the key.
+	Get
+	Set
+	Delete
+	// CacheTTL may store a value with a TTL that can be shortened at the cost of a
+	// miss. A command that is made to take or renew a lock lacks it.
+	CacheTTL
+	// ShowsTokens may have CAS tokens in its reply.
+	ShowsTokens
+	// HashFields reads the fields of a hash that its arguments name, or else all.
+	HashFields
+	// KeepsNames must see its keys under their own names: it may answer with them,
+	// store them or use them as data, or holds on to them past its own turn.
+	KeepsNames
 )
 
 // Is reports whether the command has any of the given traits.

@@ -28,6 +28,9 @@ const (
 	statistics                   // stats [group], of every server
 )
 
+// exptimeAt has the word that holds a family's exptime, if it has one and is not meta.
+var exptimeAt = map[syntax]int{touchRetrieval: 1, touch: 2, storage: 3, checkedStorage: 3}
+
 // command is a row of the command table.
 type command struct {
 	protocol.Command
@@ -53,25 +56,25 @@ const touchRetrievalKeys = (1024 - len("gats -2147483648\r\n")) / (maxKeyLength 
 // commands is searched in order, so the busiest come first.
 var commands = [...]command{
 	fetch("get"),
-	fetch("gets"),
-	write("set", storage, 5, 6),
-	write("delete", deletion, 2, 4),
-	write("add", storage, 5, 6),
+	fetch("gets").with(protocol.ShowsTokens),
+	write("set", storage, 5, 6).with(protocol.Set | protocol.CacheTTL),
+	write("delete", deletion, 2, 4).with(protocol.Delete),
+	write("add", storage, 5, 6).with(protocol.Set),
 	write("incr", arithmetic, 3, 4),
 	write("decr", arithmetic, 3, 4),
-	write("cas", checkedStorage, 6, 7),
+	write("cas", checkedStorage, 6, 7).with(protocol.CacheTTL),
 	write("touch", touch, 3, 4),
 	fetchAndTouch("gat"),
-	fetchAndTouch("gats"),
-	write("replace", storage, 5, 6),
+	fetchAndTouch("gats").with(protocol.ShowsTokens),
+	write("replace", storage, 5, 6).with(protocol.CacheTTL),
 	write("append", storage, 5, 6),
 	write("prepend", storage, 5, 6),
 	metaRow("mg", meta, "bcCfhklOstuvENRT", protocol.Lookup),
-	metaRow("ms", metaStorage, "bcCEFIkMNOsT", protocol.Write),
-	metaRow("md", meta, "bCEFIkOTx", protocol.Write),
+	metaRow("ms", metaStorage, "bcCEFIkMNOsT", protocol.Write|protocol.Set),
+	metaRow("md", meta, "bCEFIkOTx", protocol.Write|protocol.Delete),
 	metaRow("ma", meta, "bcCDEJkMNOtTv", protocol.Write),
 	local("mn", metaNoOp),
-	{Command: protocol.Command{Name: "me", Shape: protocol.Meta}, syntax: metaDebug, minWords: 1, maxWords: anyNumber},
+	{Command: protocol.Command{Name: "me", Traits: protocol.ShowsTokens, Shape: protocol.Meta}, syntax: metaDebug, minWords: 1, maxWords: anyNumber},
 
 	local("version", version),
 	local("quit", quit),
@@ -92,7 +95,7 @@ func fetch(name string) command {
 	return command{
 		Command: protocol.Command{
 			Name:   name,
-			Traits: protocol.Lookup | protocol.Repeatable,
+			Traits: protocol.Lookup | protocol.Repeatable | protocol.Get,
 			Split:  protocol.SplitItems,
 			Shape:  protocol.NamedItems,
 		},
@@ -119,6 +122,11 @@ func write(name string, syntax syntax, minWords, maxWords int) command {
 
 func local(name string, syntax syntax) command {
 	return command{Command: protocol.Command{Name: name}, syntax: syntax, minWords: 1, maxWords: anyNumber}
+}
+
+func (cmd command) with(traits protocol.Traits) command {
+	cmd.Traits |= traits
+	return cmd
 }
 
 // lookup returns the row for a name, or nil. Names are case-sensitive.

@@ -54,7 +54,7 @@ type metaRules struct {
 func metaRow(name string, syntax syntax, heeded string, traits protocol.Traits) command {
 	rules := &metaRules{heeded: heeded}
 	for _, added := range []protocol.Traits{0, protocol.Repeatable, protocol.Write} {
-		variant := protocol.Command{Name: name, Traits: traits | added, Shape: protocol.Meta}
+		variant := protocol.Command{Name: name, Traits: traits | added | protocol.ShowsTokens, Shape: protocol.Meta}
 		terse := variant
 		terse.Traits |= protocol.Terse
 		rules.variants = append(rules.variants, variant, terse)
@@ -324,7 +324,4 @@ func IsNameable(key []byte) bool {
 }
 
 // Reword returns a valid request's wire with other words on its first line.
-func Reword(wire []byte, words [][]byte) []byte {
-	_, data, _ := bytes.Cut(wire, []byte(crlf))
-	return slices.Concat(bytes.Join(words, []byte(" ")), []byte(crlf), data)
-}
+func Reword(wire []byte, words [][]byte) []byte { return reword(&protocol.Request{Wire: wire}, words) }

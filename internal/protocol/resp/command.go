@@ -16,6 +16,7 @@ type command struct {
 	arity int
 
 	keys        keySpec
+	expiry      expirySpec
 	handler     handler
 	subcommands []command
 
@@ -61,6 +62,11 @@ func (cmd command) splitBy(split protocol.Split) command {
 	if split == protocol.SplitItems {
 		cmd.Shape = protocol.Items
 	}
+	return cmd
+}
+
+func (cmd command) cacheTTL(expiry expirySpec) command {
+	cmd.Traits, cmd.expiry = cmd.Traits|protocol.CacheTTL, expiry
 	return cmd
 }
 

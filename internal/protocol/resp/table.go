@@ -2,6 +2,7 @@ package resp
 
 import (
 	"slices"
+	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 )
@@ -11,6 +12,11 @@ const (
 	write                      = protocol.Write
 	lookup                     = protocol.Lookup
 	repeatable                 = protocol.Repeatable
+	gets                       = lookup | repeatable | protocol.Get
+	sets                       = write | protocol.Set
+	deletes                    = write | protocol.Delete
+	fields                     = repeatable | protocol.HashFields
+	keepsNames                 = protocol.KeepsNames
 )
 
 // Why a command is refused.
@@ -60,18 +66,20 @@ var notACluster = rejectWith("ERR This instance has cluster support disabled")
 // arity, a row has the most lenient, and an older server refuses the rest.
 var keyCommands = []command{
 	// Strings and bitmaps
-	routed("get", 2, oneKey, lookup|repeatable),
-	routed("getdel", 2, oneKey, write|lookup),
+	routed("get", 2, oneKey, gets),
+	routed("getdel", 2, oneKey, deletes|lookup),
 	routed("getex", -2, oneKey, write|lookup),
-	routed("getset", 3, oneKey, write),
-	routed("set", -3, oneKey, write),
-	routed("setex", 4, oneKey, write),
-	routed("psetex", 4, oneKey, write),
-	routed("setnx", 3, oneKey, write),
-	routed("mget", -2, allKeys, lookup|repeatable).splitBy(protocol.SplitItems),
+	routed("getset", 3, oneKey, sets),
+	routed("set", -3, oneKey, sets).cacheTTL(optionFrom(3, 0)),
+	routed("setex", 4, oneKey, sets).cacheTTL(psetexIn(time.Second)),
+	routed("psetex", 4, oneKey, sets).cacheTTL(psetexIn(time.Millisecond)),
+	routed("setnx", 3, oneKey, sets),
+	routed("mget", -2, allKeys, gets).splitBy(protocol.SplitItems),
+	// Not a Set, or a stage would claim it, and it would go key by key. It stores no
+	// TTL, so a Delete must follow.
 	routed("mset", -3, groupsOf(2), write).splitBy(protocol.SplitStatus),
 	routed("msetnx", -3, groupsOf(2), write),
-	routed("msetex", -4, countedPairs, write),
+	routed("msetex", -4, countedPairs, sets).cacheTTL(optionFrom(2, 2)),
 	routed("append", 3, oneKey, write),
 	routed("incr", 2, oneKey, write),
 	routed("incrby", 3, oneKey, write),
@@ -96,8 +104,8 @@ var keyCommands = []command{
 	routed("bitop", -4, allButFirst, write),
 
 	// Keys of any type
-	routed("del", -2, allKeys, write).splitBy(protocol.SplitCount),
-	routed("unlink", -2, allKeys, write).splitBy(protocol.SplitCount),
+	routed("del", -2, allKeys, deletes).splitBy(protocol.SplitCount),
+	routed("unlink", -2, allKeys, deletes).splitBy(protocol.SplitCount),
 	routed("exists", -2, allKeys, read).splitBy(protocol.SplitCount),
 	routed("touch", -2, allKeys, read).splitBy(protocol.SplitCount),
 	routed("type", 2, oneKey, read),
@@ -131,14 +139,14 @@ var keyCommands = []command{
 	)...),
 
 	// Hashes
-	routed("hget", 3, oneKey, lookup|repeatable),
-	routed("hmget", -3, oneKey, repeatable),
-	routed("hgetall", 2, oneKey, repeatable),
-	routed("hkeys", 2, oneKey, repeatable),
-	routed("hvals", 2, oneKey, repeatable),
-	routed("hlen", 2, oneKey, repeatable),
-	routed("hexists", 3, oneKey, repeatable),
-	routed("hstrlen", 3, oneKey, repeatable),
+	routed("hget", 3, oneKey, lookup|fields),
+	routed("hmget", -3, oneKey, fields),
+	routed("hgetall", 2, oneKey, fields),
+	routed("hkeys", 2, oneKey, fields),
+	routed("hvals", 2, oneKey, fields),
+	routed("hlen", 2, oneKey, fields),
+	routed("hexists", 3, oneKey, fields),
+	routed("hstrlen", 3, oneKey, fields),
 	routed("hrandfield", -2, oneKey, read),
 	routed("hscan", -3, oneKey, read),
 	routed("hset", -4, oneKey, write),
@@ -149,7 +157,7 @@ var keyCommands = []command{
 	routed("hincrbyfloat", 4, oneKey, write),
 	routed("hgetdel", -5, oneKey, write),
 	routed("hgetex", -5, oneKey, write),
-	routed("hsetex", -6, oneKey, write),
+	routed("hsetex", -6, oneKey, write).cacheTTL(optionFrom(2, 0)),
 	routed("hexpire", -6, oneKey, write),
 	routed("hpexpire", -6, oneKey, write),
 	routed("hexpireat", -6, oneKey, write),
@@ -177,7 +185,7 @@ var keyCommands = []command{
 	routed("ltrim", 4, oneKey, write),
 	routed("lmove", 5, twoKeys, write),
 	routed("rpoplpush", 3, twoKeys, write),
-	routed("lmpop", -4, countedAt(1), write),
+	routed("lmpop", -4, countedAt(1), write|keepsNames),
 
 	// Arrays
 	routed("arget", 3, oneKey, read),
@@ -242,7 +250,7 @@ var keyCommands = []command{
 	routed("zremrangebyscore", 4, oneKey, write),
 	routed("zpopmax", -2, oneKey, write),
 	routed("zpopmin", -2, oneKey, write),
-	routed("zmpop", -4, countedAt(1), write),
+	routed("zmpop", -4, countedAt(1), write|keepsNames),
 	routed("zrangestore", -5, twoKeys, write),
 	routed("zdiff", -3, countedAt(1), read),
 	routed("zinter", -3, countedAt(1), read),
@@ -274,8 +282,8 @@ var keyCommands = []command{
 	routed("xrange", -4, oneKey, read),
 	routed("xrevrange", -4, oneKey, read),
 	routed("xpending", -3, oneKey, read),
-	routed("xread", -4, streamKeys, read),
-	routed("xreadgroup", -7, streamKeys, write),
+	routed("xread", -4, streamKeys, keepsNames),
+	routed("xreadgroup", -7, streamKeys, write|keepsNames),
 	routed("xadd", -5, oneKey, write),
 	routed("xdel", -3, oneKey, write),
 	routed("xdelex", -5, oneKey, write),

@@ -98,9 +98,9 @@ var moduleCommands = []command{
 	routed("ts.get", -2, oneKey, read),
 	routed("ts.range", -2, oneKey, read),
 	routed("ts.revrange", -2, oneKey, read),
-	routed("ts.info", -2, oneKey, read),
+	routed("ts.info", -2, oneKey, keepsNames),
 	routed("ts.madd", -4, groupsOf(3), write),
-	routed("ts.createrule", -3, twoKeys, write),
+	routed("ts.createrule", -3, twoKeys, write|keepsNames),
 	routed("ts.deleterule", -3, twoKeys, write),
 
 	// Vector sets

@@ -42,16 +42,16 @@ var transactionCommands = []command{
 	special("exec", 1),
 	special("discard", 1),
 	special("unwatch", 1),
-	keyed("watch", -2, allKeys, read),
+	keyed("watch", -2, allKeys, keepsNames),
 }
 
 var scriptCommands = []command{
-	keyed("eval", -3, countedAt(2), write|protocol.Script),
-	keyed("evalsha", -3, countedAt(2), write|protocol.Script),
-	keyed("fcall", -3, countedAt(2), write|protocol.Script),
-	keyed("eval_ro", -3, countedAt(2), read),
-	keyed("evalsha_ro", -3, countedAt(2), read),
-	keyed("fcall_ro", -3, countedAt(2), read),
+	keyed("eval", -3, countedAt(2), write|protocol.Script|keepsNames),
+	keyed("evalsha", -3, countedAt(2), write|protocol.Script|keepsNames),
+	keyed("fcall", -3, countedAt(2), write|protocol.Script|keepsNames),
+	keyed("eval_ro", -3, countedAt(2), keepsNames),
+	keyed("evalsha_ro", -3, countedAt(2), keepsNames),
+	keyed("fcall_ro", -3, countedAt(2), keepsNames),
 	container("script", append(
 		refused(administers, "script|debug script|help script|kill script|show"),
 		special("script|load", 3),
@@ -71,14 +71,14 @@ var scriptCommands = []command{
 
 // XREAD and XREADGROUP join these when they have BLOCK.
 var blockingCommands = []command{
-	keyed("blpop", -3, allButLast, write),
-	keyed("brpop", -3, allButLast, write),
-	keyed("brpoplpush", 4, twoKeys, write),
-	keyed("blmove", 6, twoKeys, write),
-	keyed("blmpop", -5, countedAt(2), write),
-	keyed("bzpopmin", -3, allButLast, write),
-	keyed("bzpopmax", -3, allButLast, write),
-	keyed("bzmpop", -5, countedAt(2), write),
+	keyed("blpop", -3, allButLast, write|keepsNames),
+	keyed("brpop", -3, allButLast, write|keepsNames),
+	keyed("brpoplpush", 4, twoKeys, write|keepsNames),
+	keyed("blmove", 6, twoKeys, write|keepsNames),
+	keyed("blmpop", -5, countedAt(2), write|keepsNames),
+	keyed("bzpopmin", -3, allButLast, write|keepsNames),
+	keyed("bzpopmax", -3, allButLast, write|keepsNames),
+	keyed("bzmpop", -5, countedAt(2), write|keepsNames),
 }
 
 var pubSubCommands = []command{
