@@ -104,8 +104,8 @@ func (s *switchboard) Screen(access *stage.Access) stage.Verdict {
 	return stage.Claim
 }
 
-// Unknown implements stage.Witness.
-func (s *switchboard) Unknown(owner int, key []byte) {
+// OutcomeUnknown implements stage.WriteObserver.
+func (s *switchboard) OutcomeUnknown(owner int, key []byte) {
 	if s.maxDoubts > 0 {
 		s.doubts[owner].add(key, s.maxDoubts)
 	}
@@ -120,7 +120,7 @@ func (s *switchboard) Handle(op *stage.Op, done stage.Done) {
 		s.next.Handle(op, func(result stage.Result) {
 			if result.Err != nil && result.Err.MayHaveRun() {
 				for _, key := range op.Keys {
-					s.Unknown(op.Owner, key)
+					s.OutcomeUnknown(op.Owner, key)
 				}
 			}
 			done(result)

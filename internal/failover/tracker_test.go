@@ -25,10 +25,10 @@ func trackerInDoubt(t *testing.T, keys, maxKeys int) *Tracker {
 	tracker := NewTracker(func() {})
 	tracker.Identify("me")
 	view, _ := trackerView(t, "main", maxKeys, false)
-	witness := tracker.Feature().Bind(nil, view, view.Table.Pool("main"), nil).(stage.Witness)
+	observer := tracker.Feature().Bind(nil, view, view.Table.Pool("main"), nil).(stage.WriteObserver)
 	tracker.Follow(view)
 	for i := range keys {
-		witness.Unknown(0, fmt.Append(nil, i))
+		observer.OutcomeUnknown(0, fmt.Append(nil, i))
 	}
 	return tracker
 }

@@ -37,26 +37,26 @@ func (s *session) awaitVouching() bool {
 }
 
 // writtenKeys are the keys of a write on the plain path, kept only for a pool
-// that has a stage.Witness.
+// that has a stage.WriteObserver.
 type writtenKeys struct {
 	bytes []byte
 	ends  []int
 }
 
 func (p *part) remember(key []byte) {
-	if p.server.pool.witness != nil && !p.claimed && p.request.command.Is(protocol.Write) {
+	if p.server.pool.observer != nil && !p.claimed && p.request.command.Is(protocol.Write) {
 		p.watched = true
 		p.written.bytes = append(p.written.bytes, key...)
 		p.written.ends = append(p.written.ends, len(p.written.bytes))
 	}
 }
 
-// settleWrite tells the witness if the write's outcome is unknown.
+// settleWrite tells the observer if the write's outcome is unknown.
 func (p *part) settleWrite(err *pool.Error) {
 	if err != nil && err.MayHaveRun() {
 		start := 0
 		for _, end := range p.written.ends {
-			p.server.pool.witness.Unknown(p.server.index, p.written.bytes[start:end])
+			p.server.pool.observer.OutcomeUnknown(p.server.index, p.written.bytes[start:end])
 			start = end
 		}
 	}

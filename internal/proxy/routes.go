@@ -32,15 +32,15 @@ type routes struct {
 }
 
 type poolRoutes struct {
-	routes  *routes
-	table   *routing.Pool
-	servers []serverRoute // as in the table
-	stages  []stage.Stage
-	chain   stage.Handler
-	witness stage.Witness // nil unless a stage is one
-	sampler stage.Sampler // nil if the pool is not sampled
-	mirror  *poolRoutes   // nil if there is none
-	stats   *poolCounters
+	routes   *routes
+	table    *routing.Pool
+	servers  []serverRoute // as in the table
+	stages   []stage.Stage
+	chain    stage.Handler
+	observer stage.WriteObserver // nil unless a stage is one
+	sampler  stage.Sampler       // nil if the pool is not sampled
+	mirror   *poolRoutes         // nil if there is none
+	stats    *poolCounters
 }
 
 type serverRoute struct {
@@ -139,8 +139,8 @@ func (p *poolRoutes) chainStages(view *plan.View) {
 	for _, feature := range slices.Backward(p.routes.worker.features) {
 		if st := feature.Bind(p.routes, view, p.table, p.chain); st != nil {
 			p.stages, p.chain, p.routes.staged = append(p.stages, st), st, true
-			if witness, ok := st.(stage.Witness); ok {
-				p.witness = witness
+			if observer, ok := st.(stage.WriteObserver); ok {
+				p.observer = observer
 			}
 		}
 	}

@@ -52,9 +52,9 @@ func (s *session) forwardStaged(req *protocol.Request) bool {
 // they claim.
 func (s *session) screen(req *protocol.Request) stage.Verdict {
 	w := s.worker
-	least := stage.Pass
-	if s.via != nil || s.reachesUnnamed(req) {
-		least = stage.Claim
+	least := s.screenScript(req)
+	if s.via != nil {
+		least = max(least, stage.Claim)
 	}
 	strongest := least
 	w.claimed = w.claimed[:0]
@@ -68,31 +68,28 @@ func (s *session) screen(req *protocol.Request) stage.Verdict {
 		w.claimed = append(w.claimed, verdict != stage.Pass)
 		strongest = max(strongest, verdict)
 	}
-	if len(req.Keys) == 0 && req.Command.Is(protocol.Script) {
-		for _, st := range s.home.stages {
-			if keeper, ok := st.(stage.Keeper); ok {
-				strongest = max(strongest, keeper.ScreenKeyless())
-			}
-		}
-	}
 	return strongest
 }
 
 // reachesUnnamed reports whether req is a script that may write a claimed key.
 func (s *session) reachesUnnamed(req *protocol.Request) bool {
+	return s.screenScript(req) == stage.Claim
+}
+
+func (s *session) screenScript(req *protocol.Request) (verdict stage.Verdict) {
 	if !req.Command.Is(protocol.Script) {
-		return false
+		return stage.Pass
 	}
 	at := s.home
 	if len(req.Keys) > 0 {
 		at = s.routes.locate(s.home, req.Keys[0]).pool
 	}
 	for _, st := range at.stages {
-		if lookout, ok := st.(stage.Lookout); ok && lookout.Reaches(req.Command, req.Keys) {
-			return true
+		if screener, ok := st.(stage.ScriptScreener); ok {
+			verdict = max(verdict, screener.ScreenScript(req.Command, req.Keys))
 		}
 	}
-	return false
+	return verdict
 }
 
 func (s *session) routeTo(server *serverRoute) stage.Route {

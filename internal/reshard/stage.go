@@ -35,15 +35,14 @@ type hold struct {
 }
 
 func (h *hold) Screen(access *stage.Access) stage.Verdict {
-	// A script may write moving keys that it does not name.
-	if _, _, moves := h.change.Path(access.Home.Name, access.Key); moves || access.Command.Is(protocol.Script) {
+	if _, _, moves := h.change.Path(access.Home.Name, access.Key); moves {
 		return stage.Hold
 	}
 	return stage.Pass
 }
 
-// ScreenKeyless implements stage.Keeper.
-func (*hold) ScreenKeyless() stage.Verdict { return stage.Hold }
+// ScreenScript holds every script, since it may write moving keys that it does not name.
+func (*hold) ScreenScript(*protocol.Command, [][]byte) stage.Verdict { return stage.Hold }
 
 // freeze is a hold for the writes under some hash tags. It need not be complete,
 // since the sweep hears of a write that passes.

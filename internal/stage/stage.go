@@ -45,24 +45,18 @@ type Stage interface {
 	Handler
 }
 
-// A Witness is a Stage that also hears of the writes that it did not claim and
+// A WriteObserver is a Stage that also hears of the writes that it did not claim and
 // whose outcome is unknown. A pool has at most one.
-type Witness interface {
-	// Unknown may not keep key. owner is an index in the pool's Servers.
-	Unknown(owner int, key []byte)
+type WriteObserver interface {
+	// OutcomeUnknown may not keep key. owner is an index in the pool's Servers.
+	OutcomeUnknown(owner int, key []byte)
 }
 
-// A Lookout is a Stage that cares for keys which a script may write without naming
-// them. Such a script counts as claimed, and as a write to every claimed key.
-type Lookout interface {
-	// Reaches is asked about commands that are protocol.Script, as Screen is about keys.
-	Reaches(script *protocol.Command, keys [][]byte) bool
-}
-
-// A Keeper is a Stage that has a verdict on scripts with no keys, about which
-// Screen is not asked.
-type Keeper interface {
-	ScreenKeyless() Verdict
+// A ScriptScreener is a Stage that cares for keys which a script may write without
+// naming them. A script that it claims counts as a write to every claimed key.
+type ScriptScreener interface {
+	// ScreenScript is asked about a whole protocol.Script, even one with no keys.
+	ScreenScript(script *protocol.Command, keys [][]byte) Verdict
 }
 
 // A Handler runs an op and calls done exactly once, perhaps before it returns.

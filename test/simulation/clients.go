@@ -129,7 +129,7 @@ func (r *request) dispatch() {
 			w.losses.doubtful[r.Key] = true
 			w.reviewLosses()
 			if verdict == stage.Pass {
-				e.tellWitness(op)
+				e.tellObserver(op)
 			}
 		}
 		// A stand-in's miss says nothing of the key.
@@ -137,10 +137,10 @@ func (r *request) dispatch() {
 	})
 }
 
-func (e *env) tellWitness(op *stage.Op) {
+func (e *env) tellObserver(op *stage.Op) {
 	for _, st := range e.stages {
-		if witness, ok := st.(stage.Witness); ok {
-			witness.Unknown(op.Owner, op.Keys[0])
+		if observer, ok := st.(stage.WriteObserver); ok {
+			observer.OutcomeUnknown(op.Owner, op.Keys[0])
 		}
 	}
 }

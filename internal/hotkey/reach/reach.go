@@ -74,10 +74,12 @@ func (x *Index[T]) Named(name []byte) []T {
 	return x.byName[string(name)]
 }
 
-// Reaches implements stage.Lookout.
-func (x *Index[T]) Reaches(script *protocol.Command, keys [][]byte) bool {
-	return isUnbounded(script, keys) ||
-		slices.ContainsFunc(keys, func(name []byte) bool { return len(x.tagged(name)) > 0 })
+// ScreenScript implements stage.ScriptScreener.
+func (x *Index[T]) ScreenScript(script *protocol.Command, keys [][]byte) stage.Verdict {
+	if isUnbounded(script, keys) || slices.ContainsFunc(keys, func(name []byte) bool { return len(x.tagged(name)) > 0 }) {
+		return stage.Claim
+	}
+	return stage.Pass
 }
 
 // Written returns the keys that a write may change, each once. The caller must
