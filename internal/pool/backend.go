@@ -26,7 +26,7 @@ type Options struct {
 	Breakers     func(Target) Breaker // may be nil
 	MaxUnsent    int                  // bytes of requests waiting to be written to one server
 	MaxReplySize int                  // bytes in a reply that no client's account pays for
-	Scouts       *Scouts              // set by Scouts.Serve, which a Redis backend needs
+	RoleFinder   *RoleFinder          // set by RoleFinder.Serve, which a Redis backend needs
 	AllDown      bool                 // trips every server but replicas and a Cluster's; it may change at any time
 
 	sites map[string]*site // by address

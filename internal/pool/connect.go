@@ -41,6 +41,9 @@ func TargetOf(pool *routing.Pool, index int) Target {
 	return target
 }
 
+// TargetAt describes the server at a place.
+func TargetAt(place routing.Place) Target { return TargetOf(place.Pool, place.Server) }
+
 func (t Target) unresolved() bool { return t.Address == "" }
 
 // ReplicaOf describes a replica of the server at an index of a pool.

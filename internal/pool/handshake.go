@@ -3,15 +3,14 @@ package pool
 import (
 	"context"
 	"crypto/tls"
+	"errors"
 	"fmt"
 	"net"
 	"strconv"
 	"strings"
-	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/platform/netloop"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
-	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
@@ -31,13 +30,9 @@ func handshake(ctx context.Context, conn net.Conn, target Target) (net.Conn, err
 	}
 	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
 	defer cancel()
-	stop := context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Unix(1, 0)) })
 	ready, err := secure(ctx, conn, target)
 	if err == nil {
-		err = setUp(ready, target)
-	}
-	if !stop() && err == nil {
-		err = ctx.Err()
+		err = setUp(ctx, newConn(ready, target.Protocol, maxHandshakeReply), target)
 	}
 	if err != nil {
 		_ = conn.Close()
@@ -63,33 +58,28 @@ func secure(ctx context.Context, conn net.Conn, target Target) (net.Conn, error)
 
 // setUp waits for each reply before the next command, so that a failed AUTH can
 // never leave a connection in the wrong database.
-func setUp(conn net.Conn, target Target) error {
-	var codec protocol.Codec = resp.NewCodec(protocol.Limits{})
-	if target.Protocol == protocol.Memcached {
-		codec = memcache.NewCodec(protocol.Limits{})
-	}
+func setUp(ctx context.Context, conn *Conn, target Target) error {
 	commands, err := setUpCommands(target)
 	if err != nil {
 		return err
 	}
 	if len(commands) == 0 && target.Access.Secure {
 		// In TLS 1.3 only a read shows that the server turned our certificate down.
-		if _, err := roundTrip(conn, codec, codec.Heartbeat()); err != nil {
+		if _, err := conn.Do(ctx, Request{Wire: conn.codec.Heartbeat(), Shape: protocol.Pong}); err != nil {
 			return fmt.Errorf("TLS: %w", err)
 		}
 	}
 	for _, words := range commands {
-		failure, err := roundTrip(conn, codec, resp.AppendCommand(nil, words...))
-		if err != nil {
+		_, err := conn.Command(ctx, words...)
+		if reply, refused := errors.AsType[resp.Error](err); refused {
+			// A server that does not know AUTH quotes its arguments.
+			text, _, _ := strings.Cut(string(reply), ", with args")
+			return &Refusal{Command: words[0], Reply: text}
+		} else if err != nil {
 			return fmt.Errorf("%s: %w", words[0], err)
 		}
-		if failure != "" {
-			// A server that does not know AUTH quotes its arguments.
-			failure, _, _ = strings.Cut(failure, ", with args")
-			return &Refusal{Command: words[0], Reply: failure}
-		}
 	}
-	return nil
+	return conn.err // set if ctx ended with the last reply
 }
 
 func setUpCommands(target Target) (commands [][]string, err error) {
@@ -114,37 +104,4 @@ func setUpCommands(target Target) (commands [][]string, err error) {
 		commands = append(commands, []string{"READONLY"})
 	}
 	return commands, nil
-}
-
-// roundTrip sends one request, and returns the reply's text if that is an error.
-func roundTrip(conn net.Conn, codec protocol.Codec, request []byte) (failure string, err error) {
-	reply, failed, err := exchangeWith(conn, codec, request)
-	if failed {
-		failure = strings.TrimPrefix(strings.TrimSpace(string(reply)), "-")
-	}
-	return failure, err
-}
-
-func exchangeWith(conn net.Conn, codec protocol.Codec, request []byte) (reply []byte, failed bool, err error) {
-	if _, err := conn.Write(request); err != nil {
-		return nil, false, err
-	}
-	var exchange protocol.Exchange
-	exchange.Expect(protocol.Pong) // any RESP value will do
-	reply = make([]byte, maxHandshakeReply)
-	for filled, scanned := 0, 0; filled < len(reply); {
-		n, err := conn.Read(reply[filled:])
-		if n == 0 && err != nil {
-			return nil, false, err
-		}
-		filled += n
-		n, done, err := codec.Scan(&exchange, reply[scanned:filled])
-		switch scanned += n; {
-		case err != nil:
-			return nil, false, err
-		case done:
-			return reply[:scanned], exchange.Failed, nil
-		}
-	}
-	return nil, false, fmt.Errorf("the reply is over %d bytes", maxHandshakeReply)
 }

@@ -132,7 +132,7 @@ func (r *roleCheck) hearError(reply []byte) {
 		return
 	}
 	if r.complained = true; b.loop.Now() >= r.calmUntil {
-		r.calmUntil = b.loop.Now() + minScoutPause
+		r.calmUntil = b.loop.Now() + minLookPause
 		r.ask()
 	}
 }
@@ -173,9 +173,9 @@ func (r *roleCheck) foundReplica(mute bool) {
 		return
 	}
 	// A pool may point at a replica on purpose. Then nothing complains, and looks get rare.
-	pause := min((now-r.replicaSince)/4, maxScoutPause)
+	pause := min((now-r.replicaSince)/4, maxLookPause)
 	if r.complained {
 		r.complained, pause = false, 0
 	}
-	b.options.Scouts.look(b.target, pause, mute)
+	b.options.RoleFinder.look(b.target, pause, mute)
 }

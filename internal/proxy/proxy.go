@@ -73,7 +73,7 @@ type Proxy struct {
 func New(options Options) (*Proxy, error) {
 	p := &Proxy{limits: options.Limits, log: options.Log, zone: options.Zone, shared: &commands.Shared{}}
 	p.open, p.shut = context.WithCancel(context.Background())
-	scouts := &pool.Scouts{}
+	roles := &pool.RoleFinder{}
 	for range options.Threads {
 		w, err := newWorker(p)
 		if err != nil {
@@ -87,7 +87,7 @@ func New(options Options) (*Proxy, error) {
 			}
 		}
 		w.slowLog = options.SlowLog
-		scouts.Serve(&w.poolOptions)
+		roles.Serve(&w.poolOptions)
 		w.poolOptions.Breakers = options.Breakers
 		if options.Suspect != nil {
 			w.detours = detours{worker: w, suspect: options.Suspect, waiting: map[string][]detour{}}
