@@ -143,7 +143,7 @@ func (a *Agent) Run(ctx context.Context, node fleet.Node) {
 	a.stop()
 	a.mu.Unlock()
 	a.running.Wait()
-	a.tracker.Bequeath()
+	a.tracker.HandOff()
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), handOverTimeout)
 	defer cancel()
 	a.report(ctx, node, func() bool { return len(a.tracker.Owes()) == 0 })

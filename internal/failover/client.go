@@ -26,12 +26,12 @@ type client struct {
 	dialect dialect
 }
 
-// A dialect words probes and chores in one protocol.
+// A dialect words probes and cleanups in one protocol.
 type dialect interface {
 	// ping takes most error replies for a sign of life: a server that has no room
 	// for the probe's connection still serves those of the event loops.
 	ping() error
-	perform(chore Chore) error
+	perform(cleanup Cleanup) error
 }
 
 // do runs work within the timeout. An error costs the connection.
@@ -90,7 +90,7 @@ func (c *client) close() {
 	}
 }
 
-// reset drops what is unsent, so that fewer chores land late.
+// reset drops what is unsent, so that fewer cleanups land late.
 func reset(conn net.Conn) {
 	if secure, ok := conn.(interface{ NetConn() net.Conn }); ok {
 		conn = secure.NetConn()
@@ -111,12 +111,12 @@ func (d redisDialect) ping() error {
 	return err
 }
 
-func (d redisDialect) perform(chore Chore) error {
-	if chore.Flush {
+func (d redisDialect) perform(cleanup Cleanup) error {
+	if cleanup.Flush {
 		_, err := d.Do("FLUSHDB", "ASYNC")
 		return err
 	}
-	_, err := d.Do("UNLINK", redis.Args{}.AddFlat(chore.Keys)...)
+	_, err := d.Do("UNLINK", redis.Args{}.AddFlat(cleanup.Keys)...)
 	return err
 }
 
@@ -132,15 +132,15 @@ func (d memcachedDialect) ping() error {
 	return err
 }
 
-func (d memcachedDialect) perform(chore Chore) error {
-	if chore.Flush {
+func (d memcachedDialect) perform(cleanup Cleanup) error {
+	if cleanup.Flush {
 		return d.exchange("flush_all\r\n", 1, "OK")
 	}
 	var deletes []byte
-	for _, key := range chore.Keys {
+	for _, key := range cleanup.Keys {
 		deletes = memcache.AppendMetaLine(deletes, "md", []byte(key), "")
 	}
-	return d.exchange(string(deletes), len(chore.Keys), "HD", "NF")
+	return d.exchange(string(deletes), len(cleanup.Keys), "HD", "NF")
 }
 
 func (d memcachedDialect) exchange(requests string, replies int, accepted ...string) error {

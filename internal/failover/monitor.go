@@ -12,11 +12,11 @@ import (
 )
 
 const (
-	// minChoreTimeout allows for a chore being many requests' worth of work.
-	minChoreTimeout = 2 * time.Second
-	// The pause after a failed chore doubles each time.
-	minChorePause = 500 * time.Millisecond
-	maxChorePause = 4 * time.Second
+	// minCleanupTimeout allows for a cleanup being many requests' worth of work.
+	minCleanupTimeout = 2 * time.Second
+	// The pause after a failed cleanup doubles each time.
+	minCleanupPause = 500 * time.Millisecond
+	maxCleanupPause = 4 * time.Second
 )
 
 // A monitor is one server's breaker, and the goroutine that probes and cleans it.
@@ -66,9 +66,9 @@ func (m *monitor) run(ctx context.Context) {
 	defer server.close()
 	defer m.verdict.Store(uint32(Unsure))
 	var health Health
-	var due <-chan time.Time     // nil while the server is left alone
-	var chorePause time.Duration // zero unless the last chore failed
-	var choreFailed time.Time
+	var due <-chan time.Time       // nil while the server is left alone
+	var cleanupPause time.Duration // zero unless the last cleanup failed
+	var cleanupFailed time.Time
 	for ctx.Err() == nil {
 		failures := m.failures
 		if due != nil && health.Verdict() != Healthy {
@@ -91,21 +91,21 @@ func (m *monitor) run(ctx context.Context) {
 			}
 		}
 		if health.Verdict() == Down {
-			chorePause = 0
+			cleanupPause = 0
 		}
-		if health.Verdict() != Healthy || !m.watched.Load() || time.Since(choreFailed) < chorePause {
+		if health.Verdict() != Healthy || !m.watched.Load() || time.Since(cleanupFailed) < cleanupPause {
 			continue
 		}
 		m.tracker.Cleared(m.target)
 		err := m.clean(ctx, server)
 		if err == nil || ctx.Err() != nil {
-			chorePause = 0
+			cleanupPause = 0
 			continue
 		}
-		if chorePause == 0 {
+		if cleanupPause == 0 {
 			m.log.Error("cannot clean the server, so it stays out of service; retrying", zap.Error(err))
 		}
-		chorePause, choreFailed = min(max(2*chorePause, minChorePause), maxChorePause), time.Now()
+		cleanupPause, cleanupFailed = min(max(2*cleanupPause, minCleanupPause), maxCleanupPause), time.Now()
 	}
 }
 
@@ -147,22 +147,22 @@ func (m *monitor) servesOthers(ctx context.Context, by time.Time) bool {
 func (m *monitor) clean(ctx context.Context, server *client) error {
 	defer m.changed()
 	for m.attached() { // first: a proxy is attached again only once it has the newest plan
-		chore, found := m.tracker.NextChore(m.target)
+		cleanup, found := m.tracker.NextCleanup(m.target)
 		if !found {
 			break
 		}
-		timeout := max(time.Duration(m.timeout.Load()), minChoreTimeout)
-		if err := server.do(ctx, timeout, func(d dialect) error { return d.perform(chore) }); err != nil {
+		timeout := max(time.Duration(m.timeout.Load()), minCleanupTimeout)
+		if err := server.do(ctx, timeout, func(d dialect) error { return d.perform(cleanup) }); err != nil {
 			if ctx.Err() == nil {
-				m.tracker.Failed(chore, gist(err))
+				m.tracker.Failed(cleanup, gist(err))
 			}
 			return err
 		}
-		m.tracker.Done(chore)
-		if chore.round != "" { // the round deletes a trial's keys again
-			m.cleaned.Add(uint64(len(chore.Keys)))
+		m.tracker.Done(cleanup)
+		if cleanup.round != "" { // the round deletes a trial's keys again
+			m.cleaned.Add(uint64(len(cleanup.Keys)))
 		}
-		if chore.Flush {
+		if cleanup.Flush {
 			m.log.Warn("flushed the server")
 		}
 	}

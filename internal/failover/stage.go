@@ -24,7 +24,7 @@ var (
 	refusedMetric  = stats.Counter("failover_refused_requests_total", "Requests that failed because their server was out of service.", "pool", "server")
 )
 
-type feature struct {
+type loopState struct {
 	tracker  *Tracker
 	loop     int
 	counters map[string]map[string]*counters // by pool and server
@@ -37,11 +37,11 @@ func (t *Tracker) Feature() stage.Feature {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.loops++
-	return &feature{tracker: t, loop: t.loops - 1, counters: map[string]map[string]*counters{}}
+	return &loopState{tracker: t, loop: t.loops - 1, counters: map[string]map[string]*counters{}}
 }
 
 // Bind implements stage.Feature.
-func (f *feature) Bind(env stage.Env, view *plan.View, p *routing.Pool, next stage.Handler) stage.Stage {
+func (f *loopState) Bind(env stage.Env, view *plan.View, p *routing.Pool, next stage.Handler) stage.Stage {
 	before := f.counters[p.Name]
 	maps.DeleteFunc(f.counters, func(name string, _ map[string]*counters) bool { return name == p.Name || view.Table.Pool(name) == nil })
 	if p.Failover == nil && !slices.ContainsFunc(view.Plan.OutagesByName(), func(o plan.Outage) bool { return o.Pool == p.Name }) {
@@ -50,7 +50,7 @@ func (f *feature) Bind(env stage.Env, view *plan.View, p *routing.Pool, next sta
 	t := f.tracker
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	s := &switchboard{next: next, maxDoubts: maxKeys(p), doubts: make([]*shard, len(p.Servers)), detours: make([]*detour, len(p.Servers))}
+	s := &switchboard{next: next, maxUncertain: maxKeys(p), uncertain: make([]*shard, len(p.Servers)), detours: make([]*detour, len(p.Servers))}
 	f.counters[p.Name] = map[string]*counters{}
 	for index, server := range p.Servers {
 		c := before[server.Name]
@@ -58,7 +58,7 @@ func (f *feature) Bind(env stage.Env, view *plan.View, p *routing.Pool, next sta
 			c = &counters{}
 		}
 		f.counters[p.Name][server.Name] = c
-		s.doubts[index] = t.doubtsOf(p.ServerID(index)).shard(f.loop)
+		s.uncertain[index] = t.uncertainOf(p.ServerID(index)).shard(f.loop)
 		if outage := view.Plan.Outage(p.Name, server.Name); outage != nil {
 			s.detours[index] = f.newDetour(env, view, routing.Place{Pool: p, Server: index}, outage, c)
 		}
@@ -75,7 +75,7 @@ func maxKeys(p *routing.Pool) int {
 }
 
 // Report implements stage.Feature.
-func (f *feature) Report(sheet *stats.Sheet) {
+func (f *loopState) Report(sheet *stats.Sheet) {
 	for pool, servers := range f.counters {
 		for server, c := range servers {
 			sheet.Add(divertedMetric, float64(c.diverted), pool, server)
@@ -86,11 +86,11 @@ func (f *feature) Report(sheet *stats.Sheet) {
 
 // switchboard is the stage: one pool's outages under one plan.
 type switchboard struct {
-	next    stage.Handler
-	doubts  []*shard  // as in the pool
-	detours []*detour // likewise; nil for a server in service
+	next      stage.Handler
+	uncertain []*shard  // as in the pool
+	detours   []*detour // likewise; nil for a server in service
 
-	maxDoubts int
+	maxUncertain int
 }
 
 // Screen implements stage.Stage.
@@ -106,8 +106,8 @@ func (s *switchboard) Screen(access *stage.Access) stage.Verdict {
 
 // OutcomeUnknown implements stage.WriteObserver.
 func (s *switchboard) OutcomeUnknown(owner int, key []byte) {
-	if s.maxDoubts > 0 {
-		s.doubts[owner].add(key, s.maxDoubts)
+	if s.maxUncertain > 0 {
+		s.uncertain[owner].add(key, s.maxUncertain)
 	}
 }
 
@@ -150,7 +150,7 @@ type detour struct {
 	servers    []stage.Server    // as in the stand-in pool
 }
 
-func (f *feature) newDetour(env stage.Env, view *plan.View, at routing.Place, outage *plan.Outage, c *counters) *detour {
+func (f *loopState) newDetour(env stage.Env, view *plan.View, at routing.Place, outage *plan.Outage, c *counters) *detour {
 	t, p := f.tracker, at.Pool
 	d := &detour{env: env, pool: p, counters: c, wake: t.wake, ledger: t.ledger(outage.ID), enlisted: slices.Contains(outage.Writers, t.self)}
 	d.written = d.ledger.written.shard(f.loop)

@@ -13,8 +13,8 @@ import (
 )
 
 const (
-	// choreKeys is the most keys in one Chore.
-	choreKeys = 512
+	// cleanupKeys is the most keys in one Cleanup.
+	cleanupKeys = 512
 	// maxCause bounds the characters of an error that go into the plan.
 	maxCause = 200
 )
@@ -32,8 +32,8 @@ type Tracker struct {
 	watched []pool.Target
 	stores  map[pool.Target]routing.ServerID // of the watched
 	ledgers map[string]*ledger               // by Outage.ID
-	// doubts has the keys of writes whose outcome is unknown.
-	doubts map[routing.ServerID]*keySet
+	// uncertain has the keys of writes whose outcome is unknown.
+	uncertain map[routing.ServerID]*keySet
 }
 
 // A ledger is this proxy's part in one outage.
@@ -41,23 +41,23 @@ type ledger struct {
 	written keySet
 	writing atomic.Bool // a write was asked for
 
-	via    pool.Target // by which the store is probed and cleaned
-	doubts *keySet     // of the store as it was known when it went out
+	via       pool.Target // by which the store is probed and cleaned
+	uncertain *keySet     // of the store as it was known when it went out
 
 	backlog      []string // out of the sets, and still to be deleted
 	counted      []string // those of them that count against written's bound
-	chores       int      // that were done
+	cleanups     int      // that were done
 	drainedRound string   // from this round on, no diverted write is in flight
 	loadedRound  string   // backlog has all that this round must delete
 	cleanedRound string
-	trouble      string // why the last chore failed
-	bequest      []byte
+	trouble      string // why the last cleanup failed
+	handoff      []byte
 }
 
 // NewTracker returns a tracker. Event loops call wake, which must not block, when
 // Report has news that a request is waiting on.
 func NewTracker(wake func()) *Tracker {
-	return &Tracker{wake: wake, ledgers: map[string]*ledger{}, doubts: map[routing.ServerID]*keySet{}}
+	return &Tracker{wake: wake, ledgers: map[string]*ledger{}, uncertain: map[routing.ServerID]*keySet{}}
 }
 
 // Identify gives the proxy's member ID. It must come before the first Report.
@@ -82,14 +82,14 @@ func (t *Tracker) Follow(view *plan.View) {
 		if place, found := outage.Name().In(view.Table); found {
 			l.via = pool.TargetOf(place.Pool, place.Server)
 		}
-		if l.doubts == nil {
-			l.doubts = t.doubtsOf(t.stores[l.via])
+		if l.uncertain == nil {
+			l.uncertain = t.uncertainOf(t.stores[l.via])
 		}
 	}
 	maps.DeleteFunc(t.ledgers, func(id string, _ *ledger) bool {
 		return !slices.ContainsFunc(view.Plan.Outages, func(o plan.Outage) bool { return o.ID == id })
 	})
-	maps.DeleteFunc(t.doubts, func(store routing.ServerID, _ *keySet) bool { return !inUse[store] })
+	maps.DeleteFunc(t.uncertain, func(store routing.ServerID, _ *keySet) bool { return !inUse[store] })
 }
 
 // Drained notes that nothing admitted before view is in flight.
@@ -126,14 +126,16 @@ func watchedPlaces(view *plan.View) (places []routing.Place) {
 	return places
 }
 
-func (t *Tracker) doubtsOf(store routing.ServerID) *keySet {
-	if t.doubts[store] == nil {
-		t.doubts[store] = &keySet{}
+func (t *Tracker) uncertainOf(store routing.ServerID) *keySet {
+	if t.uncertain[store] == nil {
+		t.uncertain[store] = &keySet{}
 	}
-	return t.doubts[store]
+	return t.uncertain[store]
 }
 
-func (l *ledger) overflowed() bool { return l.written.overflowed.Load() || l.doubts.overflowed.Load() }
+func (l *ledger) overflowed() bool {
+	return l.written.overflowed.Load() || l.uncertain.overflowed.Load()
+}
 
 func (t *Tracker) outages() []plan.Outage {
 	if t.view == nil {
@@ -167,36 +169,36 @@ func (t *Tracker) Report(verdictOn func(pool.Target) Verdict) plan.FailoverRepor
 		}
 		report.Outages = append(report.Outages, plan.OutageReport{
 			ID: outage.ID, Reachable: verdict == Healthy && l.trouble == "", Trouble: l.trouble,
-			Writing: l.writing.Load() || l.doubts.keys.Load() > 0, Overflowed: l.overflowed(), Cleaned: l.cleanedRound, Handoff: l.bequest,
+			Writing: l.writing.Load() || l.uncertain.keys.Load() > 0, Overflowed: l.overflowed(), Cleaned: l.cleanedRound, Handoff: l.handoff,
 		})
 	}
 	return report
 }
 
 // Cleared notes that a server was found Healthy. Unless it is out, the writes
-// that it left in doubt stand as they fell.
+// that it left uncertain stand as they fell.
 func (t *Tracker) Cleared(target pool.Target) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if doubts := t.doubts[t.stores[target]]; doubts != nil && t.view.Plan.Outage(target.Pool, target.Server) == nil {
-		doubts.drain()
-		doubts.overflowed.Store(false)
+	if uncertain := t.uncertain[t.stores[target]]; uncertain != nil && t.view.Plan.Outage(target.Pool, target.Server) == nil {
+		uncertain.drain()
+		uncertain.overflowed.Store(false)
 	}
 }
 
-// A Chore is one request to a server that is out: flush it, or else delete Keys.
-type Chore struct {
+// A Cleanup is one request to a server that is out: flush it, or else delete Keys.
+type Cleanup struct {
 	Flush bool
 	Keys  []string
 
 	ledger *ledger
 	round  string // empty for a trial
-	number int    // of the ledger's chores that were done before it
+	number int    // of the ledger's cleanups that were done before it
 }
 
-// NextChore returns the same work until that is Done. When it returns false,
-// Report may have changed. A server has one chore under way at a time.
-func (t *Tracker) NextChore(target pool.Target) (Chore, bool) {
+// NextCleanup returns the same work until that is Done. When it returns false,
+// Report may have changed. A server has one cleanup under way at a time.
+func (t *Tracker) NextCleanup(target pool.Target) (Cleanup, bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	outages := t.outages()
@@ -204,67 +206,67 @@ func (t *Tracker) NextChore(target pool.Target) (Chore, bool) {
 		if t.ledger(outages[i].ID).via != target {
 			continue
 		}
-		if chore, found := t.nextChore(&outages[i]); found {
-			return chore, true
+		if cleanup, found := t.nextCleanup(&outages[i]); found {
+			return cleanup, true
 		}
 	}
-	return Chore{}, false
+	return Cleanup{}, false
 }
 
-func (t *Tracker) nextChore(outage *plan.Outage) (Chore, bool) {
+func (t *Tracker) nextCleanup(outage *plan.Outage) (Cleanup, bool) {
 	l, executes := t.ledger(outage.ID), outage.Executor == t.self
 	if outage.State != plan.OutageRecovering {
 		return l.trial(outage)
 	}
-	chore := Chore{ledger: l, round: outage.Round, number: l.chores}
+	cleanup := Cleanup{ledger: l, round: outage.Round, number: l.cleanups}
 	switch {
 	case l.drainedRound != outage.Round || l.cleanedRound == outage.Round:
-		return Chore{}, false
+		return Cleanup{}, false
 	case !executes && !slices.Contains(outage.Writers, t.self): // the fleet would not wait for it
-		return Chore{}, false
+		return Cleanup{}, false
 	case outage.Remedy == plan.OrderFlush:
-		chore.Flush = true
-		return chore, executes
+		cleanup.Flush = true
+		return cleanup, executes
 	case l.loadedRound != outage.Round:
 		l.loadedRound = outage.Round
 		l.load()
 		if executes {
-			l.inherit(outage.Handoffs)
+			l.takeOver(outage.Handoffs)
 		}
 	}
-	if chore.Keys = l.backlog[:min(len(l.backlog), choreKeys)]; len(chore.Keys) > 0 {
-		return chore, true
+	if cleanup.Keys = l.backlog[:min(len(l.backlog), cleanupKeys)]; len(cleanup.Keys) > 0 {
+		return cleanup, true
 	}
 	l.written.release(l.counted)
 	l.backlog, l.counted, l.cleanedRound = nil, nil, outage.Round
 	l.writing.Store(false)
-	return Chore{}, false
+	return Cleanup{}, false
 }
 
-// trial repeats a failed chore while stand-ins serve the keys, which another
+// trial repeats a failed cleanup while stand-ins serve the keys, which another
 // round would refuse and then start absent. It counts towards no round.
-func (l *ledger) trial(outage *plan.Outage) (Chore, bool) {
+func (l *ledger) trial(outage *plan.Outage) (Cleanup, bool) {
 	switch {
 	case l.trouble == "":
 	case outage.Remedy == plan.OrderFlush:
-		return Chore{Flush: true, ledger: l}, true
+		return Cleanup{Flush: true, ledger: l}, true
 	case len(l.backlog) > 0:
-		return Chore{Keys: l.backlog[:min(len(l.backlog), choreKeys)], ledger: l}, true
+		return Cleanup{Keys: l.backlog[:min(len(l.backlog), cleanupKeys)], ledger: l}, true
 	}
 	l.trouble = "" // a release may have called off the flush
-	return Chore{}, false
+	return Cleanup{}, false
 }
 
 // load moves all that the loops remember to the backlog.
 func (l *ledger) load() {
 	written := l.written.take()
 	l.counted = append(l.counted, written...)
-	l.backlog = slices.Concat(l.backlog, written, l.doubts.drain())
+	l.backlog = slices.Concat(l.backlog, written, l.uncertain.drain())
 }
 
-func (l *ledger) inherit(bequests [][]byte) {
-	for _, bequest := range bequests {
-		keys, err := unpack(bequest)
+func (l *ledger) takeOver(handoffs [][]byte) {
+	for _, handoff := range handoffs {
+		keys, err := unpack(handoff)
 		if err != nil {
 			l.written.overflowed.Store(true)
 		}
@@ -272,45 +274,45 @@ func (l *ledger) inherit(bequests [][]byte) {
 	}
 }
 
-// Done notes that the server has confirmed a chore. That holds even if the round
+// Done notes that the server has confirmed a cleanup. That holds even if the round
 // has ended: nothing writes to the server until the whole outage has.
-func (t *Tracker) Done(chore Chore) {
+func (t *Tracker) Done(cleanup Cleanup) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	l := chore.ledger
-	// After a rename, the monitors of both names may have taken the same chore.
-	if l.trouble = ""; chore.round == "" || chore.number != l.chores {
+	l := cleanup.ledger
+	// After a rename, the monitors of both names may have taken the same cleanup.
+	if l.trouble = ""; cleanup.round == "" || cleanup.number != l.cleanups {
 		return
 	}
-	l.chores++
-	l.backlog = l.backlog[len(chore.Keys):]
-	if chore.Flush {
-		l.cleanedRound = chore.round
+	l.cleanups++
+	l.backlog = l.backlog[len(cleanup.Keys):]
+	if cleanup.Flush {
+		l.cleanedRound = cleanup.round
 	}
 }
 
-// Failed notes that the server has not confirmed a chore. Report then keeps the
+// Failed notes that the server has not confirmed a cleanup. Report then keeps the
 // server out of service until one is Done.
-func (t *Tracker) Failed(chore Chore, cause error) {
+func (t *Tracker) Failed(cleanup Cleanup, cause error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	work := "delete the keys that were written meanwhile"
-	if chore.Flush {
+	if cleanup.Flush {
 		work = "flush it"
 	}
-	chore.ledger.trouble = fmt.Sprintf("cannot %s: %.*s", work, maxCause, cause)
+	cleanup.ledger.trouble = fmt.Sprintf("cannot %s: %.*s", work, maxCause, cause)
 }
 
-// Bequeath offers the remembered keys to the fleet, through Report, where they
+// HandOff offers the remembered keys to the fleet, through Report, where they
 // are few enough. The data path must have stopped.
-func (t *Tracker) Bequeath() {
+func (t *Tracker) HandOff() {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for _, outage := range t.outages() {
 		l := t.ledger(outage.ID)
 		l.load()
 		if packed, err := pack(l.backlog); err == nil && len(packed) <= plan.MaxHandoffBytes && !l.overflowed() {
-			l.bequest = packed
+			l.handoff = packed
 		}
 	}
 }

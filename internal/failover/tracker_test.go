@@ -21,7 +21,7 @@ func trackerView(t *testing.T, name string, maxKeys int, out bool) (*plan.View, 
 	return view, pool.TargetOf(view.Table.Pool(name), 0)
 }
 
-func trackerInDoubt(t *testing.T, keys, maxKeys int) *Tracker {
+func uncertainTracker(t *testing.T, keys, maxKeys int) *Tracker {
 	tracker := NewTracker(func() {})
 	tracker.Identify("me")
 	view, _ := trackerView(t, "main", maxKeys, false)
@@ -33,23 +33,23 @@ func trackerInDoubt(t *testing.T, keys, maxKeys int) *Tracker {
 	return tracker
 }
 
-func TestEveryKeyInDoubtIsCleanedThroughRenames(t *testing.T) {
+func TestEveryUncertainKeyIsCleanedThroughRenames(t *testing.T) {
 	t.Parallel()
 	const keys = 70_000
-	tracker := trackerInDoubt(t, keys, keys)
+	tracker := uncertainTracker(t, keys, keys)
 	view, target := trackerView(t, "second", keys, true)
 	tracker.Follow(view)
 	tracker.Drained(view)
-	late, _ := tracker.NextChore(target)
+	late, _ := tracker.NextCleanup(target)
 
 	view, target = trackerView(t, "third", keys, true)
 	tracker.Follow(view)
 	cleaned := map[string]bool{}
-	for chore, found := tracker.NextChore(target); found; chore, found = tracker.NextChore(target) {
-		for _, key := range chore.Keys {
+	for cleanup, found := tracker.NextCleanup(target); found; cleanup, found = tracker.NextCleanup(target) {
+		for _, key := range cleanup.Keys {
 			cleaned[key] = true
 		}
-		if tracker.Done(chore); len(cleaned) == choreKeys {
+		if tracker.Done(cleanup); len(cleaned) == cleanupKeys {
 			tracker.Done(late)
 		}
 	}
@@ -58,10 +58,10 @@ func TestEveryKeyInDoubtIsCleanedThroughRenames(t *testing.T) {
 	}
 }
 
-func TestTooManyKeysInDoubtLoseTrack(t *testing.T) {
+func TestTooManyUncertainKeysLoseTrack(t *testing.T) {
 	t.Parallel()
 	for keys, want := range map[int]bool{2: false, 3: true} {
-		tracker := trackerInDoubt(t, keys, 2)
+		tracker := uncertainTracker(t, keys, 2)
 		view, _ := trackerView(t, "main", 2, true)
 		tracker.Follow(view)
 		if got := tracker.Report(func(pool.Target) Verdict { return Healthy }).Outage("o").Overflowed; got != want {

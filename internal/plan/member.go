@@ -31,6 +31,12 @@ type Member struct {
 	// Fault says why the proxy cannot follow the plan. While it is set the proxy
 	// is detached, and barriers do not wait for it.
 	Fault string `json:"fault,omitempty"`
+
+	FeatureReports
+}
+
+// FeatureReports is the part of a Member that the features' agents fill in.
+type FeatureReports struct {
 	// Reports has the pools where the proxy's load may bear on hot keys.
 	Reports     []Report       `json:"reports,omitempty"`
 	Failover    FailoverReport `json:"failover,omitzero"`

@@ -23,23 +23,23 @@ var outageMoves = []move{
 	{weight: 1, play: resumeServer},
 	{weight: 16, play: probeServer},
 	{weight: 24, play: reportOutages},
-	{weight: 12, play: takeChore},
-	{weight: 12, play: performChore},
+	{weight: 12, play: takeCleanup},
+	{weight: 12, play: performCleanup},
 	{weight: 4, play: leaveFleet},
 	{weight: 1, play: flushHeld},
 }
 
 // A watch is one proxy's part in failover.
 type watch struct {
-	tracker    *failover.Tracker
-	verdicts   map[*server]failover.Verdict
-	chores     []*chore // taken and not yet performed
-	stopping   bool
-	bequeathed bool
+	tracker   *failover.Tracker
+	verdicts  map[*server]failover.Verdict
+	cleanups  []*cleanup // taken and not yet performed
+	stopping  bool
+	handedOff bool
 }
 
-type chore struct {
-	failover.Chore
+type cleanup struct {
+	failover.Cleanup
 	server *server
 }
 
@@ -130,45 +130,45 @@ func reportOutages(w *world) bool {
 	return true
 }
 
-func takeChore(w *world) bool {
-	p, ok := pick(w, w.proxies, func(p *proxy) bool { return p.started() && !p.bequeathed })
+func takeCleanup(w *world) bool {
+	p, ok := pick(w, w.proxies, func(p *proxy) bool { return p.started() && !p.handedOff })
 	if !ok {
 		return false
 	}
 	for _, target := range failover.Watched(p.current().view) {
 		s := w.serverOf(target)
-		if p.verdicts[s] != failover.Healthy || slices.ContainsFunc(p.chores, func(c *chore) bool { return c.server == s }) {
+		if p.verdicts[s] != failover.Healthy || slices.ContainsFunc(p.cleanups, func(c *cleanup) bool { return c.server == s }) {
 			continue
 		}
 		p.tracker.Cleared(target)
-		if c, found := p.tracker.NextChore(target); found {
-			p.chores = append(p.chores, &chore{c, s})
+		if c, found := p.tracker.NextCleanup(target); found {
+			p.cleanups = append(p.cleanups, &cleanup{c, s})
 		}
 	}
 	return true
 }
 
-func performChore(w *world) bool {
-	p, ok := pick(w, w.proxies, func(p *proxy) bool { return len(p.chores) > 0 })
+func performCleanup(w *world) bool {
+	p, ok := pick(w, w.proxies, func(p *proxy) bool { return len(p.cleanups) > 0 })
 	if !ok {
 		return false
 	}
-	c := p.chores[0]
-	if p.chores = p.chores[1:]; !p.reaches(c.server) || w.oneIn(4) {
-		w.seen["failed chore"]++
+	c := p.cleanups[0]
+	if p.cleanups = p.cleanups[1:]; !p.reaches(c.server) || w.oneIn(4) {
+		w.seen["failed cleanup"]++
 		w.logf("%s fails to clean %s", p.id, c.server.name)
-		p.tracker.Failed(c.Chore, errors.New("refused"))
+		p.tracker.Failed(c.Cleanup, errors.New("refused"))
 		return true
 	}
 	w.logf("%s cleans %s of %q (flush: %v)", p.id, c.server.name, c.Keys, c.Flush)
-	if !w.skipsChores {
+	if !w.skipsCleanups {
 		w.clean(c)
 	}
-	p.tracker.Done(c.Chore)
+	p.tracker.Done(c.Cleanup)
 	return true
 }
 
-func (w *world) clean(c *chore) {
+func (w *world) clean(c *cleanup) {
 	for _, key := range c.Keys {
 		w.seen["cleaned key"]++
 		c.server.do(w.deletes(key)[0], protocol.Single)
@@ -202,10 +202,10 @@ func leaveFleet(w *world) bool {
 	})
 	switch {
 	case !ok:
-	case !p.bequeathed:
-		p.bequeathed, p.chores = true, nil
-		p.tracker.Bequeath()
-		w.seen["bequest"] += len(p.tracker.Owes())
+	case !p.handedOff:
+		p.handedOff, p.cleanups = true, nil
+		p.tracker.HandOff()
+		w.seen["handoff"] += len(p.tracker.Owes())
 		w.logf("%s offers its keys", p.id)
 	case len(w.proxies) > 1 && (len(p.tracker.Owes()) == 0 || w.oneIn(20)):
 		w.remove(p)

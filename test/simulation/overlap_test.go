@@ -23,7 +23,7 @@ func TestReshardsOfHotKeys(t *testing.T) {
 func TestEverythingAtOnce(t *testing.T) {
 	eachProtocol(t, func(t *testing.T, c *cluster) {
 		events := []string{
-			"hotkey_copy_hits_total", "failover_diverted_requests_total", "cleaned key", "failed chore", "swept key",
+			"hotkey_copy_hits_total", "failover_diverted_requests_total", "cleaned key", "failed cleanup", "swept key",
 			"switch of tables", "late request", "killed proxy",
 		}
 		if c.protocol == protocol.Memcached {
@@ -36,7 +36,7 @@ func TestEverythingAtOnce(t *testing.T) {
 func TestBrokenFailoversAndReshardsAreCaught(t *testing.T) {
 	eachProtocol(t, func(t *testing.T, c *cluster) {
 		s := overlapScenario(true)
-		s.skipsChores = true
+		s.skipsCleanups = true
 		mustBreak(t, c, "no clean-up before readmission", s)
 
 		s = overlapScenario(false)

@@ -42,8 +42,8 @@ type scenario struct {
 	ttls   []time.Duration // of writes
 	// briskClock makes most pauses shorter than a hold may last.
 	briskClock bool
-	// skipsChores is sabotage: servers are readmitted uncleaned.
-	skipsChores bool
+	// skipsCleanups is sabotage: servers are readmitted uncleaned.
+	skipsCleanups bool
 	// follower is sabotage of a Redis sweep.
 	follower followerSabotage
 	// moves are added to those of the fleet, the network and the clients.

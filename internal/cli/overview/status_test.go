@@ -21,7 +21,7 @@ func TestStatusOfATroubledFleet(t *testing.T) {
 		},
 		// No admin address, so nothing is contacted.
 		Members: []plan.Member{
-			{ID: "p1", Level: plan.Level, Drained: now, Failover: plan.FailoverReport{Down: []plan.ServerName{{Pool: "main", Server: "c"}}}},
+			{ID: "p1", Level: plan.Level, Drained: now, FeatureReports: plan.FeatureReports{Failover: plan.FailoverReport{Down: []plan.ServerName{{Pool: "main", Server: "c"}}}}},
 			{ID: "p2", Level: plan.Level, Drained: plan.Generation{Number: 2}},
 			{ID: "p3", Level: plan.Level, Fault: "too old"},
 		},
