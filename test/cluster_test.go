@@ -12,7 +12,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/cli/demo/localserver"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
-	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/routing/placement"
 	"github.com/cacheproxy/cacheproxy/test/history"
 	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
@@ -73,7 +73,7 @@ func awaitReplication(t *testing.T, replica string) {
 // keyOn returns a key of one of the three first primaries.
 func keyOn(primary int, prefix string) string {
 	for i := 0; ; i++ {
-		if key := prefix + strconv.Itoa(i); routing.Slot([]byte(key))*3/routing.SlotCount == primary {
+		if key := prefix + strconv.Itoa(i); placement.Slot([]byte(key))*3/placement.SlotCount == primary {
 			return key
 		}
 	}
@@ -87,7 +87,7 @@ type migration struct {
 }
 
 func (c *redisCluster) beginMigration(key string, from, to int) migration {
-	m := migration{c, strconv.Itoa(routing.Slot([]byte(key))), from, to}
+	m := migration{c, strconv.Itoa(placement.Slot([]byte(key))), from, to}
 	c.node(to).Want("OK", "CLUSTER", "SETSLOT", m.slot, "IMPORTING", c.id(from))
 	c.node(from).Want("OK", "CLUSTER", "SETSLOT", m.slot, "MIGRATING", c.id(to))
 	return m
@@ -222,7 +222,7 @@ func TestClusterSpreadsAViralKeyWhileItsSlotMoves(t *testing.T) {
 	b.setHotKeys("mode: copy, min_rate: 5")
 	b.load.Start(viralTraffic, b.join(neverExpires), b.join(neverExpires))
 	b.awaitCopiesInUse()
-	from := routing.Slot([]byte("viral")) * 3 / routing.SlotCount
+	from := placement.Slot([]byte("viral")) * 3 / placement.SlotCount
 	for i := range c.nodes {
 		conn := c.node(i)
 		testbed.Eventually(t, "a copy on every other primary", func() bool { return i == from || len(conn.Do("KEYS", "*__cacheproxy:copy:*").Items) > 0 })
@@ -289,7 +289,7 @@ func TestCopiesFollowASlotOnARoutingFile(t *testing.T) {
 	t.Parallel()
 	c := startCluster(t, 3)
 	proxy := c.proxy("hot_keys: {mode: copy, pinned: [hot]}")
-	owner := routing.Slot([]byte("hot")) * 3 / routing.SlotCount
+	owner := placement.Slot([]byte("hot")) * 3 / placement.SlotCount
 	for range 3 {
 		former := owner
 		owner = (owner + 1) % 3

@@ -70,7 +70,7 @@ func check(cmd *cobra.Command, configPath, routingPath string) (report string, e
 	report += draft.Name + ": ok\n"
 	for _, pool := range table.Pools {
 		report += fmt.Sprintf("  %s: protocol %s, placement %s, timeout %s, %s\n",
-			pool.Name, pool.Protocol, pool.Placement, pool.Timeout, countServers(pool))
+			pool.Name, pool.Protocol, pool.Algorithm, pool.Timeout, countServers(pool))
 	}
 	return report, nil
 }

@@ -11,6 +11,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/cli/terminal"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/routing/placement"
 )
 
 // maxLocateLine bounds one key on standard input.
@@ -56,7 +57,7 @@ func locateKeys(pool *routing.Pool, keys []string, in io.Reader, out io.Writer) 
 		holder := pool.Route(key)
 		server := holder.Servers[holder.Place(key)].Name
 		if holder.IsCluster() {
-			server = fmt.Sprint("slot ", routing.Slot(key)) // only the Cluster knows who has it
+			server = fmt.Sprint("slot ", placement.Slot(key)) // only the Cluster knows who has it
 		}
 		if onTerminal {
 			key = []byte(terminal.Key(key))

@@ -8,6 +8,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/cli/terminal"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/routing/placement"
 )
 
 func newRebalanceCommand() *cobra.Command {
@@ -38,7 +39,7 @@ func newRebalanceCommand() *cobra.Command {
 		if _, err := cmd.OutOrStdout().Write(balanced); err != nil {
 			return err
 		}
-		fmt.Fprintf(cmd.ErrOrStderr(), "%d of %d slots move (%s).\n", moved, routing.SlotCount, terminal.Percent(float64(moved)/routing.SlotCount))
+		fmt.Fprintf(cmd.ErrOrStderr(), "%d of %d slots move (%s).\n", moved, placement.SlotCount, terminal.Percent(float64(moved)/placement.SlotCount))
 		return nil
 	}
 	return cmd

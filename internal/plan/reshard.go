@@ -7,6 +7,7 @@ import (
 	"github.com/cespare/xxhash/v2"
 
 	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/routing/diff"
 )
 
 // A Reshard is a move of keys from one table to the next.
@@ -96,18 +97,18 @@ func (r *Reshard) Skips(address string) bool {
 }
 
 // SkipsSource is Skips for one of the databases at an address.
-func (r *Reshard) SkipsSource(node *routing.Node) bool {
+func (r *Reshard) SkipsSource(node *diff.Node) bool {
 	return r.Skips(node.Address) || slices.Contains(r.Out, node.ID)
 }
 
 // Propose compares the tables before the reshard begins, or says why it must not.
-func (r *Reshard) Propose(from, to *routing.Table) (*routing.Change, error) {
-	return routing.Propose(from, to, r.Homes)
+func (r *Reshard) Propose(from, to *routing.Table) (*diff.Change, error) {
+	return diff.Propose(from, to, r.Homes)
 }
 
 // change compares the tables of a reshard that has begun.
-func (r *Reshard) change(from, to *routing.Table) (*routing.Change, error) {
-	return routing.Diff(from, to, r.Homes)
+func (r *Reshard) change(from, to *routing.Table) (*diff.Change, error) {
+	return diff.Tables(from, to, r.Homes)
 }
 
 // A Phase is a step of a reshard. A barrier follows each. The old table is in

@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/routing/diff"
 )
 
 // A Claim is what lets a proxy serve without etcd: it may while more than half
@@ -60,7 +61,7 @@ func (v *View) Summary() *Summary {
 	s := &Summary{Fleet: p.Fleet, Token: p.Token, Claim: p.Claim, Routing: p.Routing, Identities: p.Identities, Homes: p.Homes, Leftovers: p.Leftovers, Outages: p.Outages}
 	if s.Moving = v.Change != nil; s.Moving && p.Reshard.Phase != PhaseChecking {
 		switched := p.Reshard.Switched()
-		s.Leftovers = WithLeftovers(s.Leftovers, v.Change.Stores(func(n *routing.Node) bool {
+		s.Leftovers = WithLeftovers(s.Leftovers, v.Change.Stores(func(n *diff.Node) bool {
 			return switched && n.Source || !switched && n.Destination
 		})...)
 	}

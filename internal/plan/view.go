@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/routing/diff"
 )
 
 // A View is a plan compiled for the data path. It is immutable, so event loops
@@ -13,7 +14,7 @@ type View struct {
 	Plan  *Plan
 	Table *routing.Table
 	// Change is set during a reshard. Table is one of its two.
-	Change *routing.Change
+	Change *diff.Change
 }
 
 // Compile builds the view of p. It shares what it can with previous, which may be

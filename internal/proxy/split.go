@@ -7,7 +7,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
-	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/routing/placement"
 )
 
 // A multi-get of more than pacedKeys could make a server build gigabytes of reply
@@ -125,9 +125,9 @@ func (w *worker) openPart(server *serverRoute, key []byte) **part {
 		return &server.part
 	}
 	if w.slotParts == nil {
-		w.slotParts = new([routing.SlotCount]*part)
+		w.slotParts = new([placement.SlotCount]*part)
 	}
-	open := &w.slotParts[routing.Slot(key)]
+	open := &w.slotParts[placement.Slot(key)]
 	if *open != nil && (*open).server != server { // of another pool
 		*open = nil
 	}

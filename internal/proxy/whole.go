@@ -7,7 +7,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
-	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/routing/placement"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
@@ -24,7 +24,7 @@ func (s *session) staysWhole(req *protocol.Request) bool {
 	}
 	table := server.pool.table
 	if table.IsCluster() {
-		return allAlike(req.Keys, routing.Slot)
+		return allAlike(req.Keys, placement.Slot)
 	}
 	if outage := s.routes.view.Plan.Outage(table.Name, table.Servers[server.index].Name); outage != nil {
 		if outage.Diversion == nil || table.Failover == nil {

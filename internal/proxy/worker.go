@@ -13,7 +13,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
-	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/routing/placement"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
@@ -45,7 +45,7 @@ type worker struct {
 	lapse       lapse
 
 	detours   detours
-	slotParts *[routing.SlotCount]*part // nil until a request to a Cluster is split
+	slotParts *[placement.SlotCount]*part // nil until a request to a Cluster is split
 	opened    uint16
 	guards    map[guardKey]guard // bounded by the keys of requests in flight
 	held      map[*session]struct{}

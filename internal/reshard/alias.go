@@ -9,14 +9,15 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/routing/diff"
 )
 
 const lookupTimeout = 2 * time.Second
 
 // checkAliases fails if a destination is a source under another spelling of its
 // address. Its own keys would pass for strays, or be moved onto themselves.
-func checkAliases(ctx context.Context, change *routing.Change) error {
-	sources := map[string][]*routing.Node{}
+func checkAliases(ctx context.Context, change *diff.Change) error {
+	sources := map[string][]*diff.Node{}
 	for _, node := range change.Nodes {
 		if node.Source {
 			for _, socket := range resolve(ctx, node.Address) {

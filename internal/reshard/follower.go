@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
-	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/routing/diff"
 )
 
 // roundPause is the rest between rounds once the copies have caught up.
@@ -33,7 +33,7 @@ func (w *sweeper) tell(change func(*Sweep)) {
 func (w *sweeper) follow(ctx context.Context, job *Job) (refused bool) {
 	follower, work := w.agent.movers[job.Node.Protocol].(move.Follower), w.sweep.Work()
 	work.AtOnce, work.Batch = maxServersAtOnce, 2*w.batch
-	work.Pace = func(ctx context.Context, source *routing.Node, scanned, copied int) error {
+	work.Pace = func(ctx context.Context, source *diff.Node, scanned, copied int) error {
 		w.count(source.Old, scanned, copied, 0)
 		return w.spend(ctx, scanned+copied*(scansPerMove-1))
 	}

@@ -9,6 +9,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/routing/diff"
 )
 
 const (
@@ -38,23 +39,23 @@ type following struct {
 
 // Work returns the servers and keys of the Follow job.
 func (s *Sweep) Work() move.Work {
-	work, indexes := move.Work{Sources: s.follower.sources}, map[*routing.Node]int{}
+	work, indexes := move.Work{Sources: s.follower.sources}, map[*diff.Node]int{}
 	for _, node := range s.change.Nodes {
 		if getsRedisKeys(node) {
 			indexes[node] = len(work.Destinations)
 			work.Destinations = append(work.Destinations, move.Server{Node: node, Place: node.New})
 		}
 	}
-	work.Leaves = func(source *routing.Node, key []byte) (int, bool) {
+	work.Leaves = func(source *diff.Node, key []byte) (int, bool) {
 		fate, to := s.change.Fate(source, key)
-		if fate != routing.Leaves {
+		if fate != diff.Leaves {
 			return 0, false
 		}
 		return indexes[s.change.Node(to)], true
 	}
-	work.Arrives = func(destination *routing.Node, key []byte) bool {
+	work.Arrives = func(destination *diff.Node, key []byte) bool {
 		fate, _ := s.change.Fate(destination, key)
-		return fate == routing.Stray
+		return fate == diff.Stray
 	}
 	return work
 }

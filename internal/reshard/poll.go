@@ -8,7 +8,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
-	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/routing/diff"
 )
 
 func pollOf(view *plan.View) plan.Poll {
@@ -19,7 +19,7 @@ func pollOf(view *plan.View) plan.Poll {
 }
 
 // answer tries the sources that another proxy's sweep takes for dead.
-func (a *Agent) answer(ctx context.Context, change *routing.Change, poll plan.Poll) plan.ReshardReport {
+func (a *Agent) answer(ctx context.Context, change *diff.Change, poll plan.Poll) plan.ReshardReport {
 	ctx, cancel := context.WithTimeout(ctx, askTimeout)
 	defer cancel()
 	report := plan.ReshardReport{Poll: poll.ID}

@@ -8,7 +8,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
-	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/routing/diff"
 )
 
 const roomInterval = 500 * time.Millisecond
@@ -56,7 +56,7 @@ func (w *sweeper) measureRoom(ctx context.Context) (room move.Room) {
 	w.mu.Lock()
 	skipped, refused := slices.Concat(w.room.skipped, w.sweep.report.Dead), w.sweep.report.Refusal != ""
 	w.mu.Unlock()
-	skip := func(node *routing.Node) bool { return slices.Contains(skipped, node.Address) }
+	skip := func(node *diff.Node) bool { return slices.Contains(skipped, node.Address) }
 	measure := func() (err error) {
 		room, err = w.room.measurer.Measure(ctx, w.sweep.change, skip)
 		return err

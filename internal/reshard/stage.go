@@ -7,6 +7,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/routing/diff"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
@@ -31,7 +32,7 @@ func (m Movers) Bind(env stage.Env, view *plan.View, pool *routing.Pool, next st
 // hold keeps requests for moving keys waiting.
 type hold struct {
 	stage.Handler
-	change *routing.Change
+	change *diff.Change
 }
 
 func (h *hold) Screen(access *stage.Access) stage.Verdict {
@@ -60,7 +61,7 @@ func (f *freeze) Screen(access *stage.Access) stage.Verdict {
 
 // moves is one loop's move.Map under one plan.
 type moves struct {
-	change   *routing.Change
+	change   *diff.Change
 	switched bool
 	servers  map[*routing.Pool][]stage.Server
 }

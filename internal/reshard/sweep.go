@@ -17,6 +17,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/routing/diff"
 )
 
 const (
@@ -54,7 +55,7 @@ const (
 // A Job is one server's part of a sweep. It takes one pass or more over the keys.
 type Job struct {
 	Task  Task
-	Node  *routing.Node
+	Node  *diff.Node
 	Place routing.Place // where to connect
 
 	sources        []move.Server // those that it goes through
@@ -69,7 +70,7 @@ type Job struct {
 // A Sweep is the decisions of one proxy's work in one phase. It does no I/O and
 // reads no clock. Only Sort may be called concurrently.
 type Sweep struct {
-	change *routing.Change
+	change *diff.Change
 	jobs   []*Job
 	report plan.ReshardReport
 	following
@@ -116,7 +117,7 @@ func NewSweep(view *plan.View) *Sweep {
 	return s
 }
 
-func getsRedisKeys(node *routing.Node) bool {
+func getsRedisKeys(node *diff.Node) bool {
 	return node.Destination && node.Protocol == protocol.Redis
 }
 
@@ -171,21 +172,21 @@ type Pass struct {
 // Sort says what to do about keys found on the job's server, and counts them in pass.
 func (s *Sweep) Sort(job *Job, keys [][]byte, pass *Pass) (batches []Batch) {
 	pass.Answered = true
-	sought := routing.Leaves
+	sought := diff.Leaves
 	if job.Task == Check || job.Task == Retract {
-		sought = routing.Stray
+		sought = diff.Stray
 	}
 	for _, key := range keys {
 		fate, to := s.change.Fate(job.Node, key)
 		switch {
-		case job.Task == Check && fate == routing.Clashes:
+		case job.Task == Check && fate == diff.Clashes:
 			pass.Clashes++
-		case job.Task == Check && fate == routing.Stray && !to.Pool.Reshard.Strays.Deletes(job.leftovers):
+		case job.Task == Check && fate == diff.Stray && !to.Pool.Reshard.Strays.Deletes(job.leftovers):
 			pass.Strays++
 		case fate == sought:
 			i := slices.IndexFunc(batches, func(b Batch) bool { return b.To == to })
 			if i < 0 {
-				i, batches = len(batches), append(batches, Batch{To: to, Delete: sought == routing.Stray || job.Task == Purge})
+				i, batches = len(batches), append(batches, Batch{To: to, Delete: sought == diff.Stray || job.Task == Purge})
 			}
 			batches[i].Keys = append(batches[i].Keys, key)
 		}

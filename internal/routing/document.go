@@ -11,11 +11,11 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/platform/yamlfile"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/routing/placement"
 )
 
 const (
 	maxPools      = 1024
-	maxServers    = 4096 // in a pool; with the cap on weight, their sum fits 32 bits
 	maxNameLength = 255
 )
 
@@ -24,27 +24,27 @@ type documentSpec struct {
 }
 
 type poolSpec struct {
-	Protocol       protocol.Name     `yaml:"protocol" required:"true" oneof:"redis memcached"`
-	Placement      Placement         `yaml:"placement" default:"ring" oneof:"ring slots rendezvous jump ketama modula"`
-	Hash           string            `yaml:"hash" default:"fnv1a_64" oneof:"one_at_a_time md5 crc16 crc32 crc32a fnv1_64 fnv1a_64 fnv1_32 fnv1a_32 hsieh murmur jenkins"`
-	HashTag        *string           `yaml:"hash_tag"`
-	Timeout        time.Duration     `yaml:"timeout" default:"1s" min:"1ms" max:"24h"`
-	Servers        []serverSpec      `yaml:"servers"`
-	Cluster        []string          `yaml:"cluster"`
-	Sentinel       []string          `yaml:"sentinel"`
-	ReplicaReads   *ReplicaReads     `yaml:"replica_reads"`
-	Mirror         *mirrorSpec       `yaml:"mirror"`
-	Prefixes       map[string]string `yaml:"prefixes"`
-	HotKeys        HotKeys           `yaml:"hot_keys"`
-	NearCache      *NearCache        `yaml:"near_cache"`
-	Stampede       stampedeSpec      `yaml:"stampede"`
-	Failover       *failoverSpec     `yaml:"failover"`
-	OnReadError    OnReadError       `yaml:"on_read_error" default:"error" oneof:"error miss"`
-	Reshard        ReshardMode       `yaml:"reshard" oneof:"move swap"`
-	Strays         Strays            `yaml:"strays" oneof:"refuse delete"`
-	WhenFull       WhenFull          `yaml:"when_full" default:"refuse" oneof:"refuse evict"`
-	ReshardRate    int               `yaml:"reshard_rate" default:"20000" min:"1" max:"10000000"`
-	SentinelAccess *accessSpec       `yaml:"sentinel_access"`
+	Protocol       protocol.Name       `yaml:"protocol" required:"true" oneof:"redis memcached"`
+	Placement      placement.Algorithm `yaml:"placement" default:"ring" oneof:"ring slots rendezvous jump ketama modula"`
+	Hash           string              `yaml:"hash" default:"fnv1a_64" oneof:"one_at_a_time md5 crc16 crc32 crc32a fnv1_64 fnv1a_64 fnv1_32 fnv1a_32 hsieh murmur jenkins"`
+	HashTag        *string             `yaml:"hash_tag"`
+	Timeout        time.Duration       `yaml:"timeout" default:"1s" min:"1ms" max:"24h"`
+	Servers        []serverSpec        `yaml:"servers"`
+	Cluster        []string            `yaml:"cluster"`
+	Sentinel       []string            `yaml:"sentinel"`
+	ReplicaReads   *ReplicaReads       `yaml:"replica_reads"`
+	Mirror         *mirrorSpec         `yaml:"mirror"`
+	Prefixes       map[string]string   `yaml:"prefixes"`
+	HotKeys        HotKeys             `yaml:"hot_keys"`
+	NearCache      *NearCache          `yaml:"near_cache"`
+	Stampede       stampedeSpec        `yaml:"stampede"`
+	Failover       *failoverSpec       `yaml:"failover"`
+	OnReadError    OnReadError         `yaml:"on_read_error" default:"error" oneof:"error miss"`
+	Reshard        ReshardMode         `yaml:"reshard" oneof:"move swap"`
+	Strays         Strays              `yaml:"strays" oneof:"refuse delete"`
+	WhenFull       WhenFull            `yaml:"when_full" default:"refuse" oneof:"refuse evict"`
+	ReshardRate    int                 `yaml:"reshard_rate" default:"20000" min:"1" max:"10000000"`
+	SentinelAccess *accessSpec         `yaml:"sentinel_access"`
 	accessSpec
 }
 
@@ -104,19 +104,20 @@ func newPool(name string, spec poolSpec, at yamlfile.Position) (*Pool, error) {
 	if err := spec.completeManaged(at); err != nil {
 		return nil, err
 	}
-	if hash := at.Key("hash"); hash.Present() && !spec.Placement.fromTwemproxy() {
+	if hash := at.Key("hash"); hash.Present() && !spec.Placement.FromTwemproxy() {
 		return nil, hash.Errorf("only ketama and modula take a hash, and the placement is %s", spec.Placement)
 	}
-	pool := &Pool{Name: name, Protocol: spec.Protocol, Placement: spec.Placement, Timeout: spec.Timeout, OnReadError: spec.OnReadError}
+	pool := &Pool{Name: name, Protocol: spec.Protocol, Timeout: spec.Timeout, OnReadError: spec.OnReadError}
 	pool.Cluster, pool.Sentinel = spec.Cluster, spec.Sentinel
-	pool.Reshard, pool.hash = spec.reshard(), spec.Hash
+	pool.Reshard = Reshard{Mode: spec.Reshard, Strays: spec.Strays, WhenFull: spec.WhenFull, Rate: spec.ReshardRate}
+	scheme := placement.Scheme{Algorithm: spec.Placement, Hash: spec.Hash}
 	switch {
 	case spec.HashTag != nil:
-		pool.hashTag = *spec.HashTag
-	case spec.Protocol == protocol.Redis && !spec.Placement.fromTwemproxy():
-		pool.hashTag = "{}"
+		scheme.Tag = placement.Tag(*spec.HashTag)
+	case spec.Protocol == protocol.Redis && !spec.Placement.FromTwemproxy():
+		scheme.Tag = "{}"
 	}
-	if tag := pool.hashTag; tag != "" && (len(tag) != 2 || tag[0] >= utf8.RuneSelf) {
+	if tag := scheme.Tag; tag != "" && (len(tag) != 2 || tag[0] >= utf8.RuneSelf) {
 		return nil, at.Key("hash_tag").Errorf(`must be two ASCII characters, such as "{}", or "" for none`)
 	}
 	var err error
@@ -126,7 +127,7 @@ func newPool(name string, spec poolSpec, at yamlfile.Position) (*Pool, error) {
 	if pool.Access, err = spec.access(spec.Protocol, pool.Servers, at); err != nil {
 		return nil, err
 	}
-	if pool.placer, err = newPlacer(spec, pool.Servers, at.Key("servers")); err != nil {
+	if err := pool.setPlacement(scheme, spec.Servers, at.Key("servers")); err != nil {
 		return nil, err
 	}
 	if err := pool.setSentinelAccess(spec.SentinelAccess, at.Key("sentinel_access")); err != nil {
@@ -142,8 +143,8 @@ func newServers(pool poolSpec, list yamlfile.Position) ([]Server, error) {
 	if !list.Present() && len(pool.Cluster) == 0 {
 		return nil, list.Errorf("a value is required")
 	}
-	if n := len(pool.Servers); n == 0 || n > maxServers {
-		return nil, list.Errorf("there must be 1 to %d servers, not %d", maxServers, n)
+	if n := len(pool.Servers); n == 0 || n > placement.MaxServers {
+		return nil, list.Errorf("there must be 1 to %d servers, not %d", placement.MaxServers, n)
 	}
 	servers := make([]Server, len(pool.Servers))
 	names, addresses := make(map[string]bool), make(map[string]bool)
@@ -166,7 +167,7 @@ func newServers(pool poolSpec, list yamlfile.Position) ([]Server, error) {
 			return nil, at.Key("address").Errorf("duplicate address %q; to give a server more keys, raise its weight", spec.Address)
 		case names[spec.Name]:
 			return nil, at.Key("name").Errorf("duplicate server name %q", spec.Name)
-		case spec.Slots != nil && pool.Placement != Slots:
+		case spec.Slots != nil && pool.Placement != placement.Slots:
 			return nil, at.Key("slots").Errorf("needs placement: slots, and the placement is %s", pool.Placement)
 		}
 		names[spec.Name], addresses[spec.Address] = true, true

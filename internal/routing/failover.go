@@ -1,13 +1,13 @@
 package routing
 
 import (
+	"cmp"
 	"slices"
 	"strings"
 	"time"
 
-	"github.com/cespare/xxhash/v2"
-
 	"github.com/cacheproxy/cacheproxy/internal/platform/yamlfile"
+	"github.com/cacheproxy/cacheproxy/internal/routing/placement"
 )
 
 // OnReadError says what a client gets for a read that its server failed.
@@ -86,21 +86,19 @@ func (t *Table) linkFailover(pool *Pool, spec *failoverSpec, at yamlfile.Positio
 // StandIns shares a failed server's keys among others by weight, so that no one
 // server inherits its whole load.
 type StandIns struct {
-	hashTag string
-	buckets buckets
+	tag     placement.Tag
+	buckets placement.Buckets
 }
 
 // StandIns returns the servers of p.Failover.Pool but those named, or nil if
 // that leaves none.
 func (p *Pool) StandIns(skip []string) *StandIns {
-	s := &StandIns{hashTag: p.hashTag}
+	var s *StandIns
 	for index, server := range p.Failover.Pool.Servers {
 		if !slices.Contains(skip, server.Name) {
-			s.buckets.add(index, server.Weight)
+			s = cmp.Or(s, &StandIns{tag: p.Tag})
+			s.buckets.Add(index, server.Weight)
 		}
-	}
-	if s.buckets.count == 0 {
-		return nil
 	}
 	return s
 }
@@ -108,7 +106,7 @@ func (p *Pool) StandIns(skip []string) *StandIns {
 // SameStandIns reports whether two pools that fail over, each leaving out some
 // servers, divert every key to the same store.
 func SameStandIns(a *Pool, skipA []string, b *Pool, skipB []string) bool {
-	return a.hashTag == b.hashTag && slices.Equal(a.Failover.shares(skipA), b.Failover.shares(skipB))
+	return a.Tag == b.Tag && slices.Equal(a.Failover.shares(skipA), b.Failover.shares(skipB))
 }
 
 type standInShare struct {
@@ -127,7 +125,4 @@ func (f *Failover) shares(skip []string) (shares []standInShare) {
 
 // Place returns an index in the stand-in pool's Servers. Keys that the failed
 // pool's hash tag keeps together stay together.
-func (s *StandIns) Place(key []byte) int {
-	// The complement keeps this apart from the placement that chose the failed server.
-	return s.buckets.owner(mix(^xxhash.Sum64(hashed(key, s.hashTag))) % s.buckets.count)
-}
+func (s *StandIns) Place(key []byte) int { return s.buckets.Pick(s.tag.Hash(key)) }

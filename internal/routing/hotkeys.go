@@ -54,7 +54,7 @@ type stampedeSpec struct {
 
 // ScriptTag returns what a key has in common with those that a script may use
 // beside it: its hash tag, by Redis's braces if the pool has none, or else all of it.
-func (p *Pool) ScriptTag(key []byte) []byte { return hashed(key, cmp.Or(p.hashTag, "{}")) }
+func (p *Pool) ScriptTag(key []byte) []byte { return cmp.Or(p.Tag, "{}").Of(key) }
 
 func (p *Pool) setHotKeyPolicy(spec poolSpec, at yamlfile.Position) error {
 	p.HotKeys, p.NearCache, p.Stampede.Lease = spec.HotKeys, spec.NearCache, spec.Stampede.Lease

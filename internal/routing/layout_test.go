@@ -5,13 +5,15 @@ import (
 	"math"
 	"slices"
 	"testing"
+
+	"github.com/cacheproxy/cacheproxy/internal/routing/placement"
 )
 
 func TestLayoutSharesAreWhereKeysGo(t *testing.T) {
 	t.Parallel()
 	const keys = 20_000
-	for _, placement := range []string{"ring", "slots", "rendezvous", "jump", "ketama, hash: md5", "modula, hash: md5"} {
-		table, err := Parse([]byte(`pools: {p: {protocol: redis, placement: ` + placement +
+	for _, algorithm := range []string{"ring", "slots", "rendezvous", "jump", "ketama, hash: md5", "modula, hash: md5"} {
+		table, err := Parse([]byte(`pools: {p: {protocol: redis, placement: ` + algorithm +
 			`, servers: [{address: "z:1", weight: 5}, {address: "a:1"}, {address: "m:1", weight: 2}]}}`))
 		if err != nil {
 			t.Fatal(err)
@@ -23,10 +25,10 @@ func TestLayoutSharesAreWhereKeysGo(t *testing.T) {
 		}
 		layout := pool.Layout()
 		if !slices.EqualFunc(layout.Shares, placed, func(a, b float64) bool { return math.Abs(a-b) < 0.01 }) {
-			t.Errorf("%s: shares %v, but keys went %v", placement, layout.Shares, placed)
+			t.Errorf("%s: shares %v, but keys went %v", algorithm, layout.Shares, placed)
 		}
-		if drawn := slices.Contains([]Placement{Ring, Slots, Ketama}, pool.Placement); drawn != (len(layout.Owners) == LayoutMarks) {
-			t.Errorf("%s: %d owners", placement, len(layout.Owners))
+		if drawn := slices.Contains([]placement.Algorithm{placement.Ring, placement.Slots, placement.Ketama}, pool.Algorithm); drawn != (len(layout.Owners) == placement.LayoutMarks) {
+			t.Errorf("%s: %d owners", algorithm, len(layout.Owners))
 		}
 	}
 }
@@ -39,7 +41,7 @@ func TestLayoutFollowsTheSlotTable(t *testing.T) {
 		t.Fatal(err)
 	}
 	layout := table.Pools[0].Layout()
-	want := slices.Concat(slices.Repeat([]int{1}, LayoutMarks/4), slices.Repeat([]int{0}, 3*LayoutMarks/4))
+	want := slices.Concat(slices.Repeat([]int{1}, placement.LayoutMarks/4), slices.Repeat([]int{0}, 3*placement.LayoutMarks/4))
 	if !slices.Equal(layout.Owners, want) || !slices.Equal(layout.Shares, []float64{0.75, 0.25, 0}) {
 		t.Errorf("got %+v", layout)
 	}

@@ -3,8 +3,6 @@ package routing
 import (
 	"math"
 
-	"github.com/cespare/xxhash/v2"
-
 	"github.com/cacheproxy/cacheproxy/internal/platform/yamlfile"
 )
 
@@ -24,10 +22,7 @@ type mirrorSpec struct {
 
 // Mirrors reports whether a key is in the mirrored share. Keys with one hash tag
 // are in or out together.
-func (p *Pool) Mirrors(key []byte) bool {
-	// Mixed again, or the share would line up with a placement's own hash.
-	return mix(^xxhash.Sum64(hashed(key, p.hashTag))) <= p.Mirror.limit
-}
+func (p *Pool) Mirrors(key []byte) bool { return p.Tag.Hash(key) <= p.Mirror.limit }
 
 // linkMirror runs once every pool of the table has its prefixes.
 func (t *Table) linkMirror(pool *Pool, spec *mirrorSpec, at yamlfile.Position) error {
@@ -41,7 +36,7 @@ func (t *Table) linkMirror(pool *Pool, spec *mirrorSpec, at yamlfile.Position) e
 	for _, reached := range target.Reach() {
 		for i, server := range reached.Servers {
 			for own := range pool.Servers {
-				if (Place{pool, own}).sameServer(Place{reached, i}) && reached.Access.Database == pool.Access.Database {
+				if (Place{pool, own}).SameServer(Place{reached, i}) && reached.Access.Database == pool.Access.Database {
 					return at.Key("to").Errorf("pool %q has server %s too, so writes would run there twice", reached.Name, server.Address)
 				}
 			}

@@ -11,9 +11,11 @@ import (
 	"strconv"
 	"strings"
 	"testing"
+
+	"github.com/cacheproxy/cacheproxy/internal/routing/placement"
 )
 
-var ownPlacements = []Placement{Ring, Slots, Rendezvous, Jump}
+var ownPlacements = []placement.Algorithm{placement.Ring, placement.Slots, placement.Rendezvous, placement.Jump}
 
 func mustParse(t testing.TB, document string) *Table {
 	t.Helper()
@@ -25,8 +27,8 @@ func mustParse(t testing.TB, document string) *Table {
 }
 
 // poolOf builds a pool from "name" or "name, weight: N" entries.
-func poolOf(t testing.TB, placement Placement, servers ...string) *Pool {
-	document := fmt.Sprintf("pools:\n p:\n  protocol: redis\n  placement: %s\n  servers:\n", placement)
+func poolOf(t testing.TB, algorithm placement.Algorithm, servers ...string) *Pool {
+	document := fmt.Sprintf("pools:\n p:\n  protocol: redis\n  placement: %s\n  servers:\n", algorithm)
 	for i, server := range servers {
 		document += fmt.Sprintf("  - {address: 'h:%d', name: %s}\n", i+1, server)
 	}
@@ -51,9 +53,9 @@ func holder(p *Pool, key []byte) string { return p.Servers[p.Place(key)].Name }
 
 func TestBalanceAndGrowth(t *testing.T) {
 	const keys = 1_000_000
-	for _, placement := range ownPlacements {
+	for _, algorithm := range ownPlacements {
 		names := numbered("s", 10)
-		before, after := poolOf(t, placement, names...), poolOf(t, placement, append(names, "new")...)
+		before, after := poolOf(t, algorithm, names...), poolOf(t, algorithm, append(names, "new")...)
 		counts, moved := make([]int, 10), 0
 		eachKey(keys, func(key []byte) {
 			from, to := before.Place(key), after.Place(key)
@@ -61,35 +63,35 @@ func TestBalanceAndGrowth(t *testing.T) {
 			if to == 10 {
 				moved++
 			} else if to != from {
-				t.Fatalf("%s: %s moved between old servers", placement, key)
+				t.Fatalf("%s: %s moved between old servers", algorithm, key)
 			}
 		})
 		if slices.Max(counts) > keys/10*107/100 || moved > keys/10 || moved < keys/12 {
-			t.Errorf("%s: counts %v, moved %d", placement, counts, moved)
+			t.Errorf("%s: counts %v, moved %d", algorithm, counts, moved)
 		}
 	}
 }
 
 func TestSharesFollowWeights(t *testing.T) {
-	for _, placement := range ownPlacements {
-		pool := poolOf(t, placement, "a, weight: 100000", "b, weight: 300000", "c, weight: 600000")
+	for _, algorithm := range ownPlacements {
+		pool := poolOf(t, algorithm, "a, weight: 100000", "b, weight: 300000", "c, weight: 600000")
 		counts := make([]float64, 3)
 		eachKey(100_000, func(key []byte) { counts[pool.Place(key)]++ })
 		for i, server := range pool.Servers {
 			if math.Abs(counts[i]*10/float64(server.Weight)-1) > 0.07 {
-				t.Errorf("%s: counts %v", placement, counts)
+				t.Errorf("%s: counts %v", algorithm, counts)
 			}
 		}
 	}
 }
 
 func TestOnlyARemovedServersKeysMove(t *testing.T) {
-	for _, placement := range []Placement{Ring, Slots, Rendezvous} {
+	for _, algorithm := range []placement.Algorithm{placement.Ring, placement.Slots, placement.Rendezvous} {
 		// The order, and with it every address, changes too.
-		before, after := poolOf(t, placement, "a", "b, weight: 3", "c", "d"), poolOf(t, placement, "d", "c", "a")
+		before, after := poolOf(t, algorithm, "a", "b, weight: 3", "c", "d"), poolOf(t, algorithm, "d", "c", "a")
 		eachKey(50_000, func(key []byte) {
 			if from := holder(before, key); from != "b" && from != holder(after, key) {
-				t.Fatalf("%s: %s moved", placement, key)
+				t.Fatalf("%s: %s moved", algorithm, key)
 			}
 		})
 	}
@@ -97,26 +99,26 @@ func TestOnlyARemovedServersKeysMove(t *testing.T) {
 
 // A change to these digests would strand every user's data.
 func TestPlacementIsPinned(t *testing.T) {
-	for placement, want := range map[Placement]string{
-		Ring: "f0ffef7ee3a264b9", Slots: "fb06c4106a1068bf", Rendezvous: "d5d86ad55af10709", Jump: "e8ad45cc491f1ff8",
+	for algorithm, want := range map[placement.Algorithm]string{
+		placement.Ring: "f0ffef7ee3a264b9", placement.Slots: "fb06c4106a1068bf", placement.Rendezvous: "d5d86ad55af10709", placement.Jump: "e8ad45cc491f1ff8",
 	} {
 		digest := sha256.New()
 		for _, servers := range [][]string{numbered("s", 100), {"b, weight: 7", "a", "é, weight: 1000", "c, weight: 7"}} {
-			pool := poolOf(t, placement, servers...)
+			pool := poolOf(t, algorithm, servers...)
 			eachKey(20_000, func(key []byte) { fmt.Fprintln(digest, holder(pool, key)) })
 		}
 		if got := fmt.Sprintf("%.8x", digest.Sum(nil)); got != want {
-			t.Errorf("%s: digest %s, want %s", placement, got, want)
+			t.Errorf("%s: digest %s, want %s", algorithm, got, want)
 		}
 	}
 }
 
 func TestPlaceDoesNotAllocate(t *testing.T) {
 	key := []byte("user:{12345}:profile")
-	for _, placement := range append(ownPlacements, Ketama, Modula) {
-		pool := poolOf(t, placement, "a", "b, weight: 2")
+	for _, algorithm := range append(ownPlacements, placement.Ketama, placement.Modula) {
+		pool := poolOf(t, algorithm, "a", "b, weight: 2")
 		if n := testing.AllocsPerRun(100, func() { pool.Route(key).Place(key) }); n != 0 {
-			t.Errorf("%s: %v allocations", placement, n)
+			t.Errorf("%s: %v allocations", algorithm, n)
 		}
 	}
 }
@@ -155,20 +157,17 @@ func TestMatchesTwemproxy(t *testing.T) {
 
 // Each iteration deals one more set of 10 random names.
 func BenchmarkWorstShare(b *testing.B) {
-	for placement, positions := range map[Placement]uint64{Ring: ringArcs, Slots: SlotCount} {
-		b.Run(string(placement), func(b *testing.B) {
-			random, servers, worst := rand.New(rand.NewPCG(1, 2)), make([]Server, 10), 0
+	for _, algorithm := range []placement.Algorithm{placement.Ring, placement.Slots} {
+		b.Run(string(algorithm), func(b *testing.B) {
+			random, servers, worst := rand.New(rand.NewPCG(1, 2)), make([]placement.Server, 10), 0.0
 			for b.Loop() {
 				for i := range servers {
-					servers[i] = Server{Name: strconv.FormatUint(random.Uint64(), 36), Weight: 1}
+					servers[i] = placement.Server{Name: strconv.FormatUint(random.Uint64(), 36), Weight: 1}
 				}
-				counts := make([]int, len(servers))
-				for _, owner := range deal(servers, positions) {
-					counts[owner]++
-				}
-				worst = max(worst, slices.Max(counts))
+				dealt := placement.New(placement.Scheme{Algorithm: algorithm}, servers)
+				worst = max(worst, slices.Max(dealt.Layout().Shares))
 			}
-			b.ReportMetric(float64(worst*len(servers))/float64(positions), "busiest/mean")
+			b.ReportMetric(worst*float64(len(servers)), "busiest/mean")
 		})
 	}
 }
@@ -176,10 +175,10 @@ func BenchmarkWorstShare(b *testing.B) {
 func BenchmarkPlace(b *testing.B) {
 	var keys [][]byte
 	eachKey(1<<16, func(key []byte) { keys = append(keys, slices.Clone(key)) })
-	for _, placement := range append(ownPlacements, Ketama, Modula) {
+	for _, algorithm := range append(ownPlacements, placement.Ketama, placement.Modula) {
 		for _, n := range []int{10, 1000} {
-			b.Run(fmt.Sprintf("%s/%d", placement, n), func(b *testing.B) {
-				pool := poolOf(b, placement, numbered("s", n)...)
+			b.Run(fmt.Sprintf("%s/%d", algorithm, n), func(b *testing.B) {
+				pool := poolOf(b, algorithm, numbered("s", n)...)
 				for i := 0; b.Loop(); i++ {
 					pool.Place(keys[i&(1<<16-1)])
 				}

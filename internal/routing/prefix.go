@@ -99,3 +99,29 @@ func (p *Pool) Reach() []*Pool {
 	}
 	return pools
 }
+
+// relinked returns the same prefixes, leading to the pools of another table.
+func (x *prefixes) relinked(table *Table) *prefixes {
+	if x == nil {
+		return nil
+	}
+	clone := *x
+	clone.pools, clone.targets = maps.Clone(x.pools), slices.Clone(x.targets)
+	for prefix, pool := range clone.pools {
+		clone.pools[prefix] = table.Pools[pool.Index]
+	}
+	for i, pool := range clone.targets {
+		clone.targets[i] = table.Pools[pool.Index]
+	}
+	return &clone
+}
+
+// Prefixes returns every prefix that a pool of the table sends on, in no order.
+func (t *Table) Prefixes() (all []string) {
+	for _, pool := range t.Pools {
+		if pool.prefixes != nil {
+			all = slices.AppendSeq(all, maps.Keys(pool.prefixes.pools))
+		}
+	}
+	return all
+}

@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/cacheproxy/cacheproxy/internal/platform/yamlfile"
+	"github.com/cacheproxy/cacheproxy/internal/routing/placement"
 )
 
 // Rebalance returns the document with a pool's slots shared out by weight, and
@@ -25,7 +26,7 @@ func Rebalance(document []byte, pool string) (balanced []byte, moved int, err er
 	}
 	at, specs := root.Key("pools").Key(pool), spec.Pools[pool].Servers
 	claims := slices.Clone(specs)
-	spelt := slices.ContainsFunc(specs, func(s serverSpec) bool { return s.Slots != nil })
+	spelt := slices.ContainsFunc(specs, serverSpec.listsSlots)
 	for i := range specs {
 		claims[i].Slots, specs[i].Slots = cmp.Or(specs[i].Slots, new(string)), nil
 	}
@@ -37,66 +38,20 @@ func Rebalance(document []byte, pool string) (balanced []byte, moved int, err er
 	switch {
 	case p.IsCluster():
 		return nil, 0, at.Key("cluster").Errorf("Redis Cluster keeps its own slots; use redis-cli --cluster rebalance")
-	case p.Placement != Slots:
-		return nil, 0, at.Key("placement").Errorf("only slots can be rebalanced, and the placement is %s; change the weights instead", p.Placement)
+	case p.Algorithm != placement.Slots:
+		return nil, 0, at.Key("placement").Errorf("only slots can be rebalanced, and the placement is %s; change the weights instead", p.Algorithm)
 	}
-	owners := deal(p.Servers, SlotCount)
+	owners := placement.DealSlots(p.weights())
 	if spelt {
 		if owners, err = claimSlots(claims, at.Key("servers")); err != nil {
 			return nil, 0, err
 		}
 	}
-	if moved = evenOut(owners, p.Servers); moved == 0 && !slices.ContainsFunc(claims, func(s serverSpec) bool { return *s.Slots == "" }) {
+	if moved = owners.EvenOut(p.weights()); moved == 0 && !slices.ContainsFunc(claims, func(s serverSpec) bool { return *s.Slots == "" }) {
 		return document, 0, nil
 	}
-	balanced, err = yamlfile.SetInEach(document, []string{"pools", pool, "servers"}, "slots", spellSlots(owners, len(p.Servers)))
+	balanced, err = yamlfile.SetInEach(document, []string{"pools", pool, "servers"}, "slots", spellSlots(owners[:], len(p.Servers)))
 	return balanced, moved, err
-}
-
-// evenOut takes slots only from servers above their quota, so none moves in vain.
-func evenOut(owners []uint16, servers []Server) (moved int) {
-	held := make([]int, unowned+1)
-	for _, owner := range owners {
-		held[owner]++
-	}
-	quota := quotas(servers, held)
-	taker := len(servers) - 1
-	for slot, owner := range slices.Backward(owners) {
-		if owner != unowned && held[owner] <= quota[owner] {
-			continue
-		}
-		for held[taker] >= quota[taker] {
-			taker--
-		}
-		owners[slot] = uint16(taker)
-		held[owner]--
-		held[taker]++
-		moved++
-	}
-	return moved
-}
-
-// quotas rounds each server's exact share to a whole number of slots. Rounding
-// up goes first to servers that have the extra slot already.
-func quotas(servers []Server, held []int) []int {
-	var total int64
-	for _, server := range servers {
-		total += int64(server.Weight)
-	}
-	quota, claim, spare := make([]int, len(servers)), make([]int64, len(servers)), SlotCount
-	for i, server := range servers {
-		exact := SlotCount * int64(server.Weight)
-		quota[i], claim[i] = int(exact/total), exact%total
-		if spare -= quota[i]; claim[i] > 0 && held[i] > quota[i] {
-			claim[i] += total
-		}
-	}
-	order := byName(servers)
-	slices.SortStableFunc(order, func(a, b int) int { return cmp.Compare(claim[b], claim[a]) })
-	for _, i := range order[:spare] {
-		quota[i]++
-	}
-	return quota
 }
 
 // spellSlots returns each server's slots as the document writes them.

@@ -5,22 +5,24 @@ import (
 	"math/rand/v2"
 	"strings"
 	"testing"
+
+	"github.com/cacheproxy/cacheproxy/internal/routing/placement"
 )
 
 // fewestMoves tries every way of rounding the servers' shares.
 func fewestMoves(weights, held []int) int {
-	total, fewest := 0, SlotCount
+	total, fewest := 0, placement.SlotCount
 	for _, weight := range weights {
 		total += weight
 	}
 	for roundUp := range 1 << len(weights) {
 		dealt, kept := 0, 0
 		for i, weight := range weights {
-			quota := (SlotCount*weight + (roundUp>>i&1)*(total-1)) / total
+			quota := (placement.SlotCount*weight + (roundUp>>i&1)*(total-1)) / total
 			dealt, kept = dealt+quota, kept+min(quota, held[i])
 		}
-		if dealt == SlotCount {
-			fewest = min(fewest, SlotCount-kept)
+		if dealt == placement.SlotCount {
+			fewest = min(fewest, placement.SlotCount-kept)
 		}
 	}
 	return fewest
@@ -28,13 +30,18 @@ func fewestMoves(weights, held []int) int {
 
 func TestRebalanceIsEvenAndMovesTheFewest(t *testing.T) {
 	t.Parallel()
+	keyOfSlot := make([][]byte, placement.SlotCount)
+	for n := range 1 << 16 { // the CRC of two bytes takes every value
+		key := []byte{byte(n >> 8), byte(n)}
+		keyOfSlot[placement.Slot(key)] = key
+	}
 	random := rand.New(rand.NewPCG(3, 4))
 	for range 25 {
 		n, total := 1+random.IntN(7), 0
 		weights, held, ranges := make([]int, n), make([]int, n), make([][]string, n)
-		before := make([]int, SlotCount)
-		for first := 0; first < SlotCount; {
-			last, owner := min(first+random.IntN(4000), SlotCount-1), random.IntN(n+1) // n is a removed server
+		before := make([]int, placement.SlotCount)
+		for first := 0; first < placement.SlotCount; {
+			last, owner := min(first+random.IntN(4000), placement.SlotCount-1), random.IntN(n+1) // n is a removed server
 			if first == 0 {
 				owner = 0
 			}
@@ -60,13 +67,15 @@ func TestRebalanceIsEvenAndMovesTheFewest(t *testing.T) {
 			t.Fatalf("%v\n%s", err, document)
 		}
 		counts, changed := make([]int, n), 0
-		for slot, owner := range positions(mustParse(t, string(balanced)).Pools[0].placer) {
-			if counts[owner]++; int(owner) != before[slot] {
+		pool := mustParse(t, string(balanced)).Pools[0]
+		for slot, key := range keyOfSlot {
+			owner := pool.Place(key)
+			if counts[owner]++; owner != before[slot] {
 				changed++
 			}
 		}
 		for i, count := range counts {
-			if off := count*total - SlotCount*weights[i]; off <= -total || off >= total {
+			if off := count*total - placement.SlotCount*weights[i]; off <= -total || off >= total {
 				t.Fatalf("server %d has %d slots:\n%s", i, count, balanced)
 			}
 		}
@@ -76,19 +85,6 @@ func TestRebalanceIsEvenAndMovesTheFewest(t *testing.T) {
 		if again, moved, _ := Rebalance(balanced, "p"); moved != 0 || string(again) != string(balanced) {
 			t.Fatalf("a second run moved %d slots of\n%s", moved, balanced)
 		}
-	}
-}
-
-func TestRebalanceStartsFromTheDealtSlots(t *testing.T) {
-	t.Parallel()
-	const document = "pools: {p: {protocol: redis, placement: slots, servers: [{address: 'a:1'}, {address: 'b:1'}]}}"
-	balanced, moved, err := Rebalance([]byte(document), "p")
-	if err != nil {
-		t.Fatal(err)
-	}
-	flows := Flows(mustParse(t, document), mustParse(t, string(balanced)))
-	if len(flows) != 1 || flows[0].Share*SlotCount != float64(moved) || flows[0].After[0] != 0.5 || moved > 200 {
-		t.Errorf("%d slots moved, as %+v", moved, flows)
 	}
 }
 

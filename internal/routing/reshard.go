@@ -40,7 +40,3 @@ const (
 	// WhenFullEvict lets a server that evicts make room, as it would for any write.
 	WhenFullEvict WhenFull = "evict"
 )
-
-func (p poolSpec) reshard() Reshard {
-	return Reshard{Mode: p.Reshard, Strays: p.Strays, WhenFull: p.WhenFull, Rate: p.ReshardRate}
-}

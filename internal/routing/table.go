@@ -1,16 +1,16 @@
 // Package routing turns the routing document into an immutable Table that says
-// which server holds a key. It does no I/O.
-//
-// Placement is a stored format: data lives where it says. It must give the same
-// answer in every release and on every platform.
+// which server holds a key. It does no I/O. Package placement has the algorithms,
+// and package diff compares two tables.
 package routing
 
 import (
+	"fmt"
 	"slices"
 	"strings"
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/routing/placement"
 )
 
 // Table is a validated routing document. Nothing in it may be changed, so any
@@ -32,10 +32,11 @@ func (t *Table) Pool(name string) *Pool {
 
 // Pool is a set of servers that share out keys.
 type Pool struct {
+	placement.Map // its Place returns an index in Servers
+
 	Name        string
 	Index       int // in Table.Pools
 	Protocol    protocol.Name
-	Placement   Placement
 	Timeout     time.Duration // for each request
 	Servers     []Server      // in the document's order
 	Access      Access
@@ -54,11 +55,8 @@ type Pool struct {
 
 	identities  Identities
 	prefixes    *prefixes // nil if there are none
-	hashTag     string    // an opening and a closing byte, or empty
-	hash        string    // for ketama and modula
 	slotless    []string
 	shardDigest uint64
-	placer      placer
 }
 
 // Server is one backend.
@@ -67,6 +65,23 @@ type Server struct {
 	Address  string // host:port or unix:/path
 	Weight   int
 	Replicas []Replica
+}
+
+// A Place is a server of one table. The zero Place stands for none.
+type Place struct {
+	Pool   *Pool
+	Server int // index in Pool.Servers
+}
+
+// Address returns where the server listens.
+func (p Place) Address() string { return p.Pool.Servers[p.Server].Address }
+
+func (p Place) String() string {
+	server := p.Pool.Servers[p.Server]
+	if server.Name == server.Address {
+		return fmt.Sprintf("server %s of pool %q", server.Address, p.Pool.Name)
+	}
+	return fmt.Sprintf("server %q (%s) of pool %q", server.Name, server.Address, p.Pool.Name)
 }
 
 // Route returns the pool that holds key: the one its longest matching prefix
@@ -78,13 +93,8 @@ func (p *Pool) Route(key []byte) *Pool {
 	return p.followPrefixes(key)
 }
 
-// Place returns the index in Servers of the server that holds key.
-func (p *Pool) Place(key []byte) int {
-	return p.placer.place(hashed(key, p.hashTag))
-}
-
-// serverNamed returns an index in Servers, or -1. p may be nil.
-func (p *Pool) serverNamed(name string) int {
+// ServerNamed returns an index in Servers, or -1. p may be nil.
+func (p *Pool) ServerNamed(name string) int {
 	if p == nil {
 		return -1
 	}

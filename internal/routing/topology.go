@@ -11,6 +11,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/platform/yamlfile"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/routing/placement"
 )
 
 // maxSeeds bounds the addresses listed under cluster or sentinel.
@@ -60,9 +61,9 @@ func (p *Pool) Unresolved(index int) bool {
 	return len(p.Sentinel) > 0 && marked && name == server.Name
 }
 
-// sameServer compares addresses. That of an unresolved master is only its name,
+// SameServer compares addresses. That of an unresolved master is only its name,
 // which means the same in two pools if they share a sentinel.
-func (p Place) sameServer(other Place) bool {
+func (p Place) SameServer(other Place) bool {
 	if p.Address() != other.Address() {
 		return false
 	}
@@ -104,8 +105,8 @@ func (p *Pool) take(shards []Shard) {
 		p.shardDigest = digestShards(shards)
 	}
 	if p.IsCluster() {
-		slots := &slotTable{} // a slot that nobody has goes to a server that will say so
-		p.Servers, p.placer = make([]Server, len(shards)), slots
+		slots := &placement.SlotTable{} // a slot that nobody has goes to a server that will say so
+		p.Servers = make([]Server, len(shards))
 		for i, shard := range shards {
 			p.Servers[i] = Server{Name: shard.Name, Weight: 1}
 			for _, r := range shard.Slots {
@@ -114,6 +115,7 @@ func (p *Pool) take(shards []Shard) {
 				}
 			}
 		}
+		p.Map = slots.Map(p.Scheme, p.weights())
 		owned := make([]bool, len(shards))
 		for _, owner := range slots {
 			owned[owner] = true
@@ -126,29 +128,13 @@ func (p *Pool) take(shards []Shard) {
 	}
 	p.Servers = slices.Clone(p.Servers)
 	for _, shard := range shards {
-		if i := p.serverNamed(shard.Name); i >= 0 {
+		if i := p.ServerNamed(shard.Name); i >= 0 {
 			p.Servers[i].Replicas = shard.Replicas
 			if p.Managed() && shard.Address != "" {
 				p.Servers[i].Address = shard.Address
 			}
 		}
 	}
-}
-
-// relinked returns the same prefixes, leading to the pools of another table.
-func (x *prefixes) relinked(table *Table) *prefixes {
-	if x == nil {
-		return nil
-	}
-	clone := *x
-	clone.pools, clone.targets = maps.Clone(x.pools), slices.Clone(x.targets)
-	for prefix, pool := range clone.pools {
-		clone.pools[prefix] = table.Pools[pool.Index]
-	}
-	for i, pool := range clone.targets {
-		clone.targets[i] = table.Pools[pool.Index]
-	}
-	return &clone
 }
 
 // Slotless names the servers of a Cluster that have no slot.
@@ -187,7 +173,7 @@ func (spec *poolSpec) completeManaged(at yamlfile.Position) error {
 	excluded := []string{"failover"}
 	if key == "cluster" {
 		excluded = append(excluded, "sentinel", "servers", "placement", "hash", "hash_tag", "database")
-		spec.Placement, spec.Servers = Slots, []serverSpec{{Name: "cluster", Address: seeds[0], Weight: 1}}
+		spec.Placement, spec.Servers = placement.Slots, []serverSpec{{Name: "cluster", Address: seeds[0], Weight: 1}}
 	}
 	for _, other := range excluded {
 		if at.Key(other).Present() {

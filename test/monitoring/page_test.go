@@ -9,6 +9,7 @@ import (
 	"testing"
 
 	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/routing/placement"
 	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
@@ -65,7 +66,7 @@ func TestPageShowsAViralKeyAsText(t *testing.T) {
 	for server := range 3 {
 		b.await(".ring .requests title", fmt.Sprintf("s%d: ", server))
 	}
-	if marks := len(b.texts(".ring .keys title")); marks != routing.LayoutMarks {
+	if marks := len(b.texts(".ring .keys title")); marks != placement.LayoutMarks {
 		t.Errorf("the ring has %d marks", marks)
 	}
 	b.inspect("viral")

@@ -9,7 +9,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	moving "github.com/cacheproxy/cacheproxy/internal/reshard/move"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/redismove"
-	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/routing/diff"
 )
 
 var errCutOff = errors.New("the sweep was stopped")
@@ -83,7 +83,7 @@ func (p *proxy) attempt(ctx context.Context, s *sweep) error {
 			servers[i].Place = w.relayed(servers[i].Place)
 		}
 	}
-	work.Pace = func(_ context.Context, _ *routing.Node, _, copied int) error {
+	work.Pace = func(_ context.Context, _ *diff.Node, _, copied int) error {
 		w.seen["swept key"] += copied
 		return nil
 	}
@@ -94,7 +94,7 @@ func (p *proxy) attempt(ctx context.Context, s *sweep) error {
 		return nil
 	}
 	if w.follower.keepsCopies {
-		work.Arrives = func(*routing.Node, []byte) bool { return false }
+		work.Arrives = func(*diff.Node, []byte) bool { return false }
 	}
 	attempt := redismove.New().(moving.Follower).Follow(work)
 	defer attempt.Close()

@@ -53,7 +53,7 @@ func ReadHistory(ctx context.Context, operator *fleet.Operator, survey fleet.Sur
 		if i+1 < len(versions) {
 			before = versions[i+1].Text
 		}
-		_, hunks, _ := strings.Cut(diff("", before, "", version.Text), "@@")
+		_, hunks, _ := strings.Cut(textDiff("", before, "", version.Text), "@@")
 		history[i].Added, history[i].Removed = strings.Count(hunks, "\n+"), strings.Count(hunks, "\n-")
 	}
 	return history, nil

@@ -15,6 +15,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/routing/diff"
 )
 
 // A Draft is a routing document that is not stored yet.
@@ -90,7 +91,7 @@ func Compare(survey fleet.Survey, draft Draft) (Preview, error) {
 	p := Preview{
 		Revision: survey.Document.Revision,
 		Changed:  draft.Text != survey.Document.Text || rejection(survey, survey.Document) != nil,
-		Diff:     diff(fmt.Sprint("revision ", base.Revision), base.Text, draft.Name, draft.Text),
+		Diff:     textDiff(fmt.Sprint("revision ", base.Revision), base.Text, draft.Name, draft.Text),
 		Moves:    []Move{}, Warnings: []string{},
 	}
 	p.warnOfFleet(survey, base)
@@ -99,11 +100,11 @@ func Compare(survey fleet.Survey, draft Draft) (Preview, error) {
 		return p, nil
 	}
 	if len(survey.Members) == 0 {
-		if _, err := routing.Propose(from, to, from.Names()); err != nil {
+		if _, err := diff.Propose(from, to, from.Names()); err != nil {
 			p.warn("a fleet with listeners on every pool would reject this: %v", err)
 		}
 	}
-	for _, flow := range routing.Flows(from, to) {
+	for _, flow := range diff.Flows(from, to) {
 		// A fleet moves only the keys that its listeners lead to.
 		flow.Carried = flow.Carried && (len(survey.Members) == 0 || change.MovesIn(flow.From))
 		p.addMove(flow)
@@ -135,12 +136,12 @@ func baseOf(survey fleet.Survey) plan.Document {
 // CompareFiles previews the step from one document to another, as a fleet would take it.
 func CompareFiles(old, draft Draft) (Preview, error) {
 	p, err := Compare(fleet.Survey{Document: plan.Document{Revision: 1, Text: old.Text}}, draft)
-	p.Revision, p.Diff = 0, diff(old.Name, old.Text, draft.Name, draft.Text)
+	p.Revision, p.Diff = 0, textDiff(old.Name, old.Text, draft.Name, draft.Text)
 	return p, err
 }
 
-// diff ignores how an editor ends lines and marks the encoding.
-func diff(oldName, oldText, newName, newText string) string {
+// textDiff ignores how an editor ends lines and marks the encoding.
+func textDiff(oldName, oldText, newName, newText string) string {
 	plain := strings.NewReplacer("\r\n", "\n", "\uFEFF", "")
 	return udiff.Unified(oldName, newName, plain.Replace(oldText), plain.Replace(newText))
 }
@@ -188,7 +189,7 @@ func (p *Preview) warnOfPools(from, to *routing.Table) {
 }
 
 func (p *Preview) warnOfAddresses(was, pool *routing.Pool) {
-	names, fate := routing.Readdressed(was, pool), "its keys start cold"
+	names, fate := diff.Readdressed(was, pool), "its keys start cold"
 	if len(names) > 0 && pool.Reshard.Mode != routing.ReshardSwap {
 		fate, p.legs = "the fleet carries its keys over", append(p.legs, leg{was, pool})
 		p.noteHolds(pool)
@@ -207,7 +208,7 @@ func (p *Preview) noteHolds(pool *routing.Pool) {
 	}
 }
 
-func (p *Preview) addMove(flow routing.Flow) {
+func (p *Preview) addMove(flow diff.Flow) {
 	move := Move{Pool: flow.To.Name, Share: flow.Share, Carried: flow.Carried, Servers: []ServerShare{}}
 	if flow.Prefix != "" {
 		move.Pool, move.Prefix, move.FromPool, move.ToPool = flow.Home, flow.Prefix, flow.From.Name, flow.To.Name

@@ -14,6 +14,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/platform/yamlfile"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/routing/placement"
 )
 
 // The names of the two files that every conversion has.
@@ -109,7 +110,7 @@ func (c *Conversion) convertPool(name string, from sourcePool, at yamlfile.Posit
 		p.Protocol = protocol.Redis
 	}
 	if from.Distribution == "random" {
-		p.Placement = string(routing.Ketama)
+		p.Placement = string(placement.Ketama)
 		c.note(at.Key("distribution"), "random has no equivalent; ketama sends each key to one server, which finds it only if they all hold it")
 	}
 	for i, text := range from.Servers {

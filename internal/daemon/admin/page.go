@@ -10,7 +10,7 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
-	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/routing/placement"
 )
 
 //go:embed assets
@@ -30,10 +30,10 @@ const snapshotLife = 500 * time.Millisecond
 type snapshot struct {
 	Status
 	// Clock is in seconds and never steps. The page takes rates from two snapshots.
-	Clock   float64                   `json:"clock"`
-	Loads   map[string]*PoolLoad      `json:"loads"`
-	Layouts map[string]routing.Layout `json:"layouts"`
-	HotKeys []ownedKey                `json:"hot_keys"`
+	Clock   float64                     `json:"clock"`
+	Loads   map[string]*PoolLoad        `json:"loads"`
+	Layouts map[string]placement.Layout `json:"layouts"`
+	HotKeys []ownedKey                  `json:"hot_keys"`
 	// OfferLogin is set if logging in would show key names.
 	OfferLogin bool `json:"offer_login"`
 }

@@ -5,6 +5,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/routing/diff"
 )
 
 // noteLeftovers follows the other steps, and lists the servers on which they leave keys behind.
@@ -21,20 +22,20 @@ func noteLeftovers(in *Input, next *plan.Plan) {
 		})
 		next.Leftovers = plan.WithLeftovers(next.Leftovers, inspection.Clones...)
 	}
-	note := func(from, to plan.Document, homes []string, left func(*routing.Node) bool) {
-		if change, err := routing.Diff(in.tableOf(from), in.tableOf(to), homes); err == nil {
+	note := func(from, to plan.Document, homes []string, left func(*diff.Node) bool) {
+		if change, err := diff.Tables(in.tableOf(from), in.tableOf(to), homes); err == nil {
 			next.Leftovers = plan.WithLeftovers(next.Leftovers, change.Stores(left)...)
 		}
 	}
 	switch {
 	case switches && !slices.ContainsFunc(in.tableOf(next.Routing).Pools, func(p *routing.Pool) bool { return p.Reshard.Mode == routing.ReshardSwap }):
 	case switches:
-		note(in.Plan.Routing, next.Routing, in.homes(), func(n *routing.Node) bool { return n.Sheds })
+		note(in.Plan.Routing, next.Routing, in.homes(), func(n *diff.Node) bool { return n.Sheds })
 	case before == nil || after != nil || before.Phase == plan.PhaseChecking:
 	case before.Switched():
-		note(before.Other, next.Routing, before.Homes, func(n *routing.Node) bool { return n.Source && (before.SkipsSource(n) || !in.tidied(n.ID)) })
+		note(before.Other, next.Routing, before.Homes, func(n *diff.Node) bool { return n.Source && (before.SkipsSource(n) || !in.tidied(n.ID)) })
 	default:
-		note(next.Routing, before.Other, before.Homes, func(n *routing.Node) bool { return n.Destination && !in.tidied(n.ID) })
+		note(next.Routing, before.Other, before.Homes, func(n *diff.Node) bool { return n.Destination && !in.tidied(n.ID) })
 	}
 }
 

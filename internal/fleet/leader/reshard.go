@@ -8,6 +8,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/routing/diff"
 )
 
 // tableOf returns nil for a document that does not exist.
@@ -20,7 +21,7 @@ func (in *Input) tableOf(document plan.Document) *routing.Table {
 }
 
 // outNode returns the node of a server that is out, or nil if no home leads to it.
-func outNode(outage plan.Outage, change *routing.Change) *routing.Node {
+func outNode(outage plan.Outage, change *diff.Change) *diff.Node {
 	if pool := change.Old.Pool(outage.Pool); pool != nil {
 		if i := slices.IndexFunc(pool.Servers, func(s routing.Server) bool { return s.Name == outage.Server }); i >= 0 {
 			return change.Node(routing.Place{Pool: pool, Server: i})
@@ -31,7 +32,7 @@ func outNode(outage plan.Outage, change *routing.Change) *routing.Node {
 
 // awaitsReadmission reports whether the change would disturb the keys of a
 // server that is out and stays in the table.
-func awaitsReadmission(outages []plan.Outage, change *routing.Change) bool {
+func awaitsReadmission(outages []plan.Outage, change *diff.Change) bool {
 	return slices.ContainsFunc(outages, func(outage plan.Outage) bool {
 		node := outNode(outage, change)
 		if node == nil || node.New.Pool == nil {
@@ -45,7 +46,7 @@ func awaitsReadmission(outages []plan.Outage, change *routing.Change) bool {
 // movesKeys is false for a reshard that is only retracting, which no request heeds.
 func movesKeys(p *plan.Plan) bool { return p.Reshard != nil && p.Reshard.Phase != plan.PhaseRetracting }
 
-func beginReshard(in *Input, next *plan.Plan, r *plan.Reshard, change *routing.Change) {
+func beginReshard(in *Input, next *plan.Plan, r *plan.Reshard, change *diff.Change) {
 	r.Level, r.HoldLimit = plan.Level, holdLimit(change)
 	abandoned, out := skipOutages(next, change)
 	r.Out = out
@@ -157,7 +158,7 @@ func advanceReshard(in *Input, next *plan.Plan) bool {
 
 func readdresses(a, b *routing.Table) bool {
 	return b != nil && slices.ContainsFunc(a.Pools, func(p *routing.Pool) bool {
-		return b.Pool(p.Name) != nil && len(routing.Readdressed(p, b.Pool(p.Name))) > 0
+		return b.Pool(p.Name) != nil && len(diff.Readdressed(p, b.Pool(p.Name))) > 0
 	})
 }
 

@@ -5,7 +5,7 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/plan"
-	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/routing/diff"
 )
 
 const (
@@ -22,7 +22,7 @@ const (
 )
 
 // holdLimit leaves a held request a quarter of its timeout to hear of the next plan.
-func holdLimit(change *routing.Change) time.Duration {
+func holdLimit(change *diff.Change) time.Duration {
 	limit := maxHoldLimit
 	for _, pool := range change.Old.Pools {
 		if change.MovesIn(pool) {

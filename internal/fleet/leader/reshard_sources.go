@@ -7,6 +7,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/routing/diff"
 )
 
 // judgeSources abandons the sources that the sweep takes for dead, unless another
@@ -52,7 +53,7 @@ func (in *Input) isRedis(address string) bool {
 }
 
 // outSources returns the sources that are out of service.
-func outSources(p *plan.Plan, change *routing.Change) (nodes []*routing.Node) {
+func outSources(p *plan.Plan, change *diff.Change) (nodes []*diff.Node) {
 	for _, outage := range p.OutagesByName() {
 		if node := outNode(outage, change); node != nil && node.Source && !slices.Contains(nodes, node) {
 			nodes = append(nodes, node)
@@ -63,7 +64,7 @@ func outSources(p *plan.Plan, change *routing.Change) (nodes []*routing.Node) {
 
 // skipOutages returns a new reshard's Abandoned and Out. An outage is of one
 // database, so an address is abandoned only if no source there is in service.
-func skipOutages(p *plan.Plan, change *routing.Change) (abandoned []string, out []routing.ServerID) {
+func skipOutages(p *plan.Plan, change *diff.Change) (abandoned []string, out []routing.ServerID) {
 	nodes := outSources(p, change)
 	for _, node := range nodes {
 		shared, serves := false, false
@@ -99,7 +100,7 @@ func (in *Input) returned(report plan.ReshardReport, r *plan.Reshard) comeback {
 	if r.Phase != plan.PhaseCopying || !back.happened() {
 		return comeback{}
 	}
-	change, err := routing.Diff(in.tableOf(in.Plan.Routing), in.tableOf(r.Other), r.Homes)
+	change, err := diff.Tables(in.tableOf(in.Plan.Routing), in.tableOf(r.Other), r.Homes)
 	if err != nil {
 		return comeback{}
 	}

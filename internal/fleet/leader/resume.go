@@ -9,6 +9,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/routing/diff"
 )
 
 // A Past is a plan that the fleet has lost, as the servers remember it.
@@ -34,7 +35,7 @@ func Recollect(byPool map[string]*plan.Summary, known ...Parsed) *Past {
 
 // Moves reports whether keys would have to move between two tables, or cannot.
 func Moves(from, to *routing.Table, homes ...string) bool {
-	change, err := routing.Propose(from, to, homes)
+	change, err := diff.Propose(from, to, homes)
 	return err != nil || change.Moves()
 }
 
@@ -67,8 +68,8 @@ func Resume(in *Input, past *Past, wanted Parsed) (*plan.Plan, error) {
 	if moves {
 		next.Routing = past.Routing
 	} else {
-		change, _ := routing.Propose(from, to, homes) // Moves has seen it succeed
-		next.Leftovers = plan.WithLeftovers(next.Leftovers, change.Stores(func(n *routing.Node) bool { return n.Sheds })...)
+		change, _ := diff.Propose(from, to, homes) // Moves has seen it succeed
+		next.Leftovers = plan.WithLeftovers(next.Leftovers, change.Stores(func(n *diff.Node) bool { return n.Sheds })...)
 	}
 	resumed := *in
 	resumed.Plan, resumed.InForce, resumed.Newest = next, Parsed{Document: past.Routing, Table: from}, wanted
@@ -110,6 +111,6 @@ func alike(was, is *routing.Pool, from, to *routing.Table) bool {
 		}
 		return p.Failover.Pool.Name
 	}
-	change, err := routing.Diff(from, to, []string{is.Name})
+	change, err := diff.Tables(from, to, []string{is.Name})
 	return err == nil && was.Protocol == is.Protocol && !change.Affects(is.Name) && reflect.DeepEqual(was.Mirror, is.Mirror) && standIns(was) == standIns(is)
 }

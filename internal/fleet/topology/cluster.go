@@ -14,6 +14,7 @@ import (
 	"github.com/gomodule/redigo/redis"
 
 	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/routing/placement"
 )
 
 // maxTries bounds the nodes asked in one round; the next round goes on from there.
@@ -155,7 +156,7 @@ func parseSlots(fields []string) (ranges []routing.SlotRange, err error) {
 		from, to, _ := strings.Cut(field, "-")
 		first, firstErr := strconv.Atoi(from)
 		last, lastErr := strconv.Atoi(cmp.Or(to, from))
-		if firstErr != nil || lastErr != nil || first > last || last >= routing.SlotCount {
+		if firstErr != nil || lastErr != nil || first > last || last >= placement.SlotCount {
 			return nil, fmt.Errorf("%.32q is not a range of slots", field)
 		}
 		ranges = append(ranges, routing.SlotRange{First: first, Last: last})
@@ -182,5 +183,5 @@ func shardsOf(members []clusterNode) (shards []routing.Shard, troubled bool) {
 		}
 		shards, troubled = append(shards, shard), troubled || m.failing
 	}
-	return shards, troubled || covered < routing.SlotCount
+	return shards, troubled || covered < placement.SlotCount
 }

@@ -6,7 +6,7 @@ import (
 	"github.com/tidwall/redcon"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
-	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/routing/placement"
 )
 
 // A share is the part of a transaction that one server runs atomically.
@@ -34,7 +34,7 @@ func (c *Client) unitOf(key []byte) unit {
 	route := c.Locate(key)
 	u := unit{place: place{route.Pool, route.Owner}}
 	if route.Pool.IsCluster() {
-		u.slot = routing.Slot(key)
+		u.slot = placement.Slot(key)
 	}
 	return u
 }

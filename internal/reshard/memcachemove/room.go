@@ -9,7 +9,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
-	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/routing/diff"
 )
 
 const (
@@ -27,9 +27,9 @@ type room struct{ intakes []*Intake }
 
 // Measure implements move.Measurer. It also passes over a source that fails, which
 // the sweep finds for itself.
-func (mover) Measure(ctx context.Context, change *routing.Change, skip func(*routing.Node) bool) (move.Room, error) {
-	r, intakes := &room{}, map[*routing.Node]*Intake{}
-	var sources []*routing.Node
+func (mover) Measure(ctx context.Context, change *diff.Change, skip func(*diff.Node) bool) (move.Room, error) {
+	r, intakes := &room{}, map[*diff.Node]*Intake{}
+	var sources []*diff.Node
 	for _, node := range change.Nodes {
 		if node.Protocol == protocol.Memcached && node.Destination {
 			intakes[node] = &Intake{Place: node.New, Added: node.Old.Pool == nil}
@@ -40,7 +40,7 @@ func (mover) Measure(ctx context.Context, change *routing.Change, skip func(*rou
 		}
 	}
 	var mu sync.Mutex
-	_ = each(sources, maxSampling, func(node *routing.Node) error {
+	_ = each(sources, maxSampling, func(node *diff.Node) error {
 		shares, err := sample(ctx, change, node)
 		if err != nil {
 			return err
@@ -80,10 +80,10 @@ func each[T any](items []T, atOnce int, work func(T) error) error {
 }
 
 // sample returns the part of a source's bytes that goes to each destination.
-func sample(ctx context.Context, change *routing.Change, source *routing.Node) (map[*routing.Node]float64, error) {
-	shares, items, total := map[*routing.Node]float64{}, 0, 0.0
+func sample(ctx context.Context, change *diff.Change, source *diff.Node) (map[*diff.Node]float64, error) {
+	shares, items, total := map[*diff.Node]float64{}, 0, 0.0
 	err := list(ctx, source.Old, func(key []byte, size int) error {
-		if fate, to := change.Fate(source, key); fate == routing.Leaves && !protocol.IsReserved(key) {
+		if fate, to := change.Fate(source, key); fate == diff.Leaves && !protocol.IsReserved(key) {
 			shares[change.Node(to)] += float64(size)
 		}
 		total += float64(size)

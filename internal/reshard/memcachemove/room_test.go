@@ -8,6 +8,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/routing/diff"
 	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
@@ -37,11 +38,11 @@ func measure(t *testing.T, setting string, before, after []*testbed.Server) move
 		}
 		return parsed
 	}
-	change, err := routing.Diff(table(before), table(after), []string{"main"})
+	change, err := diff.Tables(table(before), table(after), []string{"main"})
 	if err != nil {
 		t.Fatal(err)
 	}
-	room, err := mover{}.Measure(t.Context(), change, func(*routing.Node) bool { return false })
+	room, err := mover{}.Measure(t.Context(), change, func(*diff.Node) bool { return false })
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/routing/diff"
 )
 
 // A Follower is a Mover whose servers tell of their own changes, so that one
@@ -17,21 +18,21 @@ type Follower interface {
 type Work struct {
 	Sources, Destinations []Server
 	// Leaves returns the index in Destinations for a key that leaves a source.
-	Leaves func(source *routing.Node, key []byte) (destination int, leaves bool)
+	Leaves func(source *diff.Node, key []byte) (destination int, leaves bool)
 	// Arrives reports whether a destination will own a key, and does not yet.
-	Arrives func(destination *routing.Node, key []byte) bool
+	Arrives func(destination *diff.Node, key []byte) bool
 
 	// AtOnce is how many servers to work on at a time, and Batch how many keys.
 	AtOnce, Batch int
 	// Pace waits until so many keys may be looked at and copied, and counts them.
-	Pace func(ctx context.Context, source *routing.Node, scanned, copied int) error
+	Pace func(ctx context.Context, source *diff.Node, scanned, copied int) error
 	// Entitled fails if the fleet may have moved on without this proxy.
 	Entitled func() error
 }
 
 // A Server is a node and where to reach it.
 type Server struct {
-	Node  *routing.Node
+	Node  *diff.Node
 	Place routing.Place
 }
 
@@ -57,6 +58,6 @@ type Round struct {
 
 // A Key is a key on a source.
 type Key struct {
-	Source *routing.Node
+	Source *diff.Node
 	Name   []byte
 }

@@ -3,13 +3,13 @@ package move
 import (
 	"context"
 
-	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/routing/diff"
 )
 
 // A Measurer is a Mover whose destinations may drop copies without a word.
 type Measurer interface {
 	// Measure asks the servers of its protocol, but for the sources to skip.
-	Measure(ctx context.Context, change *routing.Change, skip func(*routing.Node) bool) (Room, error)
+	Measure(ctx context.Context, change *diff.Change, skip func(*diff.Node) bool) (Room, error)
 }
 
 // A Room is the destinations of one move, as they were when it was measured. Its

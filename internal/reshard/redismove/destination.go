@@ -15,6 +15,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/routing/diff"
 )
 
 const (
@@ -39,7 +40,7 @@ var (
 
 // A destination takes one write at a time, and only if it has room.
 type destination struct {
-	node     *routing.Node
+	node     *diff.Node
 	token    string
 	entitled func() error // as in move.Work
 	// neighbours are the sources that are other databases of its process.

@@ -16,6 +16,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/routing/diff"
 	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
@@ -52,13 +53,13 @@ func (b *bed) through(edit func(piece []byte) []byte) {
 }
 
 func (b *bed) try() (*attempt, error) {
-	moves := func(_ *routing.Node, key []byte) bool { return !bytes.HasPrefix(key, []byte("stays")) }
+	moves := func(_ *diff.Node, key []byte) bool { return !bytes.HasPrefix(key, []byte("stays")) }
 	a := b.mover.Follow(move.Work{
-		Sources:      []move.Server{{Node: &routing.Node{}, Place: b.place(0)}},
-		Destinations: []move.Server{{Node: &routing.Node{}, Place: b.place(1)}},
-		Leaves:       func(node *routing.Node, key []byte) (int, bool) { return 0, moves(node, key) },
+		Sources:      []move.Server{{Node: &diff.Node{}, Place: b.place(0)}},
+		Destinations: []move.Server{{Node: &diff.Node{}, Place: b.place(1)}},
+		Leaves:       func(node *diff.Node, key []byte) (int, bool) { return 0, moves(node, key) },
 		Arrives:      moves, AtOnce: 1, Batch: maxBatch,
-		Pace:     func(context.Context, *routing.Node, int, int) error { return nil },
+		Pace:     func(context.Context, *diff.Node, int, int) error { return nil },
 		Entitled: func() error { return b.entitled },
 	}).(*attempt)
 	b.Cleanup(a.Close)

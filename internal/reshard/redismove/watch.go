@@ -13,7 +13,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
-	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/routing/diff"
 )
 
 const (
@@ -63,7 +63,7 @@ func (l *keyList[V]) names() (names [][]byte) {
 type feed struct {
 	server
 	process
-	node *routing.Node
+	node *diff.Node
 	// leaves returns nil for a key that stays.
 	leaves func(key []byte) *destination
 

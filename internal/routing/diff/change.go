@@ -1,38 +1,24 @@
-package routing
+// Package diff compares two routing tables: which keys change servers, from where
+// to where, and whether they can be moved safely.
+package diff
 
 import (
 	"cmp"
 	"fmt"
-	"maps"
 	"slices"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/routing/placement"
 )
-
-// A Place is a server of one table. The zero Place stands for none.
-type Place struct {
-	Pool   *Pool
-	Server int // index in Pool.Servers
-}
-
-// Address returns where the server listens.
-func (p Place) Address() string { return p.Pool.Servers[p.Server].Address }
-
-func (p Place) String() string {
-	server := p.Pool.Servers[p.Server]
-	if server.Name == server.Address {
-		return fmt.Sprintf("server %s of pool %q", server.Address, p.Pool.Name)
-	}
-	return fmt.Sprintf("server %q (%s) of pool %q", server.Name, server.Address, p.Pool.Name)
-}
 
 // A Node is one store, whatever names, pools and addresses the two tables give it.
 type Node struct {
-	ID       ServerID
+	ID       routing.ServerID
 	Address  string // in the new table, if it is there
 	Protocol protocol.Name
 	Database int
-	Old, New Place
+	Old, New routing.Place
 	// Source and Destination say whether keys may have to move from it, and to it.
 	Source, Destination bool
 	// Sheds says whether it stops owning keys that stay on it, as in a swap.
@@ -42,44 +28,44 @@ type Node struct {
 // A Change is the difference between two tables, as seen from the pools that
 // clients enter by, the homes. It is immutable.
 type Change struct {
-	Old, New *Table
+	Old, New *routing.Table
 	Nodes    []*Node // of every pool that a home leads to
 
 	homes      []leg
 	homeNamed  map[string]leg
-	nodes      map[*Pool][]*Node // as in Servers
-	nodeWithID map[ServerID]*Node
-	shifts     map[leg]shift
-	moving     map[*Pool]bool
+	nodes      map[*routing.Pool][]*Node // as in Servers
+	nodeWithID map[routing.ServerID]*Node
+	shifts     map[leg]placement.Shift
+	moving     map[*routing.Pool]bool
 	moves      []leg
 	affected   map[string]bool
 	objection  error
 }
 
 // A leg is a pool of the old table and one of the new that get the same keys.
-type leg struct{ from, to *Pool }
+type leg struct{ from, to *routing.Pool }
 
 // A route is a leg as one home leads to it.
 type route struct{ home, leg leg }
 
-// Propose is Diff for an edit that has not begun, and fails if the keys that are
+// Propose is Tables for an edit that has not begun, and fails if the keys that are
 // to move cannot do so safely.
-func Propose(from, to *Table, homes []string) (*Change, error) {
-	c, err := Diff(from, to, homes)
+func Propose(from, to *routing.Table, homes []string) (*Change, error) {
+	c, err := Tables(from, to, homes)
 	if err == nil && c.objection != nil {
 		return nil, c.objection
 	}
 	return c, err
 }
 
-// Diff compares two tables. It ignores a home that either table lacks. It must
+// Tables compares two tables. It ignores a home that either table lacks. It must
 // take every reshard that an earlier release may have begun, so a new refusal
 // belongs in c.objection.
-func Diff(from, to *Table, homes []string) (*Change, error) {
+func Tables(from, to *routing.Table, homes []string) (*Change, error) {
 	c := &Change{
 		Old: from, New: to,
-		homeNamed: map[string]leg{}, nodes: map[*Pool][]*Node{}, nodeWithID: map[ServerID]*Node{}, shifts: map[leg]shift{},
-		moving: map[*Pool]bool{}, affected: map[string]bool{},
+		homeNamed: map[string]leg{}, nodes: map[*routing.Pool][]*Node{}, nodeWithID: map[routing.ServerID]*Node{}, shifts: map[leg]placement.Shift{},
+		moving: map[*routing.Pool]bool{}, affected: map[string]bool{},
 	}
 	for _, name := range homes {
 		if h := (leg{from.Pool(name), to.Pool(name)}); h.from != nil && h.to != nil && h.from.Protocol == h.to.Protocol {
@@ -92,7 +78,7 @@ func Diff(from, to *Table, homes []string) (*Change, error) {
 		var moved, swapped []route
 		for _, h := range c.homes {
 			l := h.follow([]byte(prefix))
-			if legs = append(legs, l); c.shift(l).empty() {
+			if legs = append(legs, l); c.shift(l).Empty() {
 				continue
 			}
 			c.affected[l.from.Name], c.affected[l.to.Name] = true, true
@@ -100,10 +86,10 @@ func Diff(from, to *Table, homes []string) (*Change, error) {
 			case c.carries(h, l):
 				moved = append(moved, route{h, l})
 				c.noteMove(l)
-			case c.mode(h, l) == ReshardSwap:
+			case c.mode(h, l) == routing.ReshardSwap:
 				swapped = append(swapped, route{h, l})
 				for i, node := range c.nodes[l.from] {
-					node.Sheds = node.Sheds || c.shifts[l].losers[i]
+					node.Sheds = node.Sheds || c.shifts[l].Losers[i]
 				}
 			case c.objection == nil:
 				c.objection = fmt.Errorf("the edit would move keys from pool %q to pool %q, and the proxy moves none in a Cluster or Sentinel pool; "+
@@ -135,8 +121,8 @@ func (c *Change) noteStandIns() {
 			continue
 		}
 		if from, to := pool.Failover.Pool, c.New.Pool(pool.Failover.Pool.Name); to != nil {
-			before, after := from.serverIDs(), to.serverIDs()
-			c.affected[from.Name] = !shiftBetween(from, to, func(i, j int) bool { return before[i] == after[j] }).empty()
+			before, after := from.ServerIDs(), to.ServerIDs()
+			c.affected[from.Name] = !placement.Compare(&from.Map, &to.Map, func(i, j int) bool { return before[i] == after[j] }).Empty()
 		}
 	}
 }
@@ -145,43 +131,39 @@ func (l leg) follow(key []byte) leg { return leg{l.from.Route(key), l.to.Route(k
 
 // keyClasses returns one key for each way that prefixes can treat a key.
 func (c *Change) keyClasses() []string {
-	classes := map[string]*Pool{"": nil}
-	for _, pool := range slices.Concat(c.Old.Pools, c.New.Pools) {
-		if pool.prefixes != nil {
-			maps.Copy(classes, pool.prefixes.pools)
-		}
-	}
-	return slices.Sorted(maps.Keys(classes))
+	classes := slices.Concat([]string{""}, c.Old.Prefixes(), c.New.Prefixes())
+	slices.Sort(classes)
+	return slices.Compact(classes)
 }
 
 // mode is that of the pool that gets the keys. If that sets none, it takes that
 // of the listener's pool, the home.
-func (c *Change) mode(home, l leg) ReshardMode {
-	return cmp.Or(l.to.Reshard.Mode, home.to.Reshard.Mode, ReshardMove)
+func (c *Change) mode(home, l leg) routing.ReshardMode {
+	return cmp.Or(l.to.Reshard.Mode, home.to.Reshard.Mode, routing.ReshardMove)
 }
 
 // carries reports whether keys are moved along l, rather than left behind. A pool
 // that sets no mode may thus carry them for one home and not for another.
 func (c *Change) carries(home, l leg) bool {
-	return c.mode(home, l) == ReshardMove && !l.from.Managed() && !l.to.Managed()
+	return c.mode(home, l) == routing.ReshardMove && !l.from.Managed() && !l.to.Managed()
 }
 
-func (c *Change) shift(l leg) shift {
+func (c *Change) shift(l leg) placement.Shift {
 	s, known := c.shifts[l]
 	if !known {
 		from, to := c.nodesOf(l.from), c.nodesOf(l.to)
-		s = shiftBetween(l.from, l.to, func(i, j int) bool { return from[i] == to[j] })
+		s = placement.Compare(&l.from.Map, &l.to.Map, func(i, j int) bool { return from[i] == to[j] })
 		c.shifts[l] = s
 	}
 	return s
 }
 
-func (c *Change) nodesOf(pool *Pool) []*Node {
+func (c *Change) nodesOf(pool *routing.Pool) []*Node {
 	if c.nodes[pool] != nil {
 		return c.nodes[pool]
 	}
 	for i := range pool.Servers {
-		place := Place{pool, i}
+		place := routing.Place{Pool: pool, Server: i}
 		id := c.identify(place)
 		node := c.nodeWithID[id]
 		if node == nil {
@@ -203,29 +185,29 @@ func (c *Change) nodesOf(pool *Pool) []*Node {
 // identify is Place.ID, but for a server whose address Redis decides. That is the
 // same store while its name stays in its pool, and an unresolved master is the
 // same in two pools only if they share a sentinel.
-func (c *Change) identify(place Place) ServerID {
+func (c *Change) identify(place routing.Place) routing.ServerID {
 	pool := place.Pool
 	if !pool.Managed() {
 		return place.ID()
 	}
 	if successor := c.New.Pool(pool.Name); successor != nil && successor.Managed() && successor.Access.Database == pool.Access.Database {
-		if j := successor.serverNamed(pool.Servers[place.Server].Name); j >= 0 {
-			place = Place{successor, j}
+		if j := successor.ServerNamed(pool.Servers[place.Server].Name); j >= 0 {
+			place = routing.Place{Pool: successor, Server: j}
 		}
 	}
 	if !place.Pool.Unresolved(place.Server) {
 		return place.ID()
 	}
 	for _, node := range c.Nodes {
-		if other := cmp.Or(node.New, node.Old); node.Database == pool.Access.Database && other.sameServer(place) {
+		if other := cmp.Or(node.New, node.Old); node.Database == pool.Access.Database && other.SameServer(place) {
 			return node.ID
 		}
 	}
-	return place.ID() + ServerID(" of "+place.Pool.Sentinel[0])
+	return place.ID() + routing.ServerID(" of "+place.Pool.Sentinel[0])
 }
 
 // Stores returns the identities of some of the nodes.
-func (c *Change) Stores(wanted func(*Node) bool) (ids []ServerID) {
+func (c *Change) Stores(wanted func(*Node) bool) (ids []routing.ServerID) {
 	for _, node := range c.Nodes {
 		if wanted(node) {
 			ids = append(ids, node.ID)
@@ -240,20 +222,20 @@ func (c *Change) noteMove(l leg) {
 	}
 	c.moves, c.moving[l.from], c.moving[l.to] = append(c.moves, l), true, true
 	for i, node := range c.nodes[l.from] {
-		node.Source = node.Source || c.shifts[l].losers[i]
+		node.Source = node.Source || c.shifts[l].Losers[i]
 	}
 	for j, node := range c.nodes[l.to] {
-		node.Destination = node.Destination || c.shifts[l].gainers[j]
+		node.Destination = node.Destination || c.shifts[l].Gainers[j]
 	}
 }
 
 // alike reports whether two legs agree on every key's server, in both tables.
 func (c *Change) alike(l, other leg) bool {
-	return l == other || c.shift(leg{l.from, other.from}).empty() && c.shift(leg{l.to, other.to}).empty()
+	return l == other || c.shift(leg{l.from, other.from}).Empty() && c.shift(leg{l.to, other.to}).Empty()
 }
 
 // checkModes refuses to move keys that another home swaps. Its requests would
-// pass the hold and the gate, so the sweep could restore a key that they deleted.
+// pass the hold and the move stage, so the sweep could restore a key that they deleted.
 func (c *Change) checkModes(moved, swapped []route) error {
 	for _, m := range moved {
 		for _, s := range swapped {
@@ -272,15 +254,15 @@ func (c *Change) checkShared(l, other leg) error {
 		return nil
 	}
 	for i, node := range c.nodes[l.from] {
-		if c.shifts[l].losers[i] && slices.Contains(c.nodes[other.from], node) {
+		if c.shifts[l].Losers[i] && slices.Contains(c.nodes[other.from], node) {
 			return fmt.Errorf("a key on %s would have two destinations, since listeners would look for it in pool %q and in pool %q; "+
-				"change them alike, or use reshard: swap", Place{l.from, i}, l.to.Name, other.to.Name)
+				"change them alike, or use reshard: swap", routing.Place{Pool: l.from, Server: i}, l.to.Name, other.to.Name)
 		}
 	}
 	for j, node := range c.nodes[l.to] {
-		if k := slices.Index(c.nodes[other.to], node); c.shifts[l].gainers[j] && k >= 0 && c.shifts[other].gainers[k] {
+		if k := slices.Index(c.nodes[other.to], node); c.shifts[l].Gainers[j] && k >= 0 && c.shifts[other].Gainers[k] {
 			return fmt.Errorf("keys of the same name would reach %s from pool %q and from pool %q; "+
-				"move one pool at a time, or use reshard: swap", Place{l.to, j}, l.from.Name, other.from.Name)
+				"move one pool at a time, or use reshard: swap", routing.Place{Pool: l.to, Server: j}, l.from.Name, other.from.Name)
 		}
 	}
 	return nil
@@ -290,13 +272,13 @@ func (c *Change) checkShared(l, other leg) error {
 func (c *Change) Moves() bool { return len(c.moves) > 0 }
 
 // MovesIn reports whether keys move from or to a pool of either table.
-func (c *Change) MovesIn(pool *Pool) bool { return c.moving[pool] }
+func (c *Change) MovesIn(pool *routing.Pool) bool { return c.moving[pool] }
 
 // Affects reports whether keys change servers, moved or not, from or to the named pool.
 func (c *Change) Affects(pool string) bool { return c.affected[pool] }
 
 // Node returns the node at a place, or nil if no home leads to its pool.
-func (c *Change) Node(place Place) *Node {
+func (c *Change) Node(place routing.Place) *Node {
 	if nodes := c.nodes[place.Pool]; nodes != nil {
 		return nodes[place.Server]
 	}
@@ -304,12 +286,12 @@ func (c *Change) Node(place Place) *Node {
 }
 
 // Destinations returns the places that may get keys from a node.
-func (c *Change) Destinations(source *Node) (places []Place) {
+func (c *Change) Destinations(source *Node) (places []routing.Place) {
 	for _, l := range c.moves {
-		if i := slices.Index(c.nodes[l.from], source); i >= 0 && c.shifts[l].losers[i] {
+		if i := slices.Index(c.nodes[l.from], source); i >= 0 && c.shifts[l].Losers[i] {
 			for j, node := range c.nodes[l.to] {
-				if c.shifts[l].gainers[j] && node != source {
-					places = append(places, Place{l.to, j})
+				if c.shifts[l].Gainers[j] && node != source {
+					places = append(places, routing.Place{Pool: l.to, Server: j})
 				}
 			}
 		}
@@ -319,16 +301,16 @@ func (c *Change) Destinations(source *Node) (places []Place) {
 
 // Path returns where each table has a key sent to the named home, and whether
 // it is moved from one to the other. It allocates nothing.
-func (c *Change) Path(home string, key []byte) (from, to Place, moves bool) {
+func (c *Change) Path(home string, key []byte) (from, to routing.Place, moves bool) {
 	if h, found := c.homeNamed[home]; found {
 		return c.path(h, key)
 	}
 	return from, to, false
 }
 
-func (c *Change) path(home leg, key []byte) (from, to Place, moves bool) {
+func (c *Change) path(home leg, key []byte) (from, to routing.Place, moves bool) {
 	l := home.follow(key)
-	from, to = Place{l.from, l.from.Place(key)}, Place{l.to, l.to.Place(key)}
+	from, to = routing.Place{Pool: l.from, Server: l.from.Place(key)}, routing.Place{Pool: l.to, Server: l.to.Place(key)}
 	return from, to, c.carries(home, l) && c.Node(from) != c.Node(to)
 }
 
@@ -349,7 +331,7 @@ const (
 
 // Fate returns what becomes of a key on a node and, unless it stays, its place
 // in the new table.
-func (c *Change) Fate(node *Node, key []byte) (fate Fate, place Place) {
+func (c *Change) Fate(node *Node, key []byte) (fate Fate, place routing.Place) {
 	owned := false
 	for _, h := range c.homes {
 		from, to, moves := c.path(h, key)

@@ -1,4 +1,4 @@
-package routing
+package diff
 
 import (
 	"fmt"
@@ -6,10 +6,13 @@ import (
 	"strconv"
 	"strings"
 	"testing"
+
+	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/routing/placement"
 )
 
 // sketch builds a table from lines such as "main a@1 b@2*3 | placement: jump".
-func sketch(t *testing.T, pools string) *Table {
+func sketch(t *testing.T, pools string) *routing.Table {
 	t.Helper()
 	document := "pools:\n"
 	for pool := range strings.SplitSeq(pools, ";") {
@@ -23,7 +26,12 @@ func sketch(t *testing.T, pools string) *Table {
 		}
 		document += "], " + settings + "}\n"
 	}
-	table, err := Parse([]byte(document))
+	return mustParse(t, document)
+}
+
+func mustParse(t *testing.T, document string) *routing.Table {
+	t.Helper()
+	table, err := routing.Parse([]byte(document))
 	if err != nil {
 		t.Fatal(err, document)
 	}
@@ -51,7 +59,7 @@ func TestDiffFindsSourcesAndDestinations(t *testing.T) {
 		{"main a@1; second a@1 | database: 1", "main a@1 b@2; second a@1 | database: 1", "h:1> >h:2"},
 		{"main a@1", "main a@2 b@1", "h:1> >h:2"},
 	} {
-		change, err := Diff(sketch(t, test.from), sketch(t, test.to), []string{"main", "second"})
+		change, err := Tables(sketch(t, test.from), sketch(t, test.to), []string{"main", "second"})
 		if err != nil {
 			if test.want == "" || !strings.Contains(err.Error(), test.want) {
 				t.Errorf("%s to %s: %v", test.from, test.to, err)
@@ -76,17 +84,17 @@ func TestDiffFindsSourcesAndDestinations(t *testing.T) {
 func TestDiffMissesNoMovingKey(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 2))
 	for round := range 60 {
-		placements := []Placement{Slots, Rendezvous, Jump, Ketama, Modula}
-		describe := func(placement Placement) string {
+		placements := []placement.Algorithm{placement.Slots, placement.Rendezvous, placement.Jump, placement.Ketama, placement.Modula}
+		describe := func(algorithm placement.Algorithm) string {
 			text := "main"
 			for _, i := range random.Perm(4)[:2+random.IntN(3)] {
 				text += fmt.Sprintf(" %c%d@%d*%d", "aaab"[random.IntN(4)], i, i+1, 1+random.IntN(5)/4)
 			}
-			return text + " | placement: " + string(placement)
+			return text + " | placement: " + string(algorithm)
 		}
 		before, after := describe(placements[round%5]), describe(placements[(round+random.IntN(5)/4)%5])
 		from, to := sketch(t, before), sketch(t, after)
-		change, err := Diff(from, to, []string{"main"})
+		change, err := Tables(from, to, []string{"main"})
 		if err != nil {
 			t.Fatal(err)
 		}

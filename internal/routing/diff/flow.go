@@ -1,12 +1,9 @@
-package routing
+package diff
 
 import (
-	"math/rand/v2"
-	"strconv"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/routing/placement"
 )
-
-// flowSamples puts an estimated share within 0.2 points, 19 times in 20.
-const flowSamples = 1 << 18
 
 // A Flow estimates how the keys that one pool held are shared out after an edit.
 type Flow struct {
@@ -14,7 +11,7 @@ type Flow struct {
 	// that enter by Home and start with Prefix. Otherwise From and To are one
 	// pool in the two tables.
 	Home, Prefix string
-	From, To     *Pool
+	From, To     *routing.Pool
 
 	// Share is the part of the keys that change servers.
 	Share float64
@@ -28,8 +25,8 @@ type Flow struct {
 }
 
 // Flows lists every way in which keys change servers between two tables.
-func Flows(from, to *Table) []Flow {
-	c, _ := Diff(from, to, nil) // with no homes there is nothing to refuse
+func Flows(from, to *routing.Table) []Flow {
+	c, _ := Tables(from, to, nil) // with no homes there is nothing to refuse
 	var flows []Flow
 	classes, measured := c.keyClasses(), map[leg]Flow{}
 	for _, pool := range from.Pools {
@@ -41,7 +38,7 @@ func Flows(from, to *Table) []Flow {
 			l := home.follow([]byte(prefix))
 			// A class that only extends a shorter one, or that stays with its pool, is covered already.
 			covered := prefix != "" && (l.from.Name == l.to.Name || l == home.follow([]byte(prefix[:len(prefix)-1])))
-			if covered || l.from.IsCluster() == l.to.IsCluster() && c.shift(l).empty() {
+			if covered || l.from.IsCluster() == l.to.IsCluster() && c.shift(l).Empty() {
 				continue
 			}
 			flow, known := measured[l]
@@ -58,30 +55,17 @@ func Flows(from, to *Table) []Flow {
 	return flows
 }
 
-// measure counts the positions of two rings or two slot tables. Otherwise it
-// places the same made-up keys by both pools.
 func (c *Change) measure(l leg) Flow {
-	flow := Flow{From: l.from, To: l.to, Retagged: l.from.hashTag != l.to.hashTag}
+	flow := Flow{From: l.from, To: l.to, Retagged: l.from.Tag != l.to.Tag}
 	flow.Before, flow.After = make([]float64, len(l.from.Servers)), make([]float64, len(l.to.Servers))
 	before, after := c.nodesOf(l.from), c.nodesOf(l.to)
-	count := func(i, j int, share float64) {
+	placement.Measure(&l.from.Map, &l.to.Map, func(i, j int, share float64) {
 		flow.Before[i] += share
 		flow.After[j] += share
 		if before[i] != after[j] {
 			flow.Share += share
 		}
-	}
-	if from, to := positions(l.from.placer), positions(l.to.placer); from != nil && to != nil && l.from.Placement == l.to.Placement {
-		for position := range from {
-			count(int(from[position]), int(to[position]), 1/float64(len(from)))
-		}
-	} else {
-		random, key := rand.NewPCG(1, 1), make([]byte, 0, 16)
-		for range flowSamples {
-			key = strconv.AppendUint(key[:0], random.Uint64(), 32)
-			count(l.from.placer.place(key), l.to.placer.place(key), 1.0/flowSamples)
-		}
-	}
+	})
 	if l.from.IsCluster() {
 		flow.Before, flow.Share = nil, 1
 	}
@@ -92,12 +76,12 @@ func (c *Change) measure(l leg) Flow {
 }
 
 // Readdressed names the servers that keep their name at another address.
-func Readdressed(from, to *Pool) (names []string) {
+func Readdressed(from, to *routing.Pool) (names []string) {
 	if from.Managed() || to.Managed() {
 		return nil
 	}
 	for _, server := range to.Servers {
-		if i := from.serverNamed(server.Name); i >= 0 && from.Servers[i].Address != server.Address {
+		if i := from.ServerNamed(server.Name); i >= 0 && from.Servers[i].Address != server.Address {
 			names = append(names, server.Name)
 		}
 	}

@@ -1,8 +1,10 @@
-package routing
+package diff
 
 import (
 	"fmt"
 	"testing"
+
+	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
 func twoSentinelPools(east, west, settings string) string {
@@ -13,7 +15,7 @@ func twoSentinelPools(east, west, settings string) string {
 func TestMastersOfOneNameAreOneServerOnlyUnderOneSentinel(t *testing.T) {
 	t.Parallel()
 	for west, same := range map[string]bool{"'c:1'": false, "'c:1', 'b:1'": true} {
-		if _, err := Parse([]byte(twoSentinelPools("'a:1', 'b:1'", west, "mirror: {to: west}"))); (err != nil) != same {
+		if _, err := routing.Parse([]byte(twoSentinelPools("'a:1', 'b:1'", west, "mirror: {to: west}"))); (err != nil) != same {
 			t.Errorf("a mirror to sentinels %s: %v", west, err)
 		}
 		from := mustParse(t, twoSentinelPools("'a:1', 'b:1'", west, ""))

@@ -1,4 +1,4 @@
-package routing
+package placement
 
 import (
 	"crypto/md5"

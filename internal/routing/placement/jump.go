@@ -1,15 +1,15 @@
-package routing
+package placement
 
 import "github.com/cespare/xxhash/v2"
 
 // jump is Lamping and Veach's jump consistent hash, in integers. It numbers
 // servers by their place in the list and never sees their names.
-type jump struct{ buckets }
+type jump struct{ Buckets }
 
 func newJump(servers []Server) *jump {
 	j := new(jump)
 	for i, server := range servers {
-		j.add(i, server.Weight)
+		j.Add(i, server.Weight)
 	}
 	return j
 }

@@ -1,12 +1,12 @@
-package routing
+package placement
 
-// LayoutMarks is how many places of a pool's key space a Layout looks at.
+// LayoutMarks is how many places of the key space a Layout looks at.
 const LayoutMarks = 128
 
-// A Layout is a picture of how a pool shares out its keys.
+// A Layout is a picture of how a Map shares out keys.
 type Layout struct {
-	Placement Placement `json:"placement"`
-	// Shares has each server's part of the key space, as in Pool.Servers.
+	Algorithm Algorithm `json:"placement"`
+	// Shares has each server's part of the key space.
 	Shares []float64 `json:"shares"`
 	// Owners has the server's index at evenly spaced places of the ring or the
 	// slots. It is empty for a placement that has neither.
@@ -14,9 +14,9 @@ type Layout struct {
 }
 
 // Layout reads the whole ring, so it is not for the request path.
-func (p *Pool) Layout() Layout {
-	layout := Layout{Placement: p.Placement, Shares: make([]float64, len(p.Servers))}
-	if owners := positions(p.placer); owners != nil {
+func (m *Map) Layout() Layout {
+	layout := Layout{Algorithm: m.Algorithm, Shares: make([]float64, len(m.servers))}
+	if owners := positions(m.placer); owners != nil {
 		for position, owner := range owners {
 			layout.Shares[owner] += 1 / float64(len(owners))
 			if position%(len(owners)/LayoutMarks) == 0 {
@@ -25,7 +25,7 @@ func (p *Pool) Layout() Layout {
 		}
 		return layout
 	}
-	if k, ok := p.placer.(*ketama); ok {
+	if k, ok := m.placer.(*ketama); ok {
 		const hashes = 1 << 32
 		var start uint64
 		for _, point := range k.points {
@@ -38,11 +38,8 @@ func (p *Pool) Layout() Layout {
 		}
 		return layout
 	}
-	var total float64
-	for _, server := range p.Servers {
-		total += float64(server.Weight)
-	}
-	for i, server := range p.Servers {
+	total := float64(totalWeight(m.servers))
+	for i, server := range m.servers {
 		layout.Shares[i] = float64(server.Weight) / total
 	}
 	return layout

@@ -1,64 +1,106 @@
-package routing
+// Package placement has the algorithms that share out keys among servers. It
+// knows a server only by its name, its weight and its index in a list.
+//
+// Placement is a stored format: data lives where it says. It must give the same
+// answer in every release and on every platform.
+package placement
 
 import (
 	"bytes"
 	"slices"
 	"strings"
 
-	"github.com/cacheproxy/cacheproxy/internal/platform/yamlfile"
+	"github.com/cespare/xxhash/v2"
 )
 
-// Placement names a way to share keys among servers.
-type Placement string
+// An Algorithm names a way to share out keys.
+type Algorithm string
 
-// The placements, as they are spelled in the document.
+// The algorithms, as operators spell them.
 const (
-	Ring       Placement = "ring"
-	Slots      Placement = "slots"
-	Rendezvous Placement = "rendezvous"
-	Jump       Placement = "jump"
-	Ketama     Placement = "ketama"
-	Modula     Placement = "modula"
+	Ring       Algorithm = "ring"
+	Slots      Algorithm = "slots"
+	Rendezvous Algorithm = "rendezvous"
+	Jump       Algorithm = "jump"
+	Ketama     Algorithm = "ketama"
+	Modula     Algorithm = "modula"
 )
 
-func (p Placement) fromTwemproxy() bool { return p == Ketama || p == Modula }
+// FromTwemproxy reports whether the algorithm is one of twemproxy's, which take a hash.
+func (a Algorithm) FromTwemproxy() bool { return a == Ketama || a == Modula }
 
-// A placer maps the hashed part of a key to an index in Pool.Servers.
+// MaxServers bounds a list of servers.
+const MaxServers = 4096
+
+// A Server is what the algorithms know of one. Names must differ, and the sum of
+// the weights must fit 32 bits.
+type Server struct {
+	Name   string
+	Weight int
+}
+
+// A Scheme is all that decides a key's server, but for the servers themselves.
+type Scheme struct {
+	Algorithm Algorithm
+	Hash      string // for Ketama and Modula: a key of twemproxyHashes
+	Tag       Tag
+}
+
+// A Map says which server holds each key. It is immutable.
+type Map struct {
+	Scheme
+	placer  placer
+	servers []Server
+}
+
+// A placer maps the hashed part of a key to a server's index.
 type placer interface {
 	place(key []byte) int
 }
 
-func newPlacer(spec poolSpec, servers []Server, at yamlfile.Position) (placer, error) {
+// New shares out keys among one or more servers.
+func New(scheme Scheme, servers []Server) Map {
+	m := Map{Scheme: scheme, servers: servers}
 	switch {
-	case slices.ContainsFunc(spec.Servers, func(s serverSpec) bool { return s.Slots != nil }):
-		return assignSlots(spec.Servers, at)
 	case len(servers) == 1:
-		return onlyServer{}, nil
+		m.placer = onlyServer{}
+	case m.Algorithm == Slots:
+		m.placer = DealSlots(servers)
+	case m.Algorithm == Rendezvous:
+		m.placer = newRendezvous(servers)
+	case m.Algorithm == Jump:
+		m.placer = newJump(servers)
+	case m.Algorithm == Ketama:
+		m.placer = newKetama(servers, twemproxyHashes[m.Hash])
+	case m.Algorithm == Modula:
+		m.placer = newModula(servers, twemproxyHashes[m.Hash])
+	default:
+		m.placer = sharedRing(servers)
 	}
-	switch spec.Placement {
-	case Slots:
-		return (*slotTable)(deal(servers, SlotCount)), nil
-	case Rendezvous:
-		return newRendezvous(servers), nil
-	case Jump:
-		return newJump(servers), nil
-	case Ketama, Modula:
-		return newTwemproxyPlacer(spec, at)
-	}
-	return newRing(servers), nil
+	return m
 }
+
+// Place returns the index of the server that holds key.
+func (m *Map) Place(key []byte) int { return m.placer.place(m.Tag.Of(key)) }
 
 type onlyServer struct{}
 
 func (onlyServer) place([]byte) int { return 0 }
 
-// hashed returns the part of a key that places it. It must stay small enough to inline.
-func hashed(key []byte, tag string) []byte {
-	if tag == "" {
+// A Tag is an opening and a closing byte, or empty. If a key has something between
+// the two, only that is hashed.
+type Tag string
+
+// Of returns the part of a key that places it. It must stay small enough to inline.
+func (t Tag) Of(key []byte) []byte {
+	if t == "" {
 		return key
 	}
-	return tagged(key, tag[0], tag[1])
+	return tagged(key, t[0], t[1])
 }
+
+// Hash hashes the part of a key that places it, in a way that lines up with no algorithm's choice.
+func (t Tag) Hash(key []byte) uint64 { return mix(^xxhash.Sum64(t.Of(key))) }
 
 // tagged returns what lies between the first opening byte and the next closing
 // one, or the whole key if that is nothing. Redis Cluster and twemproxy agree.
@@ -69,6 +111,13 @@ func tagged(key []byte, opening, closing byte) []byte {
 		}
 	}
 	return key
+}
+
+func totalWeight(servers []Server) (total uint64) {
+	for _, server := range servers {
+		total += uint64(server.Weight)
+	}
+	return total
 }
 
 // byName returns the servers' indexes in an order that ignores the list's.
@@ -88,21 +137,25 @@ func mix(x uint64) uint64 {
 	return x ^ x>>31
 }
 
-// buckets is a list in which each server appears as often as its weight, kept
+// Buckets is a list in which each server appears as often as its weight, kept
 // as running totals so that large weights cost no memory.
-type buckets struct {
+type Buckets struct {
 	ends    []uint64
 	servers []int
 	count   uint64
 }
 
-func (b *buckets) add(server, weight int) {
+// Add appends a server's buckets.
+func (b *Buckets) Add(server, weight int) {
 	b.count += uint64(weight)
 	b.ends = append(b.ends, b.count)
 	b.servers = append(b.servers, server)
 }
 
-func (b *buckets) owner(bucket uint64) int {
+// Pick returns the server that a hash falls to. There must be one.
+func (b *Buckets) Pick(hash uint64) int { return b.owner(hash % b.count) }
+
+func (b *Buckets) owner(bucket uint64) int {
 	if b.count == uint64(len(b.servers)) {
 		return b.servers[bucket]
 	}

@@ -1,4 +1,4 @@
-package routing
+package placement
 
 import (
 	"math/bits"

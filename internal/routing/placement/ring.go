@@ -1,8 +1,12 @@
-package routing
+package placement
 
 import (
 	"encoding/binary"
+	"fmt"
 	"math/bits"
+	"runtime"
+	"sync"
+	"weak"
 
 	"github.com/cespare/xxhash/v2"
 
@@ -18,6 +22,24 @@ type ring struct {
 	servers int
 	packed  []byte
 	width   uint64 // bits for each arc
+}
+
+// rings has a weak.Pointer to each ring that is in use, by its servers. A ring takes
+// milliseconds to build, and most edits leave most pools' servers as they were.
+var rings sync.Map
+
+func sharedRing(servers []Server) *ring {
+	key := fmt.Sprintf("%#v", servers)
+	if known, found := rings.Load(key); found {
+		if r := known.(weak.Pointer[ring]).Value(); r != nil {
+			return r
+		}
+	}
+	r := newRing(servers)
+	pointer := weak.Make(r)
+	rings.Store(key, pointer)
+	runtime.AddCleanup(r, func(key string) { rings.CompareAndDelete(key, pointer) }, key)
+	return r
 }
 
 func newRing(servers []Server) *ring {
@@ -36,9 +58,9 @@ func (r *ring) place(key []byte) int { return r.owner(xxhash.Sum64(key) % ringAr
 // maxPrefetch is the size of a ring of 16 servers. A larger one has too many cache lines to fetch them all.
 const maxPrefetch = ringArcs*4/8 + 4
 
-// Prefetch readies the pool for many look-ups in a row, each of which would wait for memory.
-func (p *Pool) Prefetch() {
-	if r, ok := p.placer.(*ring); ok && len(r.packed) <= maxPrefetch {
+// Prefetch readies the map for many look-ups in a row, each of which would wait for memory.
+func (m *Map) Prefetch() {
+	if r, ok := m.placer.(*ring); ok && len(r.packed) <= maxPrefetch {
 		prefetch.Front(&r.packed[0], uintptr(len(r.packed)))
 	}
 }
@@ -56,7 +78,7 @@ func (r *ring) owners() []uint16 {
 	return owners
 }
 
-// deal shares out n positions, a power of two, among servers by weight.
+// deal shares out n positions, a power of two from 64 up, among servers by weight.
 //
 // Each server has an endless series of virtual nodes at positions that follow
 // from its name. Its k-th node arrives at time (k + 1/2) / weight, and a
@@ -71,26 +93,30 @@ func (r *ring) owners() []uint16 {
 func deal(servers []Server, n uint64) []uint16 {
 	const step = 0x9e3779b97f4a7c15 // SplitMix64's increment
 
-	// A claim's time is ticks / (2 * weight); no ticks means no claim yet.
+	// A claim's time is ticks / (2 * weight).
 	type claim struct{ ticks, weight uint32 }
 	claims := make([]claim, n)
 	owners := make([]uint16, n)
 	arrived := make([]uint64, len(servers))
-	var totalWeight uint64
-	for _, server := range servers {
-		totalWeight += uint64(server.Weight)
-	}
-	order := byName(servers)
+	order, total := byName(servers), totalWeight(servers)
 	// Each round plays every arrival up to a common time, about n of them, so
-	// no later round can take a position that is already claimed.
+	// no later round can take a position that is already claimed. Most arrivals
+	// find one of those, and a bit for each turns them away without a cache miss.
+	claimed, settled := make([]uint64, n/64), make([]uint64, n/64)
 	for round, free := uint64(1), n; free > 0; round++ {
+		copy(settled, claimed)
 		for _, i := range order {
 			seed, weight := xxhash.Sum64String(servers[i].Name), uint64(servers[i].Weight)
-			due := (2*weight*round*n/totalWeight + 1) / 2
+			due := (2*weight*round*n/total + 1) / 2
 			for k := arrived[i]; k < due; k++ {
 				position, ticks := mix(seed+k*step)&(n-1), 2*k+1
+				word, bit := position/64, uint64(1)<<(position%64)
+				if settled[word]&bit != 0 {
+					continue
+				}
 				held := &claims[position]
-				if held.ticks == 0 {
+				if claimed[word]&bit == 0 {
+					claimed[word] |= bit
 					free--
 				} else if ticks*uint64(held.weight) >= uint64(held.ticks)*weight {
 					continue

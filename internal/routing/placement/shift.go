@@ -1,23 +1,26 @@
-package routing
+package placement
 
 import (
 	"bytes"
+	"math/rand/v2"
 	"slices"
+	"strconv"
 )
 
-// A shift says which servers may lose keys, and which gain them, when one pool's
-// placement gives way to another's. It never leaves one out, and is exact for
+// A Shift says which servers may lose keys, and which gain them, when one Map
+// gives way to another. It never leaves one out, and is exact for
 // two rings and for two slot tables.
-type shift struct{ losers, gainers []bool }
+type Shift struct{ Losers, Gainers []bool }
 
-func (s shift) empty() bool { return !slices.Contains(s.losers, true) }
+// Empty reports whether every key stays where it is.
+func (s Shift) Empty() bool { return !slices.Contains(s.Losers, true) }
 
-func (s shift) add(from, to int) { s.losers[from], s.gainers[to] = true, true }
+func (s Shift) add(from, to int) { s.Losers[from], s.Gainers[to] = true, true }
 
-// shiftBetween takes same to tell whether a server of from is one of to.
-func shiftBetween(from, to *Pool, same func(i, j int) bool) shift {
-	s := shift{make([]bool, len(from.Servers)), make([]bool, len(to.Servers))}
-	alike := from.Placement == to.Placement && from.hashTag == to.hashTag && from.hash == to.hash
+// Compare takes same to tell whether a server of from is one of to.
+func Compare(from, to *Map, same func(i, j int) bool) Shift {
+	s := Shift{make([]bool, len(from.servers)), make([]bool, len(to.servers))}
+	alike := from.Scheme == to.Scheme
 	if alike && samePlacer(from.placer, to.placer, same) {
 		return s
 	}
@@ -30,16 +33,16 @@ func shiftBetween(from, to *Pool, same func(i, j int) bool) shift {
 		return s
 	}
 	// Under rendezvous, no key passes between two servers that both stay as they were.
-	steadyFrom, steadyTo := make([]bool, len(from.Servers)), make([]bool, len(to.Servers))
-	if alike && from.Placement == Rendezvous {
-		for i, was := range from.Servers {
-			if j := to.serverNamed(was.Name); j >= 0 && to.Servers[j].Weight == was.Weight && same(i, j) {
+	steadyFrom, steadyTo := make([]bool, len(from.servers)), make([]bool, len(to.servers))
+	if alike && from.Algorithm == Rendezvous {
+		for i, was := range from.servers {
+			if j := slices.Index(to.servers, was); j >= 0 && same(i, j) {
 				steadyFrom[i], steadyTo[j] = true, true
 			}
 		}
 	}
-	for i := range from.Servers {
-		for j := range to.Servers {
+	for i := range from.servers {
+		for j := range to.servers {
 			if !same(i, j) && (!steadyFrom[i] || !steadyTo[j]) {
 				s.add(i, j)
 			}
@@ -48,12 +51,32 @@ func shiftBetween(from, to *Pool, same func(i, j int) bool) shift {
 	return s
 }
 
+// samples puts an estimated share within 0.2 points, 19 times in 20.
+const samples = 1 << 18
+
+// Measure divides the keys into equal parts, and gives count the size of each and its
+// server in both maps. It is exact for two rings or two slot tables, and otherwise
+// places made-up keys, which have no hash tag.
+func Measure(from, to *Map, count func(from, to int, share float64)) {
+	if before, after := positions(from.placer), positions(to.placer); before != nil && after != nil && from.Algorithm == to.Algorithm {
+		for position := range before {
+			count(int(before[position]), int(after[position]), 1/float64(len(before)))
+		}
+		return
+	}
+	random, key := rand.NewPCG(1, 1), make([]byte, 0, 16)
+	for range samples {
+		key = strconv.AppendUint(key[:0], random.Uint64(), 32)
+		count(from.placer.place(key), to.placer.place(key), 1.0/samples)
+	}
+}
+
 // positions returns the owners of a placer that is a table, or else nil.
 func positions(p placer) []uint16 {
 	switch table := p.(type) {
 	case *ring:
 		return table.owners()
-	case *slotTable:
+	case *SlotTable:
 		return table[:]
 	}
 	return nil
@@ -70,10 +93,10 @@ func samePlacer(from, to placer, same func(i, j int) bool) bool {
 		return ok
 	case *jump:
 		after, ok := to.(*jump)
-		return ok && before.equal(&after.buckets, same)
+		return ok && before.equal(&after.Buckets, same)
 	case *modula:
 		after, ok := to.(*modula)
-		return ok && before.equal(&after.buckets, same)
+		return ok && before.equal(&after.Buckets, same)
 	case *ketama:
 		after, ok := to.(*ketama)
 		return ok && slices.EqualFunc(before.points, after.points, func(a, b ketamaPoint) bool {
@@ -83,6 +106,6 @@ func samePlacer(from, to placer, same func(i, j int) bool) bool {
 	return false
 }
 
-func (b *buckets) equal(other *buckets, same func(i, j int) bool) bool {
+func (b *Buckets) equal(other *Buckets, same func(i, j int) bool) bool {
 	return slices.Equal(b.ends, other.ends) && slices.EqualFunc(b.servers, other.servers, same)
 }

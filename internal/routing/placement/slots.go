@@ -1,12 +1,8 @@
-package routing
+package placement
 
 import (
-	"fmt"
+	"cmp"
 	"slices"
-	"strconv"
-	"strings"
-
-	"github.com/cacheproxy/cacheproxy/internal/platform/yamlfile"
 )
 
 // SlotCount is the number of hash slots, as in Redis Cluster.
@@ -15,68 +11,62 @@ const SlotCount = 16384
 // Slot returns key's hash slot, as CLUSTER KEYSLOT does.
 func Slot(key []byte) int { return int(crc16(tagged(key, '{', '}')) % SlotCount) }
 
-// slotTable holds the index of each slot's server.
-type slotTable [SlotCount]uint16
+// A SlotTable holds the index of each slot's server.
+type SlotTable [SlotCount]uint16
 
-func (t *slotTable) place(key []byte) int { return int(t[crc16(key)%SlotCount]) }
+// Unowned stands for no server in a SlotTable that is being built.
+const Unowned = MaxServers
 
-// unowned stands for no server in a table that is being built.
-const unowned = maxServers
+// DealSlots shares out the slots as a ring's arcs are.
+func DealSlots(servers []Server) *SlotTable { return (*SlotTable)(deal(servers, SlotCount)) }
 
-// claimSlots returns the owners that the servers spell out, gaps and all.
-func claimSlots(servers []serverSpec, list yamlfile.Position) ([]uint16, error) {
-	table := slices.Repeat([]uint16{unowned}, SlotCount)
-	for i, server := range servers {
-		at := list.Index(i).Key("slots")
-		if server.Slots == nil {
-			return nil, at.Errorf(`give slots to every server or to none; "" leaves this one empty`)
-		}
-		if strings.TrimSpace(*server.Slots) == "" {
+// Map places keys by a table in which every slot has its server.
+func (t *SlotTable) Map(scheme Scheme, servers []Server) Map { return Map{scheme, t, servers} }
+
+func (t *SlotTable) place(key []byte) int { return int(t[crc16(key)%SlotCount]) }
+
+// EvenOut gives each server its share by weight. It takes slots only from servers
+// above their quota, so none moves in vain.
+func (t *SlotTable) EvenOut(servers []Server) (moved int) {
+	held := make([]int, Unowned+1)
+	for _, owner := range t {
+		held[owner]++
+	}
+	quota := quotas(servers, held)
+	taker := len(servers) - 1
+	for slot, owner := range slices.Backward(t[:]) {
+		if owner != Unowned && held[owner] <= quota[owner] {
 			continue
 		}
-		for text := range strings.SplitSeq(*server.Slots, ",") {
-			first, last, err := parseSlotRange(text)
-			if err != nil {
-				return nil, at.Errorf("%v", err)
-			}
-			for slot := first; slot <= last; slot++ {
-				if owner := table[slot]; owner != unowned {
-					return nil, at.Errorf("slot %d already belongs to %s", slot, servers[owner].Address)
-				}
-				table[slot] = uint16(i)
-			}
+		for held[taker] >= quota[taker] {
+			taker--
 		}
+		t[slot] = uint16(taker)
+		held[owner]--
+		held[taker]++
+		moved++
 	}
-	return table, nil
+	return moved
 }
 
-// assignSlots builds the table that the servers spell out.
-func assignSlots(servers []serverSpec, list yamlfile.Position) (*slotTable, error) {
-	table, err := claimSlots(servers, list)
-	if err != nil {
-		return nil, err
-	}
-	if first := slices.Index(table, unowned); first >= 0 {
-		last := first
-		for last+1 < SlotCount && table[last+1] == unowned {
-			last++
+// quotas rounds each server's exact share to a whole number of slots. Rounding
+// up goes first to servers that have the extra slot already.
+func quotas(servers []Server, held []int) []int {
+	total := int64(totalWeight(servers))
+	quota, claim, spare := make([]int, len(servers)), make([]int64, len(servers)), SlotCount
+	for i, server := range servers {
+		exact := SlotCount * int64(server.Weight)
+		quota[i], claim[i] = int(exact/total), exact%total
+		if spare -= quota[i]; claim[i] > 0 && held[i] > quota[i] {
+			claim[i] += total
 		}
-		return nil, list.Errorf("no server has slots %d-%d", first, last)
 	}
-	return (*slotTable)(table), nil
-}
-
-func parseSlotRange(text string) (first, last int, err error) {
-	from, to, isRange := strings.Cut(text, "-")
-	if !isRange {
-		to = from
+	order := byName(servers)
+	slices.SortStableFunc(order, func(a, b int) int { return cmp.Compare(claim[b], claim[a]) })
+	for _, i := range order[:spare] {
+		quota[i]++
 	}
-	first, firstErr := strconv.Atoi(strings.TrimSpace(from))
-	last, lastErr := strconv.Atoi(strings.TrimSpace(to))
-	if firstErr != nil || lastErr != nil || first > last || last >= SlotCount {
-		return 0, 0, fmt.Errorf("%.32q is not a slot or a rising range within 0-%d", text, SlotCount-1)
-	}
-	return first, last, nil
+	return quota
 }
 
 // crc16Tables[n][b] is the CRC-16/XMODEM of byte b followed by n zero bytes.

@@ -1,4 +1,4 @@
-package routing_test
+package placement_test
 
 import (
 	"math/rand/v2"
@@ -6,7 +6,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/routing/placement"
 	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
@@ -18,6 +18,6 @@ func TestSlotMatchesRedis(t *testing.T) {
 		for i := range key {
 			key[i] = []byte{'{', '}', 'a', byte(random.Uint32()), byte(random.Uint32())}[random.IntN(5)]
 		}
-		redis.Want(strconv.Itoa(routing.Slot(key)), "CLUSTER", "KEYSLOT", string(key))
+		redis.Want(strconv.Itoa(placement.Slot(key)), "CLUSTER", "KEYSLOT", string(key))
 	}
 }

@@ -7,7 +7,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/routing/placement"
 )
 
 const formingTimeout = time.Minute
@@ -29,7 +29,7 @@ func FormCluster(nodes []ClusterNode, primaries int) error {
 	for i, node := range nodes {
 		commands := []string{fmt.Sprint("CLUSTER SET-CONFIG-EPOCH ", i+1)}
 		if i < primaries {
-			commands = append(commands, fmt.Sprint("CLUSTER ADDSLOTSRANGE ", i*routing.SlotCount/primaries, (i+1)*routing.SlotCount/primaries-1))
+			commands = append(commands, fmt.Sprint("CLUSTER ADDSLOTSRANGE ", i*placement.SlotCount/primaries, (i+1)*placement.SlotCount/primaries-1))
 		}
 		for _, command := range commands {
 			if err := Answers(node.Addr, command+"\r\n", "+OK")(); err != nil {
