@@ -2,18 +2,23 @@ package reshard
 
 import (
 	"context"
-	"strconv"
+	"fmt"
 	"strings"
 
+	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
-// keyCounts has how to ask a server for its number of keys, and how the line
-// with the answer starts.
-var keyCounts = map[protocol.Name]struct{ request, prefix string }{
-	protocol.Redis:     {"DBSIZE\r\n", ":"},
-	protocol.Memcached: {"stats\r\n", "STAT curr_items "},
+// keyCounts has how to ask a server for its number of keys, and what comes before
+// that in the reply.
+var keyCounts = map[protocol.Name]struct {
+	request pool.Request
+	prefix  string
+}{
+	protocol.Redis:     {pool.Command("DBSIZE"), ":"},
+	protocol.Memcached: {pool.Request{Wire: []byte("stats\r\n"), Shape: protocol.Statistics}, "STAT curr_items "},
 }
 
 // estimate finds out how many keys there are to scan. Only a display of progress
@@ -35,16 +40,19 @@ func (w *sweeper) estimate(ctx context.Context, jobs []*Job) {
 }
 
 func countKeys(ctx context.Context, place routing.Place) (keys int64, known bool) {
-	count := keyCounts[place.Pool.Protocol]
-	var digits string
-	var found bool
-	err := ask(ctx, place, count.request, func(line string) bool {
-		digits, found = strings.CutPrefix(line, count.prefix)
-		return !found && strings.HasPrefix(line, "STAT ")
-	})
-	if err != nil || !found {
+	ctx, cancel := context.WithTimeout(ctx, askTimeout)
+	defer cancel()
+	conn, err := move.Connect(ctx, place)
+	if err != nil {
 		return 0, false
 	}
-	keys, err = strconv.ParseInt(digits, 10, 64)
+	defer conn.Close()
+	count := keyCounts[place.Pool.Protocol]
+	replies, err := conn.Do(ctx, count.request)
+	if err != nil {
+		return 0, false
+	}
+	_, rest, _ := strings.Cut(string(replies[0]), count.prefix)
+	_, err = fmt.Sscan(rest, &keys)
 	return keys, err == nil
 }

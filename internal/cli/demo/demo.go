@@ -3,6 +3,7 @@
 package demo
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -11,12 +12,14 @@ import (
 	"path/filepath"
 	"time"
 
-	"github.com/bradfitz/gomemcache/memcache"
 	"go.uber.org/zap"
 
 	"github.com/cacheproxy/cacheproxy/internal/cli/demo/localserver"
 	"github.com/cacheproxy/cacheproxy/internal/config"
 	"github.com/cacheproxy/cacheproxy/internal/daemon"
+	"github.com/cacheproxy/cacheproxy/internal/pool"
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
 const (
@@ -182,22 +185,34 @@ func (d *demo) selfCheck(ctx context.Context) error {
 		case <-time.After(pollInterval):
 		}
 	}
-	const key, value = "self-check", "ok"
-	if err := localserver.Answers(d.Redis, "EXISTS "+key+"\r\n", ":0")(); err != nil {
-		return err
-	}
-	client := memcache.New(d.Memcached)
-	client.Timeout = startTimeout
+	var client pool.Client
 	defer client.Close()
-	if err := client.Set(&memcache.Item{Key: key, Value: []byte(value)}); err != nil {
+	const key = "self-check"
+	get := pool.Request{Wire: []byte("get " + key + "\r\n"), Shape: protocol.NamedItems, Keys: [][]byte{[]byte(key)}}
+	redis, memcached := target(protocol.Redis, d.Redis), target(protocol.Memcached, d.Memcached)
+	return cmp.Or(
+		expect(ctx, &client, redis, ":0\r\n", pool.Command("EXISTS", key)),
+		expect(ctx, &client, memcached, "STORED\r\n", pool.Request{Wire: []byte("set " + key + " 0 0 2\r\nok\r\n")}),
+		expect(ctx, &client, memcached, "VALUE "+key+" 0 2\r\nok\r\nEND\r\n", get),
+		expect(ctx, &client, memcached, "DELETED\r\n", pool.Request{Wire: []byte("delete " + key + "\r\n")}),
+	)
+}
+
+// target describes a listener of the demo's proxy.
+func target(speaks protocol.Name, addr string) pool.Target {
+	network, address := routing.SplitAddress(addr)
+	return pool.Target{Protocol: speaks, Network: network, Address: address}
+}
+
+// expect sends requests that should all draw the same reply.
+func expect(ctx context.Context, client *pool.Client, to pool.Target, want string, requests ...pool.Request) error {
+	return client.Use(ctx, to, func(conn *pool.Conn) error {
+		replies, err := conn.Do(ctx, requests...)
+		for _, reply := range replies {
+			if string(reply) != want {
+				return fmt.Errorf("unexpected reply %.200q", reply)
+			}
+		}
 		return err
-	}
-	item, err := client.Get(key)
-	if err != nil {
-		return err
-	}
-	if string(item.Value) != value {
-		return fmt.Errorf("stored %q in memcached and read back %q", value, item.Value)
-	}
-	return client.Delete(key)
+	})
 }

@@ -33,10 +33,10 @@ listeners:
 func (d *demo) firstRouting() string { return d.routing(d.redis[:redisServers-1]) }
 
 func (d *demo) routing(redis []string) string {
-	return "pools:\n" + pool("main", "redis", redis) + pool("pages", "memcached", d.memcached)
+	return "pools:\n" + poolText("main", "redis", redis) + pool("pages", "memcached", d.memcached)
 }
 
-func pool(name, protocol string, addrs []string) string {
+func poolText(name, protocol string, addrs []string) string {
 	var text strings.Builder
 	fmt.Fprintf(&text, "  %s:\n    protocol: %s\n    servers:\n", name, protocol)
 	for i, addr := range addrs {

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"io"
 	"maps"
-	"net"
 	"net/http"
 	"net/netip"
 	"slices"
@@ -14,6 +13,9 @@ import (
 
 	"github.com/prometheus/common/expfmt"
 	"github.com/prometheus/common/model"
+
+	"github.com/cacheproxy/cacheproxy/internal/pool"
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
 )
 
 const (
@@ -59,19 +61,17 @@ func watchViral(ctx context.Context, redis, admin string, out io.Writer) error {
 	if err != nil {
 		return err
 	}
-	conn, err := new(net.Dialer).DialContext(ctx, "tcp", redis)
-	if err != nil {
-		return err
-	}
-	context.AfterFunc(ctx, func() { conn.Close() })
-	if err := exchange(conn, fmt.Sprintf("SET %s %q\r\n", viralKey, viralValue), "+OK\r\n"); err != nil {
+	var client pool.Client
+	defer client.Close()
+	proxy := target(protocol.Redis, redis)
+	if err := expect(ctx, &client, proxy, "+OK\r\n", pool.Command("SET", viralKey, viralValue)); err != nil {
 		return err
 	}
 
 	fmt.Fprintf(out, "Everyone reads %s. Each server's share of the requests:\n", viralKey)
 	start := time.Now()
 	for even := 0; even < evenLines; {
-		if err := readViral(conn); err != nil {
+		if err := readViral(ctx, &client, proxy); err != nil {
 			return err
 		}
 		now, err := serverRequests(ctx, admin)
@@ -88,31 +88,13 @@ func watchViral(ctx context.Context, redis, admin string, out io.Writer) error {
 	return nil
 }
 
-func readViral(conn net.Conn) error {
-	requests := strings.Repeat("GET "+viralKey+"\r\n", viralBatch)
-	replies := strings.Repeat(fmt.Sprintf("$%d\r\n%s\r\n", len(viralValue), viralValue), viralBatch)
+func readViral(ctx context.Context, client *pool.Client, proxy pool.Target) error {
+	requests := slices.Repeat([]pool.Request{pool.Command("GET", viralKey)}, viralBatch)
+	reply := fmt.Sprintf("$%d\r\n%s\r\n", len(viralValue), viralValue)
 	pace := time.Tick(viralPace)
 	for start := time.Now(); time.Since(start) < lineInterval; <-pace {
-		if err := exchange(conn, requests, replies); err != nil {
+		if err := expect(ctx, client, proxy, reply, requests...); err != nil {
 			return err
-		}
-	}
-	return nil
-}
-
-func exchange(conn net.Conn, requests, replies string) error {
-	if _, err := io.WriteString(conn, requests); err != nil {
-		return err
-	}
-	buffer := make([]byte, len(replies))
-	for len(replies) > 0 {
-		n, err := conn.Read(buffer)
-		if err != nil {
-			return err
-		}
-		var expected bool
-		if replies, expected = strings.CutPrefix(replies, string(buffer[:n])); !expected {
-			return fmt.Errorf("unexpected reply %.200q", buffer[:n])
 		}
 	}
 	return nil

@@ -1,21 +1,16 @@
 package rollout
 
 import (
-	"bufio"
+	"bytes"
 	"context"
 	"fmt"
-	"io"
-	"strconv"
-	"strings"
 
 	"github.com/dustin/go-humanize"
 
+	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
-
-// maxInfo is far more than a reply to INFO takes.
-const maxInfo = 1 << 20
 
 // redisMemory is what INFO says of a server's memory.
 type redisMemory struct {
@@ -25,58 +20,35 @@ type redisMemory struct {
 }
 
 func readRedisMemory(ctx context.Context, place routing.Place) (m redisMemory, err error) {
-	conn, err := move.Dial(ctx, place)
+	conn, err := move.Connect(ctx, place)
 	if err != nil {
 		return m, err
 	}
 	defer conn.Close()
-	defer conn.Watch(ctx)()
-	info, err := askInfo(conn)
-	return parseInfo(info, place.Pool.Access.Database), move.Blame(place, err)
+	reply, err := conn.Command(ctx, "INFO")
+	if reply.Err() != nil {
+		err = fmt.Errorf("it answered INFO with %.100q", bytes.TrimSpace(reply))
+	}
+	return redisMemoryIn(reply.Info(), place.Pool.Access.Database), move.Blame(place, err)
 }
 
-func askInfo(conn io.ReadWriter) (string, error) {
-	if _, err := io.WriteString(conn, "*1\r\n$4\r\nINFO\r\n"); err != nil {
-		return "", err
-	}
-	in := bufio.NewReader(conn)
-	head, err := in.ReadSlice('\n')
-	if err != nil {
-		return "", err
-	}
-	var size uint
-	if _, err := fmt.Sscanf(string(head), "$%d", &size); err != nil || size > maxInfo {
-		return "", fmt.Errorf("it answered INFO with %.100q", strings.TrimSpace(string(head)))
-	}
-	info := make([]byte, size)
-	_, err = io.ReadFull(in, info)
-	return string(info), err
-}
-
-func parseInfo(info string, database int) redisMemory {
-	fields := map[string]string{}
+func redisMemoryIn(info resp.Info, database int) redisMemory {
 	var keys, allKeys float64
-	for line := range strings.Lines(info) {
+	for name, value := range info {
 		var db, count int
-		if _, err := fmt.Sscanf(line, "db%d:keys=%d", &db, &count); err == nil {
+		if _, err := fmt.Sscanf(name+":"+value, "db%d:keys=%d", &db, &count); err == nil {
 			if allKeys += float64(count); db == database {
 				keys = float64(count)
 			}
 		}
-		name, value, _ := strings.Cut(strings.TrimSpace(line), ":")
-		fields[name] = value
 	}
-	number := func(name string) int64 {
-		n, _ := strconv.ParseInt(fields[name], 10, 64) // a field that this version lacks counts for nothing
-		return n
-	}
-	data := number("used_memory")
+	data := info.Int("used_memory")
 	for _, other := range []string{"used_memory_startup", "mem_clients_normal", "mem_clients_slaves", "mem_replication_backlog", "mem_aof_buffer"} {
-		data -= number(other)
+		data -= info.Int(other)
 	}
 	return redisMemory{
-		runID: fields["run_id"], policy: fields["maxmemory_policy"],
-		used: number("used_memory") - number("mem_not_counted_for_evict"), limit: number("maxmemory"),
+		runID: info["run_id"], policy: info["maxmemory_policy"],
+		used: info.Int("used_memory") - info.Int("mem_not_counted_for_evict"), limit: info.Int("maxmemory"),
 		data: float64(max(data, 0)) * keys / max(allKeys, 1),
 	}
 }

@@ -11,8 +11,6 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/gomodule/redigo/redis"
-
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/routing/placement"
 )
@@ -24,20 +22,20 @@ const maxTries = 4
 // gossip leaves nodes briefly at odds, and moves on when that node fails or
 // reports a failure, as one that is cut off from the rest would.
 type clusterSource struct {
-	nodes *nodes
+	nodes nodes
 	seeds []string
 	known []string // every node last heard of
 	turn  int
 }
 
-func (c *clusterSource) discover(ctx context.Context) (shards []routing.Shard, troubled bool, err error) {
+func (c *clusterSource) discover(ctx context.Context) (shards []routing.Shard, unsettled bool, err error) {
 	candidates := slices.Concat(c.seeds, c.known)
 	for range min(len(candidates), maxTries) {
 		var members []clusterNode
 		if members, err = c.read(ctx, candidates[c.turn%len(candidates)]); err == nil {
-			shards, troubled = shardsOf(members)
+			shards, unsettled = shardsOf(members)
 		}
-		if err != nil || troubled {
+		if err != nil || unsettled {
 			c.turn++
 		}
 		if err == nil {
@@ -47,21 +45,21 @@ func (c *clusterSource) discover(ctx context.Context) (shards []routing.Shard, t
 					c.known = append(c.known, m.address)
 				}
 			}
-			return shards, troubled, nil
+			return shards, unsettled, nil
 		}
 	}
 	return nil, false, err
 }
 
-func (c *clusterSource) memory() memory { return memory{nodes: c.known} }
+func (c *clusterSource) snapshot() snapshot { return snapshot{nodes: c.known} }
 
 func (c *clusterSource) read(ctx context.Context, address string) ([]clusterNode, error) {
-	text, err := redis.String(c.nodes.ask(ctx, address, "CLUSTER", "NODES"))
+	reply, err := c.nodes.ask(ctx, address, "CLUSTER", "NODES")
 	if err != nil {
 		return nil, err
 	}
 	asked, _, _ := net.SplitHostPort(address)
-	members, err := parseClusterNodes(text, asked)
+	members, err := parseClusterNodes(reply.Text(), asked)
 	if err != nil {
 		return nil, fmt.Errorf("CLUSTER NODES at %s: %w", address, err)
 	}
@@ -81,11 +79,11 @@ func (c *clusterSource) read(ctx context.Context, address string) ([]clusterNode
 // spells it the same way.
 func (c *clusterSource) prefersHostNames(ctx context.Context, address string) (bool, error) {
 	const firstNode = 2 // after the range's two ends
-	ranges, err := redis.Values(c.nodes.ask(ctx, address, "CLUSTER", "SLOTS"))
-	for _, r := range ranges {
-		if fields, _ := redis.Values(r, nil); len(fields) > firstNode {
-			if node, _ := redis.Values(fields[firstNode], nil); len(node) > 0 {
-				endpoint, _ := redis.String(node[0], nil)
+	ranges, err := c.nodes.ask(ctx, address, "CLUSTER", "SLOTS")
+	for _, r := range ranges.Items() {
+		if fields := r.Items(); len(fields) > firstNode {
+			if node := fields[firstNode].Items(); len(node) > 0 {
+				endpoint := node[0].Text()
 				_, notAnIP := netip.ParseAddr(endpoint)
 				return endpoint != "" && notAnIP != nil, nil
 			}
@@ -165,7 +163,7 @@ func parseSlots(fields []string) (ranges []routing.SlotRange, err error) {
 }
 
 // shardsOf includes healthy primaries with no slot, since ASK may lead to them.
-func shardsOf(members []clusterNode) (shards []routing.Shard, troubled bool) {
+func shardsOf(members []clusterNode) (shards []routing.Shard, unsettled bool) {
 	covered := 0
 	for _, m := range members {
 		if m.primaryID != "" || m.failing && len(m.slots) == 0 ||
@@ -181,7 +179,7 @@ func shardsOf(members []clusterNode) (shards []routing.Shard, troubled bool) {
 		for _, r := range m.slots {
 			covered += r.Last - r.First + 1
 		}
-		shards, troubled = append(shards, shard), troubled || m.failing
+		shards, unsettled = append(shards, shard), unsettled || m.failing
 	}
-	return shards, troubled || covered < placement.SlotCount
+	return shards, unsettled || covered < placement.SlotCount
 }

@@ -20,7 +20,7 @@ func TestShardsOfClusterNodes(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	shards, troubled := shardsOf(members)
+	shards, unsettled := shardsOf(members)
 	want := []routing.Shard{
 		{Name: "127.0.0.1:7005", Address: "127.0.0.1:7005"},
 		{
@@ -29,8 +29,8 @@ func TestShardsOfClusterNodes(t *testing.T) {
 		},
 		{Name: "seed:7001", Address: "seed:7001", Slots: []routing.SlotRange{{First: 0, Last: 99}, {First: 101, Last: 101}}},
 	}
-	if troubled || !slices.EqualFunc(shards, want, routing.Shard.Equal) {
-		t.Errorf("got %+v, troubled %v", shards, troubled)
+	if unsettled || !slices.EqualFunc(shards, want, routing.Shard.Equal) {
+		t.Errorf("got %+v, unsettled %v", shards, unsettled)
 	}
 }
 

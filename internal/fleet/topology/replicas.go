@@ -7,20 +7,19 @@ import (
 	"strings"
 	"time"
 
-	"github.com/gomodule/redigo/redis"
-
+	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
 // migrationHold is how long a shard counts as migrating after it last had an open
 // slot. It spans the gaps between slots, and the replicas' wait for the news.
-const migrationHold = 2 * calmInterval
+const migrationHold = 2 * idleInterval
 
 // replicaChecker decides which replicas are fit to read. Redis reports no lag in
 // time, so it is worked out from offsets: a replica is in step if it has all that
 // its primary had at some moment within max_lag.
 type replicaChecker struct {
-	nodes   *nodes
+	nodes   nodes
 	policy  *routing.ReplicaReads // nil if the pool reads no replica
 	cluster bool
 	history map[string]*shardHistory
@@ -68,7 +67,7 @@ func (c *replicaChecker) checkShard(ctx context.Context, shard routing.Shard, h 
 			c.noteOpenSlots(ctx, shard.Address, h, asked)
 		}
 	}
-	replicas := make([]map[string]string, len(shard.Replicas))
+	replicas := make([]resp.Info, len(shard.Replicas))
 	each(len(replicas), func(i int) { replicas[i], _ = c.nodes.info(ctx, shard.Replicas[i].Address) })
 
 	fit := map[string]bool{}
@@ -91,15 +90,15 @@ func (c *replicaChecker) checkShard(ctx context.Context, shard routing.Shard, h 
 // noteOpenSlots asks the primary itself, as no other node knows what it is giving
 // away. The reply lists the whole cluster, so it asks at most twice a second.
 func (c *replicaChecker) noteOpenSlots(ctx context.Context, primary string, h *shardHistory, now time.Time) {
-	if now.Sub(h.slotsAskedAt) < calmInterval/2 {
+	if now.Sub(h.slotsAskedAt) < idleInterval/2 {
 		return
 	}
-	text, err := redis.String(c.nodes.ask(ctx, primary, "CLUSTER", "NODES"))
+	reply, err := c.nodes.ask(ctx, primary, "CLUSTER", "NODES")
 	if err != nil {
 		return
 	}
 	h.slotsAskedAt = now
-	if strings.Contains(text, "->-") { // as in [slot->-node]
+	if strings.Contains(reply.Text(), "->-") { // as in [slot->-node]
 		h.slotOpenAt = now
 	}
 }
@@ -110,14 +109,13 @@ func (h *shardHistory) migrating() bool {
 }
 
 // note records the primary's offset, and forgets those older than maxLag.
-func (h *shardHistory) note(primary map[string]string, at time.Time, maxLag time.Duration) {
+func (h *shardHistory) note(primary resp.Info, at time.Time, maxLag time.Duration) {
 	if stream := primary["master_replid"]; stream != h.stream {
 		h.stream, h.offsets = stream, nil
 	}
 	h.offsets = slices.DeleteFunc(h.offsets, func(o offsetAt) bool { return at.Sub(o.at) > maxLag })
 	// Two a second are enough, and bounds the list by max_lag.
-	if last := len(h.offsets) - 1; last < 0 || at.Sub(h.offsets[last].at) >= calmInterval/2 {
-		offset, _ := strconv.ParseInt(primary["master_repl_offset"], 10, 64)
-		h.offsets = append(h.offsets, offsetAt{offset, at})
+	if last := len(h.offsets) - 1; last < 0 || at.Sub(h.offsets[last].at) >= idleInterval/2 {
+		h.offsets = append(h.offsets, offsetAt{primary.Int("master_repl_offset"), at})
 	}
 }

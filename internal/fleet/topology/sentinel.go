@@ -6,13 +6,12 @@ import (
 	"errors"
 	"net"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
-	"github.com/gomodule/redigo/redis"
 	"go.uber.org/zap"
 
+	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
@@ -23,7 +22,7 @@ const listenTimeout = time.Minute
 // itself that it is a primary, or cannot be asked and nothing has replaced it.
 type sentinelSource struct {
 	pool               *routing.Pool
-	sentinels, servers *nodes
+	sentinels, servers nodes
 	masters            []master // as in pool.Servers
 }
 
@@ -38,22 +37,22 @@ type master struct {
 	early bool // named was promoted in a failover that epoch may not count yet
 }
 
-// An opinion is one sentinel's view of one master.
-type opinion struct {
-	epoch    int64
-	primary  string
-	promoted string // the replica that a failover under way has chosen
-	replicas []string
-	troubled bool
+// A masterView is one sentinel's view of one master.
+type masterView struct {
+	epoch     int64
+	primary   string
+	promoted  string // the replica that a failover under way has chosen
+	replicas  []string
+	unsettled bool
 }
 
-func (s *sentinelSource) discover(ctx context.Context) (shards []routing.Shard, troubled bool, err error) {
+func (s *sentinelSource) discover(ctx context.Context) (shards []routing.Shard, unsettled bool, err error) {
 	count := len(s.pool.Servers)
 	shards = make([]routing.Shard, count)
-	troubles, errs := make([]bool, count), make([]error, count)
+	unsettledAt, errs := make([]bool, count), make([]error, count)
 	each(count, func(i int) {
 		name, m := s.pool.Servers[i].Name, &s.masters[i]
-		troubles[i], errs[i] = s.update(ctx, name, m)
+		unsettledAt[i], errs[i] = s.update(ctx, name, m)
 		shards[i] = routing.Shard{Name: name, Address: m.primary}
 		for _, address := range m.replicas {
 			if address != m.primary {
@@ -61,51 +60,51 @@ func (s *sentinelSource) discover(ctx context.Context) (shards []routing.Shard, 
 			}
 		}
 	})
-	return shards, slices.Contains(troubles, true), errors.Join(errs...)
+	return shards, slices.Contains(unsettledAt, true), errors.Join(errs...)
 }
 
-func (s *sentinelSource) memory() memory {
+func (s *sentinelSource) snapshot() snapshot {
 	masters := map[string]master{}
 	for i, server := range s.pool.Servers {
 		masters[server.Name] = s.masters[i]
 	}
-	return memory{masters: masters}
+	return snapshot{masters: masters}
 }
 
-func (s *sentinelSource) update(ctx context.Context, name string, m *master) (troubled bool, err error) {
-	view, allAnswered, err := s.consult(ctx, name)
-	believed := false
+func (s *sentinelSource) update(ctx context.Context, name string, m *master) (unsettled bool, err error) {
+	view, allAnswered, err := s.askAll(ctx, name)
+	accepted := false
 	switch {
 	case err != nil:
 		view.primary, view.replicas = m.primary, m.replicas
 	case allAnswered && view.epoch < m.epoch: // they have all started afresh
-		believed = true
-	case m.outdates(view) && s.stands(ctx, m.named, view, allAnswered):
+		accepted = true
+	case m.outdates(view) && s.stillCounts(ctx, m.named, view, allAnswered):
 		view.primary, view.promoted = m.named, ""
 	default:
-		believed = true
+		accepted = true
 	}
 	var confirmed bool
 	m.primary, confirmed = s.confirm(ctx, view, m.primary)
 	m.replicas = view.replicas
-	if believed {
+	if accepted {
 		m.epoch, m.named = view.epoch, view.primary
 		if m.early = view.promoted != "" && view.promoted == m.primary; m.early {
 			m.named = view.promoted
 		}
 	}
-	return err == nil && (view.troubled || !confirmed), err
+	return err == nil && (view.unsettled || !confirmed), err
 }
 
 // outdates reports whether a view is older than one heard before, as that of a
 // sentinel on the wrong side of a partition is.
-func (m *master) outdates(view opinion) bool {
+func (m *master) outdates(view masterView) bool {
 	return view.epoch < m.epoch || view.epoch == m.epoch && m.early && view.primary != m.named && view.promoted != m.named
 }
 
-// stands reports whether the primary of a newer configuration still counts against
+// stillCounts reports whether the primary of a newer configuration still counts against
 // an older view. One that is silent gives way only if every sentinel has answered.
-func (s *sentinelSource) stands(ctx context.Context, primary string, older opinion, allAnswered bool) bool {
+func (s *sentinelSource) stillCounts(ctx context.Context, primary string, older masterView, allAnswered bool) bool {
 	if older.primary == primary {
 		return !allAnswered
 	}
@@ -116,40 +115,40 @@ func (s *sentinelSource) stands(ctx context.Context, primary string, older opini
 	return fields["role"] == "master"
 }
 
-// consult asks every sentinel, and believes the newest configuration.
-func (s *sentinelSource) consult(ctx context.Context, name string) (newest opinion, allAnswered bool, err error) {
-	opinions, errs := make([]opinion, len(s.pool.Sentinel)), make([]error, len(s.pool.Sentinel))
-	each(len(opinions), func(i int) { opinions[i], errs[i] = s.ask(ctx, s.pool.Sentinel[i], name) })
+// askAll asks every sentinel, and accepts the newest configuration.
+func (s *sentinelSource) askAll(ctx context.Context, name string) (newest masterView, allAnswered bool, err error) {
+	views, errs := make([]masterView, len(s.pool.Sentinel)), make([]error, len(s.pool.Sentinel))
+	each(len(views), func(i int) { views[i], errs[i] = s.ask(ctx, s.pool.Sentinel[i], name) })
 	if !slices.Contains(errs, nil) {
 		// One that answers, as with "No such master", says more than one that is down.
-		return opinion{}, false, errs[max(0, slices.IndexFunc(errs, refused))]
+		return masterView{}, false, errs[max(0, slices.IndexFunc(errs, refused))]
 	}
-	opinions = slices.DeleteFunc(opinions, func(o opinion) bool { return o.primary == "" })
-	newest = slices.MaxFunc(opinions, func(a, b opinion) int { return cmp.Compare(a.epoch, b.epoch) })
-	for _, o := range opinions {
+	views = slices.DeleteFunc(views, func(o masterView) bool { return o.primary == "" })
+	newest = slices.MaxFunc(views, func(a, b masterView) int { return cmp.Compare(a.epoch, b.epoch) })
+	for _, o := range views {
 		if o.epoch == newest.epoch {
-			newest.promoted, newest.troubled = cmp.Or(newest.promoted, o.promoted), newest.troubled || o.troubled
+			newest.promoted, newest.unsettled = cmp.Or(newest.promoted, o.promoted), newest.unsettled || o.unsettled
 		}
 	}
-	return newest, len(opinions) == len(errs), nil
+	return newest, len(views) == len(errs), nil
 }
 
-func (s *sentinelSource) ask(ctx context.Context, sentinel, name string) (o opinion, err error) {
-	state, err := redis.StringMap(s.sentinels.ask(ctx, sentinel, "SENTINEL", "MASTER", name))
+func (s *sentinelSource) ask(ctx context.Context, sentinel, name string) (o masterView, err error) {
+	reply, err := s.sentinels.ask(ctx, sentinel, "SENTINEL", "MASTER", name)
 	if err != nil {
 		return o, err
 	}
-	o.epoch, _ = strconv.ParseInt(state["config-epoch"], 10, 64)
-	o.troubled = state["flags"] != "master"
-	if o.troubled || s.pool.ReplicaReads != nil {
-		replicas, err := redis.Values(s.sentinels.ask(ctx, sentinel, "SENTINEL", "REPLICAS", name))
+	state := reply.Fields()
+	o.epoch, o.unsettled = state["config-epoch"].Int(), state["flags"].Text() != "master"
+	if o.unsettled || s.pool.ReplicaReads != nil {
+		replicas, err := s.sentinels.ask(ctx, sentinel, "SENTINEL", "REPLICAS", name)
 		if err != nil {
 			return o, err
 		}
-		for _, fields := range replicas {
-			replica, _ := redis.StringMap(fields, nil)
-			address := net.JoinHostPort(replica["ip"], replica["port"])
-			if slices.Contains(strings.Split(replica["flags"], ","), "promoted") {
+		for _, item := range replicas.Items() {
+			replica := item.Fields()
+			address := addressIn(replica)
+			if slices.Contains(strings.Split(replica["flags"].Text(), ","), "promoted") {
 				o.promoted = address
 			}
 			if s.pool.ReplicaReads != nil {
@@ -158,13 +157,17 @@ func (s *sentinelSource) ask(ctx context.Context, sentinel, name string) (o opin
 		}
 		slices.Sort(o.replicas)
 	}
-	o.primary = net.JoinHostPort(state["ip"], state["port"])
+	o.primary = addressIn(state)
 	return o, nil
+}
+
+func addressIn(fields map[string]resp.Value) string {
+	return net.JoinHostPort(fields["ip"].Text(), fields["port"].Text())
 }
 
 // confirm picks the primary. The chosen replica counts as soon as it has been
 // promoted, which is up to a second before any sentinel announces the switch.
-func (s *sentinelSource) confirm(ctx context.Context, view opinion, current string) (primary string, confirmed bool) {
+func (s *sentinelSource) confirm(ctx context.Context, view masterView, current string) (primary string, confirmed bool) {
 	for _, address := range slices.Compact([]string{view.promoted, view.primary, current}) {
 		if address == "" {
 			continue
@@ -176,7 +179,7 @@ func (s *sentinelSource) confirm(ctx context.Context, view opinion, current stri
 			current = "" // demoted
 		case err != nil && address == current && address == view.promoted:
 			return current, false // silence is no reason to go back
-		case err != nil && address == view.primary && address != current && !view.troubled:
+		case err != nil && address == view.primary && address != current && !view.unsettled:
 			return "", false // replaced, by a server that we cannot reach
 		}
 	}
@@ -184,31 +187,29 @@ func (s *sentinelSource) confirm(ctx context.Context, view opinion, current stri
 }
 
 // listen calls alert at each of a sentinel's events, until ctx ends.
-func (n *nodes) listen(ctx context.Context, address string, alert func(), log *zap.Logger) {
+func (n nodes) listen(ctx context.Context, address string, alert func(), log *zap.Logger) {
 	warned := false
-	for ; ctx.Err() == nil; sleep(ctx, calmInterval) {
-		conn, err := n.dial(ctx, address)
+	for ; ctx.Err() == nil; sleep(ctx, idleInterval) {
+		conn, err := n.client.Dial(ctx, n.target(address))
 		if err != nil {
 			continue
 		}
-		release := context.AfterFunc(ctx, func() { _ = conn.Close() })
-		events := redis.PubSubConn{Conn: conn}
-		for err = events.PSubscribe("*"); err == nil; {
-			switch event := events.ReceiveWithTimeout(listenTimeout).(type) {
-			case error:
-				err = event
-			case redis.Subscription:
-				warned = false
-			case redis.Message:
+		conn.Timeout = listenTimeout
+		_ = conn.Subscribe(ctx, resp.AppendCommand(nil, "PSUBSCRIBE", "*"), func(event resp.Value) (more bool) {
+			if err = event.Err(); err != nil {
+				return false
+			}
+			if items := event.Items(); len(items) > 0 && items[0].Text() == "pmessage" {
 				alert()
 			}
-		}
-		if refused(err) && !warned {
+			warned = false
+			return true
+		})
+		conn.Close()
+		if err != nil && !warned {
 			warned = true
 			log.Warn("a sentinel refuses its events, so a failover may be noticed a second later; its user needs +psubscribe and &*",
-				zap.String("pool", n.target.Pool), zap.String("sentinel", address), zap.Error(err))
+				zap.String("pool", n.pool), zap.String("sentinel", address), zap.Error(err))
 		}
-		release()
-		_ = conn.Close()
 	}
 }

@@ -7,6 +7,7 @@ package topology
 
 import (
 	"context"
+	"maps"
 	"reflect"
 	"slices"
 	"sync"
@@ -19,9 +20,9 @@ import (
 )
 
 const (
-	// A pool is asked about every calmInterval, and every alertInterval for
+	// A pool is asked about every idleInterval, and every alertInterval for
 	// alertTime after any sign of trouble.
-	calmInterval  = time.Second
+	idleInterval  = time.Second
 	alertInterval = 100 * time.Millisecond
 	alertTime     = 5 * time.Second
 
@@ -29,17 +30,17 @@ const (
 	firstAnswerWait = 2 * time.Second
 )
 
-// A source finds one pool's shards, perhaps in spite of an error. troubled
+// A source finds one pool's shards, perhaps in spite of an error. unsettled
 // asks for another look soon, which an error does only when it is new.
 type source interface {
-	discover(ctx context.Context) (shards []routing.Shard, troubled bool, err error)
-	// memory shares nothing that a later discover changes.
-	memory() memory
+	discover(ctx context.Context) (shards []routing.Shard, unsettled bool, err error)
+	// snapshot shares nothing that a later discover changes.
+	snapshot() snapshot
 }
 
-// A memory is what a source hands to the one that an edit of its pool starts. The
+// A snapshot is what a source hands to the one that an edit of its pool starts. The
 // seeds may be long gone by then, or the sentinels silent.
-type memory struct {
+type snapshot struct {
 	nodes   []string          // of a Cluster
 	masters map[string]master // of a Sentinel pool
 }
@@ -59,8 +60,8 @@ type watch struct {
 	pool     *routing.Pool
 	stop     context.CancelFunc
 	suspect  chan struct{}
-	answered chan struct{}          // closed after the first attempt
-	memory   atomic.Pointer[memory] // as of the last whole attempt
+	answered chan struct{}            // closed after the first attempt
+	snapshot atomic.Pointer[snapshot] // as of the last whole attempt
 }
 
 // NewWatcher returns a watcher of no pools.
@@ -104,7 +105,7 @@ func (w *Watcher) Follow(table *routing.Table) {
 			after[name] = old
 		case pool != nil && pool.Managed() && sameSeeds(old.pool, pool):
 			old.stop()
-			after[name] = w.start(pool, old.memory.Load())
+			after[name] = w.start(pool, old.snapshot.Load())
 		default:
 			old.stop()
 			w.publish(context.Background(), name, nil)
@@ -112,7 +113,7 @@ func (w *Watcher) Follow(table *routing.Table) {
 	}
 	for _, pool := range table.Pools {
 		if after[pool.Name] == nil && (pool.Managed() || pool.ReplicaReads != nil) {
-			after[pool.Name] = w.start(pool, &memory{})
+			after[pool.Name] = w.start(pool, &snapshot{})
 		}
 	}
 	w.watches.Store(&after)
@@ -144,28 +145,27 @@ func sameQuestions(a, b *routing.Pool) bool {
 		reflect.DeepEqual(a.Servers, b.Servers) && reflect.DeepEqual(a.ReplicaReads, b.ReplicaReads)
 }
 
-func (w *Watcher) start(pool *routing.Pool, known *memory) *watch {
+func (w *Watcher) start(pool *routing.Pool, known *snapshot) *watch {
 	ctx, stop := context.WithCancel(context.Background())
 	watch := &watch{pool: pool, stop: stop, suspect: make(chan struct{}, 1), answered: make(chan struct{})}
-	watch.memory.Store(known)
-	servers := newNodes(pool, pool.Access)
+	watch.snapshot.Store(known)
+	servers := nodes{newClient(), pool.Name, pool.Access}
 	var from source = staticSource{pool}
 	if pool.IsCluster() {
 		from = &clusterSource{nodes: servers, seeds: pool.Cluster, known: known.nodes}
 	} else if pool.Managed() {
-		sentinels := newNodes(pool, pool.SentinelAccess)
+		sentinels := nodes{servers.client, pool.Name, pool.SentinelAccess}
 		masters := make([]master, len(pool.Servers))
 		for i, server := range pool.Servers {
 			masters[i] = known.masters[server.Name]
 		}
 		from = &sentinelSource{pool: pool, sentinels: sentinels, servers: servers, masters: masters}
-		context.AfterFunc(ctx, sentinels.close)
 		for _, address := range pool.Sentinel {
 			w.running.Go(func() { sentinels.listen(ctx, address, watch.alert, w.log) })
 		}
 	}
 	w.running.Go(func() {
-		defer servers.close()
+		defer servers.client.Close()
 		w.run(ctx, watch, from, &replicaChecker{nodes: servers, policy: pool.ReplicaReads, cluster: pool.IsCluster()})
 	})
 	return watch
@@ -177,12 +177,12 @@ func (w *Watcher) run(ctx context.Context, watch *watch, from source, replicas *
 	var alertUntil time.Time
 	var lastErr error
 	for ctx.Err() == nil {
-		shards, troubled, err := from.discover(ctx)
+		shards, unsettled, err := from.discover(ctx)
 		if ctx.Err() != nil {
 			return // cut short, it took every server for silent
 		}
-		learned := from.memory()
-		watch.memory.Store(&learned)
+		learned := from.snapshot()
+		watch.snapshot.Store(&learned)
 		if len(shards) > 0 {
 			replicas.check(ctx, shards)
 			if w.publish(ctx, watch.pool.Name, shards) {
@@ -196,8 +196,7 @@ func (w *Watcher) run(ctx context.Context, watch *watch, from source, replicas *
 			log.Warn("cannot learn the topology; what was last known stays", zap.Error(err))
 		}
 		answered()
-		replicas.nodes.closeUnused()
-		if troubled || newErr {
+		if unsettled || newErr {
 			alertUntil = time.Now().Add(alertTime)
 		}
 		sleep(ctx, alertInterval)
@@ -206,7 +205,7 @@ func (w *Watcher) run(ctx context.Context, watch *watch, from source, replicas *
 		}
 		select {
 		case <-ctx.Done():
-		case <-time.After(calmInterval - alertInterval):
+		case <-time.After(idleInterval - alertInterval):
 		case <-watch.suspect:
 			alertUntil = time.Now().Add(alertTime)
 		}
@@ -220,12 +219,9 @@ func (w *Watcher) publish(ctx context.Context, pool string, shards []routing.Sha
 	if ctx.Err() != nil || slices.EqualFunc(w.topology[pool], shards, routing.Shard.Equal) {
 		return false
 	}
-	next := routing.Topology{pool: shards}
-	for name, known := range w.topology {
-		if name != pool {
-			next[name] = known
-		}
-	}
+	next := routing.Topology{}
+	maps.Copy(next, w.topology)
+	next[pool] = shards
 	if shards == nil {
 		delete(next, pool)
 	}
@@ -254,9 +250,9 @@ func sleep(ctx context.Context, d time.Duration) {
 // staticSource is for a pool whose document lists its servers and replicas.
 type staticSource struct{ pool *routing.Pool }
 
-func (staticSource) memory() memory { return memory{} }
+func (staticSource) snapshot() snapshot { return snapshot{} }
 
-func (s staticSource) discover(context.Context) (shards []routing.Shard, troubled bool, err error) {
+func (s staticSource) discover(context.Context) (shards []routing.Shard, unsettled bool, err error) {
 	for _, server := range s.pool.Servers {
 		shards = append(shards, routing.Shard{Name: server.Name, Address: server.Address, Replicas: slices.Clone(server.Replicas)})
 	}

@@ -2,7 +2,6 @@ package move
 
 import (
 	"context"
-	"fmt"
 	"net"
 	"time"
 
@@ -18,26 +17,6 @@ const (
 	// maxIdle is under a second, the shortest idle timeout that a server can have.
 	maxIdle = 900 * time.Millisecond
 )
-
-// Name is a server's name in the routing document.
-func Name(place routing.Place) string { return place.Pool.Servers[place.Server].Name }
-
-// Blame names a server in an error, if there is one.
-func Blame(place routing.Place, err error) error {
-	if err == nil {
-		return nil
-	}
-	return &ServerError{place, err}
-}
-
-// A ServerError is a failure of one server.
-type ServerError struct {
-	Place routing.Place
-	Err   error
-}
-
-func (e *ServerError) Error() string { return fmt.Sprintf("server %q: %v", Name(e.Place), e.Err) }
-func (e *ServerError) Unwrap() error { return e.Err }
 
 // Conn is a blocking connection that gives up on a silent server, however long
 // the whole exchange takes.

@@ -7,25 +7,24 @@ import (
 	"slices"
 	"time"
 
-	"github.com/gomodule/redigo/redis"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
 )
 
 const (
-	// Long work stops to hear the sources this often, and copies what they have
+	// Long work stops to read the sources' reports this often, and copies what they have
 	// reported once that is so many keys.
-	hearingInterval = 20 * time.Millisecond
-	manyDirty       = 16 * maxBatch
+	reportInterval = 20 * time.Millisecond
+	manyDirty      = 16 * maxBatch
 )
 
 type attempt struct {
 	move.Work
-	sizes        sizes
-	feeds        []*feed
-	destinations []*destination
-	heardAt      time.Time
+	sizes         sizes
+	sources       []*source
+	destinations  []*destination
+	reportsReadAt time.Time
 }
 
 // Follow implements move.Follower.
@@ -35,7 +34,7 @@ func (m mover) Follow(work move.Work) move.Attempt {
 		a.destinations = append(a.destinations, &destination{node: to.Node, entitled: work.Entitled, server: newServer(to.Place)})
 	}
 	for _, from := range work.Sources {
-		a.feeds = append(a.feeds, &feed{node: from.Node, server: newServer(from.Place), leaves: func(key []byte) *destination {
+		a.sources = append(a.sources, &source{node: from.Node, server: newServer(from.Place), leaves: func(key []byte) *destination {
 			if i, leaves := work.Leaves(from.Node, key); leaves {
 				return a.destinations[i]
 			}
@@ -70,20 +69,19 @@ func (a *attempt) Open(ctx context.Context) error {
 	if err := a.Entitled(); err != nil {
 		return err
 	}
-	return classify(each(ctx, a.AtOnce, a.feeds, a.trySource))
+	return classify(each(ctx, a.AtOnce, a.sources, a.trySource))
 }
 
 // trySource makes sure that a source is no destination under another name, whose
 // keys would pass for copies, and that it can be purged.
-func (a *attempt) trySource(ctx context.Context, f *feed) error {
-	replies, err := f.ask(ctx, cmd("GET", fenceKey), cmd("EVAL", armScript, 1, deletionKey, ""), cmd("UNLINK", deletionKey))
+func (a *attempt) trySource(ctx context.Context, src *source) error {
+	replies, err := src.ask(ctx, cmd("GET", fenceKey), cmd("EVAL", armScript, 1, deletionKey, ""), cmd("UNLINK", deletionKey))
 	if err != nil {
 		return err
 	}
-	token, _ := redis.String(replies[0], nil)
 	for _, d := range a.destinations {
-		if d.token == token && d.node != f.node {
-			return fmt.Errorf("%w: %s and %s are one server", move.ErrImpossible, f.place, d.place)
+		if d.token == replies[0].Text() && d.node != src.node {
+			return fmt.Errorf("%w: %s and %s are one server", move.ErrImpossible, src.place, d.place)
 		}
 	}
 	return nil
@@ -101,12 +99,12 @@ func (a *attempt) CatchUp(ctx context.Context) (move.Round, error) {
 		return move.Round{}, err
 	}
 	round := move.Round{Whole: true}
-	for _, f := range a.feeds {
-		for _, key := range f.large.names() {
-			large := f.large.keys[string(key)]
+	for _, src := range a.sources {
+		for _, key := range src.large.names() {
+			large := src.large.keys[string(key)]
 			round.Whole = round.Whole && large.current
 			if large.restless = large.restless || !large.current && large.tries >= maxTries; large.restless {
-				round.Restless = append(round.Restless, move.Key{Source: f.node, Name: key})
+				round.Restless = append(round.Restless, move.Key{Source: src.node, Name: key})
 			}
 		}
 	}
@@ -129,34 +127,34 @@ func (a *attempt) clear(ctx context.Context) error {
 }
 
 func (a *attempt) watch(ctx context.Context) error {
-	return each(ctx, a.AtOnce, a.feeds, func(ctx context.Context, f *feed) error { return f.watch(ctx) })
+	return each(ctx, a.AtOnce, a.sources, func(ctx context.Context, src *source) error { return src.watch(ctx) })
 }
 
 func (a *attempt) checkDestinations(ctx context.Context) error {
 	return each(ctx, a.AtOnce, a.destinations, func(ctx context.Context, d *destination) error { return d.check(ctx, 0) })
 }
 
-// copyAll takes a page from each source in turn, so that none goes long unheard.
+// copyAll takes a page from each source in turn, so that no reports wait long.
 func (a *attempt) copyAll(ctx context.Context) error {
-	cursors := map[*feed]*cursor{}
-	for _, f := range a.feeds {
-		cursors[f] = &cursor{}
+	cursors := map[*source]*cursor{}
+	for _, src := range a.sources {
+		cursors[src] = &cursor{}
 	}
-	for slices.ContainsFunc(a.feeds, func(f *feed) bool { return !cursors[f].ended }) {
-		err := each(ctx, a.AtOnce, a.feeds, func(ctx context.Context, f *feed) error {
-			if err := a.keepUp(ctx, f); err != nil || cursors[f].ended {
+	for slices.ContainsFunc(a.sources, func(src *source) bool { return !cursors[src].ended }) {
+		err := each(ctx, a.AtOnce, a.sources, func(ctx context.Context, src *source) error {
+			if err := a.keepUp(ctx, src); err != nil || cursors[src].ended {
 				return err
 			}
-			keys, err := f.page(ctx, cursors[f], a.Batch)
+			keys, err := src.page(ctx, cursors[src], a.Batch)
 			if err != nil {
 				return err
 			}
 			scanned := len(keys)
-			keys = slices.DeleteFunc(keys, func(key []byte) bool { return f.leaves(key) == nil })
-			if err := a.copyKeys(ctx, f, keys); err != nil {
+			keys = slices.DeleteFunc(keys, func(key []byte) bool { return src.leaves(key) == nil })
+			if err := a.copyKeys(ctx, src, keys); err != nil {
 				return err
 			}
-			return a.Pace(ctx, f.node, scanned, len(keys))
+			return a.Pace(ctx, src.node, scanned, len(keys))
 		})
 		if err != nil {
 			return err
@@ -165,45 +163,45 @@ func (a *attempt) copyAll(ctx context.Context) error {
 	return nil
 }
 
-func (a *attempt) keepUp(ctx context.Context, f *feed) error {
-	if err := f.hear(ctx); err != nil || len(f.dirty.keys) < manyDirty {
+func (a *attempt) keepUp(ctx context.Context, src *source) error {
+	if err := src.readReports(ctx); err != nil || len(src.dirty.keys) < manyDirty {
 		return err
 	}
-	return a.copyDirty(ctx, f)
+	return a.copyDirty(ctx, src)
 }
 
-// breathe is for between the pieces of a large key.
-func (a *attempt) breathe(ctx context.Context) error {
-	if time.Since(a.heardAt) < hearingInterval {
+// keepUpWithAll is for between the pieces of a large key.
+func (a *attempt) keepUpWithAll(ctx context.Context) error {
+	if time.Since(a.reportsReadAt) < reportInterval {
 		return nil
 	}
-	defer func() { a.heardAt = time.Now() }()
-	return each(ctx, a.AtOnce, a.feeds, a.keepUp)
+	defer func() { a.reportsReadAt = time.Now() }()
+	return each(ctx, a.AtOnce, a.sources, a.keepUp)
 }
 
 func (a *attempt) copyChanges(ctx context.Context) error {
-	return each(ctx, a.AtOnce, a.feeds, func(ctx context.Context, f *feed) error {
+	return each(ctx, a.AtOnce, a.sources, func(ctx context.Context, src *source) error {
 		// The round trip of the first puts a turn of the server's loop before the second.
-		if err := f.findUnreported(ctx); err != nil {
+		if err := src.findUnreported(ctx); err != nil {
 			return err
 		}
-		if err := f.hear(ctx); err != nil {
+		if err := src.readReports(ctx); err != nil {
 			return err
 		}
-		return a.copyDirty(ctx, f)
+		return a.copyDirty(ctx, src)
 	})
 }
 
 // copyDirty is not paced: it has to outrun the clients.
-func (a *attempt) copyDirty(ctx context.Context, f *feed) error {
-	keys := f.dirty.names()
-	f.dirty = keyList[struct{}]{}
+func (a *attempt) copyDirty(ctx context.Context, src *source) error {
+	keys := src.dirty.names()
+	src.dirty = keyList[struct{}]{}
 	for some := range slices.Chunk(keys, manyDirty) {
-		if err := a.copyKeys(ctx, f, some); err != nil {
+		if err := a.copyKeys(ctx, src, some); err != nil {
 			return err
 		}
 		if len(keys) > manyDirty {
-			if err := f.hear(ctx); err != nil {
+			if err := src.readReports(ctx); err != nil {
 				return err
 			}
 		}
@@ -218,8 +216,8 @@ func changedUnderway(err error) bool {
 
 // Close implements move.Attempt.
 func (a *attempt) Close() {
-	for _, f := range a.feeds {
-		f.close()
+	for _, src := range a.sources {
+		src.close()
 	}
 	for _, d := range a.destinations {
 		d.Close()

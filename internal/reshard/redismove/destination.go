@@ -11,8 +11,9 @@ import (
 	"time"
 
 	"github.com/dustin/go-humanize"
-	"github.com/gomodule/redigo/redis"
 
+	"github.com/cacheproxy/cacheproxy/internal/pool"
+	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/routing/diff"
@@ -24,7 +25,7 @@ const (
 	// headroom is for the buffers of the sweep's own connection.
 	headroom = 128 << 10
 	// A destination that is still freeing deleted keys gets so long to make room.
-	freeingPause, freeingPatience = 20 * time.Millisecond, 10 * time.Second
+	freeingPause, freeingTimeout = 20 * time.Millisecond, 10 * time.Second
 
 	// maxWriteTries is for a server that evicts the fence.
 	maxWriteTries = 16
@@ -43,8 +44,8 @@ type destination struct {
 	node     *diff.Node
 	token    string
 	entitled func() error // as in move.Work
-	// neighbours are the sources that are other databases of its process.
-	neighbours []*feed
+	// colocated are the sources that are other databases of its process.
+	colocated []*source
 
 	mu sync.Mutex
 	server
@@ -54,7 +55,7 @@ type destination struct {
 
 // A write is commands that run as one transaction.
 type write struct {
-	commands []command
+	commands []pool.Request
 	// size is the memory that they add. They need it twice more on their way in.
 	size int64
 	// reserve is further memory that they add.
@@ -63,20 +64,20 @@ type write struct {
 	extends []byte
 }
 
-func (w *write) add(commands ...command) { w.commands = append(w.commands, commands...) }
+func (w *write) add(commands ...pool.Request) { w.commands = append(w.commands, commands...) }
 
 func (d *destination) open(ctx context.Context) error {
 	d.token = rand.Text()
 	asked := time.Now()
 	state, err := d.do(ctx, "INFO")
 	if err == nil {
-		err = d.blame(d.observe(state, asked))
+		err = d.blame(d.observe(state.Info(), asked))
 	}
 	if err == nil {
 		err = d.blame(d.fits(0))
 	}
 	if err == nil {
-		d.evictedBefore = d.info.number("evicted_keys")
+		d.evictedBefore = d.info.Int("evicted_keys")
 		_, err = d.ask(ctx, cmd("SET", fenceKey, d.token), cmd("UNLINK", deletionKey))
 	}
 	return err
@@ -86,15 +87,15 @@ func (d *destination) mayEvict() bool {
 	return d.place.Pool.Reshard.WhenFull == routing.WhenFullEvict && d.info["maxmemory_policy"] != "noeviction"
 }
 
-func (d *destination) limited() bool { return d.info.number("maxmemory") > 0 && !d.mayEvict() }
+func (d *destination) limited() bool { return d.info.Int("maxmemory") > 0 && !d.mayEvict() }
 
 // fits goes by the newest INFO.
 func (d *destination) fits(size int64) error {
-	free := d.info.number("maxmemory") - d.info.number("used_memory") + d.info.number("mem_not_counted_for_evict")
+	free := d.info.Int("maxmemory") - d.info.Int("used_memory") + d.info.Int("mem_not_counted_for_evict")
 	switch {
 	case !d.limited() || size+headroom <= free:
 		return nil
-	case d.info.number("lazyfree_pending_objects") > 0:
+	case d.info.Int("lazyfree_pending_objects") > 0:
 		return errFreeing
 	}
 	return fmt.Errorf("%w: it has no room: %s is free and the move needs %s; %s", move.ErrImpossible,
@@ -102,21 +103,21 @@ func (d *destination) fits(size int64) error {
 }
 
 // inspect fails unless the server has all that it was given, and room for size more.
-func (d *destination) inspect(conn redis.Conn, size int64, first ...command) (replies []any, err error) {
-	for deadline := time.Now().Add(freeingPatience); ; time.Sleep(freeingPause) {
+func (d *destination) inspect(ctx context.Context, conn *pool.Conn, size int64, first ...pool.Request) (replies []resp.Value, err error) {
+	for deadline := time.Now().Add(freeingTimeout); ; time.Sleep(freeingPause) {
 		asked := time.Now()
-		if replies, err = pipeline(conn, append(first, cmd("GET", fenceKey), cmd("INFO"))...); err != nil {
+		if replies, err = pipeline(ctx, conn, append(first, cmd("GET", fenceKey), cmd("INFO"))...); err != nil {
 			return nil, err
 		}
-		if err := d.observe(replies[len(first)+1], asked); err != nil {
+		if err := d.observe(replies[len(first)+1].Info(), asked); err != nil {
 			return nil, err
 		}
-		if d.info.number("evicted_keys") != d.evictedBefore && !d.mayEvict() {
+		if d.info.Int("evicted_keys") != d.evictedBefore && !d.mayEvict() {
 			return nil, fmt.Errorf("%w: it has no room, and has evicted keys during the move; %s", move.ErrImpossible, roomAdvice)
 		}
-		if replies[len(first)] == nil && d.mayEvict() {
-			return replies, d.rearm(conn)
-		} else if token, _ := redis.String(replies[len(first)], nil); token != d.token {
+		if fence := replies[len(first)]; fence.IsNull() && d.mayEvict() {
+			return replies, d.rearm(ctx, conn)
+		} else if fence.Text() != d.token {
 			return nil, errFenceLost
 		}
 		if err := d.fits(size); !errors.Is(err, errFreeing) || time.Now().After(deadline) {
@@ -127,8 +128,8 @@ func (d *destination) inspect(conn redis.Conn, size int64, first ...command) (re
 
 // rearm replaces a fence that may have been evicted, which is as safe as opening.
 // A write that has watched the old one fails.
-func (d *destination) rearm(conn redis.Conn) error {
-	if _, err := conn.Do("SET", fenceKey, d.token, "NX"); err != nil {
+func (d *destination) rearm(ctx context.Context, conn *pool.Conn) error {
+	if _, err := conn.Command(ctx, "SET", fenceKey, d.token, "NX"); err != nil {
 		return err
 	}
 	return d.entitled()
@@ -137,8 +138,8 @@ func (d *destination) rearm(conn redis.Conn) error {
 func (d *destination) check(ctx context.Context, size int64) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	return d.use(ctx, func(conn redis.Conn) error {
-		_, err := d.inspect(conn, size)
+	return d.use(ctx, func(conn *pool.Conn) error {
+		_, err := d.inspect(ctx, conn, size)
 		return err
 	})
 }
@@ -150,9 +151,9 @@ func (d *destination) commit(ctx context.Context, w write) error {
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	return d.use(ctx, func(conn redis.Conn) error {
+	return d.use(ctx, func(conn *pool.Conn) error {
 		for range maxWriteTries {
-			if ran, err := d.try(conn, w); ran || err != nil {
+			if ran, err := d.try(ctx, conn, w); ran || err != nil {
 				return err
 			}
 		}
@@ -161,23 +162,23 @@ func (d *destination) commit(ctx context.Context, w write) error {
 }
 
 // try reports false if a key that it watched has changed.
-func (d *destination) try(conn redis.Conn, w write) (ran bool, err error) {
-	guards := []command{cmd("WATCH", fenceKey)}
+func (d *destination) try(ctx context.Context, conn *pool.Conn, w write) (ran bool, err error) {
+	guards := []pool.Request{cmd("WATCH", fenceKey)}
 	if w.extends != nil {
-		guards = []command{cmd("WATCH", fenceKey, w.extends), cmd("EXISTS", w.extends)}
+		guards = []pool.Request{cmd("WATCH", fenceKey, w.extends), cmd("EXISTS", w.extends)}
 	}
-	replies, err := d.inspect(conn, 3*w.size+w.reserve, guards...)
+	replies, err := d.inspect(ctx, conn, 3*w.size+w.reserve, guards...)
 	switch {
 	case err != nil:
 		return false, err
-	case w.extends != nil && replies[1] == int64(0):
+	case w.extends != nil && replies[1].Int() == 0:
 		return false, errEvicted
 	}
-	if replies, err = pipeline(conn, slices.Concat([]command{cmd("MULTI")}, w.commands, []command{cmd("EXEC")})...); err != nil {
+	if replies, err = pipeline(ctx, conn, slices.Concat([]pool.Request{cmd("MULTI")}, w.commands, []pool.Request{cmd("EXEC")})...); err != nil {
 		return false, explainHangUp(err, w.size)
 	}
-	results, ran := replies[len(replies)-1].([]any)
-	return ran, firstError(results)
+	results := replies[len(replies)-1]
+	return !results.IsNull(), firstError(results.Items())
 }
 
 // explainHangUp is for Redis's way of refusing a request over its limits, which
@@ -191,16 +192,16 @@ func explainHangUp(err error, size int64) error {
 
 // clear deletes the keys that arrives names, and a part that was left.
 func (d *destination) clear(ctx context.Context, arrives func(key []byte) bool) error {
-	return cmp.Or(d.commit(ctx, write{commands: []command{cmd("UNLINK", partKey)}}), d.Scan(ctx, func(keys [][]byte) error {
+	return cmp.Or(d.commit(ctx, write{commands: []pool.Request{cmd("UNLINK", partKey)}}), d.Scan(ctx, func(keys [][]byte) error {
 		if keys = slices.DeleteFunc(keys, func(key []byte) bool { return !arrives(key) }); len(keys) == 0 {
 			return nil
 		}
-		return d.commit(ctx, write{commands: []command{cmd("UNLINK").with(keys)}})
+		return d.commit(ctx, write{commands: []pool.Request{cmd("UNLINK", keys)}})
 	}))
 }
 
-func (d *destination) skewFrom(source *process) int64 {
+func (d *destination) skewFrom(from *process) int64 {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	return skew(source, &d.process)
+	return skew(from, &d.process)
 }

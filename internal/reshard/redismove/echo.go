@@ -25,9 +25,9 @@ type digest struct {
 
 func (a *attempt) findEchoes(context.Context) error {
 	for _, d := range a.destinations {
-		for _, f := range a.feeds {
-			if id := f.info["run_id"]; id != "" && id == d.info["run_id"] && f.node != d.node {
-				d.neighbours = append(d.neighbours, f)
+		for _, src := range a.sources {
+			if id := src.info["run_id"]; id != "" && id == d.info["run_id"] && src.node != d.node {
+				d.colocated = append(d.colocated, src)
 			}
 		}
 	}
@@ -35,20 +35,20 @@ func (a *attempt) findEchoes(context.Context) error {
 }
 
 // expectEcho notes a copy that is being written, if some source will report that.
-func (f *feed) expectEcho(to *destination, key, dump []byte, expiry int64) {
-	if !slices.ContainsFunc(to.neighbours, func(n *feed) bool { return n.leaves(key) != nil }) {
+func (src *source) expectEcho(to *destination, key, dump []byte, expiry int64) {
+	if !slices.ContainsFunc(to.colocated, func(n *source) bool { return n.leaves(key) != nil }) {
 		return
 	}
-	if f.echoing.size > maxListed {
-		f.echoing = keyList[digest]{} // which costs each of them one more copy
+	if src.echoing.size > maxListed {
+		src.echoing = keyList[digest]{} // which costs each of them one more copy
 	}
-	f.echoing.put(key, digest{sha256.Sum256(dump), expiry})
+	src.echoing.put(key, digest{sha256.Sum256(dump), expiry})
 }
 
 // isEcho reports whether the destination has the key as it is now, and forgets the key.
-func (f *feed) isEcho(key, dump []byte, expiry int64) bool {
-	copied, expected := f.echoing.keys[string(key)]
-	f.echoing.remove(key)
+func (src *source) isEcho(key, dump []byte, expiry int64) bool {
+	copied, expected := src.echoing.keys[string(key)]
+	src.echoing.remove(key)
 	return expected && copied == digest{sha256.Sum256(dump), expiry}
 }
 

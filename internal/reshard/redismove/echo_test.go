@@ -2,6 +2,7 @@ package redismove
 
 import (
 	"errors"
+	"regexp"
 	"strings"
 	"testing"
 
@@ -34,10 +35,12 @@ func TestCopiesToAnotherDatabaseComeToRest(t *testing.T) {
 		b.round(a)
 		b.wantEqual(change, "k1", "k2", "set", "stream")
 	}
-	restores := func() string { return parseInfo([]byte(b.to.Do("INFO", "commandstats").Text))["cmdstat_restore"] }
+	restores := func() string {
+		return regexp.MustCompile(`cmdstat_restore:.*`).FindString(b.to.Do("INFO", "commandstats").Text)
+	}
 	for range 20 { // a set that is being rehashed dumps in another order each time
 		before := restores()
-		if b.round(a); restores() == before && len(a.feeds[0].echoing.keys) == 0 {
+		if b.round(a); restores() == before && len(a.sources[0].echoing.keys) == 0 {
 			return
 		}
 	}

@@ -2,13 +2,14 @@ package redismove
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
 	"time"
 
-	"github.com/gomodule/redigo/redis"
-
+	"github.com/cacheproxy/cacheproxy/internal/pool"
+	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
 )
 
@@ -21,7 +22,7 @@ const (
 
 // A group is a consumer group.
 type group struct {
-	record
+	fields    map[string]resp.Value // as XINFO GROUPS has them
 	consumers map[string]bool
 	pending   map[entryID]delivery
 }
@@ -37,17 +38,17 @@ func (d delivery) matches(other delivery) bool {
 }
 
 func readGroups(ctx context.Context, s *server, key []byte) (map[string]*group, error) {
-	listed, err := redis.Values(s.do(ctx, "XINFO", "GROUPS", key))
+	listed, err := s.do(ctx, "XINFO", "GROUPS", key)
 	if err != nil {
 		return nil, err
 	}
 	groups, total := map[string]*group{}, int64(0)
-	for _, reply := range listed {
-		g := &group{parseRecord(reply), map[string]bool{}, map[entryID]delivery{}}
-		if total += g.number("pending"); total > maxPending {
+	for _, reply := range listed.Items() {
+		g := &group{reply.Fields(), map[string]bool{}, map[entryID]delivery{}}
+		if total += g.fields["pending"].Int(); total > maxPending {
 			return nil, s.blame(fmt.Errorf("%w: a stream has over %d pending entries; acknowledge some", move.ErrImpossible, maxPending))
 		}
-		name, _ := redis.String(g.record["name"], nil)
+		name := g.fields["name"].Text()
 		if err := g.read(ctx, s, key, name); err != nil {
 			return nil, err
 		}
@@ -57,27 +58,25 @@ func readGroups(ctx context.Context, s *server, key []byte) (map[string]*group, 
 }
 
 func (g *group) read(ctx context.Context, s *server, key []byte, name string) error {
-	consumers, err := redis.Values(s.do(ctx, "XINFO", "CONSUMERS", key, name))
-	for _, reply := range consumers {
-		consumer, _ := redis.String(parseRecord(reply)["name"], nil)
-		g.consumers[consumer] = true
+	consumers, err := s.do(ctx, "XINFO", "CONSUMERS", key, name)
+	for _, reply := range consumers.Items() {
+		g.consumers[reply.Field("name").Text()] = true
 	}
-	for start, more := "-", g.number("pending") > 0; more && err == nil; {
-		var page []any
+	for start, more := "-", g.fields["pending"].Int() > 0; more && err == nil; {
+		var reply resp.Value
 		asked := time.Now()
-		page, err = redis.Values(s.do(ctx, "XPENDING", key, name, start, "+", maxPiece))
-		for _, reply := range page {
-			var id []byte
-			var d delivery
-			var idle int64
-			parts, _ := reply.([]any)
-			if _, err := redis.Scan(parts, &id, &d.consumer, &idle, &d.count); err != nil {
-				return s.blame(err)
+		reply, err = s.do(ctx, "XPENDING", key, name, start, "+", maxPiece)
+		page := reply.Items()
+		for _, item := range page {
+			parts := item.Items() // ID, consumer, idle time, deliveries
+			if len(parts) < 4 {
+				return s.blame(errors.New("its reply to XPENDING lacks a field"))
 			}
-			if idle >= 0 {
+			d := delivery{consumer: parts[1].Text(), count: parts[3].Int()}
+			if idle := parts[2].Int(); idle >= 0 {
 				d.at = asked.Add(-time.Duration(idle) * time.Millisecond)
 			}
-			g.pending[parseID(id)], start = d, "("+string(id)
+			g.pending[parseID(parts[0])], start = d, "("+parts[0].Text()
 		}
 		more = len(page) == maxPiece && len(g.pending) <= maxPending
 	}
@@ -98,7 +97,7 @@ func (s *stream) pendingAfter(last entryID) (ids []entryID) {
 }
 
 func (m *mirror) setGroups(ctx context.Context) error {
-	var commands []command
+	var commands []pool.Request
 	for name := range m.copied.groups {
 		if m.from.groups[name] == nil {
 			commands = append(commands, cmd("XGROUP", "DESTROY", m.copied.key, name))
@@ -111,15 +110,16 @@ func (m *mirror) setGroups(ctx context.Context) error {
 }
 
 // replacing returns the commands that turn old, which may be nil, into g.
-func (g *group) replacing(old *group, key []byte, name string) []command {
-	position := cmd("XGROUP", "SETID", key, name, g.record["last-delivered-id"])
+func (g *group) replacing(old *group, key []byte, name string) []pool.Request {
+	verb := "SETID"
 	if old == nil {
-		old, position.args[0] = &group{}, "CREATE"
+		old, verb = &group{}, "CREATE"
 	}
-	if read := g.record["entries-read"]; read != nil {
-		position.args = position.args.Add("ENTRIESREAD", read)
+	position := [][]byte{g.fields["last-delivered-id"].Bytes()}
+	if read := g.fields["entries-read"].Bytes(); read != nil {
+		position = append(position, []byte("ENTRIESREAD"), read)
 	}
-	commands := []command{position}
+	commands := []pool.Request{cmd("XGROUP", verb, key, name, position)}
 	for consumer := range g.consumers {
 		if !old.consumers[consumer] {
 			commands = append(commands, cmd("XGROUP", "CREATECONSUMER", key, name, consumer))

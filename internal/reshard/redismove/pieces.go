@@ -4,7 +4,7 @@ import (
 	"context"
 	"slices"
 
-	"github.com/gomodule/redigo/redis"
+	"github.com/cacheproxy/cacheproxy/internal/pool"
 )
 
 const (
@@ -16,13 +16,13 @@ const (
 	maxFieldExpiry = 1<<46 - 1
 )
 
-// A gauge keeps the number of elements in a piece at what fits a batch.
-type gauge struct {
+// A pieceSize keeps the number of elements in a piece at what fits a batch.
+type pieceSize struct {
 	count int
 	batch int64
 }
 
-func (g *gauge) saw(size int64) {
+func (g *pieceSize) saw(size int64) {
 	g.count = int(max(1, min(int64(g.count)*g.batch/max(size, 1), 2*int64(g.count), maxPiece)))
 }
 
@@ -37,8 +37,8 @@ func sizeOf(words [][]byte) (size int64) {
 type reader struct {
 	item
 	cursor
-	gauge
-	from *feed
+	pieceSize
+	from *source
 	name []byte
 }
 
@@ -50,8 +50,8 @@ var readers = map[kind]func(*reader, context.Context) (write, error){
 	kindHash:      (*reader).readHash,
 }
 
-func (a *attempt) newReader(f *feed, it item, name []byte) *reader {
-	return &reader{item: it, gauge: gauge{firstPiece, a.sizes.batch}, from: f, name: name}
+func (a *attempt) newReader(src *source, it item, name []byte) *reader {
+	return &reader{item: it, pieceSize: pieceSize{firstPiece, a.sizes.batch}, from: src, name: name}
 }
 
 func (r *reader) next(ctx context.Context) (write, error) {
@@ -64,7 +64,7 @@ func (r *reader) piece(name string, words [][]byte) write {
 	if len(words) == 0 {
 		return write{}
 	}
-	return write{commands: []command{cmd(name, r.name).with(words)}, size: sizeOf(words)}
+	return write{commands: []pool.Request{cmd(name, r.name, words)}, size: sizeOf(words)}
 }
 
 // readString gives the string its whole length first, so that it is not moved as it grows.
@@ -73,8 +73,7 @@ func (r *reader) readString(ctx context.Context) (piece write, err error) {
 	if err != nil {
 		return piece, err
 	}
-	length, _ := redis.Int64(replies[0], nil)
-	text, _ := replies[1].([]byte)
+	length, text := replies[0].Int(), replies[1].Bytes()
 	if r.position == 0 && length > 0 {
 		piece.reserve = length
 		piece.add(cmd("SETRANGE", r.name, length-1, "\x00"))
@@ -87,7 +86,8 @@ func (r *reader) readString(ctx context.Context) (piece write, err error) {
 }
 
 func (r *reader) readList(ctx context.Context) (write, error) {
-	elements, err := redis.ByteSlices(r.from.do(ctx, "LRANGE", r.key, r.position, r.position+uint64(r.count)-1))
+	reply, err := r.from.do(ctx, "LRANGE", r.key, r.position, r.position+uint64(r.count)-1)
+	elements := reply.Words()
 	r.position += uint64(len(elements))
 	r.ended = len(elements) < r.count
 	return r.piece("RPUSH", elements), err
@@ -120,14 +120,14 @@ func (r *reader) readHash(ctx context.Context) (write, error) {
 	for pair := range slices.Chunk(pairs, 2) {
 		fields = append(fields, pair[0])
 	}
-	replies, err := r.from.ask(ctx, cmd("HPEXPIRETIME", r.key, "FIELDS", len(fields)).with(fields))
+	reply, err := r.from.do(ctx, "HPEXPIRETIME", r.key, "FIELDS", len(fields), fields)
 	if err != nil {
 		return piece, err
 	}
-	times, _ := redis.Int64s(replies[0], nil)
+	times := reply.Items()
 	skew := r.from.leaves(r.key).skewFrom(&r.from.process)
 	for i, at := range times[:min(len(times), len(fields))] {
-		if at != -1 {
+		if at := at.Int(); at != -1 {
 			piece.add(cmd("HPEXPIREAT", r.name, shift(at, skew, maxFieldExpiry), "FIELDS", 1, fields[i]))
 		}
 	}

@@ -6,7 +6,7 @@
 //  1. puts a token of its own on each destination, the fence. Every write that it
 //     sends is conditional on that, so none of an earlier attempt can come late
 //  2. deletes what earlier attempts copied, and makes sure of room
-//  3. has each source report the keys that change (watch.go)
+//  3. has each source report the keys that change (tracking.go)
 //  4. copies every moving key, and then in rounds those that were reported
 //
 // A round that begins after the last write leaves both servers equal.

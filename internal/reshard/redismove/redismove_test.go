@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/routing/diff"
@@ -180,7 +181,7 @@ func TestEveryChangeReachesTheCopy(t *testing.T) {
 			a := b.fill()
 			b.wantEqual("the first pass", keys...)
 			b.to.Want("9", "DBSIZE") // with the fence
-			if large := len(a.feeds[0].large.keys); m == inPieces && large != 6 {
+			if large := len(a.sources[0].large.keys); m == inPieces && large != 6 {
 				t.Fatalf("%d keys went in pieces", large)
 			}
 			for _, change := range changes {
@@ -253,9 +254,9 @@ func TestExpiryFollowsTheDestinationsClock(t *testing.T) {
 	b.run("SET small v EX 100;SETRANGE large 5000 v;EXPIRE large 100;HSET h 1 v 2 v")
 	fieldsExpire := b.run("HEXPIRE h 100 FIELDS 1 1")
 	// Each write looks at the clock again, so the difference is the source's.
-	f := a.feeds[0]
-	f.aheadLeast, f.aheadMost = d.aheadLeast-ahead, d.aheadMost-ahead
-	if err := a.copyKeys(t.Context(), f, [][]byte{[]byte("small"), []byte("large"), []byte("h")}); err != nil || a.copyLarge(t.Context()) != nil {
+	src := a.sources[0]
+	src.aheadLeast, src.aheadMost = d.aheadLeast-ahead, d.aheadMost-ahead
+	if err := a.copyKeys(t.Context(), src, [][]byte{[]byte("small"), []byte("large"), []byte("h")}); err != nil || a.copyLarge(t.Context()) != nil {
 		t.Fatal(err)
 	}
 	left := []string{b.to.Do("TTL", "small").Text, b.to.Do("TTL", "large").Text}
@@ -273,7 +274,7 @@ func TestClocksAreComparedThroughTheProxys(t *testing.T) {
 	t.Parallel()
 	ahead := func(by time.Duration) *process {
 		p, asked := &process{}, time.Now()
-		if err := p.observe(fmt.Sprintf("server_time_usec:%d\r\n", asked.Add(by).UnixMicro()), asked); err != nil {
+		if err := p.observe(resp.Info{"server_time_usec": fmt.Sprint(asked.Add(by).UnixMicro())}, asked); err != nil {
 			t.Fatal(err)
 		}
 		return p

@@ -5,7 +5,7 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/gomodule/redigo/redis"
+	"github.com/cacheproxy/cacheproxy/internal/pool"
 )
 
 // measure adds up what each destination with a limit is to get, before it gets
@@ -23,19 +23,18 @@ func (a *attempt) measure(ctx context.Context) error {
 	}
 	var mu sync.Mutex
 	needs := map[string]int64{}
-	err := each(ctx, a.AtOnce, a.feeds, func(ctx context.Context, f *feed) error {
-		return f.Scan(ctx, func(keys [][]byte) error {
-			keys = slices.DeleteFunc(keys, func(key []byte) bool { _, limited := processOf[f.leaves(key)]; return !limited })
-			questions := make([]command, len(keys))
+	err := each(ctx, a.AtOnce, a.sources, func(ctx context.Context, src *source) error {
+		return src.Scan(ctx, func(keys [][]byte) error {
+			keys = slices.DeleteFunc(keys, func(key []byte) bool { _, limited := processOf[src.leaves(key)]; return !limited })
+			questions := make([]pool.Request, len(keys))
 			for i, key := range keys {
 				questions[i] = cmd("MEMORY", "USAGE", key)
 			}
-			replies, err := f.ask(ctx, questions...)
+			replies, err := src.ask(ctx, questions...)
 			mu.Lock()
 			defer mu.Unlock()
 			for i, reply := range replies {
-				size, _ := redis.Int64(reply, nil)
-				needs[processOf[f.leaves(keys[i])]] += size + keyOverhead
+				needs[processOf[src.leaves(keys[i])]] += reply.Int() + keyOverhead
 			}
 			return err
 		})

@@ -1,93 +1,91 @@
 package redismove
 
 import (
-	"context"
-	"crypto/rand"
+	"errors"
+	"fmt"
+	"maps"
 	"slices"
-	"time"
 
-	"github.com/gomodule/redigo/redis"
-
-	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
-	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/routing/diff"
 )
 
-// maxBatch is how many keys share a round trip. Clients wait behind a batch.
-const maxBatch = 256
+const (
+	// maxListed bounds the memory of each list of a source's keys.
+	maxListed     = 128 << 20
+	entryOverhead = 96
+)
 
-// armScript sets a key even on a full server, which is the one that most needs
-// relief: Redis lets a script that has begun to write go on.
-const armScript = `redis.call('UNLINK', KEYS[1])
-return redis.call('SET', KEYS[1], ARGV[1], 'EX', 60)`
-
-// deleteScript takes that key and others, and the token.
-const deleteScript = `if redis.call('GET', KEYS[1]) ~= ARGV[1] then
-  return redis.error_reply('ERR another sweep is at work')
-end
-return redis.call('UNLINK', unpack(KEYS))`
-
-// Open implements move.Mover.
-func (mover) Open(_ context.Context, place routing.Place) (move.Source, error) {
-	s := newServer(place)
-	return &s, nil
+// A keyList maps key names to what is known of them, in bounded memory.
+type keyList[V any] struct {
+	keys map[string]V
+	size int
 }
 
-// Tidy implements move.Tidier. It shuts every attempt out.
-func (mover) Tidy(ctx context.Context, place routing.Place) error {
-	s := newServer(place)
-	defer s.Close()
-	_, err := s.do(ctx, "UNLINK", fenceKey, partKey)
-	return err
-}
-
-// Scan implements move.Source.
-func (s *server) Scan(ctx context.Context, visit func(keys [][]byte) error) (err error) {
-	for at := (cursor{}); !at.ended && err == nil; {
-		var keys [][]byte
-		if keys, err = s.page(ctx, &at, 2*maxBatch); len(keys) > 0 {
-			err = visit(keys)
-		}
+func (l *keyList[V]) put(key []byte, value V) {
+	if l.keys == nil {
+		l.keys = map[string]V{}
 	}
-	return err
-}
-
-// A cursor is a position in a scan of a server or of a collection.
-type cursor struct {
-	position uint64
-	ended    bool
-}
-
-// advance reads a reply to SCAN or one of its kin.
-func (c *cursor) advance(reply any, err error) (items [][]byte, _ error) {
-	parts, err := redis.Values(reply, err)
-	if err == nil {
-		_, err = redis.Scan(parts, &c.position, &items)
+	if _, listed := l.keys[string(key)]; !listed {
+		l.size += len(key) + entryOverhead
 	}
-	c.ended = c.position == 0
-	return items, err
+	l.keys[string(key)] = value
 }
 
-func (s *server) page(ctx context.Context, at *cursor, count int) ([][]byte, error) {
-	keys, err := at.advance(s.do(ctx, "SCAN", at.position, "COUNT", count))
-	return slices.DeleteFunc(keys, protocol.IsReserved), err
+func (l *keyList[V]) remove(key []byte) {
+	if _, listed := l.keys[string(key)]; listed {
+		l.size -= len(key) + entryOverhead
+		delete(l.keys, string(key))
+	}
 }
 
-// Delete implements move.Source. If ctx is still good once its token is in place,
-// every later attempt will replace that, so a late batch cannot take their copies.
-func (s *server) Delete(ctx context.Context, keys [][]byte) error {
-	for batch := range slices.Chunk(keys, maxBatch) {
-		token := rand.Text()
-		if _, err := s.do(ctx, "EVAL", armScript, 1, deletionKey, token); err != nil {
-			return err
-		}
-		// After a pause of the process, ctx's own timer may not have fired yet.
-		if deadline, set := ctx.Deadline(); set && !time.Now().Before(deadline) {
-			return context.DeadlineExceeded
-		}
-		if _, err := s.do(ctx, "EVAL", redis.Args{deleteScript, 1 + len(batch), deletionKey}.AddFlat(batch).Add(token)...); err != nil {
-			return err
-		}
+func (l *keyList[V]) names() (names [][]byte) {
+	for _, key := range slices.Sorted(maps.Keys(l.keys)) {
+		names = append(names, []byte(key))
+	}
+	return names
+}
+
+// A source is a server that keys leave, and what has yet to be copied from it.
+type source struct {
+	server
+	process
+	node *diff.Node
+	// leaves returns nil for a key that stays.
+	leaves func(key []byte) *destination
+
+	tracking *pool.Conn // the server reports its changes on it
+	dirty    keyList[struct{}]
+	large    keyList[*largeKey]
+	// streams has the fingerprints of those that were copied whole.
+	streams keyList[string]
+	// echoing has the digests of the copies whose writing will be reported (echo.go).
+	echoing keyList[digest]
+	// streamCalls and swaps are lines of the server's command statistics.
+	streamCalls, swaps string
+}
+
+func (src *source) markDirty(key []byte) {
+	if large := src.large.keys[string(key)]; large != nil {
+		large.stale = true
+	} else {
+		src.dirty.put(key, struct{}{})
+	}
+}
+
+func (src *source) checkLists() error {
+	switch {
+	case src.dirty.size > maxListed:
+		return errors.New("its keys change faster than they can be copied")
+	case src.streams.size+src.large.size > maxListed:
+		return fmt.Errorf("%w: the names of its moving streams take over %d MiB; move fewer at a time", move.ErrImpossible, maxListed>>20)
 	}
 	return nil
+}
+
+func (src *source) close() {
+	if src.Close(); src.tracking != nil {
+		src.tracking.Close()
+	}
 }

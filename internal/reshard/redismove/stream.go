@@ -9,15 +9,15 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/gomodule/redigo/redis"
+	"github.com/cacheproxy/cacheproxy/internal/pool"
+	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
 )
 
 // An entryID is the ID of an entry of a stream.
 type entryID struct{ time, sequence uint64 }
 
-func parseID(reply any) (id entryID) {
-	text, _ := redis.String(reply, nil)
-	time, sequence, _ := strings.Cut(text, "-")
+func parseID(reply resp.Value) (id entryID) {
+	time, sequence, _ := strings.Cut(reply.Text(), "-")
 	id.time, _ = strconv.ParseUint(time, 10, 64)
 	id.sequence, _ = strconv.ParseUint(sequence, 10, 64)
 	return id
@@ -32,34 +32,15 @@ func (id entryID) compare(other entryID) int {
 	return cmp.Or(cmp.Compare(id.time, other.time), cmp.Compare(id.sequence, other.sequence))
 }
 
-// A record is a reply that alternates names and values.
-type record map[string]any
-
-func parseRecord(reply any) record {
-	items, _ := reply.([]any)
-	r := record{}
-	for i := 0; i+1 < len(items); i += 2 {
-		name, _ := redis.String(items[i], nil)
-		r[name] = items[i+1]
-	}
-	return r
-}
-
-func (r record) number(name string) int64 {
-	n, _ := r[name].(int64)
-	return n
-}
-
 type entry struct {
 	id     entryID
 	fields [][]byte
 }
 
 // parseEntry gives the zero entry for a null.
-func parseEntry(reply any) (e entry) {
-	if parts, _ := reply.([]any); len(parts) == 2 {
-		e.id = parseID(parts[0])
-		e.fields, _ = redis.ByteSlices(parts[1], nil)
+func parseEntry(reply resp.Value) (e entry) {
+	if parts := reply.Items(); len(parts) == 2 {
+		e = entry{parseID(parts[0]), parts[1].Words()}
 	}
 	return e
 }
@@ -68,8 +49,8 @@ func parseEntry(reply any) (e entry) {
 type stream struct {
 	*server
 	key    []byte
-	head   record
-	last   entryID // the last that was given out
+	head   map[string]resp.Value // as XINFO STREAM has it
+	last   entryID               // the last that was given out
 	groups map[string]*group
 }
 
@@ -80,13 +61,13 @@ func readStream(ctx context.Context, s *server, key []byte) (*stream, error) {
 		return nil, err
 	}
 	reply, err := s.do(ctx, "XINFO", "STREAM", key)
-	head := parseRecord(reply)
+	head := reply.Fields()
 	return &stream{s, key, head, parseID(head["last-generated-id"]), groups}, err
 }
 
 func (s *stream) entries(ctx context.Context, start string, end entryID, count int) (entries []entry, size int64, err error) {
-	replies, err := redis.Values(s.do(ctx, "XRANGE", s.key, start, end, "COUNT", count))
-	for _, reply := range replies {
+	replies, err := s.do(ctx, "XRANGE", s.key, start, end, "COUNT", count)
+	for _, reply := range replies.Items() {
 		e := parseEntry(reply)
 		entries, size = append(entries, e), size+sizeOf(e.fields)
 	}
@@ -99,22 +80,22 @@ type mirror struct {
 	*attempt
 	from, copied *stream
 	to           *destination
-	// ghosts are pending entries that were deleted. Each needs an entry on the
+	// deleted are pending entries that were deleted. Each needs an entry on the
 	// destination for a moment, since only then can it be claimed.
-	ghosts []entryID
+	deleted []entryID
 }
 
 // mirrorStream makes the stream name equal to the source's key, and creates it if
 // it is partKey. It reports false if it has to be copied anew.
-func (a *attempt) mirrorStream(ctx context.Context, f *feed, key, name []byte) (same bool, err error) {
-	m := &mirror{attempt: a, to: f.leaves(key)}
+func (a *attempt) mirrorStream(ctx context.Context, src *source, key, name []byte) (same bool, err error) {
+	m := &mirror{attempt: a, to: src.leaves(key)}
 	if string(name) == partKey {
-		create := []command{cmd("XGROUP", "CREATE", name, partKey, "$", "MKSTREAM"), cmd("XGROUP", "DESTROY", name, partKey)}
+		create := []pool.Request{cmd("XGROUP", "CREATE", name, partKey, "$", "MKSTREAM"), cmd("XGROUP", "DESTROY", name, partKey)}
 		if err := m.to.commit(ctx, write{commands: create}); err != nil {
 			return false, err
 		}
 	}
-	if m.from, err = readStream(ctx, &f.server, key); err != nil {
+	if m.from, err = readStream(ctx, &src.server, key); err != nil {
 		return false, err
 	}
 	if m.copied, err = readStream(ctx, &m.to.server, name); err != nil {
@@ -128,18 +109,18 @@ func (a *attempt) mirrorStream(ctx context.Context, f *feed, key, name []byte) (
 			return false, err
 		}
 	}
-	length, err := redis.Int64(m.to.do(ctx, "XLEN", name))
-	if err != nil || length == m.from.head.number("length") {
+	length, err := m.to.do(ctx, "XLEN", name)
+	if err != nil || length.Int() == m.from.head["length"].Int() {
 		return err == nil, err
 	}
 	// Entries that were deleted meanwhile explain it, and bring another round.
-	err = f.hear(ctx)
-	return f.large.keys[string(key)].stale, err
+	err = src.readReports(ctx)
+	return src.large.keys[string(key)].stale, err
 }
 
 // continues tells the stream that was copied from another that has taken its name.
 func (m *mirror) continues(ctx context.Context) (bool, error) {
-	if m.from.last.compare(m.copied.last) < 0 || m.from.head.number("entries-added") < m.copied.head.number("entries-added") {
+	if m.from.last.compare(m.copied.last) < 0 || m.from.head["entries-added"].Int() < m.copied.head["entries-added"].Int() {
 		return false, nil
 	}
 	if first := parseEntry(m.from.head["first-entry"]); first.fields != nil && first.id.compare(m.copied.last) <= 0 {
@@ -157,10 +138,10 @@ func (m *mirror) commit(ctx context.Context, w write) error {
 	if err := m.to.commit(ctx, w); err != nil {
 		return err
 	}
-	return m.breathe(ctx)
+	return m.keepUpWithAll(ctx)
 }
 
-func (m *mirror) commitAll(ctx context.Context, commands []command) error {
+func (m *mirror) commitAll(ctx context.Context, commands []pool.Request) error {
 	for some := range slices.Chunk(commands, maxBatch) {
 		if err := m.commit(ctx, write{commands: some}); err != nil {
 			return err
@@ -171,7 +152,7 @@ func (m *mirror) commitAll(ctx context.Context, commands []command) error {
 
 func (m *mirror) addEntries(ctx context.Context) error {
 	pending := m.from.pendingAfter(m.copied.last)
-	for at, g := m.copied.last, (gauge{firstPiece, m.sizes.batch}); at != m.from.last; {
+	for at, g := m.copied.last, (pieceSize{firstPiece, m.sizes.batch}); at != m.from.last; {
 		entries, size, err := m.from.entries(ctx, at.after(), m.from.last, g.count)
 		if err != nil {
 			return err
@@ -182,14 +163,14 @@ func (m *mirror) addEntries(ctx context.Context) error {
 		g.saw(size)
 		for kept := entries; len(pending) > 0 && pending[0].compare(at) <= 0; pending = pending[1:] {
 			if _, found := slices.BinarySearchFunc(kept, pending[0], func(e entry, id entryID) int { return e.id.compare(id) }); !found {
-				m.ghosts, entries = append(m.ghosts, pending[0]), append(entries, entry{pending[0], [][]byte{{}, {}}})
+				m.deleted, entries = append(m.deleted, pending[0]), append(entries, entry{pending[0], [][]byte{{}, {}}})
 			}
 		}
 		slices.SortFunc(entries, func(a, b entry) int { return a.id.compare(b.id) })
 		for some := range slices.Chunk(entries, maxPiece) {
 			w := write{size: size}
 			for _, e := range some {
-				w.add(cmd("XADD", m.copied.key, e.id).with(e.fields))
+				w.add(cmd("XADD", m.copied.key, e.id, e.fields))
 			}
 			if err := m.commit(ctx, w); err != nil {
 				return err
@@ -201,12 +182,14 @@ func (m *mirror) addEntries(ctx context.Context) error {
 
 // setLast also carries over what only newer servers keep.
 func (m *mirror) setLast(ctx context.Context) error {
-	head := m.from.head
-	w := write{commands: []command{cmd("XSETID", m.copied.key, m.from.last)}}
+	head, copied := m.from.head, m.copied.head
+	setID := cmd("XSETID", m.copied.key, m.from.last)
 	if added := head["entries-added"]; added != nil {
-		w.commands[0].args = w.commands[0].args.Add("ENTRIESADDED", added, "MAXDELETEDID", head["max-deleted-entry-id"])
+		setID = cmd("XSETID", m.copied.key, m.from.last, "ENTRIESADDED", added, "MAXDELETEDID", head["max-deleted-entry-id"])
 	}
-	if duration, size := head["idmp-duration"], head["idmp-maxsize"]; duration != nil && (duration != m.copied.head["idmp-duration"] || size != m.copied.head["idmp-maxsize"]) {
+	w := write{commands: []pool.Request{setID}}
+	duration, size := head["idmp-duration"].Int(), head["idmp-maxsize"].Int()
+	if head["idmp-duration"] != nil && (duration != copied["idmp-duration"].Int() || size != copied["idmp-maxsize"].Int()) {
 		w.add(cmd("XCFGSET", m.copied.key, "IDMP-DURATION", duration, "IDMP-MAXSIZE", size))
 	}
 	return m.commit(ctx, w)
@@ -214,22 +197,22 @@ func (m *mirror) setLast(ctx context.Context) error {
 
 // dropEntries looks for deleted entries from the oldest on, until the lengths agree.
 func (m *mirror) dropEntries(ctx context.Context) error {
-	commands := []command{cmd("XTRIM", m.copied.key, "MAXLEN", 0)}
+	commands := []pool.Request{cmd("XTRIM", m.copied.key, "MAXLEN", 0)}
 	if first := parseEntry(m.from.head["first-entry"]); first.fields != nil {
 		commands[0] = cmd("XTRIM", m.copied.key, "MINID", first.id)
 	}
-	for _, id := range m.ghosts {
+	for _, id := range m.deleted {
 		commands = append(commands, cmd("XDEL", m.copied.key, id))
 	}
 	if err := m.commitAll(ctx, commands); err != nil {
 		return err
 	}
-	length, err := redis.Int64(m.to.do(ctx, "XLEN", m.copied.key))
+	length, err := m.to.do(ctx, "XLEN", m.copied.key)
 	if err != nil {
 		return err
 	}
-	surplus := length - m.from.head.number("length")
-	for start, g := "-", (gauge{firstPiece, m.sizes.batch}); surplus > 0; {
+	surplus := length.Int() - m.from.head["length"].Int()
+	for start, g := "-", (pieceSize{firstPiece, m.sizes.batch}); surplus > 0; {
 		copied, size, err := m.copied.entries(ctx, start, m.from.last, g.count)
 		if len(copied) == 0 {
 			return err

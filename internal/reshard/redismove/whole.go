@@ -7,7 +7,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/gomodule/redigo/redis"
+	"github.com/cacheproxy/cacheproxy/internal/pool"
+	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
 )
 
 // A kind is a reply to TYPE.
@@ -35,20 +36,18 @@ type item struct {
 	size int64
 }
 
-func (f *feed) describe(ctx context.Context, keys ...[]byte) ([]item, error) {
-	var questions []command
+func (src *source) describe(ctx context.Context, keys ...[]byte) ([]item, error) {
+	var questions []pool.Request
 	for _, key := range keys {
 		questions = append(questions, cmd("TYPE", key), cmd("MEMORY", "USAGE", key))
 	}
-	replies, err := f.ask(ctx, questions...)
+	replies, err := src.ask(ctx, questions...)
 	if err != nil {
 		return nil, err
 	}
 	items := make([]item, len(keys))
 	for i, key := range keys {
-		name, _ := redis.String(replies[2*i], nil)
-		size, _ := redis.Int64(replies[2*i+1], nil)
-		items[i] = item{key, kind(name), size + keyOverhead}
+		items[i] = item{key, kind(replies[2*i].Text()), replies[2*i+1].Int() + keyOverhead}
 	}
 	return items, nil
 }
@@ -60,73 +59,70 @@ func (a *attempt) isLarge(it item) bool {
 
 // copyKeys makes the destinations equal to the source in some keys, and lists
 // those that are too large for that.
-func (a *attempt) copyKeys(ctx context.Context, f *feed, keys [][]byte) error {
+func (a *attempt) copyKeys(ctx context.Context, src *source, keys [][]byte) error {
 	for some := range slices.Chunk(keys, maxBatch) {
-		items, err := f.describe(ctx, some...)
+		items, err := src.describe(ctx, some...)
 		if err != nil {
 			return err
 		}
 		var batch []item
 		var size int64
 		for _, it := range items {
-			if f.streams.remove(it.key); f.large.keys[string(it.key)] != nil {
-				f.soil(it.key)
+			if src.streams.remove(it.key); src.large.keys[string(it.key)] != nil {
+				src.markDirty(it.key)
 				continue
 			}
 			if a.isLarge(it) {
-				if slices.Contains(f.leaves(it.key).neighbours, f) {
-					return f.blame(a.tooLargeToEcho(it))
+				if slices.Contains(src.leaves(it.key).colocated, src) {
+					return src.blame(a.tooLargeToEcho(it))
 				}
-				f.echoing.remove(it.key)
-				f.large.put(it.key, &largeKey{kind: it.kind, stale: true})
+				src.echoing.remove(it.key)
+				src.large.put(it.key, &largeKey{kind: it.kind, stale: true})
 				continue
 			}
 			if size += it.size; size > a.sizes.batch {
-				if err := a.copyWhole(ctx, f, batch); err != nil {
+				if err := a.copyWhole(ctx, src, batch); err != nil {
 					return err
 				}
 				batch, size = nil, it.size
 			}
 			batch = append(batch, it)
 		}
-		if err := a.copyWhole(ctx, f, batch); err != nil {
+		if err := a.copyWhole(ctx, src, batch); err != nil {
 			return err
 		}
 	}
-	return f.blame(f.checkLists())
+	return src.blame(src.checkLists())
 }
 
-func (a *attempt) copyWhole(ctx context.Context, f *feed, items []item) error {
-	var questions []command
+func (a *attempt) copyWhole(ctx context.Context, src *source, items []item) error {
+	var questions []pool.Request
 	for _, it := range items {
 		if it.kind == kindStream {
-			questions = append(questions, f.askExpiry(it.key), cmd("EVAL", dumpStreamScript, 1, it.key))
+			questions = append(questions, src.askExpiry(it.key), cmd("EVAL", dumpStreamScript, 1, it.key))
 		} else {
-			questions = append(questions, f.askExpiry(it.key), cmd("DUMP", it.key))
+			questions = append(questions, src.askExpiry(it.key), cmd("DUMP", it.key))
 		}
 	}
 	asked := time.Now()
-	replies, err := f.ask(ctx, questions...)
+	replies, err := src.ask(ctx, questions...)
 	if err != nil {
 		return err
 	}
 	writes := map[*destination]*write{}
 	for i, it := range items {
-		to := f.leaves(it.key)
+		to := src.leaves(it.key)
 		if writes[to] == nil {
 			writes[to] = &write{}
 		}
-		w, skew := writes[to], to.skewFrom(&f.process)
-		dump, _ := replies[2*i+1].([]byte)
-		if both, ok := replies[2*i+1].([]any); ok {
-			var fingerprint string
-			if _, err := redis.Scan(both, &fingerprint, &dump); err != nil {
-				return f.blame(err)
-			}
-			f.streams.put(it.key, fingerprint)
+		w, skew := writes[to], to.skewFrom(&src.process)
+		dump := replies[2*i+1].Bytes()
+		if both := replies[2*i+1].Words(); len(both) == 2 { // from dumpStreamScript
+			src.streams.put(it.key, string(both[0]))
+			dump = both[1]
 		}
-		expiry := f.expiry(replies[2*i], asked, skew)
-		if f.isEcho(it.key, dump, expiry) {
+		expiry := src.expiry(replies[2*i], asked, skew)
+		if src.isEcho(it.key, dump, expiry) {
 			continue
 		}
 		// RESTORE's own REPLACE would stall the server on a large key.
@@ -135,13 +131,13 @@ func (a *attempt) copyWhole(ctx context.Context, f *feed, items []item) error {
 		case len(dump) == 0:
 			continue
 		case skew != 0 && it.kind == kindHash && dump[0] >= firstExpiringHash: // a dump has those by the source's clock
-			if err := a.rebuildHash(ctx, f, it, w); err != nil {
+			if err := a.rebuildHash(ctx, src, it, w); err != nil {
 				return err
 			}
 			w.add(setExpiry(it.key, expiry))
 		default:
 			w.add(cmd("RESTORE", it.key, expiry, dump, "ABSTTL"))
-			f.expectEcho(to, it.key, dump, expiry)
+			src.expectEcho(to, it.key, dump, expiry)
 		}
 		w.size += max(it.size, int64(len(dump)))
 	}
@@ -155,8 +151,8 @@ func (a *attempt) copyWhole(ctx context.Context, f *feed, items []item) error {
 	return nil
 }
 
-func (a *attempt) rebuildHash(ctx context.Context, f *feed, it item, w *write) error {
-	for r := a.newReader(f, it, it.key); !r.ended; {
+func (a *attempt) rebuildHash(ctx context.Context, src *source, it item, w *write) error {
+	for r := a.newReader(src, it, it.key); !r.ended; {
 		piece, err := r.next(ctx)
 		if changedUnderway(err) {
 			break
@@ -171,21 +167,21 @@ func (a *attempt) rebuildHash(ctx context.Context, f *feed, it item, w *write) e
 // tellsExpiryTimes is false before Redis 7, which only tells the time that is left.
 func (p *process) tellsExpiryTimes() bool { return !strings.HasPrefix(p.info["redis_version"], "6.") }
 
-func (f *feed) askExpiry(key []byte) command {
-	if f.tellsExpiryTimes() {
+func (src *source) askExpiry(key []byte) pool.Request {
+	if src.tellsExpiryTimes() {
 		return cmd("PEXPIRETIME", key)
 	}
 	return cmd("PTTL", key)
 }
 
 // expiry turns the reply to askExpiry into the destination's time, or 0 for never.
-func (f *feed) expiry(reply any, asked time.Time, skew int64) int64 {
-	at, _ := redis.Int64(reply, nil)
+func (src *source) expiry(reply resp.Value, asked time.Time, skew int64) int64 {
+	at := reply.Int()
 	switch {
 	case at == -1:
 		return 0
-	case at >= 0 && !f.tellsExpiryTimes():
-		skew += asked.Add(f.aheadLeast).UnixMilli()
+	case at >= 0 && !src.tellsExpiryTimes():
+		skew += asked.Add(src.aheadLeast).UnixMilli()
 	}
 	return shift(at, skew, math.MaxInt64)
 }
@@ -198,7 +194,7 @@ func shift(at, by, limit int64) int64 {
 	return max(min(at, limit-max(by, 0))+by, 1)
 }
 
-func setExpiry(key []byte, at int64) command {
+func setExpiry(key []byte, at int64) pool.Request {
 	if at == 0 {
 		return cmd("PERSIST", key)
 	}
