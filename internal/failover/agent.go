@@ -14,6 +14,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/platform/stats"
+	"github.com/cacheproxy/cacheproxy/internal/platform/wakeup"
 	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
@@ -37,7 +38,7 @@ type Agent struct {
 	tracker *Tracker
 	answers pool.Witness
 	log     *zap.Logger
-	news    signal
+	news    wakeup.Signal
 	node    atomic.Pointer[fleet.Node] // nil until Run
 
 	monitoring context.Context
@@ -53,8 +54,8 @@ type Agent struct {
 
 // NewAgent returns an agent, whose Run must be called to end its goroutines.
 func NewAgent(answers pool.Witness, log *zap.Logger) *Agent {
-	a := &Agent{log: log, answers: answers, news: newSignal(), monitors: map[pool.Target]*monitor{}}
-	a.tracker = NewTracker(a.news.raise)
+	a := &Agent{log: log, answers: answers, news: wakeup.New(), monitors: map[pool.Target]*monitor{}}
+	a.tracker = NewTracker(a.news.Send)
 	a.monitoring, a.stop = context.WithCancel(context.Background())
 	return a
 }
@@ -72,7 +73,7 @@ func (a *Agent) monitor(target pool.Target) *monitor {
 	if m == nil {
 		m = &monitor{
 			target: target, tracker: a.tracker, answers: a.answers, attached: a.attached,
-			changed: a.news.raise, failures: newSignal(), plans: newSignal(),
+			changed: a.news.Send, failures: wakeup.New(), plans: wakeup.New(),
 			log: a.log.With(zap.String("pool", target.Pool), zap.String("server", target.Server)),
 		}
 		m.timeout.Store(int64(defaultTimeout))
@@ -102,12 +103,12 @@ func (a *Agent) Follow(view *plan.View, drained <-chan struct{}) {
 	maps.DeleteFunc(a.monitors, func(_ pool.Target, m *monitor) bool { return m.stop == nil })
 	for target, m := range a.monitors {
 		if m.watched.Store(watched[target]); watched[target] {
-			m.plans.raise()
+			m.plans.Send()
 		}
 	}
 	a.logOutages(view.Plan)
 	a.view, a.drained = view, drained
-	a.news.raise()
+	a.news.Send()
 }
 
 func (a *Agent) logOutages(after *plan.Plan) {
@@ -209,7 +210,7 @@ func (a *Agent) settle(view *plan.View) {
 	for target, m := range a.monitors {
 		switch _, used := inUse[target]; {
 		case used && view.Plan.Outage(target.Pool, target.Server) != nil:
-			m.plans.raise()
+			m.plans.Send()
 		case !used && a.view == view && m.stop != nil:
 			m.stop()
 			m.stop = nil

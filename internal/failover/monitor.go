@@ -8,6 +8,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/cacheproxy/cacheproxy/internal/platform/wakeup"
 	"github.com/cacheproxy/cacheproxy/internal/pool"
 )
 
@@ -22,6 +23,7 @@ const (
 // A monitor is one server's breaker, and the goroutine that probes and cleans it.
 type monitor struct {
 	target   pool.Target
+	client   pool.Client
 	answers  pool.Witness
 	attached func() bool
 	tracker  *Tracker
@@ -31,8 +33,8 @@ type monitor struct {
 	stop    context.CancelFunc // nil while stopped; under the agent's lock
 	running sync.Mutex         // keeps a run from overlapping the one that was stopped
 
-	failures signal // a request failed
-	plans    signal // the plan changed or drained
+	failures wakeup.Signal // a request failed
+	plans    wakeup.Signal // the plan changed or drained
 	timeout  atomic.Int64
 	watched  atomic.Bool
 
@@ -40,20 +42,8 @@ type monitor struct {
 	trips, cleaned atomic.Uint64
 }
 
-// A signal wakes a goroutine once, however often it was raised.
-type signal chan struct{}
-
-func newSignal() signal { return make(signal, 1) }
-
-func (s signal) raise() {
-	select {
-	case s <- struct{}{}:
-	default:
-	}
-}
-
 // Failed implements pool.Breaker. A failure only prompts a probe.
-func (m *monitor) Failed() { m.failures.raise() }
+func (m *monitor) Failed() { m.failures.Send() }
 
 // Open implements pool.Breaker.
 func (m *monitor) Open() bool { return Verdict(m.verdict.Load()) == Down }
@@ -61,9 +51,8 @@ func (m *monitor) Open() bool { return Verdict(m.verdict.Load()) == Down }
 func (m *monitor) run(ctx context.Context) {
 	m.running.Lock()
 	defer m.running.Unlock()
-	defer m.plans.raise() // in case this run took a signal meant for the next
-	server := &client{target: m.target}
-	defer server.close()
+	defer m.plans.Send() // in case this run took a signal meant for the next
+	defer m.client.Close()
 	defer m.verdict.Store(uint32(Unsure))
 	var health Health
 	var due <-chan time.Time       // nil while the server is left alone
@@ -84,10 +73,10 @@ func (m *monitor) run(ctx context.Context) {
 			probe = due == nil && m.watched.Load()
 		}
 		if probe {
-			m.probe(ctx, server, &health)
+			m.probe(ctx, &health)
 			if due = time.After(health.Pause()); health.Verdict() == Healthy && !m.watched.Load() {
 				due = nil
-				server.close()
+				m.client.Close()
 			}
 		}
 		if health.Verdict() == Down {
@@ -97,7 +86,7 @@ func (m *monitor) run(ctx context.Context) {
 			continue
 		}
 		m.tracker.Cleared(m.target)
-		err := m.clean(ctx, server)
+		err := m.clean(ctx)
 		if err == nil || ctx.Err() != nil {
 			cleanupPause = 0
 			continue
@@ -109,17 +98,13 @@ func (m *monitor) run(ctx context.Context) {
 	}
 }
 
-func (m *monitor) probe(ctx context.Context, server *client, health *Health) {
+func (m *monitor) probe(ctx context.Context, health *Health) {
 	before := health.Verdict()
 	timeout, began := probeTimeout(time.Duration(m.timeout.Load())), time.Now()
-	reused := server.conn != nil
-	err := server.do(ctx, timeout, dialect.ping)
-	if left := timeout - time.Since(began); err != nil && reused && left > 0 { // perhaps an idle close
-		err = server.do(ctx, left, dialect.ping)
-	}
+	err := m.ping(ctx, timeout)
 	switch {
 	case ctx.Err() != nil:
-	case err == nil, isFull(err), server.hungUp(err) && m.servesOthers(ctx, began.Add(timeout)):
+	case err == nil, isFull(err), hungUp(m.target, err) && m.servesOthers(ctx, began.Add(timeout)):
 		health.Passed(time.Now())
 	default:
 		health.Failed(began, time.Now(), timeout)
@@ -144,7 +129,7 @@ func (m *monitor) servesOthers(ctx context.Context, by time.Time) bool {
 	return m.answers(ctx, m.target)
 }
 
-func (m *monitor) clean(ctx context.Context, server *client) error {
+func (m *monitor) clean(ctx context.Context) error {
 	defer m.changed()
 	for m.attached() { // first: a proxy is attached again only once it has the newest plan
 		cleanup, found := m.tracker.NextCleanup(m.target)
@@ -152,9 +137,9 @@ func (m *monitor) clean(ctx context.Context, server *client) error {
 			break
 		}
 		timeout := max(time.Duration(m.timeout.Load()), minCleanupTimeout)
-		if err := server.do(ctx, timeout, func(d dialect) error { return d.perform(cleanup) }); err != nil {
+		if err := m.perform(ctx, cleanup, timeout); err != nil {
 			if ctx.Err() == nil {
-				m.tracker.Failed(cleanup, gist(err))
+				m.tracker.Failed(cleanup, summarize(err))
 			}
 			return err
 		}

@@ -10,13 +10,19 @@ import (
 	"time"
 )
 
+const (
+	// defaultMaxIdle outlasts the pause of any work that comes round regularly.
+	defaultMaxIdle  = 8 * time.Second
+	defaultMaxReply = 16 << 20
+)
+
 // A Client makes blocking connections, for work off the event loops such as probes
 // and sweeps, and keeps one idle to each server. It is safe for concurrent use, and
 // its zero value is ready.
 type Client struct {
 	// Timeout, unless zero, bounds each dial, and is each Conn's Timeout.
 	Timeout time.Duration
-	// MaxIdle, unless zero, is how long a connection is kept with no use.
+	// MaxIdle is how long a connection is kept with no use. Zero means 8 s.
 	MaxIdle time.Duration
 	// MaxReply bounds the bytes of one reply. Zero means 16 MiB.
 	MaxReply int
@@ -27,7 +33,7 @@ type Client struct {
 
 type idleConn struct {
 	conn   *Conn
-	expiry *time.Timer // nil without MaxIdle
+	expiry *time.Timer
 }
 
 // Dial returns a new connection, which the caller must close.
@@ -72,7 +78,7 @@ func (c *Client) Close() {
 	c.idle = nil
 	c.mu.Unlock()
 	for _, idle := range closing {
-		idle.stopExpiry()
+		idle.expiry.Stop()
 		idle.conn.Close()
 	}
 }
@@ -95,7 +101,7 @@ func (c *Client) take(target Target) *Conn {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	idle := c.idle[target]
-	if delete(c.idle, target); idle == nil || !idle.stopExpiry() {
+	if delete(c.idle, target); idle == nil || !idle.expiry.Stop() {
 		return nil
 	}
 	return idle.conn
@@ -111,18 +117,14 @@ func (c *Client) keep(target Target, conn *Conn) (kept bool) {
 		c.idle = map[Target]*idleConn{}
 	}
 	idle := &idleConn{conn: conn}
-	if c.idle[target] = idle; c.MaxIdle > 0 {
-		idle.expiry = time.AfterFunc(c.MaxIdle, func() {
-			conn.Close()
-			c.mu.Lock()
-			defer c.mu.Unlock()
-			if c.idle[target] == idle {
-				delete(c.idle, target)
-			}
-		})
-	}
+	idle.expiry = time.AfterFunc(cmp.Or(c.MaxIdle, defaultMaxIdle), func() {
+		conn.Close()
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		if c.idle[target] == idle {
+			delete(c.idle, target)
+		}
+	})
+	c.idle[target] = idle
 	return true
 }
-
-// stopExpiry reports false if it comes too late.
-func (i *idleConn) stopExpiry() bool { return i.expiry == nil || i.expiry.Stop() }

@@ -14,8 +14,7 @@ import (
 )
 
 const (
-	defaultMaxReply = 16 << 20
-	readSize        = 8 << 10
+	readSize = 8 << 10
 	// smallWrite fits any socket's buffer, so it is sent whether or not the server reads.
 	smallWrite = 4 << 10
 	// maxWrite is the most that must be sent within a Conn's Timeout.

@@ -2,12 +2,14 @@ package reshard
 
 import (
 	"context"
+	"fmt"
 	"slices"
 	"sync"
 
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/routing/diff"
 )
 
@@ -31,7 +33,7 @@ func (a *Agent) answer(ctx context.Context, change *diff.Change, poll plan.Poll)
 		}
 		for _, reaches := range []func() bool{
 			func() bool { return ping(ctx, node.Old) == nil },
-			func() bool { return a.answers(ctx, pool.TargetOf(node.Old.Pool, node.Old.Server)) },
+			func() bool { return a.answers(ctx, pool.TargetAt(node.Old)) },
 		} {
 			tries.Go(func() {
 				if reaches() {
@@ -57,4 +59,20 @@ func (w *sweeper) awaitRevival(ctx context.Context, source move.Server) {
 		}
 	}
 	w.tell(func(s *Sweep) { s.report.Revived = append(slices.Clip(s.report.Revived), source.Node.Address) })
+}
+
+// ping finds a hung server much sooner than a mover does, which has to allow for
+// slow commands. It takes a connection of its own.
+func ping(ctx context.Context, place routing.Place) error {
+	ctx, cancel := context.WithTimeout(ctx, askTimeout)
+	defer cancel()
+	conn, err := move.Connect(ctx, place)
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	if _, err := conn.Ping(ctx); err != nil {
+		return fmt.Errorf("no answer: %w", err)
+	}
+	return nil
 }

@@ -1,13 +1,10 @@
 package reshard
 
 import (
-	"bufio"
 	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"io"
-	"strings"
 	"sync"
 	"time"
 
@@ -15,7 +12,6 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/pool"
-	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
@@ -31,8 +27,6 @@ const (
 	askTimeout       = 2 * time.Second
 	reportInterval   = time.Second
 )
-
-var pings = map[protocol.Name]string{protocol.Redis: "PING\r\n", protocol.Memcached: "version\r\n"}
 
 // A sweeper carries out one Sweep on real servers.
 type sweeper struct {
@@ -229,33 +223,6 @@ func (w *sweeper) pass(ctx context.Context, job *Job) (pass Pass) {
 		return ctx.Err()
 	})
 	return pass
-}
-
-// ping finds a hung server much sooner than a mover does, which has to allow for
-// slow commands.
-func ping(ctx context.Context, place routing.Place) error {
-	return ask(ctx, place, pings[place.Pool.Protocol], func(string) bool { return false })
-}
-
-// ask sends a quick request on a connection of its own, and passes the reply's
-// lines to hear for as long as that wants more.
-func ask(ctx context.Context, place routing.Place, request string, hear func(line string) (more bool)) error {
-	ctx, cancel := context.WithTimeout(ctx, askTimeout)
-	defer cancel()
-	conn, err := move.Dial(ctx, place)
-	if err != nil {
-		return err
-	}
-	defer conn.Close()
-	defer conn.Watch(ctx)()
-	_, err = io.WriteString(conn, request)
-	for lines := bufio.NewReader(conn); err == nil; {
-		var line []byte
-		if line, err = lines.ReadSlice('\n'); err == nil && !hear(strings.TrimSpace(string(line))) {
-			return nil
-		}
-	}
-	return fmt.Errorf("no answer: %w", cmp.Or(ctx.Err(), err))
 }
 
 func (w *sweeper) probe(ctx context.Context, job *Job, prober move.Prober) error {

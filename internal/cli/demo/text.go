@@ -33,7 +33,7 @@ listeners:
 func (d *demo) firstRouting() string { return d.routing(d.redis[:redisServers-1]) }
 
 func (d *demo) routing(redis []string) string {
-	return "pools:\n" + poolText("main", "redis", redis) + pool("pages", "memcached", d.memcached)
+	return "pools:\n" + poolText("main", "redis", redis) + poolText("pages", "memcached", d.memcached)
 }
 
 func poolText(name, protocol string, addrs []string) string {

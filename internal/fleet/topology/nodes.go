@@ -19,8 +19,6 @@ import (
 const (
 	// askTimeout is short because a node that hangs delays news of its successor.
 	askTimeout = 500 * time.Millisecond
-	// maxIdle outlasts the pause between two rounds.
-	maxIdle = 5 * idleInterval
 	// maxAsking bounds the questions under way at once for one pool.
 	maxAsking = 32
 )
@@ -32,7 +30,7 @@ type nodes struct {
 	access routing.Access
 }
 
-func newClient() *pool.Client { return &pool.Client{Timeout: askTimeout, MaxIdle: maxIdle} }
+func newClient() *pool.Client { return &pool.Client{Timeout: askTimeout} }
 
 func (n nodes) target(address string) pool.Target {
 	target := pool.Target{Pool: n.pool, Protocol: protocol.Redis, Access: n.access}

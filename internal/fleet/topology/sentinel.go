@@ -11,6 +11,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/cacheproxy/cacheproxy/internal/platform/wakeup"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
@@ -189,7 +190,7 @@ func (s *sentinelSource) confirm(ctx context.Context, view masterView, current s
 // listen calls alert at each of a sentinel's events, until ctx ends.
 func (n nodes) listen(ctx context.Context, address string, alert func(), log *zap.Logger) {
 	warned := false
-	for ; ctx.Err() == nil; sleep(ctx, idleInterval) {
+	for ; ctx.Err() == nil; wakeup.Sleep(ctx, idleInterval) {
 		conn, err := n.client.Dial(ctx, n.target(address))
 		if err != nil {
 			continue

@@ -16,6 +16,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/cacheproxy/cacheproxy/internal/platform/wakeup"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
@@ -48,7 +49,7 @@ type snapshot struct {
 // A Watcher keeps the topology of one process's pools.
 type Watcher struct {
 	log     *zap.Logger
-	changed chan struct{}
+	changed wakeup.Signal
 	watches atomic.Pointer[map[string]*watch] // replaced, never changed
 	running sync.WaitGroup
 
@@ -59,14 +60,14 @@ type Watcher struct {
 type watch struct {
 	pool     *routing.Pool
 	stop     context.CancelFunc
-	suspect  chan struct{}
+	suspect  wakeup.Signal
 	answered chan struct{}            // closed after the first attempt
 	snapshot atomic.Pointer[snapshot] // as of the last whole attempt
 }
 
 // NewWatcher returns a watcher of no pools.
 func NewWatcher(log *zap.Logger) *Watcher {
-	w := &Watcher{log: log, changed: make(chan struct{}, 1)}
+	w := &Watcher{log: log, changed: wakeup.New()}
 	w.watches.Store(&map[string]*watch{})
 	return w
 }
@@ -84,14 +85,7 @@ func (w *Watcher) Topology() routing.Topology {
 // Suspect has a pool looked at again, after a redirect or a failure. It never blocks.
 func (w *Watcher) Suspect(pool string) {
 	if watch := (*w.watches.Load())[pool]; watch != nil {
-		watch.alert()
-	}
-}
-
-func (w *watch) alert() {
-	select {
-	case w.suspect <- struct{}{}:
-	default:
+		watch.suspect.Send()
 	}
 }
 
@@ -147,7 +141,7 @@ func sameQuestions(a, b *routing.Pool) bool {
 
 func (w *Watcher) start(pool *routing.Pool, known *snapshot) *watch {
 	ctx, stop := context.WithCancel(context.Background())
-	watch := &watch{pool: pool, stop: stop, suspect: make(chan struct{}, 1), answered: make(chan struct{})}
+	watch := &watch{pool: pool, stop: stop, suspect: wakeup.New(), answered: make(chan struct{})}
 	watch.snapshot.Store(known)
 	servers := nodes{newClient(), pool.Name, pool.Access}
 	var from source = staticSource{pool}
@@ -161,7 +155,7 @@ func (w *Watcher) start(pool *routing.Pool, known *snapshot) *watch {
 		}
 		from = &sentinelSource{pool: pool, sentinels: sentinels, servers: servers, masters: masters}
 		for _, address := range pool.Sentinel {
-			w.running.Go(func() { sentinels.listen(ctx, address, watch.alert, w.log) })
+			w.running.Go(func() { sentinels.listen(ctx, address, watch.suspect.Send, w.log) })
 		}
 	}
 	w.running.Go(func() {
@@ -199,7 +193,7 @@ func (w *Watcher) run(ctx context.Context, watch *watch, from source, replicas *
 		if unsettled || newErr {
 			alertUntil = time.Now().Add(alertTime)
 		}
-		sleep(ctx, alertInterval)
+		wakeup.Sleep(ctx, alertInterval)
 		if time.Now().Before(alertUntil) {
 			continue
 		}
@@ -226,10 +220,7 @@ func (w *Watcher) publish(ctx context.Context, pool string, shards []routing.Sha
 		delete(next, pool)
 	}
 	w.topology = next
-	select {
-	case w.changed <- struct{}{}:
-	default:
-	}
+	w.changed.Send()
 	return true
 }
 
@@ -238,13 +229,6 @@ func primaries(shards []routing.Shard) (addresses []string) {
 		addresses = append(addresses, shard.Address)
 	}
 	return addresses
-}
-
-func sleep(ctx context.Context, d time.Duration) {
-	select {
-	case <-ctx.Done():
-	case <-time.After(d):
-	}
 }
 
 // staticSource is for a pool whose document lists its servers and replicas.

@@ -16,10 +16,10 @@ func TestLoadingFailsAProbeAndAFullServerPasses(t *testing.T) {
 		"ERR max number of clients reached":              true,
 	} {
 		addr := testbed.ScriptedRedis(t, func(conn redcon.Conn, _ []string) { conn.WriteError(reply) })
-		server := &client{target: pool.Target{Network: "tcp", Address: addr, Protocol: protocol.Redis}}
-		if err := server.do(t.Context(), testbed.Patience, dialect.ping); (err == nil) != passes {
+		server := &monitor{target: pool.Target{Network: "tcp", Address: addr, Protocol: protocol.Redis}}
+		if err := server.ping(t.Context(), testbed.Patience); (err == nil) != passes {
 			t.Errorf("a probe answered with %q gave %v", reply, err)
 		}
-		server.close()
+		server.client.Close()
 	}
 }

@@ -1,0 +1,100 @@
+package failover
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/pool"
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
+	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
+)
+
+// ping takes most error replies for a sign of life: a server that has no room
+// for the probe's connection still serves those of the event loops.
+func (m *monitor) ping(ctx context.Context, timeout time.Duration) error {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	return m.client.UseWithRetry(ctx, m.target, func(conn *pool.Conn) (err error) {
+		if m.target.Protocol == protocol.Redis {
+			_, err = conn.Command(ctx, "PING")
+		} else {
+			_, err = conn.Ping(ctx)
+		}
+		if reply, ok := errors.AsType[resp.Error](err); ok && !strings.HasPrefix(string(reply), "LOADING") {
+			return nil
+		}
+		return explainTimeout(err, timeout)
+	})
+}
+
+func (m *monitor) perform(ctx context.Context, cleanup Cleanup, timeout time.Duration) error {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	clean := cleanMemcached
+	if m.target.Protocol == protocol.Redis {
+		clean = cleanRedis
+	}
+	return m.client.Use(ctx, m.target, func(conn *pool.Conn) error { return explainTimeout(clean(ctx, conn, cleanup), timeout) })
+}
+
+func cleanRedis(ctx context.Context, conn *pool.Conn, cleanup Cleanup) error {
+	words := append([]string{"UNLINK"}, cleanup.Keys...)
+	if cleanup.Flush {
+		words = []string{"FLUSHDB", "ASYNC"}
+	}
+	_, err := conn.Command(ctx, words...)
+	return err
+}
+
+func cleanMemcached(ctx context.Context, conn *pool.Conn, cleanup Cleanup) error {
+	var requests []pool.Request
+	for _, key := range cleanup.Keys {
+		requests = append(requests, pool.Request{Wire: memcache.AppendMetaLine(nil, "md", []byte(key), ""), Shape: protocol.Meta})
+	}
+	if cleanup.Flush {
+		requests = []pool.Request{{Wire: []byte("flush_all\r\n")}}
+	}
+	replies, err := conn.Do(ctx, requests...)
+	for _, reply := range replies {
+		if line := strings.TrimSpace(string(reply)); line != "HD" && line != "NF" && line != "OK" {
+			return fmt.Errorf("the server answered %.80q", line)
+		}
+	}
+	return err
+}
+
+func explainTimeout(err error, timeout time.Duration) error {
+	if errors.Is(err, context.DeadlineExceeded) {
+		return fmt.Errorf("no answer within %v", timeout)
+	}
+	return err
+}
+
+// isFull reports that a server had no room for a connection that logs in or
+// picks a database, and so said it before ping could.
+func isFull(err error) bool {
+	refusal, ok := errors.AsType[*pool.Refusal](err)
+	return ok && strings.HasPrefix(refusal.Reply, "ERR max number of clients")
+}
+
+// hungUp reports that a server took a TLS connection and closed it.
+func hungUp(target pool.Target, err error) bool {
+	return target.Access.Secure && (errors.Is(err, io.EOF) || errors.Is(err, syscall.ECONNRESET) || errors.Is(err, syscall.EPIPE))
+}
+
+// summarize drops the keys that Redis quotes, and the port numbers that would make a
+// new plan of each attempt.
+func summarize(err error) error {
+	if op, ok := errors.AsType[*net.OpError](err); ok {
+		return op.Err
+	}
+	text, _, _ := strings.Cut(err.Error(), ", with args")
+	return errors.New(text)
+}
