@@ -28,14 +28,14 @@ const (
 // copyAgent tells the leader of copies that writes cannot clear, and probes their servers.
 type copyAgent struct {
 	*copies.Tracker
-	answers pool.Witness
+	answers pool.Pinger
 	log     *zap.Logger
 
 	view    atomic.Pointer[plan.View]
 	overdue chan struct{} // says that a plan which retires a copy is slow to drain
 }
 
-func newCopyAgent(answers pool.Witness, log *zap.Logger) *copyAgent {
+func newCopyAgent(answers pool.Pinger, log *zap.Logger) *copyAgent {
 	return &copyAgent{Tracker: copies.NewTracker(), answers: answers, log: log, overdue: make(chan struct{}, 1)}
 }
 

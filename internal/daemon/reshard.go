@@ -15,7 +15,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/reshard/redismove"
 )
 
-func newReshardAgent(answers pool.Witness, log *zap.Logger) reshardAgent {
+func newReshardAgent(answers pool.Pinger, log *zap.Logger) reshardAgent {
 	doubts := &memcachemove.Doubts{}
 	movers := reshard.Movers{protocol.Redis: redismove.New(), protocol.Memcached: memcachemove.New(doubts.Note)}
 	return reshardAgent{reshard.NewAgent(movers, answers, log), doubts}

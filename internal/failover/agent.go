@@ -36,7 +36,7 @@ var (
 // An Agent does the I/O that a Tracker and each server's Health call for.
 type Agent struct {
 	tracker *Tracker
-	answers pool.Witness
+	answers pool.Pinger
 	log     *zap.Logger
 	news    wakeup.Signal
 	node    atomic.Pointer[fleet.Node] // nil until Run
@@ -53,7 +53,7 @@ type Agent struct {
 }
 
 // NewAgent returns an agent, whose Run must be called to end its goroutines.
-func NewAgent(answers pool.Witness, log *zap.Logger) *Agent {
+func NewAgent(answers pool.Pinger, log *zap.Logger) *Agent {
 	a := &Agent{log: log, answers: answers, news: wakeup.New(), monitors: map[pool.Target]*monitor{}}
 	a.tracker = NewTracker(a.news.Send)
 	a.monitoring, a.stop = context.WithCancel(context.Background())

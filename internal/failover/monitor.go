@@ -24,7 +24,7 @@ const (
 type monitor struct {
 	target   pool.Target
 	client   pool.Client
-	answers  pool.Witness
+	answers  pool.Pinger
 	attached func() bool
 	tracker  *Tracker
 	log      *zap.Logger

@@ -6,10 +6,10 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 )
 
-// A Witness reports whether a server replies, before ctx ends, on a connection
+// A Pinger reports whether a server replies, before ctx ends, on a connection
 // that an event loop already has. That tells a full server from a dead one: over
 // TLS, a Redis at maxclients hangs up on newcomers just as a relay to nothing does.
-type Witness func(ctx context.Context, target Target) bool
+type Pinger func(ctx context.Context, target Target) bool
 
 // Ping sends a heartbeat, and then whether any reply came on answered, which
 // must have room.

@@ -144,7 +144,7 @@ func (p *Proxy) TakeServersForDown(down bool) {
 	}
 }
 
-// Answers is a pool.Witness.
+// Answers is a pool.Pinger.
 func (p *Proxy) Answers(ctx context.Context, target pool.Target) bool {
 	answered := make(chan bool, len(p.workers))
 	for _, w := range p.workers {

@@ -26,7 +26,7 @@ type Fleet interface {
 // An Agent is one proxy's part in reshards. It runs the sweeps assigned to it.
 type Agent struct {
 	movers  Movers
-	answers pool.Witness
+	answers pool.Pinger
 	log     *zap.Logger
 	news    chan struct{}
 
@@ -48,7 +48,7 @@ type running struct {
 type totals struct{ scanned, moved, deleted int }
 
 // NewAgent returns an agent that has seen no plan.
-func NewAgent(movers Movers, answers pool.Witness, log *zap.Logger) *Agent {
+func NewAgent(movers Movers, answers pool.Pinger, log *zap.Logger) *Agent {
 	return &Agent{movers: movers, answers: answers, log: log, news: make(chan struct{}, 1), replaced: make(chan struct{}), totals: map[string]totals{}}
 }
 
