@@ -11,7 +11,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/cli/rollout"
 	"github.com/cacheproxy/cacheproxy/internal/config"
-	"github.com/cacheproxy/cacheproxy/internal/fleet"
+	"github.com/cacheproxy/cacheproxy/internal/fleet/etcd"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
@@ -23,8 +23,8 @@ func (f *fleetBed) cli(stdin string, args ...string) cliRun {
 	return runCLI(f.T, stdin, append(args, "--etcd", f.etcd.Addr)...)
 }
 
-func (f *fleetBed) operator() *fleet.Operator {
-	operator, err := fleet.NewOperator(f.Context(), config.Etcd{Endpoints: []string{f.etcd.Addr}, Prefix: testbed.Prefix})
+func (f *fleetBed) operator() *etcd.Operator {
+	operator, err := etcd.NewOperator(f.Context(), config.Etcd{Endpoints: []string{f.etcd.Addr}, Prefix: testbed.Prefix})
 	f.must(err)
 	f.Cleanup(operator.Close)
 	return operator
@@ -102,7 +102,7 @@ func TestCLIOfTwoOperatorsOnlyOneWrites(t *testing.T) {
 	f.must(err)
 	f.cli(f.routingTo("a"), "apply", "-", "--wait", "--timeout", "1ms").want(5, "no proxy is running; the first to start", "has not settled")
 	_, err = rollout.Apply(t.Context(), operator, seen, rollout.Draft{Text: f.routingTo("b")})
-	if !errors.Is(err, fleet.ErrConflict) {
+	if !errors.Is(err, etcd.ErrConflict) {
 		t.Errorf("the second operator got %v", err)
 	}
 	f.wantRoute("a", f.join(neverExpires))
@@ -111,10 +111,10 @@ func TestCLIOfTwoOperatorsOnlyOneWrites(t *testing.T) {
 func TestCLIHistoryIsBoundedAndVersioned(t *testing.T) {
 	f := newFleetBed(t)
 	operator := f.operator()
-	for revision := range int64(fleet.MaxVersions + 2) {
+	for revision := range int64(etcd.MaxVersions + 2) {
 		f.must(operator.Record(t.Context(), plan.Document{Revision: revision + 1, Text: fmt.Sprintln("# edit", revision+1)}))
 	}
-	f.awaitVersions(fleet.MaxVersions)
+	f.awaitVersions(etcd.MaxVersions)
 	if got := f.cli("", "history", "3").want(0).stdout; got != "# edit 3\n" {
 		t.Errorf("revision 3 is %q", got)
 	}

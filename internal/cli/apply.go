@@ -13,6 +13,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/cli/rollout"
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
+	"github.com/cacheproxy/cacheproxy/internal/fleet/etcd"
 )
 
 func newApplyCommand() *cobra.Command {
@@ -33,7 +34,7 @@ func newApplyCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		return flags.withSurvey(cmd.Context(), func(operator *fleet.Operator, survey fleet.Survey) error {
+		return flags.withSurvey(cmd.Context(), func(operator *etcd.Operator, survey fleet.Survey) error {
 			return flags.store(cmd, operator, survey, draft)
 		})
 	}
@@ -63,7 +64,7 @@ func addEditFlags(cmd *cobra.Command) *editFlags {
 	return f
 }
 
-func (f *editFlags) store(cmd *cobra.Command, operator *fleet.Operator, survey fleet.Survey, draft rollout.Draft) error {
+func (f *editFlags) store(cmd *cobra.Command, operator *etcd.Operator, survey fleet.Survey, draft rollout.Draft) error {
 	if cmd.Flags().Changed("if-revision") {
 		if err := rollout.Pin(survey, f.revision); err != nil {
 			return err

@@ -10,6 +10,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/config"
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
+	"github.com/cacheproxy/cacheproxy/internal/fleet/etcd"
 	"github.com/cacheproxy/cacheproxy/internal/platform/credentials"
 )
 
@@ -32,13 +33,13 @@ func addFleetFlags(cmd *cobra.Command) *fleetFlags {
 	return f
 }
 
-func (f *fleetFlags) connect(ctx context.Context) (*fleet.Operator, error) {
+func (f *fleetFlags) connect(ctx context.Context) (*etcd.Operator, error) {
 	if f.configPath == "" {
 		if err := f.check(); err != nil {
 			return nil, fmt.Errorf("%w: %w", errUsage, err)
 		}
 		credentials.Confine(&credentials.Allowance{}) // no process file allows anything
-		return fleet.NewOperator(ctx, config.Etcd{Endpoints: f.endpoints, Prefix: f.prefix})
+		return etcd.NewOperator(ctx, config.Etcd{Endpoints: f.endpoints, Prefix: f.prefix})
 	}
 	cfg, err := config.Load(f.configPath)
 	if err != nil {
@@ -48,7 +49,7 @@ func (f *fleetFlags) connect(ctx context.Context) (*fleet.Operator, error) {
 		return nil, fmt.Errorf("%s has a routing_file, and this command needs etcd", f.configPath)
 	}
 	cfg.ConfineRouting()
-	return fleet.NewOperator(ctx, *cfg.Etcd)
+	return etcd.NewOperator(ctx, *cfg.Etcd)
 }
 
 func (f *fleetFlags) check() error {
@@ -65,7 +66,7 @@ func (f *fleetFlags) check() error {
 }
 
 // withSurvey connects, reads the fleet and hands both to use.
-func (f *fleetFlags) withSurvey(ctx context.Context, use func(*fleet.Operator, fleet.Survey) error) error {
+func (f *fleetFlags) withSurvey(ctx context.Context, use func(*etcd.Operator, fleet.Survey) error) error {
 	operator, err := f.connect(ctx)
 	if err != nil {
 		return err

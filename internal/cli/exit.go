@@ -10,7 +10,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/cli/rollout"
 	"github.com/cacheproxy/cacheproxy/internal/cli/terminal"
-	"github.com/cacheproxy/cacheproxy/internal/fleet"
+	"github.com/cacheproxy/cacheproxy/internal/fleet/etcd"
 )
 
 const (
@@ -50,9 +50,9 @@ func execute(root *cobra.Command) int {
 	case !started, errors.Is(err, errUsage):
 		fmt.Fprintf(os.Stderr, "Run '%s --help' for usage.\n", cmd.CommandPath())
 		return exitUsage
-	case errors.Is(err, fleet.ErrEtcd):
+	case errors.Is(err, etcd.ErrUnavailable):
 		return exitEtcd
-	case errors.Is(err, fleet.ErrConflict):
+	case errors.Is(err, etcd.ErrConflict):
 		return exitConflict
 	case errors.Is(err, rollout.ErrUnsettled):
 		return exitUnsettled

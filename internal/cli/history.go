@@ -9,6 +9,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/cli/rollout"
 	"github.com/cacheproxy/cacheproxy/internal/cli/terminal"
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
+	"github.com/cacheproxy/cacheproxy/internal/fleet/etcd"
 )
 
 func newHistoryCommand() *cobra.Command {
@@ -16,14 +17,14 @@ func newHistoryCommand() *cobra.Command {
 		Use:   "history [REVISION]",
 		Short: "List past routing documents, or print one",
 		Long: fmt.Sprintf("List the last %d routing documents that the fleet accepted, however they were written,\n"+
-			"or print the one at a revision. The history survives etcd's compaction.", fleet.MaxVersions),
+			"or print the one at a revision. The history survives etcd's compaction.", etcd.MaxVersions),
 		Example:           "  cacheproxy history --config cacheproxy.yaml\n  cacheproxy history 42 --config cacheproxy.yaml > routing.yaml",
 		Args:              optionalRevision,
 		ValidArgsFunction: cobra.NoFileCompletions,
 	}
 	flags, asJSON := addFleetFlags(cmd), addJSONFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		return flags.withSurvey(cmd.Context(), func(operator *fleet.Operator, survey fleet.Survey) error {
+		return flags.withSurvey(cmd.Context(), func(operator *etcd.Operator, survey fleet.Survey) error {
 			history, err := rollout.ReadHistory(cmd.Context(), operator, survey)
 			if err != nil {
 				return err
@@ -57,7 +58,7 @@ func newRollbackCommand() *cobra.Command {
 	}
 	flags := addEditFlags(cmd)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		return flags.withSurvey(cmd.Context(), func(operator *fleet.Operator, survey fleet.Survey) error {
+		return flags.withSurvey(cmd.Context(), func(operator *etcd.Operator, survey fleet.Survey) error {
 			history, err := rollout.ReadHistory(cmd.Context(), operator, survey)
 			if err != nil {
 				return err

@@ -7,6 +7,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/cli/rollout"
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
+	"github.com/cacheproxy/cacheproxy/internal/fleet/etcd"
 )
 
 func newPlanCommand() *cobra.Command {
@@ -37,7 +38,7 @@ func newPlanCommand() *cobra.Command {
 		if *from != "" {
 			preview, err = previewFromFile(cmd, *from, draft)
 		} else {
-			err = flags.withSurvey(cmd.Context(), func(_ *fleet.Operator, survey fleet.Survey) (err error) {
+			err = flags.withSurvey(cmd.Context(), func(_ *etcd.Operator, survey fleet.Survey) (err error) {
 				preview, err = rollout.Compare(survey, draft)
 				return err
 			})

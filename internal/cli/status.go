@@ -11,6 +11,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/cli/overview"
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
+	"github.com/cacheproxy/cacheproxy/internal/fleet/etcd"
 )
 
 func newStatusCommand() *cobra.Command {
@@ -27,7 +28,7 @@ func newStatusCommand() *cobra.Command {
 	window := cmd.Flags().Duration("window", time.Second, "measure load over this `DURATION`; 0 asks only etcd")
 	strict := cmd.Flags().Bool("check", false, "exit 6 if there is a problem")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		return flags.withSurvey(cmd.Context(), func(_ *fleet.Operator, survey fleet.Survey) error {
+		return flags.withSurvey(cmd.Context(), func(_ *etcd.Operator, survey fleet.Survey) error {
 			status := overview.StatusOf(cmd.Context(), survey, *window)
 			if err := show(cmd, status, *asJSON); err != nil || !*strict || len(status.Problems) == 0 {
 				return err
@@ -56,7 +57,7 @@ func newHotKeysCommand() *cobra.Command {
 		if *interval < shortestInterval {
 			return fmt.Errorf("%w: --interval must be at least %v", errUsage, shortestInterval)
 		}
-		return flags.withSurvey(cmd.Context(), func(operator *fleet.Operator, survey fleet.Survey) error {
+		return flags.withSurvey(cmd.Context(), func(operator *etcd.Operator, survey fleet.Survey) error {
 			if err := overview.CheckPool(survey, *pool); err != nil {
 				return err
 			}

@@ -20,6 +20,8 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/daemon/handover"
 	"github.com/cacheproxy/cacheproxy/internal/failover"
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
+	"github.com/cacheproxy/cacheproxy/internal/fleet/etcd"
+	"github.com/cacheproxy/cacheproxy/internal/fleet/file"
 	"github.com/cacheproxy/cacheproxy/internal/fleet/topology"
 	"github.com/cacheproxy/cacheproxy/internal/hotkey"
 	"github.com/cacheproxy/cacheproxy/internal/platform/credentials"
@@ -85,18 +87,15 @@ func Run(ctx context.Context, cfg *config.Config, restart <-chan os.Signal, log 
 	var node fleet.Node
 	self := fleet.NewMember(adminPort.socket.Addr().String(), gate.needs)
 	self.Secrets = cfg.Allowance()
+	options := fleet.Options{Self: self, Path: gate, Log: log, Successor: process.IsSuccessor()}
 	if cfg.Etcd != nil {
-		node, err = fleet.NewEtcd(*cfg.Etcd, self, gate, log)
+		node, err = etcd.NewNode(*cfg.Etcd, options)
 	} else {
-		node, err = fleet.NewFile(cfg.RoutingFile, reload, self, gate, log)
+		node, err = file.NewNode(cfg.RoutingFile, reload, options)
 	}
 	if err != nil {
 		drain()
 		return err
-	}
-
-	if process.IsSuccessor() {
-		node.ShareSeat()
 	}
 
 	ready := func() error {

@@ -1,6 +1,9 @@
-// Package fleet keeps a proxy on the plan that its fleet has agreed. Etcd joins
-// a fleet through etcd, and File runs a fleet of one from a routing file. Both
-// leave every decision to package leader.
+// Package fleet keeps a proxy on the plan that its fleet has agreed.
+//
+// A Node is one proxy's part in that. There are two kinds: package etcd joins a
+// fleet through etcd, and package file runs a fleet of one from a routing file.
+// Both are built from a Follower, which hands plans to the data path, and while
+// they lead a Driver, which feeds package leader, where every decision is made.
 package fleet
 
 import (
@@ -9,6 +12,8 @@ import (
 	"errors"
 	"slices"
 	"time"
+
+	"go.uber.org/zap"
 
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
@@ -28,14 +33,21 @@ type DataPath interface {
 	Topology() routing.Topology
 }
 
+// Options are what a node of either kind needs.
+type Options struct {
+	Self plan.Member
+	Path DataPath
+	Log  *zap.Logger
+	// Successor says that the admin socket came from a process that is still serving.
+	Successor bool
+}
+
 // A Node is one proxy's part in a fleet.
 type Node interface {
 	// Run follows the plan until ctx ends, then leaves the fleet. End ctx only
 	// after the data path has drained: barriers stop waiting for a node that left.
 	Run(ctx context.Context)
-	// ShareSeat says, before Run, that the seat came from a predecessor that is still serving.
-	ShareSeat()
-	// State is immediate.
+	// State answers from memory.
 	State() State
 	// Report has edit replace Reports, Failover or Reshard in the member record.
 	// It does not wait for the store, and quick edits may be written as one.
@@ -65,7 +77,7 @@ type State struct {
 	Leading bool
 	// Detached means that the fleet may be changing plans without this proxy.
 	Detached bool
-	// ServesUntil is when requests will fail unless etcd or the servers vouch for
+	// ServesUntil is when requests will fail unless etcd or the servers confirm
 	// the plan again. It is zero before they first have.
 	ServesUntil time.Time
 	// Shared says what a proxy on a routing file will not do, as others use its servers.

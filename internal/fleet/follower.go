@@ -9,168 +9,166 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/fleet/stamp"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/platform/wakeup"
 )
 
-// A follower hands plans to the data path and notes when each has drained. One
-// goroutine drives it; any may read or update its State.
-type follower struct {
-	path   DataPath
-	log    *zap.Logger
-	stamps stamp.Fleet
-	links  stamp.Links
-	// newest has the table that this proxy last built as leader, so that it builds none twice.
-	newest atomic.Pointer[plan.View]
-	// latestEpoch is one that the witnesses showed and the plan lacked.
-	latestEpoch atomic.Int64
+// A Follower hands plans to the data path and notes when each has drained. The
+// node's main goroutine drives it; any may read or update its State.
+type Follower struct {
+	Path   DataPath
+	Log    *zap.Logger
+	Stamps stamp.Fleet
+	Links  stamp.Links
 
-	member plan.Member
-	// draining closes when the newest plan has drained, and is nil afterwards.
-	draining <-chan struct{}
-	// news is signalled when latest may have something that member lacks.
-	news chan struct{}
+	// Member is this proxy's record, for the node to publish.
+	Member plan.Member
+	// Draining closes when the newest plan has drained. The node then calls Drained.
+	Draining <-chan struct{}
+	// News says that something was reported. The node then calls TakeNews.
+	News wakeup.Signal
+
+	// built has the table that this proxy last built as leader, so that it builds none twice.
+	built atomic.Pointer[plan.View]
 
 	mu       sync.Mutex
 	state    State
-	latest   plan.Member
-	reach    reach
-	lapse    *time.Timer
-	refusing bool
+	reported plan.Member
+	known    knownServers
+	expiry   *time.Timer // of state.ServesUntil
+	refusing bool        // as last logged
 }
 
-func newFollower(self plan.Member, stamps stamp.Fleet, path DataPath, log *zap.Logger) *follower {
-	return &follower{
-		path: path, log: log, stamps: stamps, links: stamp.Links{Topology: path.Topology},
-		member: self, news: make(chan struct{}, 1), state: State{ID: self.ID, Proxies: 1},
+// NewFollower returns a follower with no plan.
+func NewFollower(o Options, stamps stamp.Fleet) *Follower {
+	return &Follower{
+		Path: o.Path, Log: o.Log, Stamps: stamps, Links: stamp.Links{Topology: o.Path.Topology},
+		Member: o.Self, News: wakeup.New(), state: State{ID: o.Self.ID, Proxies: 1},
 	}
 }
 
 // Report implements Node.
-func (f *follower) Report(edit func(*plan.Member)) {
+func (f *Follower) Report(edit func(*plan.Member)) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	edit(&f.latest)
-	f.Reconsider()
+	edit(&f.reported)
+	f.News.Send()
 }
 
-// Reconsider implements Node. Over etcd the leader waits for its next pulse instead.
-func (f *follower) Reconsider() {
-	select {
-	case f.news <- struct{}{}:
-	default:
-	}
-}
+// Reconsider implements Node. Over etcd the leader waits for its next check instead.
+func (f *Follower) Reconsider() { f.News.Send() }
 
-// takeNews brings member up to date with what has been reported.
-func (f *follower) takeNews() {
+// TakeNews brings Member up to date with what has been reported.
+func (f *Follower) TakeNews() {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	f.member.Reports, f.member.Failover, f.member.Reshard = f.latest.Reports, f.latest.Failover, f.latest.Reshard
-	f.member.Copies, f.member.FillFailure = f.latest.Copies, f.latest.FillFailure
+	f.Member.Reports, f.Member.Failover, f.Member.Reshard = f.reported.Reports, f.reported.Failover, f.reported.Reshard
+	f.Member.Copies, f.Member.FillFailure = f.reported.Copies, f.reported.FillFailure
 }
 
 // State implements Node.
-func (f *follower) State() State {
+func (f *Follower) State() State {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	return f.state
 }
 
-func (f *follower) update(change func(*State)) {
+// Update edits the State.
+func (f *Follower) Update(change func(*State)) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	change(&f.state)
 }
 
-// serveUntil sets when requests begin to fail. Calls must not overlap.
-func (f *follower) serveUntil(deadline time.Time) {
+// ServeUntil sets when requests begin to fail. Calls must not overlap.
+func (f *Follower) ServeUntil(deadline time.Time) {
 	if deadline.Equal(f.State().ServesUntil) {
 		return
 	}
-	f.path.ServeUntil(deadline)
-	f.update(func(s *State) {
-		if s.ServesUntil = deadline; f.lapse != nil {
-			f.lapse.Stop()
+	f.Path.ServeUntil(deadline)
+	f.Update(func(s *State) {
+		if s.ServesUntil = deadline; f.expiry != nil {
+			f.expiry.Stop()
 		}
-		f.lapse = time.AfterFunc(time.Until(deadline), f.logLapse)
+		f.expiry = time.AfterFunc(time.Until(deadline), f.logRefusing)
 	})
-	f.logLapse()
+	f.logRefusing()
 }
 
-func (f *follower) logLapse() {
+func (f *Follower) logRefusing() {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	was := f.refusing
 	switch f.refusing = f.state.Refusing(); {
 	case f.refusing && !was:
-		f.log.Error("refusing requests: nothing vouches for the plan in force")
+		f.Log.Error("refusing requests: nothing vouches for the plan in force")
 	case was && !f.refusing:
-		f.log.Info("serving again")
+		f.Log.Info("serving again")
 	}
 }
 
-// entitled reports whether the proxy may serve now.
-func (f *follower) entitled() bool { return !f.State().Refusing() }
+// MayServe reports whether the proxy may serve now.
+func (f *Follower) MayServe() bool { return !f.State().Refusing() }
 
-// compile returns nil for a plan that has no table.
-func (f *follower) compile(p *plan.Plan) (*plan.View, error) {
+// Compile returns the view of p, or nil for a plan that has no table.
+func (f *Follower) Compile(p *plan.Plan) (*plan.View, error) {
 	if !p.Routing.Exists() {
 		return nil, nil
 	}
-	return plan.Compile(p, f.State().View, f.newest.Load())
+	return plan.Compile(p, f.State().View, f.built.Load())
 }
 
-// take starts routing by p, whose view compile gave.
-func (f *follower) take(p *plan.Plan, view *plan.View) {
+// Adopt starts routing by p, whose view Compile gave.
+func (f *Follower) Adopt(p *plan.Plan, view *plan.View) {
 	before := f.State()
 	if before.Plan != nil && before.Plan.Generation == p.Generation {
 		return
 	}
 	if view != nil {
-		f.learn(view)
-		f.draining = f.path.Apply(view)
+		f.Learn(view)
+		f.Draining = f.Path.Apply(view)
 	} else {
-		view, f.member.Drained = before.View, p.Generation
+		view, f.Member.Drained = before.View, p.Generation
 	}
 	turnover := before.turnoverAfter(view)
-	f.update(func(s *State) { s.Plan, s.View, s.Turnover = p, view, turnover })
+	f.Update(func(s *State) { s.Plan, s.View, s.Turnover = p, view, turnover })
 	f.logChange(before.Plan, p)
 }
 
-// drained must be called when draining closes.
-func (f *follower) drained() {
-	f.draining = nil
-	f.takeNews() // whatever was reported while draining must not arrive after the barrier
-	f.member.Drained = f.State().Plan.Generation
+// Drained records that the newest plan has drained.
+func (f *Follower) Drained() {
+	f.Draining = nil
+	f.TakeNews() // whatever was reported while draining must not arrive after the barrier
+	f.Member.Drained = f.State().Plan.Generation
 }
 
-func (f *follower) logChange(before, after *plan.Plan) {
+func (f *Follower) logChange(before, after *plan.Plan) {
 	if before == nil {
 		before = &plan.Plan{}
 	}
 	if after.Routing != before.Routing {
-		f.log.Info("routing document in force", zap.Int64("revision", after.Routing.Revision), zap.Int64("plan", after.Generation.Number))
+		f.Log.Info("routing document in force", zap.Int64("revision", after.Routing.Revision), zap.Int64("plan", after.Generation.Number))
 	}
 	f.logReshard(before.Reshard, after.Reshard)
 	switch r := after.Rejection; {
 	case r == nil || before.Rejection != nil && *r == *before.Rejection:
 	case r.Source.Revision == 0:
-		f.log.Warn("waiting for a routing document", zap.String("cause", r.Cause), zap.Int64("revision_in_force", after.Routing.Revision))
+		f.Log.Warn("waiting for a routing document", zap.String("cause", r.Cause), zap.Int64("revision_in_force", after.Routing.Revision))
 	default:
-		f.log.Error("routing document rejected", zap.Int64("revision", r.Source.Revision), zap.String("cause", r.Cause),
+		f.Log.Error("routing document rejected", zap.Int64("revision", r.Source.Revision), zap.String("cause", r.Cause),
 			zap.Int64("revision_in_force", after.Routing.Revision))
 	}
 }
 
-func (f *follower) logReshard(before, after *plan.Reshard) {
+func (f *Follower) logReshard(before, after *plan.Reshard) {
 	switch {
 	case after == nil && before != nil:
-		f.log.Info("reshard over")
+		f.Log.Info("reshard over")
 	case after == nil:
 	case before == nil || before.Phase != after.Phase:
-		f.log.Info("reshard", zap.String("phase", string(after.Phase)), zap.Int64("to_revision", after.To), zap.Strings("abandoned", after.Abandoned))
+		f.Log.Info("reshard", zap.String("phase", string(after.Phase)), zap.Int64("to_revision", after.To), zap.Strings("abandoned", after.Abandoned))
 	case after.GivenUp && !before.GivenUp:
-		f.log.Warn("purge abandoned; the old servers keep their leftovers")
+		f.Log.Warn("purge abandoned; the old servers keep their leftovers")
 	case len(after.Abandoned) > len(before.Abandoned):
-		f.log.Warn("servers abandoned; keys that have not moved stay on them, unread", zap.Strings("addresses", after.Abandoned))
+		f.Log.Warn("servers abandoned; keys that have not moved stay on them, unread", zap.Strings("addresses", after.Abandoned))
 	}
 }

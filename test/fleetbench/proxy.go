@@ -14,6 +14,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/config"
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
+	"github.com/cacheproxy/cacheproxy/internal/fleet/etcd"
 	"github.com/cacheproxy/cacheproxy/internal/hotkey"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
@@ -40,7 +41,7 @@ func (f *simulatedFleet) join(ctx context.Context, number int, cfg config.Etcd) 
 	silent := zapcore.NewCore(zapcore.NewJSONEncoder(zapcore.EncoderConfig{}), zapcore.AddSync(io.Discard), zap.WarnLevel)
 	log := zap.New(silent, zap.Hooks(func(zapcore.Entry) error { f.warnings.Add(1); return nil }))
 	self := fleet.NewMember(fmt.Sprint("simulated:", number), []plan.Need{{Pool: poolName, Protocol: protocol.Redis}})
-	node, err := fleet.NewEtcd(cfg, self, emptyPath{}, log)
+	node, err := etcd.NewNode(cfg, fleet.Options{Self: self, Path: emptyPath{}, Log: log})
 	if err != nil {
 		return err
 	}

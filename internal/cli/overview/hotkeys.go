@@ -16,6 +16,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/cli/terminal"
 	"github.com/cacheproxy/cacheproxy/internal/daemon/admin"
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
+	"github.com/cacheproxy/cacheproxy/internal/fleet/etcd"
 	"github.com/cacheproxy/cacheproxy/internal/platform/yamlfile"
 )
 
@@ -77,7 +78,7 @@ type Watch struct {
 }
 
 // Run goes on until ctx ends. It outlasts a loss of etcd.
-func (w Watch) Run(ctx context.Context, operator *fleet.Operator) error {
+func (w Watch) Run(ctx context.Context, operator *etcd.Operator) error {
 	for ctx.Err() == nil {
 		switch survey, err := operator.Survey(ctx); {
 		case err == nil:

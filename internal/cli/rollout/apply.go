@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
+	"github.com/cacheproxy/cacheproxy/internal/fleet/etcd"
 	"github.com/cacheproxy/cacheproxy/internal/fleet/leader"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 )
@@ -21,13 +22,13 @@ type Outcome struct {
 // Pin fails unless the stored document is at the revision that an operator saw.
 func Pin(survey fleet.Survey, revision int64) error {
 	if stored := survey.Document.Revision; stored != revision {
-		return fmt.Errorf("%w: it is at revision %d, not %d, so nothing was written; run plan again", fleet.ErrConflict, stored, revision)
+		return fmt.Errorf("%w: it is at revision %d, not %d, so nothing was written; run plan again", etcd.ErrConflict, stored, revision)
 	}
 	return nil
 }
 
 // Apply stores a draft, unless the stored document has changed since the survey.
-func Apply(ctx context.Context, operator *fleet.Operator, survey fleet.Survey, draft Draft) (Outcome, error) {
+func Apply(ctx context.Context, operator *etcd.Operator, survey fleet.Survey, draft Draft) (Outcome, error) {
 	preview, err := Compare(survey, draft)
 	if err != nil || !preview.Changed {
 		return Outcome{Preview: preview, Applied: preview.Revision}, err

@@ -10,6 +10,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/cli/terminal"
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
+	"github.com/cacheproxy/cacheproxy/internal/fleet/etcd"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 )
 
@@ -28,7 +29,7 @@ type Entry struct {
 }
 
 // ReadHistory returns the history of a surveyed fleet.
-func ReadHistory(ctx context.Context, operator *fleet.Operator, survey fleet.Survey) (History, error) {
+func ReadHistory(ctx context.Context, operator *etcd.Operator, survey fleet.Survey) (History, error) {
 	versions, err := operator.Versions(ctx)
 	if err != nil {
 		return nil, err
@@ -64,7 +65,7 @@ func (h History) At(revision int64) (Entry, error) {
 	if i := slices.IndexFunc(h, func(e Entry) bool { return e.Revision == revision }); i >= 0 {
 		return h[i], nil
 	}
-	return Entry{}, fmt.Errorf("revision %d is not in the history, which keeps the last %d documents", revision, fleet.MaxVersions)
+	return Entry{}, fmt.Errorf("revision %d is not in the history, which keeps the last %d documents", revision, etcd.MaxVersions)
 }
 
 // Undo returns the entry that takes the last edit back: after a rejection the one

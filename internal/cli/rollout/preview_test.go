@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
+	"github.com/cacheproxy/cacheproxy/internal/fleet/etcd"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 )
 
@@ -78,7 +79,7 @@ func TestRejectedDocumentCountsAsAChange(t *testing.T) {
 	if err != nil || !preview.Changed || preview.Revision != 9 || !strings.Contains(preview.String(), "revision 9, was rejected: strays") {
 		t.Errorf("got %v and %+v", err, preview)
 	}
-	if err := Pin(survey, 7); !errors.Is(err, fleet.ErrConflict) {
+	if err := Pin(survey, 7); !errors.Is(err, etcd.ErrConflict) {
 		t.Errorf("pinned to the revision in force, not the stored one: got %v", err)
 	}
 }

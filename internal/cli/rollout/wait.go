@@ -12,6 +12,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/cli/terminal"
 	"github.com/cacheproxy/cacheproxy/internal/daemon/admin"
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
+	"github.com/cacheproxy/cacheproxy/internal/fleet/etcd"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 )
 
@@ -37,20 +38,20 @@ type Progress struct {
 
 // Wait shows the progress of a stored document until the fleet has settled on
 // it. It fails if the document is rejected or replaced, or if ctx ends.
-func Wait(ctx context.Context, operator *fleet.Operator, document plan.Document, out io.Writer) error {
+func Wait(ctx context.Context, operator *etcd.Operator, document plan.Document, out io.Writer) error {
 	show, finish := newDisplay(out)
 	defer finish()
 	progress, attended := Progress{Step: "no answer from etcd"}, time.Now()
 	for {
 		survey, err := operator.Survey(ctx)
 		switch rejected := rejection(survey, document); {
-		case errors.Is(err, fleet.ErrEtcd):
+		case errors.Is(err, etcd.ErrUnavailable):
 		case err != nil:
 			return err
 		case rejected != nil:
 			return fmt.Errorf("the fleet rejected revision %d: %s", document.Revision, rejected.Cause)
 		case survey.Document != document:
-			return fmt.Errorf("%w: revision %d was replaced before the fleet was seen to settle", fleet.ErrConflict, document.Revision)
+			return fmt.Errorf("%w: revision %d was replaced before the fleet was seen to settle", etcd.ErrConflict, document.Revision)
 		case survey.Leader == "":
 			progress = Progress{Step: "no proxy is running"}
 		case survey.Settled():

@@ -16,8 +16,8 @@ const (
 	replicaLag = 200 * time.Millisecond
 )
 
-// A sighting is what one location showed.
-type sighting struct {
+// An observation is what one location showed.
+type observation struct {
 	stamp    Stamp
 	writable bool
 	// first is the location by which the challenge first reached this store.
@@ -33,9 +33,9 @@ func (f Fleet) Inspect(token string, inForce, next *routing.Table, servers Serve
 // challenge has every location try to store its own name under one new key. Those
 // that then read the same name lead to the same store. A stamp cannot show that,
 // as a backup or a promoted replica has it too.
-func (f Fleet) challenge(token string, servers Servers) map[routing.Location]sighting {
+func (f Fleet) challenge(token string, servers Servers) map[routing.Location]observation {
 	key := plan.ReservedKey("challenge", rand.Text())
-	seen := survey(servers, func(at routing.Location, store Store) (s sighting, err error) {
+	seen := askAll(servers, func(at routing.Location, store Store) (s observation, err error) {
 		if s.stamp, _, err = f.read(store); err == nil {
 			_, refusal := store.Swap(key, Item{}, []byte(at), challengeTTL)
 			s.writable = refusal == nil
@@ -45,7 +45,7 @@ func (f Fleet) challenge(token string, servers Servers) map[routing.Location]sig
 		}
 		return s, err
 	})
-	seen = survey(among(servers, seen), func(at routing.Location, store Store) (sighting, error) {
+	seen = askAll(among(servers, seen), func(at routing.Location, store Store) (observation, error) {
 		s := seen[at]
 		item, err := store.Get(key)
 		if err == nil && item.Value == nil {
@@ -55,13 +55,13 @@ func (f Fleet) challenge(token string, servers Servers) map[routing.Location]sig
 		s.first = routing.Location(item.Value)
 		return s, err
 	})
-	survey(among(servers, seen), func(_ routing.Location, store Store) (struct{}, error) { return struct{}{}, store.Delete(key) })
+	askAll(among(servers, seen), func(_ routing.Location, store Store) (struct{}, error) { return struct{}{}, store.Delete(key) })
 	return seen
 }
 
 // identify names the stores. A location of the table in force keeps its identity,
 // unless it proves to be another's second address.
-func identify(inForce, next *routing.Table, seen map[routing.Location]sighting) *plan.Inspection {
+func identify(inForce, next *routing.Table, seen map[routing.Location]observation) *plan.Inspection {
 	n := naming{
 		Inspection: &plan.Inspection{Identities: routing.Identities{}, Writable: map[routing.Location]bool{}},
 		seen:       seen, named: map[routing.Location]routing.ServerID{}, staying: poolsAt(next),
@@ -82,11 +82,11 @@ func identify(inForce, next *routing.Table, seen map[routing.Location]sighting) 
 
 type naming struct {
 	*plan.Inspection
-	seen    map[routing.Location]sighting
+	seen    map[routing.Location]observation
 	staying map[routing.Location][]string
 	named   map[routing.Location]routing.ServerID
 	taken   map[routing.ServerID]bool
-	reached map[routing.Location][]routing.Location // those named, by sighting.first
+	reached map[routing.Location][]routing.Location // those named, by observation.first
 }
 
 // name takes the identity that the location has had, if any.

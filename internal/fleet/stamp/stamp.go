@@ -3,13 +3,13 @@
 // A proxy that has lost etcd cannot tell "etcd is down for all" from "the others
 // have moved on". So each server carries a stamp with an epoch:
 //
-//   - A Confirmer lets a proxy serve while more than half of its witnesses have
+//   - A Verifier lets a proxy serve while more than half of its witnesses have
 //     shown no later epoch than its own, within Period of being asked.
-//   - Before the fleet goes on without a proxy, the leader's Keeper raises the
+//   - Before the fleet goes on without a proxy, the leader's Stamper raises the
 //     epoch on at least half of them, and sees it stay there for Period.
 //
 // The stamp also says which store an address leads to (Inspect). Beside it lies
-// a summary of the plan, for a fleet that has lost its own (Recall).
+// a summary of the plan, for a fleet that has lost its own (Summaries).
 package stamp
 
 import (
@@ -61,13 +61,13 @@ type Stamp struct {
 	Mark string `json:"mark"`
 	// Pending marks a placeholder, which witnesses nothing.
 	Pending bool `json:"pending,omitempty"`
-	Tenancy
-	// Beat is the last proxy on a routing file to have been here.
-	Beat Beat `json:"beat,omitzero"`
+	Owner
+	// Heartbeat is from the last proxy on a routing file to have been here.
+	Heartbeat Heartbeat `json:"beat,omitzero"`
 }
 
-// A Tenancy says whose data a server holds.
-type Tenancy struct {
+// An Owner says whose data a server holds.
+type Owner struct {
 	// Token is the plan's.
 	Token string `json:"token,omitempty"`
 	// Server is the store's identity, and At where the fleet last had it in use.
@@ -97,15 +97,15 @@ func (f Fleet) read(store Store) (stamp Stamp, item Item, err error) {
 }
 
 // update passes a server's stamp through edit, and returns it as it was and as it
-// is. A stamp that is missing is put back with epoch, if the caller is entitled.
+// is. A stamp that is missing is put back with epoch, if the caller may serve.
 //
 // That takes a placeholder first, because a plain write could linger:
 //
-//	P, entitled, sends epoch 1 ─▶ the leader raises to 2 and waits P out ─▶
+//	P, which may serve, sends epoch 1 ─▶ the leader raises to 2 and waits P out ─▶
 //	the server is flushed ─▶ the write lands ─▶ P is confirmed again
 //
 // P is asked after it has seen the placeholder, and the raise or the flush removes that.
-func (f Fleet) update(store Store, epoch int64, entitled func() bool, edit func(*Stamp)) (before, after Stamp, err error) {
+func (f Fleet) update(store Store, epoch int64, mayServe func() bool, edit func(*Stamp)) (before, after Stamp, err error) {
 	for range maxSwaps {
 		var item Item
 		if before, item, err = f.read(store); err != nil {
@@ -116,7 +116,7 @@ func (f Fleet) update(store Store, epoch int64, entitled func() bool, edit func(
 			if edit(&after); after == before {
 				return before, after, nil
 			}
-		case !entitled():
+		case !mayServe():
 			return before, after, errNotStamped
 		default:
 			after = Stamp{Pending: !before.Pending}
@@ -132,11 +132,11 @@ func (f Fleet) update(store Store, epoch int64, entitled func() bool, edit func(
 	return before, after, errContended
 }
 
-// maxAtOnce bounds the servers that one survey talks to side by side.
+// maxAtOnce bounds the servers that askAll talks to side by side.
 const maxAtOnce = 64
 
-// survey asks each server, and returns the answers of those that did not fail.
-func survey[Answer any](servers Servers, ask func(routing.Location, Store) (Answer, error)) map[routing.Location]Answer {
+// askAll asks each server, and returns the answers of those that did not fail.
+func askAll[Answer any](servers Servers, ask func(routing.Location, Store) (Answer, error)) map[routing.Location]Answer {
 	answers, slots := map[routing.Location]Answer{}, make(chan struct{}, maxAtOnce)
 	var mu sync.Mutex
 	var asking sync.WaitGroup

@@ -52,10 +52,10 @@ func (f Fleet) record(store Store, pool string, epoch int64, packed []byte) erro
 	return errContended
 }
 
-// Recall returns, for each pool of a table, the newest summary on its servers.
-func (f Fleet) Recall(table *routing.Table, servers Servers) map[string]*plan.Summary {
+// Summaries returns, for each pool of a table, the newest summary on its servers.
+func (f Fleet) Summaries(table *routing.Table, servers Servers) map[string]*plan.Summary {
 	pools := poolsAt(table)
-	found := survey(among(servers, pools), func(at routing.Location, store Store) (map[string]*plan.Summary, error) {
+	found := askAll(among(servers, pools), func(at routing.Location, store Store) (map[string]*plan.Summary, error) {
 		summaries := map[string]*plan.Summary{}
 		for _, pool := range pools[at] {
 			var err error
@@ -77,7 +77,7 @@ func (f Fleet) Recall(table *routing.Table, servers Servers) map[string]*plan.Su
 }
 
 // summaryAt also looks at the pool that the stamp names, which this one may have
-// been renamed from. It may as well be a stranger's, so only its epoch and outages count.
+// been renamed from. It may as well be someone else's, so only its epoch and outages count.
 func (f Fleet) summaryAt(store Store, pool string) (*plan.Summary, error) {
 	item, err := store.Get(plan.SummaryKey(pool))
 	own := f.unpack(item.Value)
@@ -102,7 +102,7 @@ func (f Fleet) summaryAt(store Store, pool string) (*plan.Summary, error) {
 
 // Stamped returns a claim with the latest epoch on some servers, and those that have a stamp.
 func (f Fleet) Stamped(servers Servers) (claim plan.Claim) {
-	for at, stamp := range survey(servers, func(_ routing.Location, store Store) (Stamp, error) {
+	for at, stamp := range askAll(servers, func(_ routing.Location, store Store) (Stamp, error) {
 		stamp, _, err := f.read(store)
 		return stamp, err
 	}) {

@@ -29,7 +29,7 @@ const runTime = 12 * time.Second
 
 var seeds = flag.Uint64("seeds", 25, "how many seeds each scenario runs")
 
-// A partition is one run of the real leader, Keeper and Confirmer on a modelled
+// A partition is one run of the real leader, Stamper and Verifier on a modelled
 // clock and modelled servers. One proxy is cut off from etcd, and the operator edits.
 type partition struct {
 	stampFlaws
@@ -48,7 +48,7 @@ type partition struct {
 
 // stampFlaws each take one step out of the protocol.
 type stampFlaws struct {
-	noRoster, noWait, noMarks, oneRaised, oneConfirms, noPlaceholder, alwaysEntitled bool
+	noRoster, noWait, noMarks, oneRaised, oneConfirms, noPlaceholder, alwaysMayServe bool
 }
 
 // weather is what goes wrong in a run. Times count from its start, and the edit comes after a second.
@@ -214,17 +214,17 @@ func (p *partition) run(t *testing.T, outage bool) {
 	view := &plan.View{Plan: in.Plan, Table: in.InForce.Table}
 
 	claim := in.Plan.Claim
-	confirmer := &stamp.Confirmer{
+	verifier := &stamp.Verifier{
 		Servers: p.links(view.Table, 1, p.proxyCut, p.linger), Claims: []plan.Claim{claim},
-		Entitled:  func() bool { return p.alwaysEntitled || p.serves() },
+		MayServe:  func() bool { return p.alwaysMayServe || p.serves() },
 		Confirmed: func(until time.Time) { p.note(until, false) },
 	}
 	if p.oneConfirms {
-		confirmer.Claims[0].Witnesses = claim.Witnesses[:1]
+		verifier.Claims[0].Witnesses = claim.Witnesses[:1]
 	}
 	p.servesUntil = time.Now().Add(time.Second) // the rest of its lease
 	p.restamp(ctx, view.Table, claim)
-	go confirmer.Run(ctx)
+	go verifier.Run(ctx)
 	go p.flushServers(ctx, view.Table, claim)
 	if time.Sleep(time.Second); outage {
 		<-ctx.Done()
@@ -235,7 +235,7 @@ func (p *partition) run(t *testing.T, outage bool) {
 	if !p.noRoster {
 		in.Vanished = []plan.RosterEntry{{ID: "cut off", Claim: claim}}
 	}
-	keeper := &stamp.Keeper{Interval: 5 * time.Second, Entitled: func() bool { return true }, Changed: func() {}, Log: zap.NewNop()}
+	stamper := &stamp.Stamper{Interval: 5 * time.Second, MayServe: func() bool { return true }, Log: zap.NewNop()}
 	servers := p.links(view.Table, 2, p.leaderCut, 0)
 	for edit(2); ctx.Err() == nil; time.Sleep(200 * time.Millisecond) {
 		in.Members[0].Drained = in.Plan.Generation
@@ -243,8 +243,8 @@ func (p *partition) run(t *testing.T, outage bool) {
 		if p.oneRaised && len(fence) > 0 {
 			fence[0].Witnesses = fence[0].Witnesses[:1]
 		}
-		keeper.Keep(ctx, stamp.Duty{View: view, Servers: servers, Raise: raise, Fence: fence})
-		if len(fence) > 0 && (keeper.Fenced() || p.noWait && keeper.Report(map[routing.Location]bool{}) > claim.Epoch) {
+		stamper.SetGoal(ctx, stamp.Goal{View: view, Servers: servers, Raise: raise, Fence: fence})
+		if len(fence) > 0 && (stamper.Fenced() || p.noWait && stamper.Report(map[routing.Location]bool{}) > claim.Epoch) {
 			in.Vanished = nil
 		}
 		if len(in.Vanished) == 0 && in.InForce.Revision == 2 {
@@ -263,7 +263,7 @@ func (p *partition) run(t *testing.T, outage bool) {
 func (p *partition) restamp(ctx context.Context, table *routing.Table, claim plan.Claim) {
 	ctx, stop := context.WithTimeout(ctx, 50*time.Millisecond)
 	defer stop()
-	member := &stamp.Confirmer{Servers: p.links(table, 3, nil, 0), Claims: []plan.Claim{claim}, Entitled: func() bool { return true }, Confirmed: func(time.Time) {}}
+	member := &stamp.Verifier{Servers: p.links(table, 3, nil, 0), Claims: []plan.Claim{claim}, MayServe: func() bool { return true }, Confirmed: func(time.Time) {}}
 	member.Run(ctx)
 }
 
@@ -333,7 +333,7 @@ func TestBrokenStampsAreCaught(t *testing.T) {
 		"a raise on fewer than half": {stampFlaws{oneRaised: true}, weather{size: 3, leaderCut: func(server int, _ time.Duration) bool { return server > 0 }}},
 		"a minority confirms":        {stampFlaws{oneConfirms: true}, weather{size: 3, leaderCut: func(server int, _ time.Duration) bool { return server == 0 }}},
 		"no placeholder":             {stampFlaws{noPlaceholder: true}, weather{size: 1, linger: 6000 * ms, flushes: []time.Duration{200 * ms, 5500 * ms}}},
-		"a stopped proxy puts a stamp back": {stampFlaws{alwaysEntitled: true}, weather{
+		"a stopped proxy puts a stamp back": {stampFlaws{alwaysMayServe: true}, weather{
 			size: 1, proxyCut: between(500*ms, 6000*ms), flushes: []time.Duration{5900 * ms},
 		}},
 	} {

@@ -1,4 +1,4 @@
-package fleet
+package etcd
 
 import (
 	"context"
@@ -19,26 +19,21 @@ const (
 	historyRetry = 30 * time.Second
 )
 
-// History is kept in keys of its own, since compaction takes old revisions.
-// They sort after the routing key, so no survey or watch carries them.
-func (k keys) versions() string { return k.root + "/versions/" }
-
 func newestFirst(options ...clientv3.OpOption) []clientv3.OpOption {
 	return append(options, clientv3.WithPrefix(), clientv3.WithSort(clientv3.SortByCreateRevision, clientv3.SortDescend))
 }
 
 // recordVersion adds a document to the history unless it is there, and drops
-// the oldest beyond MaxVersions.
+// the oldest beyond MaxVersions. Each has a key of its own, since compaction takes old revisions.
 func recordVersion(ctx context.Context, client *clientv3.Client, k keys, document plan.Document) error {
 	source := document.Source()
-	key := fmt.Sprintf("%s%d-%s", k.versions(), source.Revision, source.Digest)
+	key := fmt.Sprintf("%s%d-%s", k.versions, source.Revision, source.Digest)
 	record := plan.Encode(&plan.Version{Document: document, Recorded: time.Now().UTC()})
-	response, err := client.Txn(ctx).If(clientv3.Compare(clientv3.CreateRevision(key), "=", 0)).
-		Then(clientv3.OpPut(key, record)).Commit()
+	response, err := client.Txn(ctx).If(absent(key)).Then(clientv3.OpPut(key, record)).Commit()
 	if err != nil || !response.Succeeded {
 		return err
 	}
-	listed, err := client.Get(ctx, k.versions(), newestFirst(clientv3.WithKeysOnly())...)
+	listed, err := client.Get(ctx, k.versions, newestFirst(clientv3.WithKeysOnly())...)
 	if err != nil {
 		return err
 	}
@@ -53,25 +48,19 @@ func recordVersion(ctx context.Context, client *clientv3.Client, k keys, documen
 // keepHistory records the document in force before the leader can replace it.
 // It is not part of the plan's transaction, where the two could overrun etcd's
 // request limit, and its failure never holds up routing.
-func (t *term) keepHistory() {
-	p := t.census.Plan
-	if p == nil || !p.Routing.Exists() || p.Routing == t.recorded || p.Routing == t.unrecorded && time.Now().Before(t.recordAgain) {
+func (l *leadership) keepHistory() {
+	p := l.decoded.Plan
+	if p == nil || !p.Routing.Exists() || p.Routing == l.recorded || p.Routing == l.unrecorded && time.Now().Before(l.recordAgain) {
 		return
 	}
-	ctx, cancel := context.WithTimeout(t.ctx, t.timeout())
+	ctx, cancel := context.WithTimeout(l.ctx, l.timeout())
 	defer cancel()
-	if err := recordVersion(ctx, t.client, t.keys, p.Routing); err != nil {
-		t.unrecorded, t.recordAgain = p.Routing, time.Now().Add(historyRetry)
-		t.log.Warn("could not add the routing document to the history", zap.Int64("revision", p.Routing.Revision), zap.Error(err))
+	if err := recordVersion(ctx, l.client, l.keys, p.Routing); err != nil {
+		l.unrecorded, l.recordAgain = p.Routing, time.Now().Add(historyRetry)
+		l.Log.Warn("could not add the routing document to the history", zap.Int64("revision", p.Routing.Revision), zap.Error(err))
 		return
 	}
-	t.recorded = p.Routing
-}
-
-// historian is what a term remembers of its work on the history.
-type historian struct {
-	recorded, unrecorded plan.Document
-	recordAgain          time.Time
+	l.recorded = p.Routing
 }
 
 // Record adds a document to the history, for when there is no leader to do it.
@@ -85,7 +74,7 @@ func (o *Operator) Record(ctx context.Context, document plan.Document) error {
 func (o *Operator) Versions(ctx context.Context) ([]plan.Version, error) {
 	ctx, cancel := context.WithTimeout(ctx, operatorTimeout)
 	defer cancel()
-	response, err := o.client.Get(ctx, o.keys.versions(), newestFirst()...)
+	response, err := o.client.Get(ctx, o.keys.versions, newestFirst()...)
 	if err != nil {
 		return nil, o.explain(err)
 	}

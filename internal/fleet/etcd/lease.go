@@ -1,4 +1,4 @@
-package fleet
+package etcd
 
 import (
 	"context"
@@ -150,7 +150,7 @@ func (s *session) keepLeaseAlive() error {
 			if err := s.renewLease(); err != nil {
 				return err
 			}
-			s.verifySoon() // one wake-up serves both
+			s.verifyNow.Send() // one wake-up serves both
 		}
 	}
 }

@@ -1,4 +1,4 @@
-package fleet
+package etcd
 
 import (
 	"context"
@@ -17,6 +17,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/cacheproxy/cacheproxy/internal/config"
+	"github.com/cacheproxy/cacheproxy/internal/fleet"
 	"github.com/cacheproxy/cacheproxy/internal/platform/credentials"
 )
 
@@ -27,11 +28,6 @@ const (
 )
 
 var steadyRedial = backoff.Config{BaseDelay: time.Second, Multiplier: 1, Jitter: 0.2, MaxDelay: time.Second}
-
-// callTimeout bounds one call to etcd, leaving time to try again within the lease.
-func callTimeout(cfg config.Etcd) time.Duration {
-	return min(max(cfg.LeaseTTL/3, time.Second), 3*time.Second)
-}
 
 // A dialer makes a process's connections to etcd.
 type dialer struct {
@@ -51,6 +47,11 @@ func newDialer(cfg config.Etcd) (dialer, error) {
 	}
 	_, err := d.settings(context.Background())
 	return d, err
+}
+
+// timeout bounds one call to etcd, leaving time to try again within the lease.
+func (d dialer) timeout() time.Duration {
+	return min(max(d.config.LeaseTTL/3, time.Second), 3*time.Second)
 }
 
 // dial returns a client that lasts until ctx ends. It logs in first if need be,
@@ -78,16 +79,16 @@ func (d dialer) settings(ctx context.Context) (settings clientv3.Config, err err
 	settings = clientv3.Config{
 		Context:     ctx,
 		Endpoints:   cfg.Endpoints,
-		DialTimeout: callTimeout(cfg),
+		DialTimeout: d.timeout(),
 		Logger:      zap.NewNop(), // every failure comes back as an error
 		DialOptions: []grpc.DialOption{grpc.WithStaticStreamWindowSize(flowWindow), grpc.WithStaticConnWindowSize(flowWindow)},
 	}
 	if d.login != nil {
 		settings.DialOptions = append(settings.DialOptions, grpc.WithPerRPCCredentials(d.login), grpc.WithChainUnaryInterceptor(d.login.intercept),
 			// A login may wait long, and must find etcd as soon as a new session would.
-			grpc.WithConnectParams(grpc.ConnectParams{Backoff: steadyRedial, MinConnectTimeout: callTimeout(cfg)}))
+			grpc.WithConnectParams(grpc.ConnectParams{Backoff: steadyRedial, MinConnectTimeout: d.timeout()}))
 	}
-	settings.DialOptions = append(settings.DialOptions, grpc.WithChainUnaryInterceptor(explainTimeout, seekLeader))
+	settings.DialOptions = append(settings.DialOptions, grpc.WithChainUnaryInterceptor(explainTimeout, requireLeader))
 	if cfg.TLS != nil {
 		if settings.TLS, err = cfg.TLS.Config(""); err != nil {
 			return settings, fmt.Errorf("etcd tls: %w", err)
@@ -106,7 +107,7 @@ func (d dialer) settings(ctx context.Context) (settings clientv3.Config, err err
 type separateWatches struct{ clientv3.Watcher }
 
 func (w separateWatches) Watch(ctx context.Context, key string, options ...clientv3.OpOption) clientv3.WatchChan {
-	return w.Watcher.Watch(metadata.AppendToOutgoingContext(ctx, "cacheproxy-watch", nonce()), key, options...)
+	return w.Watcher.Watch(metadata.AppendToOutgoingContext(ctx, "cacheproxy-watch", fleet.Nonce()), key, options...)
 }
 
 // explainTimeout keeps gRPC's reason for having no connection, such as a bad
@@ -119,7 +120,7 @@ func explainTimeout(ctx context.Context, method string, req, reply any, conn *gr
 	return err
 }
 
-func seekLeader(ctx context.Context, method string, req, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
+func requireLeader(ctx context.Context, method string, req, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
 	return withLeader(ctx, func(ctx context.Context) error { return invoke(ctx, method, req, reply, conn, options...) })
 }
 

@@ -1,4 +1,4 @@
-package fleet
+package etcd
 
 import (
 	"context"
@@ -7,12 +7,13 @@ import (
 	"strings"
 	"time"
 
-	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/cacheproxy/cacheproxy/internal/config"
+	"github.com/cacheproxy/cacheproxy/internal/fleet"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/platform/wakeup"
 )
 
 const (
@@ -23,8 +24,8 @@ const (
 )
 
 var (
-	// ErrEtcd marks a call that etcd did not answer, or refused.
-	ErrEtcd = errors.New("etcd")
+	// ErrUnavailable marks a call that etcd did not answer, or refused.
+	ErrUnavailable = errors.New("etcd")
 	// ErrConflict marks an edit that somebody else's has overtaken.
 	ErrConflict = errors.New("the routing document has changed")
 
@@ -56,20 +57,16 @@ func NewOperator(ctx context.Context, cfg config.Etcd) (*Operator, error) {
 func (o *Operator) Close() { _ = o.client.Close() }
 
 // Survey reads the whole fleet.
-func (o *Operator) Survey(ctx context.Context) (Survey, error) {
+func (o *Operator) Survey(ctx context.Context) (fleet.Survey, error) {
 	ctx, cancel := context.WithTimeout(ctx, operatorTimeout)
 	defer cancel()
 	response, err := o.client.Get(ctx, o.keys.election, clientv3.WithRange(through(o.keys.routing)))
 	if err != nil {
-		return Survey{}, o.explain(err)
+		return fleet.Survey{}, o.explain(err)
 	}
-	stored := make(map[string]*mvccpb.KeyValue, len(response.Kvs))
-	for _, kv := range response.Kvs {
-		stored[string(kv.Key)] = kv
-	}
-	c := census{keys: o.keys}
-	c.refresh(stored)
-	return c.Survey, c.planErr
+	d := decoder{keys: o.keys}
+	d.refresh(byKey(response.Kvs))
+	return d.Survey, d.planErr
 }
 
 // Replace stores a routing document if the stored one is still at a revision,
@@ -91,20 +88,6 @@ func (o *Operator) Replace(ctx context.Context, revision int64, text string) (pl
 	return plan.Document{Revision: response.Header.Revision, Text: text}, nil
 }
 
-// await surveys the fleet until done says so.
-func (o *Operator) await(ctx context.Context, done func(Survey) bool) error {
-	for {
-		if survey, err := o.Survey(ctx); err != nil || done(survey) {
-			return err
-		}
-		select {
-		case <-ctx.Done():
-			return context.Cause(ctx)
-		case <-time.After(operatorPoll):
-		}
-	}
-}
-
 // Give has the leader take up an order, and returns its refusal if it does not.
 func (o *Operator) Give(ctx context.Context, order plan.Order) error {
 	if survey, err := o.Survey(ctx); err != nil {
@@ -120,9 +103,9 @@ func (o *Operator) Give(ctx context.Context, order plan.Order) error {
 	}
 	defer func() { _, _ = o.client.Revoke(ctx, lease.ID) }() // else it expires
 
-	order.ID = nonce()
+	order.ID = fleet.Nonce()
 	key := o.keys.order
-	response, err := o.client.Txn(ctx).If(clientv3.Compare(clientv3.CreateRevision(key), "=", 0)).
+	response, err := o.client.Txn(ctx).If(absent(key)).
 		Then(clientv3.OpPut(key, plan.Encode(&order), clientv3.WithLease(lease.ID))).Commit()
 	if err != nil {
 		return o.explain(err)
@@ -130,20 +113,33 @@ func (o *Operator) Give(ctx context.Context, order plan.Order) error {
 	if !response.Succeeded {
 		return errors.New("another operator's order is waiting for the leader; try again")
 	}
-	var receipt plan.Receipt
-	err = o.await(ctx, func(s Survey) bool {
-		if s.Plan != nil {
-			receipt = s.Plan.Receipt
+	return o.awaitReceipt(ctx, order.ID)
+}
+
+func (o *Operator) awaitReceipt(ctx context.Context, id string) error {
+	for ; ; wakeup.Sleep(ctx, operatorPoll) {
+		switch survey, err := o.Survey(ctx); {
+		case err != nil && ctx.Err() != nil:
+			return context.Cause(ctx)
+		case err != nil:
+			return err
+		case survey.Plan == nil || survey.Plan.Receipt.ID != id:
+		case survey.Plan.Receipt.Refusal != "":
+			return errors.New(survey.Plan.Receipt.Refusal)
+		default:
+			return nil
 		}
-		return receipt.ID == order.ID
-	})
-	switch {
-	case err == nil && receipt.Refusal != "":
-		return errors.New(receipt.Refusal)
-	case err != nil && ctx.Err() != nil: // also if that cut a survey short
-		return context.Cause(ctx)
 	}
-	return err
+}
+
+// Forget takes a vanished proxy off the roster, on the operator's word that it has stopped.
+func (o *Operator) Forget(ctx context.Context, id string) (found bool, err error) {
+	ctx, cancel := context.WithTimeout(ctx, operatorTimeout)
+	defer cancel()
+	response, err := o.client.Txn(ctx).
+		If(absent(o.keys.members+id), clientv3.Compare(clientv3.CreateRevision(o.keys.roster+id), ">", 0)).
+		Then(clientv3.OpDelete(o.keys.roster + id)).Commit()
+	return err == nil && response.Succeeded, o.explain(err)
 }
 
 func (o *Operator) explain(err error) error {
@@ -153,5 +149,5 @@ func (o *Operator) explain(err error) error {
 	if errors.Is(err, context.DeadlineExceeded) {
 		err = errors.New(strings.Replace(err.Error(), context.DeadlineExceeded.Error(), "no answer", 1))
 	}
-	return fmt.Errorf("%w at %s: %w", ErrEtcd, strings.Join(o.config.Endpoints, ","), err)
+	return fmt.Errorf("%w at %s: %w", ErrUnavailable, strings.Join(o.config.Endpoints, ","), err)
 }

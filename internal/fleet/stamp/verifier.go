@@ -7,19 +7,20 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/platform/wakeup"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
-// A Confirmer asks the witnesses whether a proxy's plan still stands.
-type Confirmer struct {
+// A Verifier asks the witnesses whether a proxy's plan still stands.
+type Verifier struct {
 	Fleet   Fleet
 	Servers Servers
 	// Claims has each that the roster may hold for the proxy, oldest first. There
 	// is more than one after a write to etcd whose outcome is unknown.
 	Claims []plan.Claim
-	// Entitled reports whether the proxy may serve now, by its lease or by an earlier
+	// MayServe reports whether the proxy may serve now, by its lease or by an earlier
 	// confirmation. Only then does it put back a stamp that a server has lost.
-	Entitled func() bool
+	MayServe func() bool
 	// Restamped, if set, hears of each such server.
 	Restamped func(routing.Location, Store)
 	// Confirmed hears until when the proxy may serve. Calls do not overlap.
@@ -36,20 +37,20 @@ type answer struct {
 }
 
 // Run asks until ctx ends. A witness that hangs holds up no other.
-func (c *Confirmer) Run(ctx context.Context) {
-	c.answers = map[routing.Location]answer{}
+func (v *Verifier) Run(ctx context.Context) {
+	v.answers = map[routing.Location]answer{}
 	var witnesses []routing.Location
-	for _, claim := range c.Claims {
+	for _, claim := range v.Claims {
 		witnesses = append(witnesses, claim.Witnesses...)
 	}
 	slices.Sort(witnesses)
 	var asking sync.WaitGroup
 	for _, at := range slices.Compact(witnesses) {
-		if store := c.Servers[at]; store != nil {
+		if store := v.Servers[at]; store != nil {
 			asking.Go(func() {
 				for ctx.Err() == nil {
-					c.ask(at, store)
-					sleep(ctx, pollInterval, nil)
+					v.ask(at, store)
+					wakeup.Sleep(ctx, pollInterval)
 				}
 			})
 		}
@@ -57,31 +58,31 @@ func (c *Confirmer) Run(ctx context.Context) {
 	asking.Wait()
 }
 
-func (c *Confirmer) ask(at routing.Location, store Store) {
+func (v *Verifier) ask(at routing.Location, store Store) {
 	asked := time.Now()
-	before, stamp, err := c.Fleet.update(store, c.Claims[len(c.Claims)-1].Epoch, c.Entitled, func(*Stamp) {})
+	before, stamp, err := v.Fleet.update(store, v.Claims[len(v.Claims)-1].Epoch, v.MayServe, func(*Stamp) {})
 	if err != nil {
 		return
 	}
-	if !before.exists() && c.Restamped != nil {
-		defer c.Restamped(at, store)
+	if !before.exists() && v.Restamped != nil {
+		defer v.Restamped(at, store)
 	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
+	v.mu.Lock()
+	defer v.mu.Unlock()
 	// A later epoch stands even if the server goes back to an old snapshot.
-	c.answers[at] = answer{max(stamp.Epoch, c.answers[at].epoch), asked}
-	until := make([]time.Time, len(c.Claims))
-	for i, claim := range c.Claims {
-		until[i] = c.until(claim)
+	v.answers[at] = answer{max(stamp.Epoch, v.answers[at].epoch), asked}
+	until := make([]time.Time, len(v.Claims))
+	for i, claim := range v.Claims {
+		until[i] = v.until(claim)
 	}
-	c.Confirmed(slices.MinFunc(until, time.Time.Compare))
+	v.Confirmed(slices.MinFunc(until, time.Time.Compare))
 }
 
 // until is when fewer than a majority of the witnesses will have confirmed a claim.
-func (c *Confirmer) until(claim plan.Claim) time.Time {
+func (v *Verifier) until(claim plan.Claim) time.Time {
 	var confirmed []time.Time
 	for _, at := range claim.Witnesses {
-		if a, answered := c.answers[at]; answered && a.epoch <= claim.Epoch {
+		if a, answered := v.answers[at]; answered && a.epoch <= claim.Epoch {
 			confirmed = append(confirmed, a.asked.Add(Period))
 		}
 	}
@@ -115,14 +116,4 @@ func (f Fleet) Latest(claim plan.Claim, servers Servers) (epoch int64) {
 		}
 	}
 	return epoch
-}
-
-func sleep(ctx context.Context, pause time.Duration, wake <-chan struct{}) {
-	timer := time.NewTimer(pause)
-	defer timer.Stop()
-	select {
-	case <-ctx.Done():
-	case <-timer.C:
-	case <-wake:
-	}
 }

@@ -1,4 +1,4 @@
-package fleet
+package etcd
 
 import (
 	"context"
@@ -77,10 +77,10 @@ func (l *login) ensure(ctx context.Context, conn *grpc.ClientConn) (*token, erro
 	if password == l.refusal.password && time.Now().Before(l.refusal.until) {
 		return nil, rpctypes.ErrGRPCAuthFailed
 	}
-	patient, cancel := context.WithTimeout(ctx, l.wait)
+	waiting, cancel := context.WithTimeout(ctx, l.wait)
 	defer cancel()
 	var reached peer.Peer
-	reply, err := pb.NewAuthClient(conn).Authenticate(patient, &pb.AuthenticateRequest{Name: l.username, Password: password},
+	reply, err := pb.NewAuthClient(conn).Authenticate(waiting, &pb.AuthenticateRequest{Name: l.username, Password: password},
 		grpc.WaitForReady(true), grpc.Peer(&reached))
 	switch answer := rpctypes.Error(err); {
 	case err == nil, errors.Is(answer, rpctypes.ErrAuthNotEnabled):
@@ -92,7 +92,7 @@ func (l *login) ensure(ctx context.Context, conn *grpc.ClientConn) (*token, erro
 		return t, nil
 	case errors.Is(answer, rpctypes.ErrAuthFailed):
 		l.refusal.password, l.refusal.until = password, time.Now().Add(l.refusal.pauses.NextBackOff())
-	case reached.Addr != nil && patient.Err() != nil && ctx.Err() == nil && !errors.Is(answer, rpctypes.ErrNoLeader):
+	case reached.Addr != nil && waiting.Err() != nil && ctx.Err() == nil && !errors.Is(answer, rpctypes.ErrNoLeader):
 		l.wait = min(2*l.wait, maxLoginWait)
 	}
 	return nil, err
@@ -121,8 +121,8 @@ func refusesToken(err error) bool {
 	return errors.Is(err, rpctypes.ErrInvalidAuthToken) || errors.Is(err, rpctypes.ErrAuthOldRevision) || errors.Is(err, rpctypes.ErrUserEmpty)
 }
 
-// intercept is around for every unary call. Only these vouch for a token, since
-// some releases of etcd renew a lease without looking at it. Nothing vouches for an
+// intercept is around for every unary call. Only these prove a token good, since
+// some releases of etcd renew a lease without looking at it. Nothing proves an
 // empty one: once authentication is on, etcd takes a certificate's name instead.
 func (l *login) intercept(ctx context.Context, method string, req, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
 	if method == pb.Auth_Authenticate_FullMethodName {

@@ -1,4 +1,4 @@
-package fleet
+package etcd
 
 import (
 	"context"
@@ -9,7 +9,9 @@ import (
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"github.com/cacheproxy/cacheproxy/internal/fleet"
 	"github.com/cacheproxy/cacheproxy/internal/fleet/leader"
+	"github.com/cacheproxy/cacheproxy/internal/platform/wakeup"
 )
 
 const (
@@ -26,7 +28,7 @@ const (
 // and the next dials, registers and reads everything afresh: one remedy for a
 // dead link, an expired token, a lost lease and a restore.
 type session struct {
-	*Etcd
+	*node
 	ctx     context.Context
 	end     context.CancelCauseFunc
 	tasks   sync.WaitGroup
@@ -39,23 +41,24 @@ type session struct {
 	// reported is the member record as last written, at reportedAt.
 	reported   string
 	reportedAt int64
-	// enrolled is set once this session has written the roster entry.
-	enrolled bool
-	// vetted is set once the witnesses know of no plan later than etcd's, and outdated until then if they do.
-	vetted, outdated bool
+	// onRoster is set once this session has written the roster entry.
+	onRoster bool
+	// planCurrent is set once the witnesses know of no plan later than etcd's. Until
+	// then planLost is set if they do.
+	planCurrent, planLost bool
 	// verifyNow brings the next check forward.
-	verifyNow chan struct{}
-	// pulse gives the leader etcd's revision at each check.
-	pulse       chan int64
+	verifyNow wakeup.Signal
+	// checked gives the leader etcd's revision at each check.
+	checked     chan int64
 	campaigning bool
 }
 
 // runSession returns the reason that the session ended.
-func (e *Etcd) runSession(ctx context.Context) (err error) {
-	s := &session{Etcd: e, verifyNow: make(chan struct{}, 1), pulse: make(chan int64, 1)}
+func (n *node) runSession(ctx context.Context) (err error) {
+	s := &session{node: n, verifyNow: wakeup.New(), checked: make(chan int64, 1)}
 	s.ctx, s.end = context.WithCancelCause(ctx)
 	defer s.end(nil)
-	if s.client, err = e.dial(s.ctx); err != nil {
+	if s.client, err = n.dial(s.ctx); err != nil {
 		return err
 	}
 	defer s.client.Close()
@@ -64,12 +67,12 @@ func (e *Etcd) runSession(ctx context.Context) (err error) {
 	if err := s.acquireLease(); err != nil {
 		return err
 	}
-	if e.interrupted || time.Since(asked) >= redialTime {
+	if n.interrupted || time.Since(asked) >= redialTime {
 		s.othersBackAt = time.Now().Add(returnTime)
 	}
-	s.leaseID = e.lease.current()
-	if e.interrupted {
-		s.outage = leader.Outage{GraceEnds: time.Now().Add(e.config.LeaseTTL), Roster: e.roster}
+	s.leaseID = n.lease.current()
+	if n.interrupted {
+		s.outage = leader.Outage{GraceEnds: time.Now().Add(n.config.LeaseTTL), Roster: n.lastMembers}
 	}
 	s.start(s.keepLeaseAlive)
 	s.start(s.watchConnection)
@@ -88,16 +91,9 @@ func (s *session) start(task func() error) {
 func (s *session) watchConnection() error {
 	conn := s.client.ActiveConnection()
 	for conn.WaitForStateChange(s.ctx, conn.GetState()) {
-		s.verifySoon()
+		s.verifyNow.Send()
 	}
 	return s.ctx.Err()
-}
-
-func (s *session) verifySoon() {
-	select {
-	case s.verifyNow <- struct{}{}:
-	default:
-	}
 }
 
 // read returns keys and the revision they were read at.
@@ -108,12 +104,8 @@ func (s *session) read(ctx context.Context, key string, options ...clientv3.OpOp
 	if err != nil {
 		return nil, 0, fmt.Errorf("reading %s from etcd: %w", key, err)
 	}
-	s.update(func(state *State) { state.LastContact = time.Now() })
-	stored := make(map[string]*mvccpb.KeyValue, len(response.Kvs))
-	for _, kv := range response.Kvs {
-		stored[string(kv.Key)] = kv
-	}
-	return stored, response.Header.Revision, nil
+	s.Update(func(state *fleet.State) { state.LastContact = time.Now() })
+	return byKey(response.Kvs), response.Header.Revision, nil
 }
 
 // write runs op if the conditions hold.

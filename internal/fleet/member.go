@@ -15,13 +15,13 @@ func NewMember(admin string, needs []plan.Need) plan.Member {
 	if err != nil {
 		host = "proxy"
 	}
-	return plan.Member{ID: host + "-" + nonce(), Host: host, Admin: admin, AdminSocket: seat(host, admin), Level: plan.Level, Needs: needs}
+	return plan.Member{ID: host + "-" + Nonce(), Host: host, Admin: admin, AdminSocket: adminSocket(host, admin), Level: plan.Level, Needs: needs}
 }
 
-// seat names the admin socket. A host name would not do, as containers and
+// adminSocket names the socket. A host name would not do, as containers and
 // cloned machines share them; but within one boot and one network namespace the
-// kernel gives an address to one process only. Without /proc there is no seat.
-func seat(host, admin string) string {
+// kernel gives an address to one process only. Without /proc it has no name.
+func adminSocket(host, admin string) string {
 	boot, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
 	if err != nil {
 		return ""
@@ -33,4 +33,5 @@ func seat(host, admin string) string {
 	return strings.Join([]string{host, strings.TrimSpace(string(boot)), namespace, admin}, " ")
 }
 
-func nonce() string { return strings.ToLower(rand.Text()[:10]) }
+// Nonce returns ten random letters and digits.
+func Nonce() string { return strings.ToLower(rand.Text()[:10]) }

@@ -1,4 +1,4 @@
-package fleet
+package etcd
 
 import (
 	"context"
@@ -11,6 +11,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
 
+	"github.com/cacheproxy/cacheproxy/internal/fleet"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 )
 
@@ -18,7 +19,7 @@ import (
 // In that order no barrier can miss the proxy: a plan published after the
 // registration waits for it, and one published before is what it reads.
 func (s *session) follow() error {
-	if err := s.clearSeat(); err != nil {
+	if err := s.removePredecessor(); err != nil {
 		return err
 	}
 	if err := s.report(); err != nil {
@@ -27,13 +28,13 @@ func (s *session) follow() error {
 	if err := s.countProxies(); err != nil {
 		return err
 	}
-	published, err := s.newMirror(s.keys.plan, s.keys.plan)
+	published, err := s.watch(s.keys.plan, s.keys.plan)
 	if err != nil {
 		return err
 	}
 	s.current.Store(s)
-	s.update(func(state *State) { state.OutOfTouch = "" })
-	s.log.Info("registered with the fleet", zap.String("id", s.member.ID), zap.String("prefix", s.config.Prefix))
+	s.Update(func(state *fleet.State) { state.OutOfTouch = "" })
+	s.Log.Info("registered with the fleet", zap.String("id", s.Member.ID), zap.String("prefix", s.config.Prefix))
 
 	verify := time.NewTicker(verifyInterval)
 	defer verify.Stop()
@@ -51,7 +52,7 @@ func (s *session) follow() error {
 			}
 			continue // consider may have read the plan again
 		}
-		if s.draining == nil && s.member.Fault == "" && !s.outdated {
+		if s.Draining == nil && s.Member.Fault == "" && !s.planLost {
 			if p := s.State().Plan; p != nil {
 				s.setClaim(p)
 			}
@@ -63,12 +64,12 @@ func (s *session) follow() error {
 		select {
 		case <-s.ctx.Done():
 			return s.ctx.Err()
-		case <-s.draining:
-			s.drained()
-		case <-s.news:
-			s.takeNews()
+		case <-s.Draining:
+			s.Drained()
+		case <-s.News:
+			s.TakeNews()
 		case response, open := <-published.changes:
-			published.absorb(response, open)
+			published.apply(response, open)
 		case <-s.verifyNow:
 			verify.Reset(verifyInterval)
 			err = s.verify(published)
@@ -82,13 +83,13 @@ func (s *session) follow() error {
 }
 
 // verify makes one small read while nothing in etcd changes.
-func (s *session) verify(published *mirror) error {
+func (s *session) verify(published *watchCache) error {
 	revision, err := s.verifyRecord()
 	if err != nil {
 		return err
 	}
 	select {
-	case s.pulse <- revision:
+	case s.checked <- revision:
 	default:
 	}
 	changed := revision != published.verifiedAt
@@ -100,22 +101,22 @@ func (s *session) verify(published *mirror) error {
 
 // consider acts on a new value of the plan key. A proxy may lead unless it cannot
 // follow the plan, which a later release may have written.
-func (s *session) consider(published *mirror) (mayLead bool, err error) {
+func (s *session) consider(published *watchCache) (mayLead bool, err error) {
 	stored, err := decodePlan(published.stored[s.keys.plan])
 	if errors.Is(err, plan.ErrNewerFormat) {
-		return false, s.standDown(err)
+		return false, s.leaveElection(err)
 	}
 	if own := s.State().Plan; own != nil && isBehind(stored, own) {
-		return false, s.putBack(own, published)
+		return false, s.restorePlan(own, published)
 	}
 	if stored == nil {
 		return true, nil
 	}
-	view, err := s.compile(stored)
+	view, err := s.Compile(stored)
 	if err != nil {
-		return false, s.standDown(err)
+		return false, s.leaveElection(err)
 	}
-	if s.outdated = s.isOutdated(view); s.outdated {
+	if s.planLost = s.isPlanLost(view); s.planLost {
 		return true, nil // as leader it can set that right
 	}
 	if s.State().View == nil { // etcd may go the moment that the listeners open
@@ -124,8 +125,8 @@ func (s *session) consider(published *mirror) (mayLead bool, err error) {
 			return false, err
 		}
 	}
-	s.take(stored, view)
-	if s.member.Fault != "" {
+	s.Adopt(stored, view)
+	if s.Member.Fault != "" {
 		// Barriers have been passing this proxy by, so it registers and reads again.
 		s.setFault(nil)
 		if err := s.report(); err != nil {
@@ -136,30 +137,30 @@ func (s *session) consider(published *mirror) (mayLead bool, err error) {
 	return true, nil
 }
 
-// isOutdated asks the witnesses, once in a session, whether etcd has lost a later plan.
-func (s *session) isOutdated(view *plan.View) bool {
-	if s.vetted || view == nil {
+// isPlanLost asks the witnesses, once in a session, whether etcd has lost a later plan.
+func (s *session) isPlanLost(view *plan.View) bool {
+	if s.planCurrent || view == nil {
 		return false
 	}
-	latest := s.stamps.Latest(view.Plan.Claim, s.links.To(view.Table))
-	if s.vetted = latest <= view.Plan.Epoch; !s.vetted {
-		s.log.Warn("the servers know of a later plan than etcd has; waiting for it")
+	latest := s.Stamps.Latest(view.Plan.Claim, s.Links.To(view.Table))
+	if s.planCurrent = latest <= view.Plan.Epoch; !s.planCurrent {
+		s.Log.Warn("the servers know of a later plan than etcd has; waiting for it")
 		s.latestEpoch.Store(latest)
-		s.renounce()
+		s.stopServing()
 	}
-	return !s.vetted
+	return !s.planCurrent
 }
 
-// renounce stops serving, whatever the lease and the witnesses would allow.
-func (s *session) renounce() {
+// stopServing stops serving, whatever the lease and the witnesses would allow.
+func (s *session) stopServing() {
 	s.claim = plan.Claim{}
-	s.standing.setClaims(nil)
+	s.permit.setClaims(nil)
 	s.lease.detach()
 }
 
-// standDown leaves the election, where this session or an earlier one on the
+// leaveElection leaves the election, where this session or an earlier one on the
 // same lease may have a place. Only the session's end stops a campaign.
-func (s *session) standDown(fault error) error {
+func (s *session) leaveElection(fault error) error {
 	s.setFault(fault)
 	_, err := s.write(clientv3.OpDelete(s.electionKey()))
 	if s.campaigning {
@@ -168,39 +169,39 @@ func (s *session) standDown(fault error) error {
 	return err
 }
 
-// putBack restores the plan after etcd has lost it or gone back to an older one.
+// restorePlan restores the plan after etcd has lost it or gone back to an older one.
 // Plans thus only move forward, and a restored routing document is handled like
 // any edit. It is the one write of the plan that is not the leader's, who may be
 // a newcomer that never saw the lost plan.
-func (s *session) putBack(own *plan.Plan, published *mirror) error {
-	response, err := s.writeAll([]clientv3.Op{clientv3.OpPut(s.keys.plan, plan.Encode(own)), s.keys.enrolUnlisted(own.Claim)},
+func (s *session) restorePlan(own *plan.Plan, published *watchCache) error {
+	response, err := s.writeAll([]clientv3.Op{clientv3.OpPut(s.keys.plan, plan.Encode(own)), s.keys.putUnlisted(own.Claim)},
 		published.unchanged(s.keys.plan))
 	if err != nil {
 		return err
 	}
 	if response.Succeeded {
-		s.log.Warn("etcd had lost the plan in force; put it back", zap.Int64("plan", own.Generation.Number))
+		s.Log.Warn("etcd had lost the plan in force; put it back", zap.Int64("plan", own.Generation.Number))
 	}
 	return published.load()
 }
 
 func (s *session) setFault(err error) {
-	s.member.Fault = ""
+	s.Member.Fault = ""
 	if err != nil {
-		s.member.Fault = fmt.Sprintf("cannot follow the plan: %v", err)
+		s.Member.Fault = fmt.Sprintf("cannot follow the plan: %v", err)
 		if !errors.Is(err, plan.ErrMovingOnAccess) { // that plan alone knows where the keys are
-			s.member.Fault += fmt.Sprintf(" (if no proxy can, delete %s)", s.keys.plan)
+			s.Member.Fault += fmt.Sprintf(" (if no proxy can, delete %s)", s.keys.plan)
 		}
-		s.log.Error("cannot follow the plan", zap.Error(err))
-		s.renounce()
+		s.Log.Error("cannot follow the plan", zap.Error(err))
+		s.stopServing()
 	}
-	s.update(func(state *State) { state.Fault = s.member.Fault })
+	s.Update(func(state *fleet.State) { state.Fault = s.Member.Fault })
 }
 
 // report writes the member record and the roster entry if either has changed.
 func (s *session) report() error {
-	record := plan.Encode(&s.member)
-	ops, written := s.enrol([]clientv3.Op{clientv3.OpPut(s.keys.members+s.member.ID, record, clientv3.WithLease(s.leaseID))})
+	record := plan.Encode(&s.Member)
+	ops, written := s.addRosterEntry([]clientv3.Op{clientv3.OpPut(s.keys.members+s.Member.ID, record, clientv3.WithLease(s.leaseID))})
 	if record == s.reported && len(ops) == 1 {
 		return nil
 	}
@@ -216,7 +217,7 @@ func (s *session) report() error {
 // verifyRecord detects a restore even when etcd's revision has caught up again,
 // since only this session writes the record, and does so for every plan.
 func (s *session) verifyRecord() (revision int64, err error) {
-	key := s.keys.members + s.member.ID
+	key := s.keys.members + s.Member.ID
 	stored, revision, err := s.read(s.ctx, key, clientv3.WithKeysOnly())
 	if err == nil && stored[key].GetModRevision() != s.reportedAt {
 		s.lease.detach()
@@ -234,14 +235,14 @@ func (s *session) countProxies() error {
 	if err != nil {
 		return fmt.Errorf("counting the proxies in etcd: %w", err)
 	}
-	s.update(func(state *State) { state.Proxies = int(response.Count) })
+	s.Update(func(state *fleet.State) { state.Proxies = int(response.Count) })
 	return nil
 }
 
-// clearSeat strikes off a killed predecessor, which would otherwise hold up
-// barriers, and perhaps the leadership, until its lease expired and it was fenced.
-func (s *session) clearSeat() error {
-	if s.seatCleared || s.member.AdminSocket == "" {
+// removePredecessor removes the records of a killed process that had this admin socket, which
+// would otherwise hold up barriers, and perhaps the leadership, until its lease expired and it was fenced.
+func (s *session) removePredecessor() error {
+	if !s.mayHaveCrashed {
 		return nil
 	}
 	roster, _, err := s.read(s.ctx, s.keys.roster, clientv3.WithPrefix())
@@ -249,7 +250,7 @@ func (s *session) clearSeat() error {
 		return err
 	}
 	for key, kv := range roster {
-		if decodeRosterEntry(key, kv).AdminSocket == s.member.AdminSocket {
+		if decodeRosterEntry(key, kv).AdminSocket == s.Member.AdminSocket {
 			if _, err := s.write(clientv3.OpDelete(key)); err != nil {
 				return err
 			}
@@ -262,13 +263,13 @@ func (s *session) clearSeat() error {
 	ctx, cancel := context.WithTimeout(s.ctx, s.timeout())
 	defer cancel()
 	for key, kv := range stored {
-		if old := decodeMember(key, kv); old.AdminSocket == s.member.AdminSocket {
+		if old := decodeMember(key, kv); old.AdminSocket == s.Member.AdminSocket {
 			if _, err := s.client.Revoke(ctx, clientv3.LeaseID(kv.Lease)); err != nil && !errors.Is(err, rpctypes.ErrLeaseNotFound) {
 				return fmt.Errorf("revoking the lease of %s: %w", old.ID, err)
 			}
-			s.log.Info("took over from a dead predecessor", zap.String("id", old.ID))
+			s.Log.Info("took over from a dead predecessor", zap.String("id", old.ID))
 		}
 	}
-	s.seatCleared = true
+	s.mayHaveCrashed = false
 	return nil
 }

@@ -1,4 +1,4 @@
-package fleet
+package etcd
 
 import (
 	"context"
@@ -104,7 +104,7 @@ func TestALoginIsRepeatedWhileAuthenticationIsOff(t *testing.T) {
 	client := b.client()
 	since := b.login.token.Load().acceptedAt.Load()
 	if b.use(client); b.login.token.Load().acceptedAt.Load() != since {
-		t.Fatal("calls vouched for an empty token, so it would outlive the enabling of authentication")
+		t.Fatal("calls renewed the trust in an empty token, so it would outlive the enabling of authentication")
 	}
 }
 
