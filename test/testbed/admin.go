@@ -78,9 +78,12 @@ func (e *EtcdServer) Calls(method string) float64 {
 
 func metric(t testing.TB, addr, name string, labels ...string) float64 {
 	t.Helper()
-	_, body := get(t, addr, "/metrics")
+	code, body := get(t, addr, "/metrics")
+	if code != http.StatusOK {
+		t.Fatalf("/metrics gave %d: %.300s", code, body)
+	}
 	parser := expfmt.NewTextParser(model.UTF8Validation)
-	families, err := parser.TextToMetricFamilies(strings.NewReader(body))
+	families, err := parser.TextToMetricFamilies(strings.NewReader(family(body, name)))
 	must(t, err)
 	var sum float64
 	for _, series := range families[name].GetMetric() {
@@ -89,6 +92,20 @@ func metric(t testing.TB, addr, name string, labels ...string) float64 {
 		}
 	}
 	return sum
+}
+
+// family cuts one metric out of a page. Tests poll, and parsing the whole page
+// costs more than serving it.
+func family(page, name string) string {
+	start := strings.Index(page, "# TYPE "+name+" ")
+	if start < 0 {
+		return ""
+	}
+	page = page[start:]
+	if end := strings.Index(page, "\n#"); end >= 0 {
+		return page[:end+1]
+	}
+	return page
 }
 
 // AwaitMetric waits until Metric gives the wanted value.

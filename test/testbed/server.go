@@ -86,6 +86,8 @@ type EtcdServer struct {
 // Etcd starts an etcd with extra command-line arguments.
 func Etcd(t testing.TB, args ...string) *EtcdServer {
 	t.Helper()
+	// Each heartbeat costs CPU, and a lone member has nobody to send it to.
+	args = append([]string{"--heartbeat-interval", "50", "--election-timeout", "250"}, args...)
 	s := Start(t, localserver.Etcd(FreeAddr(t), FreeAddr(t), args...))
 	redialQuickly := grpc.WithConnectParams(grpc.ConnectParams{
 		Backoff:           backoff.Config{BaseDelay: 20 * time.Millisecond, Multiplier: 2, MaxDelay: 200 * time.Millisecond},

@@ -41,7 +41,7 @@ const Patience = 30 * time.Second
 func Eventually(t testing.TB, what string, condition func() bool) {
 	t.Helper()
 	deadline := time.Now().Add(Patience)
-	for pause := time.Millisecond; !condition(); pause = min(2*pause, 50*time.Millisecond) {
+	for pause := 4 * time.Millisecond; !condition(); pause = min(2*pause, 50*time.Millisecond) {
 		if time.Now().After(deadline) {
 			t.Fatalf("gave up after %v waiting for: %s", Patience, what)
 		}
