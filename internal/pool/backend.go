@@ -2,6 +2,8 @@
 // one pipelined connection to each server, which all its clients share; that
 // is also what keeps one client's commands in order. A Backend dials, matches
 // replies to calls in order, and times calls out. It never sends a request twice.
+//
+// Work off the loops, such as probes and sweeps, uses a Client, whose calls block.
 package pool
 
 import (
@@ -29,7 +31,7 @@ type Options struct {
 	RoleFinder   *RoleFinder          // set by RoleFinder.Serve, which a Redis backend needs
 	AllDown      bool                 // trips every server but replicas and a Cluster's; it may change at any time
 
-	sites map[string]*site // by address
+	groups map[string]*addressGroup // by address
 }
 
 // Backend is one loop's connection to one server.
@@ -50,24 +52,24 @@ type Backend struct {
 	release  func() // set for a private backend
 	listener Listener
 
-	link       *link        // nil while there is no connection
-	waiting    callQueue    // calls that wait for a link
-	unsent     buffer.Queue // their requests
-	refused    []refusal    // calls to fail as soon as Send has returned
-	handover   buffer.Queue // lends a receiver the earlier pieces of its reply
-	markWire   []byte       // scratch space
-	down       *Error       // set while calls fail at once, after a failed attempt
-	hindrance  string       // why no call can ever succeed, if that is known
-	attempts   int          // failed since a connection last proved good
-	linksEnded uint64
-	closed     bool
-	deadlines  netloop.Timer
-	redial     netloop.Timer
-	upkeep     netloop.Timer
+	link         *link        // nil while there is no connection
+	waiting      callQueue    // calls that wait for a link
+	unsent       buffer.Queue // their requests
+	refused      []refusal    // calls to fail as soon as Send has returned
+	lent         buffer.Queue // lends a receiver the earlier pieces of its reply
+	markWire     []byte       // scratch space
+	down         *Error       // set while calls fail at once, after a failed attempt
+	fatalCause   string       // why no call can ever succeed, if that is known
+	attempts     int          // failed since a connection last proved good
+	linksEnded   uint64
+	closed       bool
+	deadlines    netloop.Timer
+	redial       netloop.Timer
+	keepAliveDue netloop.Timer
 
-	site      *site
-	role      roleCheck
-	roleRound netloop.Timer
+	group   *addressGroup
+	role    roleCheck
+	roleDue netloop.Timer
 }
 
 type refusal struct {
@@ -94,7 +96,7 @@ func newBackend(options *Options, target Target, codec protocol.Codec, timeout t
 		unsent:  options.Loop.Arena.NewQueue(),
 	}
 	if target.unresolved() {
-		b.hindrance = noPrimary
+		b.fatalCause = noPrimary
 	}
 	b.breaker, b.tripped = neverOpen{}, b.failure(Unavailable, "is down")
 	if options.Breakers != nil {
@@ -103,9 +105,9 @@ func newBackend(options *Options, target Target, codec protocol.Codec, timeout t
 	}
 	b.deadlines.Fire = b.checkDeadlines
 	b.redial.Fire = b.dial
-	b.upkeep.Fire = b.keepUp
-	b.role.backend, b.roleRound.Fire = b, b.role.round
-	b.joinSite()
+	b.keepAliveDue.Fire = b.keepAlive
+	b.role.backend, b.roleDue.Fire = b, b.role.round
+	b.joinGroup()
 	return b
 }
 
@@ -146,7 +148,7 @@ func (b *Backend) Close() {
 	}
 	b.closed = true
 	b.down = b.failure(Unavailable, "is not connected")
-	if b.release != nil {
+	if b.isPrivate() {
 		b.release()
 	}
 	if b.link != nil {
@@ -154,9 +156,9 @@ func (b *Backend) Close() {
 	}
 	b.failWaiting(b.down)
 	b.loop.Cancel(&b.redial)
-	b.loop.Cancel(&b.upkeep)
-	b.loop.Cancel(&b.roleRound)
-	b.leaveSite()
+	b.loop.Cancel(&b.keepAliveDue)
+	b.loop.Cancel(&b.roleDue)
+	b.leaveGroup()
 	if len(b.refused) == 0 {
 		b.loop.Cancel(&b.deadlines) // it would keep the backend, and its client, for a timeout
 	}
@@ -196,6 +198,8 @@ func (b *Backend) fail(call *Call, err *Error) {
 		call.To.Receive(Reply{Err: err})
 	}
 }
+
+func (b *Backend) isPrivate() bool { return b.release != nil }
 
 // Target is the server that the backend connects to.
 func (b *Backend) Target() Target { return b.target }

@@ -57,7 +57,7 @@ func (b *Backend) enqueue(calls *callQueue, out *buffer.Queue, call *Call, wire 
 	call.marked = false
 	calls.push(call)
 	out.Append(wire)
-	if b.release == nil {
+	if !b.isPrivate() {
 		calls.unmarked++
 	}
 }

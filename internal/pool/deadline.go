@@ -8,9 +8,9 @@ import (
 )
 
 const (
-	// reprieve is how much longer calls wait when the delay is not the server's.
-	reprieve = 100 * time.Millisecond
-	// bulkTransfer is the traffic in one reprieve that shows a connection to be
+	// gracePeriod is how much longer calls wait when the delay is not the server's.
+	gracePeriod = 100 * time.Millisecond
+	// bulkTransfer is the traffic in one grace period that shows a connection to be
 	// busy with large values rather than stuck.
 	bulkTransfer = 1 << 20
 	// largeWrite is the least that counts towards it: small writes succeed even
@@ -39,8 +39,8 @@ func (b *Backend) checkDeadlines() {
 // goes once nobody is waiting on it, or it is a second timeout behind.
 func (l *link) checkDeadlines(now time.Duration) {
 	b := l.backend
-	if now < l.reprievedUntil { // called early, for a refusal or a newer call
-		b.loop.ScheduleBy(&b.deadlines, l.reprievedUntil)
+	if now < l.graceUntil { // called early, for a refusal or a newer call
+		b.loop.ScheduleBy(&b.deadlines, l.graceUntil)
 		return
 	}
 	moved := l.moved
@@ -53,9 +53,9 @@ func (l *link) checkDeadlines(now time.Duration) {
 		b.loop.ScheduleBy(&b.deadlines, now-overdue)
 		return
 	}
-	if l.deservesReprieve(now, overdue, moved) {
-		l.reprievedUntil = now + reprieve
-		b.loop.ScheduleBy(&b.deadlines, l.reprievedUntil)
+	if l.deservesGrace(now, overdue, moved) {
+		l.graceUntil = now + gracePeriod
+		b.loop.ScheduleBy(&b.deadlines, l.graceUntil)
 		return
 	}
 	err := b.failure(Timeout, "timed out; the request may still take effect")
@@ -86,11 +86,11 @@ func (l *link) dropDeadlineIfIdle() {
 	}
 }
 
-// deservesReprieve holds while large values keep the connection busy, and once
+// deservesGrace holds while large values keep the connection busy, and once
 // after the proxy itself was paused, as the request may only just have left.
-func (l *link) deservesReprieve(now, overdue time.Duration, moved int) bool {
-	busy := moved >= bulkTransfer && now-l.activeAt < reprieve
-	paused := overdue > reprieve && l.reprievedUntil-reprieve < l.oldest().queuedAt
+func (l *link) deservesGrace(now, overdue time.Duration, moved int) bool {
+	busy := moved >= bulkTransfer && now-l.activeAt < gracePeriod
+	paused := overdue > gracePeriod && l.graceUntil-gracePeriod < l.oldest().queuedAt
 	return busy || paused
 }
 

@@ -7,7 +7,7 @@ import (
 	"go.uber.org/zap"
 )
 
-func TestAnEarlyCheckDoesNotEndAReprieve(t *testing.T) {
+func TestAnEarlyCheckDoesNotEndAGracePeriod(t *testing.T) {
 	loop := startLoop(t)
 
 	outcomes := make(replies, 2)
@@ -19,10 +19,10 @@ func TestAnEarlyCheckDoesNotEndAReprieve(t *testing.T) {
 		l.calls.push(&Call{To: outcomes, queuedAt: start})
 		l.checkDeadlines(start)
 		if l.checkDeadlines(start + time.Millisecond); len(outcomes) > 0 {
-			t.Error("a call timed out 1 ms into its reprieve")
+			t.Error("a call timed out 1 ms into its grace period")
 		}
-		if l.checkDeadlines(start + reprieve); len(outcomes) != 1 {
-			t.Errorf("%d calls timed out after a reprieve with no traffic, want 1", len(outcomes))
+		if l.checkDeadlines(start + gracePeriod); len(outcomes) != 1 {
+			t.Errorf("%d calls timed out after a grace period with no traffic, want 1", len(outcomes))
 		}
 	})
 }

@@ -45,14 +45,14 @@ func (e *Error) MayHaveRun() bool { return e.Failure != Unavailable && e.Failure
 // noteFull looks at the first thing that a server says. A shared backend will
 // connect again, so only a private one keeps the reason.
 func (b *Backend) noteFull(reply string) {
-	if b.release != nil && strings.HasPrefix(reply, fullReply) {
-		b.hindrance = "is at its maxclients, and this command needs a connection of its own"
+	if b.isPrivate() && strings.HasPrefix(reply, fullReply) {
+		b.fatalCause = "is at its maxclients, and this command needs a connection of its own"
 	}
 }
 
 func (b *Backend) failure(kind Failure, what string) *Error {
-	if b.hindrance != "" {
-		what = b.hindrance
+	if b.fatalCause != "" {
+		what = b.fatalCause
 	}
 	return &Error{Failure: kind, Message: fmt.Sprintf("server %q %s", b.target.Server, what)}
 }

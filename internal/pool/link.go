@@ -32,11 +32,11 @@ type link struct {
 	unfinished
 	batch batch
 
-	moved          int // bytes read and written since the last deadline check
-	reprievedUntil time.Duration
-	answered       bool // the server has replied, so it did not just accept and close
-	retiring       bool // takes no new calls, and ends with its last reply
-	disconnected   bool
+	moved        int // bytes read and written since the last deadline check
+	graceUntil   time.Duration
+	answered     bool // the server has replied, so it did not just accept and close
+	retiring     bool // takes no new calls, and ends with its last reply
+	disconnected bool
 }
 
 // Receive matches input to calls.
@@ -81,7 +81,7 @@ func (l *link) Receive(in []byte) (consumed int) {
 				call.Prelude--
 				l.prelude.Expect(protocol.Single)
 			}
-		case done && (l.backend.release == nil || call.marked):
+		case done && (!l.backend.isPrivate() || call.marked):
 			l.hold(queue.pop(), piece)
 		case done:
 			l.complete(queue.pop(), piece)
@@ -167,7 +167,7 @@ func (l *link) complete(call *Call, last []byte) {
 		return
 	}
 	l.refund(call)
-	earlier := &l.backend.handover
+	earlier := &l.backend.lent
 	*earlier, l.partial = l.partial, b.loop.Arena.NewQueue()
 	call.To.Receive(Reply{earlier: earlier, last: last})
 	earlier.Reset()

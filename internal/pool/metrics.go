@@ -23,20 +23,20 @@ type counters struct {
 	latency                stats.Histogram
 }
 
-// isUpkeep reports whether the call is the backend's own, which no counter shows.
-func (c *Call) isUpkeep() bool {
+// isInternal reports whether the call is the backend's own, which no counter shows.
+func (c *Call) isInternal() bool {
 	_, own := c.To.(*roleCheck)
 	return own
 }
 
 func (c *counters) countFailure(call *Call, err *Error) {
-	if !call.isUpkeep() {
+	if !call.isInternal() {
 		c.failures[err.Failure]++
 	}
 }
 
 func (c *counters) countReply(call *Call, latency time.Duration) {
-	if call.isUpkeep() {
+	if call.isInternal() {
 		return
 	}
 	c.latency.Observe(latency)

@@ -13,7 +13,7 @@ type Pinger func(ctx context.Context, target Target) bool
 
 // Ping sends a heartbeat, and then whether any reply came on answered, which
 // must have room.
-func (b *Backend) Ping(answered chan<- bool) { b.sendHeartbeat(echo(answered)) }
+func (b *Backend) Ping(answered chan<- bool) { b.sendHeartbeat(pingReceiver(answered)) }
 
 func (b *Backend) sendHeartbeat(to Receiver) {
 	heartbeat := &Call{To: to}
@@ -21,6 +21,6 @@ func (b *Backend) sendHeartbeat(to Receiver) {
 	b.send(heartbeat, b.codec.Heartbeat())
 }
 
-type echo chan<- bool
+type pingReceiver chan<- bool
 
-func (e echo) Receive(reply Reply) { e <- reply.Err == nil }
+func (e pingReceiver) Receive(reply Reply) { e <- reply.Err == nil }

@@ -71,8 +71,8 @@ func (l *link) redirected(call *Call, last []byte) bool {
 	if l.partial.Len() > 0 {
 		reply = append(l.partial.AppendTo(nil), last...)
 	}
-	if !call.isUpkeep() {
-		b.role.hearError(reply)
+	if !call.isInternal() {
+		b.role.noteError(reply)
 	}
 	if b.options.Follower == nil {
 		return false

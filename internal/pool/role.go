@@ -10,11 +10,13 @@ import (
 
 // A managed service fails over by pointing its address at a new primary, and may
 // leave the connections to the old one open. So each connection to a fixed address
-// asks its server's role now and then. One that finds a replica is kept until a
-// scout finds that the address leads to a primary, which it may never do.
+// asks its server's role now and then. One that finds a replica is kept until the
+// RoleFinder finds that the address leads to a primary, which it may never do.
 
 // A shared connection asks this often, and half as often while it has no clients.
 const roleInterval = time.Second
+
+const demoted = "is now a replica, and its address leads to another server"
 
 type role uint8
 
@@ -24,18 +26,12 @@ const (
 	roleReplica
 )
 
-// roleQuestions are tried in turn. No ACL can deny HELLO, but Redis 5 lacks it.
-func roleQuestions(resp3 bool) [][]byte {
-	if resp3 {
-		return roleQuestions3
-	}
-	return roleQuestions2
+// roleQuestions are tried in turn, by whether the connection speaks RESP3. No ACL
+// can deny HELLO, but Redis 5 lacks it.
+var roleQuestions = map[bool][][]byte{
+	false: {resp.AppendCommand(nil, "HELLO", "2"), resp.AppendCommand(nil, "ROLE")},
+	true:  {resp.AppendCommand(nil, "HELLO", "3")},
 }
-
-var (
-	roleQuestions2 = [][]byte{resp.AppendCommand(nil, "HELLO", "2"), resp.AppendCommand(nil, "ROLE")}
-	roleQuestions3 = [][]byte{resp.AppendCommand(nil, "HELLO", "3")}
-)
 
 // roleIn reads the reply to one of roleQuestions.
 func roleIn(reply []byte) role {
@@ -61,26 +57,21 @@ func hasPrefix(reply []byte, prefixes ...string) bool {
 	return false
 }
 
-// needsPrimary is false where package topology finds out the roles.
-func (t Target) needsPrimary() bool {
-	return t.Protocol == protocol.Redis && !t.Cluster && !t.Sentinel && !t.Replica
-}
-
 // roleCheck is what a backend knows of the role of the server that it is connected to.
 type roleCheck struct {
 	backend  *Backend
 	call     Call
 	asking   bool
 	requests uint64 // the backend's count at the last round
-	roleFindings
+	roleState
 }
 
-// roleFindings are about one connection.
-type roleFindings struct {
+// roleState is about one connection.
+type roleState struct {
 	question     int // the first that the server may know
 	answered     bool
-	complained   bool          // a reply since the last look spoke of a replica
-	calmUntil    time.Duration // until when a complaint prompts no question
+	sawReadOnly  bool          // an error reply since the last check spoke of a replica
+	nextAskAt    time.Duration // until when such a reply prompts no question
 	replicaSince time.Duration // zero unless it is one
 }
 
@@ -107,7 +98,7 @@ func (r *roleCheck) schedule() {
 		interval *= 2
 	}
 	r.requests = b.stats.requests
-	b.loop.Schedule(&b.roleRound, b.loop.Now().Truncate(interval)+interval)
+	b.loop.Schedule(&b.roleDue, b.loop.Now().Truncate(interval)+interval)
 }
 
 func (r *roleCheck) ask() {
@@ -116,7 +107,7 @@ func (r *roleCheck) ask() {
 		return
 	}
 	wire := b.codec.Heartbeat()
-	if questions := roleQuestions(b.target.RESP3); r.question < len(questions) {
+	if questions := roleQuestions[b.target.RESP3]; r.question < len(questions) {
 		wire = questions[r.question]
 	}
 	r.asking, r.call = true, Call{To: r}
@@ -124,15 +115,15 @@ func (r *roleCheck) ask() {
 	b.send(&r.call, wire)
 }
 
-// hearError looks at an error reply. A script can make up any, so it only prompts
+// noteError looks at an error reply. A script can make up any, so it only prompts
 // the question.
-func (r *roleCheck) hearError(reply []byte) {
+func (r *roleCheck) noteError(reply []byte) {
 	b := r.backend
 	if !b.target.needsPrimary() || !hasPrefix(reply, "-READONLY ", "-MASTERDOWN ") {
 		return
 	}
-	if r.complained = true; b.loop.Now() >= r.calmUntil {
-		r.calmUntil = b.loop.Now() + minLookPause
+	if r.sawReadOnly = true; b.loop.Now() >= r.nextAskAt {
+		r.nextAskAt = b.loop.Now() + minRoleCheckPause
 		r.ask()
 	}
 }
@@ -145,37 +136,37 @@ func (r *roleCheck) Receive(outcome Reply) {
 		return
 	}
 	b.link.dropDeadlineIfIdle()
-	if !r.answered && b.release == nil && b.linksEnded > 0 {
-		b.site.checkPrivate() // whatever broke the last connection may have cut theirs in silence
+	if !r.answered && !b.isPrivate() && b.linksEnded > 0 {
+		b.group.checkPrivate() // whatever broke the last connection may have cut theirs in silence
 	}
 	r.answered = true
 	reply := outcome.Bytes()
-	mute := r.question == len(roleQuestions(b.target.RESP3))
+	hidesRole := r.question == len(roleQuestions[b.target.RESP3])
 	switch found := roleIn(reply); {
 	case found == rolePrimary:
-		r.complained, r.replicaSince = false, 0
-	case found == roleReplica, mute && r.complained:
-		r.foundReplica(mute)
-	case !mute && (!r.call.Exchange.Failed || hasPrefix(reply, "-ERR ", "-NOPERM ")):
+		r.sawReadOnly, r.replicaSince = false, 0
+	case found == roleReplica, hidesRole && r.sawReadOnly:
+		r.foundReplica(hidesRole)
+	case !hidesRole && (!r.call.Exchange.Failed || hasPrefix(reply, "-ERR ", "-NOPERM ")):
 		r.question++
 		r.ask()
 	}
 }
 
-func (r *roleCheck) foundReplica(mute bool) {
+func (r *roleCheck) foundReplica(hidesRole bool) {
 	b := r.backend
 	now := b.loop.Now()
 	if r.replicaSince == 0 {
 		r.replicaSince = now
 	}
-	if b.link.openedAt < b.site.primaryAt {
-		b.leave("is now a replica, and its address leads to another server")
+	if b.link.openedAt < b.group.primaryAt {
+		b.leave(demoted)
 		return
 	}
-	// A pool may point at a replica on purpose. Then nothing complains, and looks get rare.
-	pause := min((now-r.replicaSince)/4, maxLookPause)
-	if r.complained {
-		r.complained, pause = false, 0
+	// A pool may point at a replica on purpose. Then no write is refused, and checks get rare.
+	pause := min((now-r.replicaSince)/4, maxRoleCheckPause)
+	if r.sawReadOnly {
+		r.sawReadOnly, pause = false, 0
 	}
-	b.options.RoleFinder.look(b.target, pause, mute)
+	b.options.RoleFinder.check(b.target, pause, hidesRole)
 }

@@ -18,8 +18,8 @@ const (
 	// freeAttempts is how many connections may die young before back-off starts.
 	freeAttempts = 2
 
-	// upkeepInterval paces heartbeats on idle connections, and DNS checks.
-	upkeepInterval = 5 * time.Second
+	// keepAliveInterval paces heartbeats on idle connections, and DNS checks.
+	keepAliveInterval = 5 * time.Second
 )
 
 // dial connects in a goroutine, so that neither DNS nor a slow handshake holds
@@ -62,21 +62,21 @@ func (b *Backend) dialed(socket *netloop.Socket, peer netip.Addr, err error) {
 	l.calls, b.waiting = b.waiting, callQueue{}
 	l.conn.Out.Move(&b.unsent, b.unsent.Len())
 	l.conn.Flush()
-	b.role.roleFindings = roleFindings{}
-	asksRole := b.release == nil && b.target.needsPrimary()
+	b.role.roleState = roleState{}
+	asksRole := !b.isPrivate() && b.target.needsPrimary()
 	if asksRole {
 		b.role.schedule()
 	}
 	if _, _, named := b.target.hostName(); named || !asksRole { // the question serves as a heartbeat
-		b.loop.Schedule(&b.upkeep, now+upkeepInterval)
+		b.loop.Schedule(&b.keepAliveDue, now+keepAliveInterval)
 	}
 }
 
 // linkLost redials at once, so that clients never notice an idle close, unless
 // the server keeps dropping connections on arrival.
 func (b *Backend) linkLost(l *link, cause error) {
-	stillborn := !l.answered && b.loop.Now()-l.openedAt < maxBackOff
-	if stillborn && b.attempts >= freeAttempts {
+	shortLived := !l.answered && b.loop.Now()-l.openedAt < maxBackOff
+	if shortLived && b.attempts >= freeAttempts {
 		b.backOff(cause)
 		return
 	}
@@ -84,7 +84,7 @@ func (b *Backend) linkLost(l *link, cause error) {
 		b.failed()
 		b.log.Warn("backend connection lost", zap.Error(cause))
 	}
-	if b.attempts++; !stillborn {
+	if b.attempts++; !shortLived {
 		b.attempts = 0
 	}
 	b.afterLink()
@@ -96,7 +96,7 @@ func (b *Backend) backOff(cause error) {
 		b.log.Warn("backend unavailable; retrying", zap.Error(cause))
 	}
 	b.failed()
-	if b.release != nil {
+	if b.isPrivate() {
 		if refusal, ok := errors.AsType[*Refusal](cause); ok {
 			b.noteFull(refusal.Reply)
 		}
@@ -110,26 +110,26 @@ func (b *Backend) backOff(cause error) {
 	b.failWaiting(b.down)
 }
 
-// keepUp finds a silently dropped connection before a client does, and follows
+// keepAlive finds a silently dropped connection before a client does, and follows
 // a host name that has moved.
-func (b *Backend) keepUp() {
+func (b *Backend) keepAlive() {
 	l := b.link
 	if l == nil {
 		return
 	}
 	now := b.loop.Now()
-	b.loop.Schedule(&b.upkeep, now+upkeepInterval)
+	b.loop.Schedule(&b.keepAliveDue, now+keepAliveInterval)
 	switch {
 	case !l.idle():
-	case b.release != nil && b.target.needsPrimary(): // a replica passes on messages too
+	case b.isPrivate() && b.target.needsPrimary(): // a replica passes on messages too
 		b.CheckRole()
-	case now-l.activeAt >= upkeepInterval/2:
+	case now-l.activeAt >= keepAliveInterval/2:
 		b.sendHeartbeat(nil)
 	}
-	if host, _, named := b.target.hostName(); named && b.release == nil {
+	if host, _, named := b.target.hostName(); named && !b.isPrivate() {
 		go func() {
 			if peers, err := resolve(context.Background(), b.options.Resolver, host); err == nil {
-				b.loop.Post(func() { b.site.resolved(peers, now) })
+				b.loop.Post(func() { b.group.resolved(peers, now) })
 			}
 		}()
 	}
@@ -140,7 +140,7 @@ func (b *Backend) afterLink() {
 	if b.closed {
 		return
 	}
-	if b.release == nil {
+	if !b.isPrivate() {
 		b.dial()
 		return
 	}

@@ -98,7 +98,7 @@ func TestAHostNameIsFollowed(t *testing.T) {
 		for deadline := time.Now().Add(30 * time.Second); time.Now().Before(deadline); {
 			loop.Call(func() {
 				backend.Send(&Call{To: answers}, codec.Heartbeat())
-				backend.keepUp()
+				backend.keepAlive()
 			})
 			got := <-answers
 			if got == want {

@@ -7,18 +7,18 @@ import (
 	"time"
 )
 
-// The time between two looks at one address.
+// The time between two checks of one address.
 const (
-	minLookPause = roleInterval * 3 / 4
-	maxLookPause = 30 * time.Second
+	minRoleCheckPause = roleInterval * 3 / 4
+	maxRoleCheckPause = 30 * time.Second
 )
 
 // A RoleFinder finds out, for all loops of a process, whether an address that led to a
-// replica now leads to a primary. Each look takes a connection of its own.
+// replica now leads to a primary. Each check takes a connection of its own.
 type RoleFinder struct {
-	mu     sync.Mutex
-	loops  []*Options
-	looked map[string]time.Time // by address, for maxLookPause
+	mu        sync.Mutex
+	loops     []*Options
+	checkedAt map[string]time.Time // by address, for maxRoleCheckPause
 }
 
 // Serve has a loop's backends use the finder, and hear what it finds.
@@ -28,27 +28,27 @@ func (f *RoleFinder) Serve(loop *Options) {
 	f.loops, loop.RoleFinder = append(f.loops, loop), f
 }
 
-// look does nothing within pause of the last look. If hopeful, a server that does
-// not tell its role counts as a primary.
-func (f *RoleFinder) look(target Target, pause time.Duration, hopeful bool) {
+// check does nothing within pause of the last. With assumePrimary, a server that
+// does not tell its role counts as a primary.
+func (f *RoleFinder) check(target Target, pause time.Duration, assumePrimary bool) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if time.Since(f.looked[target.Address]) < max(pause, minLookPause) {
+	if time.Since(f.checkedAt[target.Address]) < max(pause, minRoleCheckPause) {
 		return
 	}
-	if f.looked == nil {
-		f.looked = map[string]time.Time{}
+	if f.checkedAt == nil {
+		f.checkedAt = map[string]time.Time{}
 	}
-	maps.DeleteFunc(f.looked, func(_ string, at time.Time) bool { return time.Since(at) > maxLookPause })
-	f.looked[target.Address] = time.Now()
+	maps.DeleteFunc(f.checkedAt, func(_ string, at time.Time) bool { return time.Since(at) > maxRoleCheckPause })
+	f.checkedAt[target.Address] = time.Now()
 	loops := f.loops
 	go func() {
 		found, err := roleAt(loops[0].Resolver, target)
-		if err != nil || found == roleReplica || found == roleUnknown && !hopeful {
+		if err != nil || found == roleReplica || found == roleUnknown && !assumePrimary {
 			return
 		}
 		for _, loop := range loops {
-			loop.Loop.Post(func() { loop.sites[target.Address].foundPrimary(loop.Loop.Now()) })
+			loop.Loop.Post(func() { loop.groups[target.Address].foundPrimary(loop.Loop.Now()) })
 		}
 	}()
 }
@@ -62,7 +62,7 @@ func roleAt(resolver Resolver, target Target) (role, error) {
 	defer conn.Close()
 	ctx, cancel := context.WithTimeout(context.Background(), dialTimeout)
 	defer cancel()
-	for _, question := range roleQuestions(target.RESP3) {
+	for _, question := range roleQuestions[target.RESP3] {
 		replies, err := conn.Do(ctx, Request{Wire: question})
 		if err != nil {
 			return roleUnknown, err
