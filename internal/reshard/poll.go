@@ -50,15 +50,15 @@ func (a *Agent) answer(ctx context.Context, change *diff.Change, poll plan.Poll)
 	return report
 }
 
-// awaitRevival reports an abandoned source that answers again. Clients use it until
+// awaitReturn reports an abandoned source that answers again. Clients use it until
 // the switch, so what it holds is then worth copying after all.
-func (w *sweeper) awaitRevival(ctx context.Context, source move.Server) {
+func (w *sweeper) awaitReturn(ctx context.Context, source move.Server) {
 	for ping(ctx, source.Place) != nil {
 		if pause(ctx); ctx.Err() != nil {
 			return
 		}
 	}
-	w.tell(func(s *Sweep) { s.report.Revived = append(slices.Clip(s.report.Revived), source.Node.Address) })
+	w.update(func(s *Sweep) { s.report.Revived = append(slices.Clip(s.report.Revived), source.Node.Address) })
 }
 
 // ping finds a hung server much sooner than a mover does, which has to allow for

@@ -13,7 +13,7 @@ import (
 
 const roomInterval = 500 * time.Millisecond
 
-// roomWatch is a sweeper's care for the destinations of a move.Measurer. It looks
+// roomWatch follows the memory of the destinations of a move.Measurer. It looks
 // once before the copying, all through it, and last in the hold, when no write is
 // left that could push a copy out.
 type roomWatch struct {
@@ -21,9 +21,9 @@ type roomWatch struct {
 	skipped  []string
 
 	// These are under the sweeper's lock.
-	fine    bool
-	vouched string // the seal under which it last looked
-	trouble string
+	fits      bool
+	checkedIn string // the hold in which it last looked
+	trouble   string
 }
 
 func newRoomWatch(movers Movers, view *plan.View) (watch roomWatch) {
@@ -36,13 +36,13 @@ func newRoomWatch(movers Movers, view *plan.View) (watch roomWatch) {
 	return watch
 }
 
-// qualify holds back what the watch has not confirmed.
-func (watch *roomWatch) qualify(report plan.ReshardReport) plan.ReshardReport {
+// restrict holds back what the watch has not confirmed.
+func (watch *roomWatch) restrict(report plan.ReshardReport) plan.ReshardReport {
 	if watch.measurer == nil {
 		return report
 	}
-	report.Done = report.Done && watch.fine
-	if report.FinishedHold != watch.vouched {
+	report.Done = report.Done && watch.fits
+	if report.FinishedHold != watch.checkedIn {
 		report.FinishedHold = ""
 	}
 	if report.Trouble == "" {
@@ -61,7 +61,7 @@ func (w *sweeper) measureRoom(ctx context.Context) (room move.Room) {
 		room, err = w.room.measurer.Measure(ctx, w.sweep.change, skip)
 		return err
 	}
-	if w.room.measurer == nil || refused || !w.insist(ctx, measure) {
+	if w.room.measurer == nil || refused || !w.retryRoom(ctx, measure) {
 		return nil
 	}
 	return room
@@ -69,8 +69,8 @@ func (w *sweeper) measureRoom(ctx context.Context) (room move.Room) {
 
 // estimateRoom follows the other checks, which delete strays and find dead sources.
 func (w *sweeper) estimateRoom(ctx context.Context) {
-	if room := w.measureRoom(ctx); room != nil && w.insist(ctx, room.Obstacle) {
-		w.vouch("")
+	if room := w.measureRoom(ctx); room != nil && w.retryRoom(ctx, room.Obstacle) {
+		w.confirmRoom("")
 	}
 }
 
@@ -82,39 +82,39 @@ func (w *sweeper) watchRoom(ctx context.Context, room move.Room) {
 		return room.Check(ctx)
 	}
 	for {
-		_, seal, changed := w.agent.holding()
-		if !w.insist(ctx, check) {
+		_, holdID, changed := w.agent.holding()
+		if !w.retryRoom(ctx, check) {
 			return
 		}
-		w.vouch(seal)
+		w.confirmRoom(holdID)
 		await(ctx, changed, time.After(roomInterval))
 	}
 }
 
-func (w *sweeper) vouch(seal string) {
+func (w *sweeper) confirmRoom(holdID string) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if !w.room.fine || w.room.vouched != seal {
-		w.hurry()
+	if !w.room.fits || w.room.checkedIn != holdID {
+		w.urgent.Send()
 	}
-	w.room.fine, w.room.vouched, w.room.trouble = true, seal, ""
+	w.room.fits, w.room.checkedIn, w.room.trouble = true, holdID, ""
 }
 
-// insist tries until it succeeds, the edit is refused or ctx ends.
-func (w *sweeper) insist(ctx context.Context, try func() error) (succeeded bool) {
+// retryRoom tries until it succeeds, the edit is refused or ctx ends.
+func (w *sweeper) retryRoom(ctx context.Context, try func() error) (succeeded bool) {
 	for failures, since := 1, time.Now(); ; failures++ {
 		err := try()
 		if err == nil || ctx.Err() != nil {
 			return ctx.Err() == nil
 		}
 		w.mu.Lock()
-		w.room.fine, w.room.trouble = false, clip(err.Error())
+		w.room.fits, w.room.trouble = false, truncate(err.Error())
 		switch {
 		case errors.Is(err, move.ErrImpossible):
 			w.sweep.Refuse(err.Error())
 		case !w.attached(): // a proxy that has lost etcd may as well have lost the server
 			since = time.Now()
-		case failures >= minFailures && time.Since(since) >= patience:
+		case failures >= minFailures && time.Since(since) >= giveUpAfter:
 			w.sweep.Refuse("keys cannot be moved: " + err.Error())
 		}
 		refused := w.sweep.report.Refusal != ""

@@ -21,11 +21,11 @@ import (
 )
 
 const (
-	// patience is how long a server may fail before the sweep gives up on it.
-	patience = 10 * time.Second
-	// briefPatience is for a server that the edit removes and that has never
+	// giveUpAfter is how long a server may fail before the sweep gives up on it.
+	giveUpAfter = 10 * time.Second
+	// giveUpEarlyAfter is for a server that the edit removes and that has never
 	// answered, which is what replacing a dead one looks like.
-	briefPatience = 3 * time.Second
+	giveUpEarlyAfter = 3 * time.Second
 	// minFailures keeps a pause of the sweeper from passing for a server's death.
 	minFailures = 3
 	maxMessage  = 1 << 10
@@ -73,7 +73,7 @@ type Sweep struct {
 	change *diff.Change
 	jobs   []*Job
 	report plan.ReshardReport
-	following
+	followState
 }
 
 // NewSweep returns the work that the view's reshard has assigned.
@@ -81,10 +81,10 @@ func NewSweep(view *plan.View) *Sweep {
 	r := view.Plan.Reshard
 	s := &Sweep{change: view.Change, report: plan.ReshardReport{Sweep: r.Sweep.ID}}
 	for _, node := range view.Change.Nodes {
-		if task, found := destinationTasks[occasion{r.Phase, node.Protocol}]; found && node.Destination {
+		if task, found := destinationTask(r.Phase, node.Protocol); found && node.Destination {
 			s.jobs = append(s.jobs, &Job{Task: task, Node: node, Place: node.New, leftovers: slices.Contains(view.Plan.Leftovers, node.ID)})
 		}
-		task, found := sourceTasks[occasion{r.Phase, node.Protocol}]
+		task, found := sourceTask(r.Phase, node.Protocol)
 		if !found || !node.Source {
 			continue
 		}
@@ -98,7 +98,7 @@ func NewSweep(view *plan.View) *Sweep {
 		switch {
 		case r.SkipsSource(node):
 			if r.Phase == plan.PhaseCopying && !slices.Contains(r.Revived, node.Address) {
-				s.mourned = append(s.mourned, job.sources...)
+				s.abandoned = append(s.abandoned, job.sources...)
 			}
 		case task == Follow && s.follower != nil:
 			s.follower.sources = append(s.follower.sources, job.sources...)
@@ -121,26 +121,28 @@ func getsRedisKeys(node *diff.Node) bool {
 	return node.Destination && node.Protocol == protocol.Redis
 }
 
-type occasion struct {
-	phase    plan.Phase
-	protocol protocol.Name
+// destinationTask is what a phase does on a server that gets keys, if anything.
+func destinationTask(phase plan.Phase, speaks protocol.Name) (task Task, found bool) {
+	switch phase {
+	case plan.PhaseChecking:
+		return Check, true
+	case plan.PhasePurging:
+		return Tidy, speaks == protocol.Redis
+	}
+	return Retract, phase == plan.PhaseRetracting
 }
 
-var destinationTasks = map[occasion]Task{
-	{plan.PhaseChecking, protocol.Redis}:       Check,
-	{plan.PhaseChecking, protocol.Memcached}:   Check,
-	{plan.PhasePurging, protocol.Redis}:        Tidy,
-	{plan.PhaseRetracting, protocol.Redis}:     Retract,
-	{plan.PhaseRetracting, protocol.Memcached}: Retract,
-}
-
-var sourceTasks = map[occasion]Task{
-	{plan.PhaseChecking, protocol.Redis}:     Probe,
-	{plan.PhaseChecking, protocol.Memcached}: Probe,
-	{plan.PhaseCopying, protocol.Memcached}:  Copy,
-	{plan.PhaseCopying, protocol.Redis}:      Follow,
-	{plan.PhasePurging, protocol.Redis}:      Purge,
-	{plan.PhasePurging, protocol.Memcached}:  Purge,
+// sourceTask is what a phase does on a server that loses keys, if anything.
+func sourceTask(phase plan.Phase, speaks protocol.Name) (task Task, found bool) {
+	switch {
+	case phase == plan.PhaseChecking:
+		return Probe, true
+	case phase == plan.PhaseCopying && speaks == protocol.Redis:
+		return Follow, true
+	case phase == plan.PhaseCopying:
+		return Copy, true
+	}
+	return Purge, phase == plan.PhasePurging
 }
 
 // Pending returns the jobs that need another pass. They may run side by side.
@@ -225,10 +227,10 @@ func (s *Sweep) fail(job *Job, pass Pass, now time.Duration) {
 		job.failures, job.failingSince = 1, now
 	}
 	job.silent = silent
-	job.trouble = clip(fmt.Sprintf("%s: %v", job.Place, cmp.Or(pass.ScanErr, pass.WorkErr)))
-	wait := patience
+	job.trouble = truncate(fmt.Sprintf("%s: %v", job.Place, cmp.Or(pass.ScanErr, pass.WorkErr)))
+	wait := giveUpAfter
 	if job.Task == Probe && silent && !job.answered && job.Node.New.Pool == nil {
-		wait = briefPatience
+		wait = giveUpEarlyAfter
 	}
 	switch {
 	case job.failures < minFailures || now-job.failingSince < wait:
@@ -259,14 +261,14 @@ func unreachable(err error) bool {
 	return errors.As(err, &network) || errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, context.DeadlineExceeded)
 }
 
-func clip(message string) string {
+func truncate(message string) string {
 	return strings.ToValidUTF8(message[:min(len(message), maxMessage)], "?")
 }
 
 // Refuse ends the sweep, and has the leader reject the edit.
 func (s *Sweep) Refuse(cause string) {
 	if s.report.Refusal == "" {
-		s.report.Refusal = clip(cause)
+		s.report.Refusal = truncate(cause)
 	}
 }
 

@@ -44,14 +44,14 @@ func TestWhatALastingFailureLeadsTo(t *testing.T) {
 		want  string
 		after time.Duration
 	}{
-		"source dead from the start":        {plan.PhaseChecking, Probe, silence, "dead", briefPatience},
-		"source dies after the switch":      {plan.PhasePurging, Purge, silence, "unclean", patience},
-		"source answers with errors":        {plan.PhaseCopying, Copy, reply, "refused", patience},
-		"destination dead from the start":   {plan.PhaseChecking, Check, silence, "refused", patience},
-		"destination dead while retracting": {plan.PhaseRetracting, Retract, silence, "unclean", patience},
-		"source refuses connections":        {plan.PhaseCopying, Copy, dialing("connect", syscall.ECONNREFUSED), "dead", patience},
-		"the proxy's disk is full":          {plan.PhaseCopying, Copy, diskFull, "refused", patience},
-		"the proxy has no descriptor left":  {plan.PhaseCopying, Copy, dialing("socket", syscall.EMFILE), "refused", patience},
+		"source dead from the start":        {plan.PhaseChecking, Probe, silence, "dead", giveUpEarlyAfter},
+		"source dies after the switch":      {plan.PhasePurging, Purge, silence, "unclean", giveUpAfter},
+		"source answers with errors":        {plan.PhaseCopying, Copy, reply, "refused", giveUpAfter},
+		"destination dead from the start":   {plan.PhaseChecking, Check, silence, "refused", giveUpAfter},
+		"destination dead while retracting": {plan.PhaseRetracting, Retract, silence, "unclean", giveUpAfter},
+		"source refuses connections":        {plan.PhaseCopying, Copy, dialing("connect", syscall.ECONNREFUSED), "dead", giveUpAfter},
+		"the proxy's disk is full":          {plan.PhaseCopying, Copy, diskFull, "refused", giveUpAfter},
+		"the proxy has no descriptor left":  {plan.PhaseCopying, Copy, dialing("socket", syscall.EMFILE), "refused", giveUpAfter},
 	} {
 		sweep, got, now := replacing(t, "memcached", test.phase), "waits", time.Duration(0)
 		for ; now < time.Minute; now += time.Second {
@@ -87,10 +87,10 @@ func TestWhatFailedAttemptsLeadTo(t *testing.T) {
 		dead             bool
 		after            time.Duration
 	}{
-		"the source is silent":              {true, false, io.EOF, true, patience},
-		"the source answers with errors":    {true, false, errors.New("LOADING"), false, patience},
+		"the source is silent":              {true, false, io.EOF, true, giveUpAfter},
+		"the source answers with errors":    {true, false, errors.New("LOADING"), false, giveUpAfter},
 		"the source keeps hanging up later": {true, true, io.EOF, false, maxRestarts * time.Second},
-		"the destination is silent":         {false, false, io.EOF, false, patience},
+		"the destination is silent":         {false, false, io.EOF, false, giveUpAfter},
 		"the destination has no room":       {false, true, move.ErrImpossible, false, 0},
 	} {
 		sweep, now := replacing(t, "redis", plan.PhaseCopying), time.Duration(0)
@@ -117,10 +117,10 @@ func TestOnlyAQuickAndWholeRoundAsksForTheHold(t *testing.T) {
 	if sweep.FinishRound(whole, "", time.Millisecond); !sweep.Report().Done {
 		t.Fatal("not done after a quick round")
 	}
-	if sweep.FinishRound(move.Round{}, "seal", 0); sweep.Report().Done || sweep.Report().FinishedHold != "" {
+	if sweep.FinishRound(move.Round{}, "holdID", 0); sweep.Report().Done || sweep.Report().FinishedHold != "" {
 		t.Fatalf("a round that left a key out gave %+v", sweep.Report())
 	}
-	for range slowPatience / time.Second {
+	for range maxSlowTime / time.Second {
 		sweep.FinishRound(whole, "", time.Second)
 	}
 	if sweep.Report().Refusal == "" {

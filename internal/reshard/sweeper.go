@@ -11,6 +11,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/platform/wakeup"
 	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
@@ -36,7 +37,7 @@ type sweeper struct {
 	pace    *rate.Limiter // in keys scanned
 	batch   int
 	slots   chan struct{}
-	urgent  chan struct{} // signalled when the leader waits for the report
+	urgent  wakeup.Signal // signalled when the leader waits for the report
 
 	mu    sync.Mutex
 	sweep *Sweep
@@ -54,7 +55,7 @@ func newSweeper(agent *Agent, fleet Fleet, view *plan.View) *sweeper {
 	return &sweeper{
 		agent: agent, fleet: fleet, started: time.Now(), sweep: NewSweep(view), batch: batch,
 		pace:  rate.NewLimiter(rate.Limit(perSecond*scansPerMove), batch*scansPerMove),
-		slots: make(chan struct{}, maxServersAtOnce), urgent: make(chan struct{}, 1),
+		slots: make(chan struct{}, maxServersAtOnce), urgent: wakeup.New(),
 		room: newRoomWatch(agent.movers, view),
 	}
 }
@@ -92,15 +93,15 @@ func (w *sweeper) run(ctx context.Context, phase plan.Phase) {
 			if refused := work(ctx, job); refused {
 				stop()
 			}
-			w.hurry()
+			w.urgent.Send()
 		})
 	}
 	if phase == plan.PhaseCopying {
 		if w.sweep.follower == nil {
-			jobs.Go(func() { w.sealEachHold(ctx) })
+			jobs.Go(func() { w.finishEachHold(ctx) })
 		}
-		for _, source := range w.sweep.mourned {
-			jobs.Go(func() { w.awaitRevival(ctx, source) })
+		for _, source := range w.sweep.abandoned {
+			jobs.Go(func() { w.awaitReturn(ctx, source) })
 		}
 	}
 	over := make(chan struct{})
@@ -120,16 +121,9 @@ func (w *sweeper) run(ctx context.Context, phase plan.Phase) {
 		case <-w.urgent:
 		}
 		w.mu.Lock()
-		report := w.room.qualify(w.sweep.Report())
+		report := w.room.restrict(w.sweep.Report())
 		w.mu.Unlock()
 		w.agent.publish(w.fleet, report)
-	}
-}
-
-func (w *sweeper) hurry() {
-	select {
-	case w.urgent <- struct{}{}:
-	default:
 	}
 }
 
@@ -138,7 +132,7 @@ func (w *sweeper) work(ctx context.Context, job *Job) (refused bool) {
 		w.slots <- struct{}{}
 		pass := w.pass(ctx, job)
 		<-w.slots
-		pass.ScanErr = w.secondOpinion(ctx, job.Place, pass.ScanErr)
+		pass.ScanErr = w.confirmUnreachable(ctx, job.Place, pass.ScanErr)
 		if ctx.Err() != nil {
 			return false
 		}
@@ -156,32 +150,31 @@ func (w *sweeper) work(ctx context.Context, job *Job) (refused bool) {
 	return refused
 }
 
-// secondOpinion keeps a server that still serves clients from passing for dead.
-func (w *sweeper) secondOpinion(ctx context.Context, place routing.Place, err error) error {
+// confirmUnreachable keeps a server that still serves clients from passing for dead.
+func (w *sweeper) confirmUnreachable(ctx context.Context, place routing.Place, err error) error {
 	ctx, cancel := context.WithTimeout(ctx, askTimeout)
 	defer cancel()
-	if unreachable(err) && w.agent.answers(ctx, pool.TargetOf(place.Pool, place.Server)) {
+	if unreachable(err) && w.agent.answers(ctx, pool.TargetAt(place)) {
 		return errors.New(err.Error() + "; it answers on an older connection, so it may be at its limit of clients")
 	}
 	return err
 }
 
-func pause(ctx context.Context) {
-	select {
-	case <-ctx.Done():
-	case <-time.After(retryPause):
-	}
-}
+func pause(ctx context.Context) { wakeup.Sleep(ctx, retryPause) }
 
 func (w *sweeper) attached() bool {
 	until := w.fleet.AttachedUntil()
 	return until.IsZero() || time.Now().Before(until)
 }
 
-func (w *sweeper) pass(ctx context.Context, job *Job) (pass Pass) {
+func (w *sweeper) awaitAttached(ctx context.Context) {
 	for ctx.Err() == nil && !w.attached() {
 		pause(ctx)
 	}
+}
+
+func (w *sweeper) pass(ctx context.Context, job *Job) (pass Pass) {
+	w.awaitAttached(ctx)
 	if err := ping(ctx, job.Place); err != nil {
 		return Pass{ScanErr: err}
 	}
@@ -250,9 +243,7 @@ func (w *sweeper) carryOut(ctx context.Context, job *Job, source move.Source, ba
 	if err := w.spend(ctx, len(batch.Keys)*(scansPerMove-1)); err != nil {
 		return err
 	}
-	for ctx.Err() == nil && !w.attached() {
-		pause(ctx)
-	}
+	w.awaitAttached(ctx)
 	// In this order: a proxy is attached again only after it has seen the newest plan.
 	until := w.fleet.AttachedUntil()
 	if ctx.Err() != nil {

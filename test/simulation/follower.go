@@ -110,7 +110,7 @@ func (p *proxy) attempt(ctx context.Context, s *sweep) error {
 			continue
 		}
 		if w.follower.skipsLastRound && r.HoldID != "" {
-			s.Seal(r.HoldID)
+			s.FinishHold(r.HoldID)
 			continue
 		}
 		round, err := attempt.CatchUp(ctx)

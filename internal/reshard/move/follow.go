@@ -52,8 +52,8 @@ type Attempt interface {
 type Round struct {
 	// Whole means that the copies have every write that was answered before the round.
 	Whole bool
-	// Restless has the large keys that can be copied only while their writes wait.
-	Restless []Key
+	// ToFreeze has the large keys that can be copied only while their writes wait.
+	ToFreeze []Key
 }
 
 // A Key is a key on a source.

@@ -103,8 +103,8 @@ func (a *attempt) CatchUp(ctx context.Context) (move.Round, error) {
 		for _, key := range src.large.names() {
 			large := src.large.keys[string(key)]
 			round.Whole = round.Whole && large.current
-			if large.restless = large.restless || !large.current && large.tries >= maxTries; large.restless {
-				round.Restless = append(round.Restless, move.Key{Source: src.node, Name: key})
+			if large.needsFreeze = large.needsFreeze || !large.current && large.tries >= maxTries; large.needsFreeze {
+				round.ToFreeze = append(round.ToFreeze, move.Key{Source: src.node, Name: key})
 			}
 		}
 	}

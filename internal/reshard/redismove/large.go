@@ -18,9 +18,9 @@ type largeKey struct {
 	// current means that the copy had every change when this round began.
 	current bool
 	// extensible means that the copy is a stream that only needs bringing up to date.
-	extensible bool
-	tries      int
-	restless   bool
+	extensible  bool
+	tries       int
+	needsFreeze bool
 }
 
 // eachStale works on one key at a time, so one partKey is enough.

@@ -208,7 +208,7 @@ func TestALargeStreamIsNotCopiedAgainUnlessItIsReplaced(t *testing.T) {
 	a := b.fill()
 	for i := range 4 {
 		b.run(fmt.Sprintf("XADD s MAXLEN 290 %d-1 a b;XGROUP CREATE s g%d 0;XREADGROUP GROUP g0 c COUNT 5 STREAMS s >", 400+i, i))
-		if round := b.round(a); !round.Whole || len(round.Restless) > 0 {
+		if round := b.round(a); !round.Whole || len(round.ToFreeze) > 0 {
 			t.Fatalf("got %+v", round)
 		}
 		b.wantEqual("more traffic", "s")
@@ -235,11 +235,11 @@ func TestALargeKeyThatKeepsChangingIsNamed(t *testing.T) {
 	})
 	a := b.fill()
 	b.round(a)
-	if round := b.round(a); round.Whole || len(round.Restless) != 1 {
+	if round := b.round(a); round.Whole || len(round.ToFreeze) != 1 {
 		t.Fatalf("got %+v", round)
 	}
 	writing.Store(false)
-	if round := b.round(a); !round.Whole || len(round.Restless) != 1 {
+	if round := b.round(a); !round.Whole || len(round.ToFreeze) != 1 {
 		t.Fatalf("once its writes wait: %+v", round)
 	}
 	b.wantEqual("the writes", "h")

@@ -17,18 +17,18 @@ const (
 	// hold also has its barriers and the end of the round before.
 	roundsInAHold = 3
 	// A sweep that has had no such round in so many, and in so long, never will.
-	maxSlowRounds, slowPatience = 10, 30 * time.Second
+	maxSlowRounds, maxSlowTime = 10, 30 * time.Second
 	// maxRestarts bounds the attempts that fail after they have begun to copy.
 	maxRestarts = 10
-	// maxRestless bounds the hash tags in a plan.
-	maxRestless = 256
+	// maxFrozen bounds the hash tags in a plan.
+	maxFrozen = 256
 )
 
-// following is a Sweep's decisions about its Follow job.
-type following struct {
+// followState is a Sweep's decisions about its Follow job.
+type followState struct {
 	follower *Job
-	// mourned has the abandoned sources that may yet come back.
-	mourned   []move.Server
+	// abandoned has the abandoned sources that may yet come back.
+	abandoned []move.Server
 	holdLimit time.Duration
 
 	caughtUp   bool
@@ -62,35 +62,35 @@ func (s *Sweep) Work() move.Work {
 
 // RoundIsDue is false in a hold, but for its last copies. An earlier round would
 // only delay those, and after them the table may switch at any moment.
-func (s *Sweep) RoundIsDue(held bool, seal string) bool {
-	return !held || seal != "" && seal != s.report.FinishedHold
+func (s *Sweep) RoundIsDue(held bool, holdID string) bool {
+	return !held || holdID != "" && holdID != s.report.FinishedHold
 }
 
-// FinishRound takes in a round that began under a plan with seal, which may be empty.
-func (s *Sweep) FinishRound(round move.Round, seal string, took time.Duration) {
+// FinishRound takes in a round that began under a plan with holdID, which may be empty.
+func (s *Sweep) FinishRound(round move.Round, holdID string, took time.Duration) {
 	s.follower.failures, s.follower.trouble = 0, ""
-	s.report.ToFreeze = s.tagsOf(round.Restless)
+	s.report.ToFreeze = s.tagsOf(round.ToFreeze)
 	switch {
-	case len(s.report.ToFreeze) > maxRestless:
+	case len(s.report.ToFreeze) > maxFrozen:
 		s.report.ToFreeze = nil
-		s.Refuse(fmt.Sprintf("over %d large keys are written all the time; move fewer at a time", maxRestless))
+		s.Refuse(fmt.Sprintf("over %d large keys are written all the time; move fewer at a time", maxFrozen))
 	case !round.Whole:
 		s.caughtUp = false
-	case seal != "":
+	case holdID != "":
 		s.caughtUp = true
-		s.Seal(seal)
+		s.FinishHold(holdID)
 	case took <= s.holdLimit/roundsInAHold:
 		s.caughtUp, s.slowRounds, s.slowFor = true, 0, 0
 	case !s.caughtUp:
-		if s.slowRounds, s.slowFor = s.slowRounds+1, s.slowFor+took; s.slowRounds >= maxSlowRounds && s.slowFor >= slowPatience {
+		if s.slowRounds, s.slowFor = s.slowRounds+1, s.slowFor+took; s.slowRounds >= maxSlowRounds && s.slowFor >= maxSlowTime {
 			s.Refuse(fmt.Sprintf("the moving keys change so fast that copying the changes takes %v, too long for a hold of %v; "+
 				"raise the pool's timeout in an edit of its own, or apply again under less load", took.Round(time.Millisecond), s.holdLimit))
 		}
 	}
 }
 
-// Seal tells the leader that nothing is left to copy in the hold with that seal.
-func (s *Sweep) Seal(seal string) { s.report.FinishedHold = seal }
+// FinishHold tells the leader that nothing is left to copy in the hold with that ID.
+func (s *Sweep) FinishHold(holdID string) { s.report.FinishedHold = holdID }
 
 func (s *Sweep) tagsOf(keys []move.Key) (tags []plan.TagDigest) {
 	for _, key := range keys {

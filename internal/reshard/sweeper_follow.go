@@ -17,15 +17,15 @@ const roundPause = 25 * time.Millisecond
 
 var errDetached = errors.New("this proxy has lost contact with its fleet")
 
-// tell changes the sweep, and has the leader hear at once of what it waits for.
-func (w *sweeper) tell(change func(*Sweep)) {
+// update changes the sweep, and has the leader hear at once of what it waits for.
+func (w *sweeper) update(change func(*Sweep)) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	before := w.sweep.Report()
 	change(w.sweep)
 	if now := w.sweep.Report(); now.Done != before.Done || now.FinishedHold != before.FinishedHold ||
 		!slices.Equal(now.ToFreeze, before.ToFreeze) || !slices.Equal(now.Revived, before.Revived) {
-		w.hurry()
+		w.urgent.Send()
 	}
 }
 
@@ -44,17 +44,15 @@ func (w *sweeper) follow(ctx context.Context, job *Job) (refused bool) {
 		return ctx.Err() // in this order: a proxy is attached again only after it has seen the newest plan
 	}
 	for dead := false; !dead && !refused; pause(ctx) {
-		for ctx.Err() == nil && !w.attached() {
-			pause(ctx)
-		}
+		w.awaitAttached(ctx)
 		opened, err := w.attempt(ctx, follower, work)
 		if blamed, ok := errors.AsType[*move.ServerError](err); ok {
-			blamed.Err = w.secondOpinion(ctx, blamed.Place, blamed.Err)
+			blamed.Err = w.confirmUnreachable(ctx, blamed.Place, blamed.Err)
 		}
 		if ctx.Err() != nil {
 			return false
 		}
-		w.tell(func(s *Sweep) {
+		w.update(func(s *Sweep) {
 			// A proxy that has lost etcd may as well have lost the server.
 			if s.StartOver(); err != nil && w.attached() {
 				s.FinishAttempt(err, opened, time.Since(w.started))
@@ -79,11 +77,11 @@ func (w *sweeper) attempt(ctx context.Context, follower move.Follower, work move
 		return true, err
 	}
 	for due, refused := false, false; !refused; {
-		held, seal, changed := w.agent.holding()
+		held, holdID, changed := w.agent.holding()
 		if ctx.Err() != nil {
 			return true, ctx.Err()
 		}
-		if w.tell(func(s *Sweep) { due = s.RoundIsDue(held, seal) }); !due {
+		if w.update(func(s *Sweep) { due = s.RoundIsDue(held, holdID) }); !due {
 			await(ctx, changed, nil)
 			continue
 		}
@@ -93,22 +91,22 @@ func (w *sweeper) attempt(ctx context.Context, follower move.Follower, work move
 			return true, err
 		}
 		caughtUp := false
-		w.tell(func(s *Sweep) {
-			s.FinishRound(round, seal, time.Since(began))
+		w.update(func(s *Sweep) {
+			s.FinishRound(round, holdID, time.Since(began))
 			caughtUp, refused = s.caughtUp, s.report.Refusal != ""
 		})
-		if caughtUp || len(round.Restless) > 0 {
+		if caughtUp || len(round.ToFreeze) > 0 {
 			await(ctx, changed, time.After(roundPause))
 		}
 	}
 	return true, nil
 }
 
-// sealEachHold is for a sweep that has no last copies to make.
-func (w *sweeper) sealEachHold(ctx context.Context) {
+// finishEachHold is for a sweep that has no last copies to make.
+func (w *sweeper) finishEachHold(ctx context.Context) {
 	for ctx.Err() == nil {
-		_, seal, changed := w.agent.holding()
-		w.tell(func(s *Sweep) { s.Seal(seal) })
+		_, holdID, changed := w.agent.holding()
+		w.update(func(s *Sweep) { s.FinishHold(holdID) })
 		await(ctx, changed, nil)
 	}
 }
