@@ -61,8 +61,18 @@ func newConn(socket net.Conn, name protocol.Name, maxReply int) *Conn {
 // Do pipelines requests, and returns all their replies or none. Several requests
 // end with a mark, which shows that the server skipped no reply and added none.
 func (c *Conn) Do(ctx context.Context, requests ...Request) ([][]byte, error) {
+	replies := make([][]byte, len(requests))
+	if err := c.Each(ctx, requests, func(i int, reply []byte, _ bool) { replies[i] = reply }); err != nil {
+		return nil, err
+	}
+	return replies, nil
+}
+
+// Each is Do for replies too large to hold together. hear gets each as it comes, and
+// so before the mark has been checked.
+func (c *Conn) Each(ctx context.Context, requests []Request, hear func(i int, reply []byte, failed bool)) error {
 	if len(requests) == 0 {
-		return nil, nil
+		return nil
 	}
 	var wire []byte
 	for _, request := range requests {
@@ -72,15 +82,16 @@ func (c *Conn) Do(ctx context.Context, requests ...Request) ([][]byte, error) {
 	if marked {
 		wire = c.codec.AppendMark(wire, c.marks)
 	}
-	replies := make([][]byte, len(requests))
-	err := c.exchange(ctx, wire, func() (err error) {
+	return c.exchange(ctx, wire, func() (err error) {
 		if len(c.unread) > 0 {
 			return errSurplusReply
 		}
 		for i, request := range requests {
-			if replies[i], err = c.readReply(request); err != nil {
+			reply, failed, err := c.readReply(request)
+			if err != nil {
 				return err
 			}
+			hear(i, reply, failed)
 		}
 		if marked {
 			err = c.readMark()
@@ -90,10 +101,6 @@ func (c *Conn) Do(ctx context.Context, requests ...Request) ([][]byte, error) {
 		}
 		return err
 	})
-	if err != nil {
-		return nil, err
-	}
-	return replies, nil
 }
 
 // Command runs one Redis command. An error reply comes back as a resp.Error.
@@ -120,7 +127,7 @@ func (c *Conn) Ping(ctx context.Context) (line []byte, err error) {
 func (c *Conn) Subscribe(ctx context.Context, wire []byte, hear func(resp.Value) (more bool)) error {
 	return c.exchange(ctx, wire, func() error {
 		for {
-			if value, err := c.readReply(Request{Shape: protocol.Unasked}); err != nil || !hear(value) {
+			if value, _, err := c.readReply(Request{Shape: protocol.Unasked}); err != nil || !hear(value) {
 				return err
 			}
 		}
@@ -228,7 +235,7 @@ func (c *Conn) take(size int) []byte {
 	return taken
 }
 
-func (c *Conn) readReply(request Request) ([]byte, error) {
+func (c *Conn) readReply(request Request) (reply []byte, failed bool, err error) {
 	var exchange protocol.Exchange
 	exchange.Expect(request.Shape)
 	for _, key := range request.Keys {
@@ -239,12 +246,12 @@ func (c *Conn) readReply(request Request) ([]byte, error) {
 		switch scanned += n; {
 		case err != nil:
 			line, _, _ := bytes.Cut(c.unread, []byte("\r\n")) // the first holds no value
-			return nil, fmt.Errorf("it answered %.100q: %w", line, err)
+			return nil, false, fmt.Errorf("it answered %.100q: %w", line, err)
 		case done:
-			return c.take(scanned), nil
+			return c.take(scanned), exchange.Failed, nil
 		}
 		if err := c.fill(); err != nil {
-			return nil, err
+			return nil, false, err
 		}
 	}
 }

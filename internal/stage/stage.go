@@ -14,6 +14,8 @@
 // only read. So a stage that serves a key's reads anywhere but from its owner
 // must claim its writes too.
 //
+// Package store has typed requests for those steps.
+//
 // Everything here runs on one event loop and must not block.
 package stage
 
@@ -102,6 +104,11 @@ type Op struct {
 	Wire    []byte
 	Prelude int // as in protocol.Request
 	Client  Client
+}
+
+// Parsed returns the op as its protocol's package takes it.
+func (op *Op) Parsed() *protocol.Request {
+	return &protocol.Request{Command: op.Command, Args: op.Args, Keys: op.Keys, Wire: op.Wire, Prelude: op.Prelude}
 }
 
 // Client is what a backend needs to know of the client that a step is for.

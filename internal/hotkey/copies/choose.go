@@ -67,14 +67,12 @@ func (s *holder) probe(h *host) {
 		return
 	}
 	h.probing = true
-	h.Send(stage.Client{}, s.dialect.heartbeat(), protocol.Pong, func(result stage.Result) {
+	h.Send(stage.Client{}, s.dialect.Heartbeat(), protocol.Pong, func(result stage.Result) {
 		h.probing = false
-		if now := s.env.Now(); failed(result) {
+		if now := s.env.Now(); result.Err != nil || result.Failed {
 			h.avoid(now + failurePause)
 		} else if now >= h.probeAt {
 			h.suspect = false
 		}
 	})
 }
-
-func failed(result stage.Result) bool { return result.Err != nil || result.Failed }

@@ -3,7 +3,9 @@ package copies
 import (
 	"bytes"
 
+	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
+	"github.com/cacheproxy/cacheproxy/internal/stage/store"
 )
 
 const (
@@ -41,7 +43,7 @@ func (s *holder) newRead(key *hotKey, who reader) *read {
 		r, s.spare = s.spare[last], s.spare[:last]
 	} else {
 		r = &read{holder: s}
-		r.onReply = r.advance
+		r.onCopy, r.onOwner = r.heardCopy, r.answer
 	}
 	r.key, r.reader, r.iteration = key, who, s.env.Iteration()
 	return r
@@ -56,7 +58,7 @@ func (r *read) answer(result stage.Result) {
 	}
 	r.done(result)
 	for _, who := range r.joined {
-		if blamesClient(result) || r.dialect.personal(result.Reply) || !who.affords(len(result.Reply)) {
+		if result.Err != nil && result.Err.Failure == pool.TooLarge || store.IsPersonal(result) || !who.affords(len(result.Reply)) {
 			r.newRead(r.key, who).start()
 			continue
 		}

@@ -4,12 +4,12 @@
 // Two rules make that so. A write goes to the owner, then clears every copy, and
 // only then is answered (write.go). A fill puts a placeholder on the copy, then
 // reads the owner, and swaps the placeholder for the value only if it is still
-// there (read.go). So a fill that read the owner before a write has either lost
+// there (store.Fill). So a fill that read the owner before a write has either lost
 // its placeholder or is cleared, by the time that write is answered.
 //
 // A write that cannot clear a copy waits until nobody can read it: until the leader,
-// told by the Tracker, has taken it out of the plan, or else until it has been barred
-// from fills for longer than it lasts (bar.go).
+// told by the Tracker, has taken it out of the plan, or else until a tombstone has
+// kept fills from it for longer than it lasts (tombstone.go).
 package copies
 
 import (
@@ -22,6 +22,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
+	"github.com/cacheproxy/cacheproxy/internal/stage/store"
 )
 
 // MaxValueSize is the largest reply, in bytes, that is copied. With a copy's name
@@ -90,7 +91,7 @@ func (f *feature) follow(env stage.Env, view *plan.View) {
 		l.over = lives[promotion] == nil
 	}
 	for _, key := range f.keys {
-		key.State.liftBars(env, view.Table)
+		key.State.removeTombstones(env, view.Table)
 	}
 	f.env, f.view, f.lives, f.keys, f.indexes = env, view, lives, keys, reach.Indexes(view.Table, keys)
 	f.tracker.follow(f.loop, view.Plan)
@@ -102,7 +103,8 @@ type holder struct {
 	pool     *routing.Pool
 	next     stage.Handler
 	tracker  *Tracker
-	dialect  dialect
+	dialect  store.Dialect
+	records  store.Records
 	counters *counters
 	hosts    []host // as in the pool
 	spare    []*read
@@ -115,11 +117,8 @@ type holder struct {
 func (f *feature) newHolder(env stage.Env, pool *routing.Pool) *holder {
 	ttl, state := pool.HotKeys.CopyTTL, f.pools[pool.Name]
 	s := &holder{env: env, pool: pool, tracker: f.tracker, counters: &state.counters, since: env.Now(), staleness: 2*ttl + time.Second}
-	if pool.Protocol == protocol.Redis {
-		s.dialect = newRedisDialect(ttl)
-	} else {
-		s.dialect = newMemcachedDialect(ttl)
-	}
+	s.dialect = store.For(pool.Protocol)
+	s.records = s.dialect.Records(ttl)
 	known := state.health
 	state.health = map[string]*health{}
 	for index, server := range pool.Servers {

@@ -5,6 +5,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/stage/store"
 )
 
 const (
@@ -29,18 +30,19 @@ type hotKey struct {
 // replica is one copy of a hot key.
 type replica struct {
 	*life
-	host    *host
-	name    []byte
-	bar     bar
-	filling bool // this loop is filling it
+	host      *host
+	name      []byte
+	clear     store.Request // made once, as every write sends it
+	tombstone tombstone
+	filling   bool // this loop is filling it
 }
 
 // life is what a loop knows of a copy from plan to plan.
 type life struct {
-	promotion string
-	stuck     bool // it could not be cleared, so this loop reads it no more
-	over      bool // it has left the plan, so no proxy reads it any more
-	barred    bool // this loop raised its bar
+	promotion  string
+	stuck      bool // it could not be cleared, so this loop reads it no more
+	over       bool // it has left the plan, so no proxy reads it any more
+	tombstoned bool // this loop put its tombstone
 }
 
 // question is one way of reading a key, such as HGET with a certain field.
@@ -57,7 +59,7 @@ func (h *holder) newHotKey(p *plan.Plan, planned plan.HotKey, lives map[string]*
 		if index < 0 {
 			continue
 		}
-		r := &replica{life: lives[c.Promotion], host: &h.hosts[index], name: name, bar: h.barFor(p, planned, c)}
+		r := &replica{life: lives[c.Promotion], host: &h.hosts[index], name: name, clear: h.dialect.Delete(name), tombstone: h.tombstoneFor(p, planned, c)}
 		key.copies = append(key.copies, r)
 		// A server that is out misses invalidations. Its copies get new names before it returns.
 		if c.State == plan.CopyActive && p.Outage(h.pool.Name, c.Server) == nil {

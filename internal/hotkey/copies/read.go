@@ -1,55 +1,37 @@
 package copies
 
 import (
+	"errors"
 	"time"
 
 	"github.com/cespare/xxhash/v2"
 
 	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
+	"github.com/cacheproxy/cacheproxy/internal/stage/store"
 )
 
-// read is one read of a hot key, for one client or several.
-//
-//	lookingUp ─▶ claiming ─▶ checking ─▶ timing ─▶ fetching ─▶ answer, and swap
-//	    │ └──────────┴───────────┴─▶ askingOwner ─▶ answer
-//	    └─▶ answer from the copy
-//
-// A read that chooses the owner starts at askingOwner.
+// read is one read of a hot key, for one client or several. It looks at a copy, and
+// answers from that, or fills it, or else asks the owner.
 type read struct {
 	*holder
 	reader
-	key     *hotKey
-	state   readState
-	onReply stage.Done // advance, bound once
+	key *hotKey
+	// These are heardCopy and answer, bound once so that a hit allocates nothing.
+	onCopy, onOwner stage.Done
 
 	iteration uint64   // in which the first step was queued
 	joined    []reader // who share the answer
 
 	replica     *replica
-	filling     bool
 	question    []byte
 	fingerprint uint64
-	placeholder token
-	connection  uint64        // on which the placeholder was put
-	timed       bool          // the owner was asked for life in a step of its own
-	life        time.Duration // how long the record stays true without a write
+	lookUp      store.Request
 	buffer      []byte
 }
 
-type readState uint8
-
-const (
-	askingOwner readState = iota // the client's own request is at the owner
-	lookingUp                    // the copy is asked for its record
-	claiming                     // a placeholder is offered to the copy
-	checking                     // the owner is asked whether the copy is barred
-	timing                       // the owner is asked when the key expires
-	fetching                     // the owner is asked for the record
-)
-
 func (r *read) start() {
-	r.question = r.dialect.question(r.question[:0], r.op)
+	r.question = r.records.Field(r.question[:0], r.op)
 	r.fingerprint = xxhash.Sum64(r.question)
 	if r.key.worthCopying(r.fingerprint, r.env.Now()) {
 		r.replica = r.key.choose(&r.hosts[r.op.Owner])
@@ -58,71 +40,30 @@ func (r *read) start() {
 		r.askOwner()
 		return
 	}
-	r.askCopy(lookingUp, r.dialect.lookUp(r.entry()))
+	r.lookUp = r.records.LookUp(r.slot())
+	r.replica.host.Send(r.op.Client, r.lookUp.Wire, r.lookUp.Shape, r.onCopy)
 }
 
-func (r *read) advance(result stage.Result) {
-	switch r.state {
-	case askingOwner:
-		r.answer(result)
-	case lookingUp, claiming:
-		r.heardCopy(result)
-	case checking:
-		r.heardBar(result)
-	case timing:
-		r.heardLife(result)
-	case fetching:
-		r.heardRecord(result)
-	}
-}
-
-func (r *read) entry() entry { return entry{r.replica.name, r.question} }
-
-func (r *read) askOwner() {
-	r.endFill()
-	r.state = askingOwner
-	r.next.Handle(r.op, r.onReply)
-}
-
-func (r *read) askCopy(state readState, req request) {
-	r.state = state
-	r.replica.host.Send(r.op.Client, req.wire, req.shape, r.onReply)
-}
+func (r *read) slot() store.Slot { return store.Slot{Key: r.replica.name, Field: r.question} }
+func (r *read) askOwner()        { r.next.Handle(r.op, r.onOwner) }
+func (r *read) refuse()          { r.key.refuse(r.fingerprint, r.env.Now()) }
 
 func (r *read) heardCopy(result stage.Result) {
-	if failed(result) {
-		if !blamesClient(result) {
-			r.replica.host.avoid(r.env.Now() + failurePause)
-		}
-		r.askOwner()
-		return
-	}
-	switch found, record, placeholder := r.dialect.found(result.Reply); {
-	case found == held:
-		r.serve(record)
-	case found == vacant && !r.replica.filling:
-		r.beginFill()
-		var claim request
-		claim, r.placeholder = r.dialect.claim(r.entry())
-		r.askCopy(claiming, claim)
-	case found == claimed:
-		if r.state == lookingUp {
-			r.beginFill()
-			r.placeholder = placeholder
-		}
-		r.connection = r.replica.host.Connection()
-		r.askBar()
-	case found == unusable:
-		r.refuse()
-		r.askOwner()
+	switch found := r.lookUp.Decode(result); {
+	case found.Outcome == store.Found:
+		r.serve(found.Value)
+	case found.Outcome == store.Claimed:
+		r.newFill().Resume(found)
+	case found.Outcome == store.Absent && !r.replica.filling:
+		r.newFill().Start()
 	default:
-		r.askOwner()
+		r.bypass(found)
 	}
 }
 
 // serve answers from a copy's record, unless that is a refusal or damaged.
 func (r *read) serve(record []byte) {
-	reply := r.dialect.reply(&r.buffer, r.op, record)
+	reply := r.records.Answer(&r.buffer, r.op, record)
 	if reply == nil {
 		r.refuse()
 		r.askOwner()
@@ -132,134 +73,99 @@ func (r *read) serve(record []byte) {
 	r.answer(stage.Result{Reply: reply})
 }
 
-func (r *read) refuse() { r.key.refuse(r.fingerprint, r.env.Now()) }
-
-func (r *read) beginFill() { r.filling, r.replica.filling = true, true }
-
-func (r *read) endFill() {
-	if r.filling {
-		r.filling, r.replica.filling = false, false
+// bypass goes round a copy that can be neither read nor filled just now.
+func (r *read) bypass(found store.Reply) {
+	if found.Outcome == store.Unexpected {
+		r.refuse()
+	} else if found.Err != nil && !failedWith(found.Err, pool.TooLarge) { // which is the client's fault
+		r.replica.host.avoid(r.env.Now() + failurePause)
 	}
-}
-
-// askBar must follow the placeholder and precede the record: see bar.
-func (r *read) askBar() {
-	b := r.replica.bar
-	if b.host == nil {
-		r.askLife()
-		return
-	}
-	req := r.dialect.askBar(b.name)
-	r.state = checking
-	b.host.Send(stage.Client{}, req.wire, req.shape, r.onReply)
-}
-
-func (r *read) heardBar(result stage.Result) {
-	if !failed(result) {
-		if _, raised := r.dialect.barLeft(result.Reply); !raised {
-			r.askLife()
-			return
-		}
-		r.giveUpOn(r.replica) // whoever raised the bar may not live to report it
-	}
-	r.abandonFill()
-	if result.Err != nil && result.Err.Failure == pool.Timeout { // the owner has had its time
-		r.answer(result)
-		return
-	}
-	r.refuse()
 	r.askOwner()
 }
 
-// askLife must be answered before the record is asked for. The other way round, a
-// key that expired in between would pass for absent, and its last value be kept.
-// This way, only a write in between can change the answer, and a write takes the
-// placeholder away.
-func (r *read) askLife() {
-	query := r.dialect.lifeQuery(r.op)
-	if r.timed = query != nil; !r.timed {
-		r.askRecord()
-		return
-	}
-	r.state = timing
-	r.next.Handle(r.env.Derive(r.op, query), r.onReply)
+func failedWith(err error, kind pool.Failure) bool {
+	failure, ok := errors.AsType[*pool.Error](err)
+	return ok && failure.Failure == kind
 }
 
-func (r *read) heardLife(result stage.Result) {
-	if result.Err != nil {
-		r.abandonFill()
-		r.answer(result)
-		return
+// newFill returns the fill of the chosen copy. No client waits for its last step, by
+// when r may be serving another.
+func (r *read) newFill() *store.Fill {
+	key, c, fingerprint, claimed := r.key, r.replica, r.fingerprint, false
+	c.filling = true
+	return &store.Fill{
+		Target: c.host, Layout: r.records, Slot: r.slot(), Over: store.Claimed,
+		Read: func(put func(store.Reply)) {
+			claimed = true
+			r.checkTombstone(func(record store.Reply) {
+				c.filling = false
+				put(record)
+			})
+		},
+		Done: func(reply store.Reply) {
+			switch {
+			case !claimed:
+				c.filling = false
+				r.bypass(reply)
+			case reply.Outcome == store.Unanswered:
+				c.host.avoid(key.env.Now() + failurePause)
+			case reply.Outcome == store.Refused: // such as a server with a smaller item size
+				key.refuse(fingerprint, key.env.Now())
+			}
+		},
 	}
-	r.life = r.dialect.life(result.Reply)
-	r.askRecord()
 }
 
-func (r *read) askRecord() {
-	op := r.op
-	if wire := r.dialect.ownerRead(op); wire != nil {
-		op = r.env.Derive(op, wire)
-	}
-	r.state = fetching
-	r.next.Handle(op, r.onReply)
-}
+// noRecord frees the copy for another try. Clearing one is always safe.
+var noRecord = store.Reply{Outcome: store.Absent}
 
-func (r *read) heardRecord(result stage.Result) {
-	if result.Err != nil {
-		r.abandonFill()
-		r.answer(result)
+// checkTombstone must follow the placeholder and precede the record: see tombstone.
+func (r *read) checkTombstone(put func(store.Reply)) {
+	t := r.replica.tombstone
+	if t.host == nil {
+		r.readRecord(put)
 		return
 	}
-	record := result.Reply
-	if wire := r.dialect.undoRead(r.op, record); wire != nil {
-		undo := r.env.Derive(r.op, wire)
-		undo.Client = stage.Client{} // the client may leave once it is answered
-		r.next.Handle(undo, func(stage.Result) {})
-	}
-	if !result.Failed {
-		if result.Reply = r.dialect.reply(&r.buffer, r.op, record); result.Reply == nil {
-			r.abandonFill()
-			r.askOwner()
+	r.dialect.TTL(t.name).Run(t.host, func(reply store.Reply) {
+		switch reply.Outcome {
+		case store.Absent:
+			r.readRecord(put)
+			return
+		case store.Found:
+			r.giveUpOn(r.replica) // whoever put the tombstone may not live to report it
+		}
+		put(noRecord)
+		if failure, ok := errors.AsType[*pool.Error](reply.Err); ok && failure.Failure == pool.Timeout {
+			r.answer(stage.Result{Err: failure}) // the owner has had its time
 			return
 		}
-	}
-	// A server that restarted may have given the same token to a newer placeholder.
-	if r.replica.host.Connection() != r.connection {
-		r.endFill()
-		r.answer(result)
-		return
-	}
-	if !r.timed {
-		r.life = r.dialect.life(record)
-	}
-	if result.Failed || len(record) > MaxValueSize || r.life <= r.staleness {
 		r.refuse()
-		record = []byte(refusal)
-	} else {
-		r.counters.fills++
-	}
-	r.finishFill(r.dialect.swap(r.entry(), r.placeholder, record))
-	r.answer(result)
-}
-
-// abandonFill frees the copy for another try. Clearing one is always safe.
-func (r *read) abandonFill() { r.finishFill(r.dialect.clear(r.replica.name)) }
-
-// finishFill sends a fill's last step, which no client waits for.
-func (r *read) finishFill(req request) {
-	r.endFill()
-	env, host, key, fingerprint := r.env, r.replica.host, r.key, r.fingerprint
-	host.Send(stage.Client{}, req.wire, req.shape, func(result stage.Result) {
-		if result.Err != nil {
-			host.avoid(env.Now() + failurePause)
-		} else if result.Failed { // such as a server with a smaller item size
-			key.refuse(fingerprint, env.Now())
-		}
+		r.askOwner()
 	})
 }
 
-// blamesClient reports whether a step failed only because its client has left or
-// has no room for the reply.
-func blamesClient(result stage.Result) bool {
-	return result.Err != nil && result.Err.Failure == pool.TooLarge
+func (r *read) readRecord(put func(store.Reply)) {
+	r.records.Read(store.Chain{Env: r.env, Next: r.next, Op: r.op}, func(result stage.Result, life time.Duration) {
+		record := result.Reply
+		if result.Err != nil {
+			put(noRecord)
+			r.answer(result)
+			return
+		}
+		if !result.Failed {
+			if result.Reply = r.records.Answer(&r.buffer, r.op, record); result.Reply == nil {
+				put(noRecord)
+				r.askOwner()
+				return
+			}
+		}
+		if result.Failed || len(record) > MaxValueSize || life <= r.staleness {
+			r.refuse()
+			record = []byte(store.Refusal)
+		} else {
+			r.counters.fills++
+		}
+		put(store.Reply{Outcome: store.Found, Item: store.Item{Value: record}})
+		r.answer(result)
+	})
 }

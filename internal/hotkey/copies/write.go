@@ -63,7 +63,7 @@ func (s *spreader) write(op *stage.Op, done stage.Done) {
 }
 
 func (k *hotKey) failsWrites() bool {
-	return slices.ContainsFunc(k.copies, func(c *replica) bool { return c.barred && !c.over })
+	return slices.ContainsFunc(k.copies, func(c *replica) bool { return c.tombstoned && !c.over })
 }
 
 func (w *write) heardOwner(result stage.Result) {
@@ -101,7 +101,7 @@ func (s *spreader) watch() {
 }
 
 // A clearing makes sure that nobody reads from one copy what it held before a write.
-// It succeeds once the copy is deleted, has left the plan, or has long been barred.
+// It succeeds once the copy is deleted, has left the plan, or has long had a tombstone.
 type clearing struct {
 	write *write
 	key   *hotKey
@@ -112,15 +112,14 @@ type clearing struct {
 	late    bool // a review has found the first try overdue
 	stuck   bool
 	sending bool   // a delete is in flight
-	asking  bool   // a question about the bar is
+	asking  bool   // a question about the tombstone is
 	failure string // of the last delete
 	ended   bool
 }
 
 func (c *clearing) send() {
 	c.sending = true
-	req := c.key.dialect.clear(c.copy.name)
-	c.copy.host.Send(stage.Client{}, req.wire, req.shape, c.heardCopy)
+	c.copy.host.Send(stage.Client{}, c.copy.clear.Wire, c.copy.clear.Shape, c.heardCopy)
 }
 
 func (c *clearing) heardCopy(result stage.Result) {
@@ -188,10 +187,10 @@ func (c *clearing) retry() {
 	}
 }
 
-// fail ends a clearing that the fleet did not come to the aid of. The bar lets later
-// writes do without that.
+// fail ends a clearing that the fleet did not come to the aid of. The tombstone lets
+// later writes do without that.
 func (c *clearing) fail() {
-	c.key.raiseBar(c.copy)
+	c.key.putTombstone(c.copy)
 	if w := c.write; w.result.Err == nil {
 		kind, outcome := pool.Timeout, "may have taken effect"
 		if w.trial {

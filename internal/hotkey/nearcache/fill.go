@@ -1,16 +1,11 @@
 package nearcache
 
 import (
-	"bytes"
-	"strconv"
 	"time"
 
-	"github.com/cacheproxy/cacheproxy/internal/hotkey/stampede"
 	"github.com/cacheproxy/cacheproxy/internal/pool"
-	"github.com/cacheproxy/cacheproxy/internal/protocol"
-	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
-	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
+	"github.com/cacheproxy/cacheproxy/internal/stage/store"
 )
 
 const (
@@ -19,9 +14,6 @@ const (
 	// maxHandedOut bounds the bytes that one reply turns into for its waiters,
 	// since those do not pass the accounts that pace a client's large replies.
 	maxHandedOut = 4 << 20
-
-	// forever is longer than any ttl that can be configured.
-	forever = 24 * time.Hour
 )
 
 // A fill is a read whose reply is to become an entry.
@@ -43,7 +35,7 @@ func (s *cacheStage) startFill(op *stage.Op, done stage.Done, e *entry) {
 	s.fills[op.Request()] = f
 	finish := func(result stage.Result) {
 		delete(s.fills, op.Request())
-		if result.Err != nil || result.Failed || memcache.IsLeased(result.Reply) || op.Pool.Stampede.Lease > 0 && stampede.IsMiss(op, result) {
+		if result.Err != nil || result.Failed || store.IsPersonal(result) || op.Pool.Stampede.Lease > 0 && store.IsMiss(op, result) {
 			e.expires = 0
 		}
 		if e.fresh(s.env.Now()) {
@@ -52,17 +44,9 @@ func (s *cacheStage) startFill(op *stage.Op, done stage.Done, e *entry) {
 		done(result)
 		s.answerWaiters(f, result)
 	}
-	// Down the chain, since a reshard or an outage may have the key elsewhere.
-	s.next.Handle(s.env.Derive(op, lifetimeRequest(op)), func(result stage.Result) {
-		e.expires = min(e.expires, asked+parseLifetime(result.Reply))
-		lease := memcache.ReturnLease(op.Keys[0], result.Reply)
-		if lease == nil {
-			s.miss(op, finish)
-			return
-		}
-		undo := s.env.Derive(op, lease)
-		undo.Client = stage.Client{} // it must be sent even if the client has left
-		s.next.Handle(undo, func(stage.Result) { s.miss(op, finish) })
+	store.For(op.Pool.Protocol).TTL(op.Keys[0]).Run(store.Chain{Env: s.env, Next: s.next, Op: op}, func(reply store.Reply) {
+		e.expires = asked + min(e.expires-asked, reply.MinLife())
+		s.miss(op, finish)
 	})
 }
 
@@ -78,32 +62,4 @@ func (s *cacheStage) answerWaiters(f *fill, result stage.Result) {
 			s.miss(w.op, w.done)
 		}
 	}
-}
-
-func lifetimeRequest(op *stage.Op) []byte {
-	if op.Pool.Protocol == protocol.Memcached {
-		return memcache.AppendMetaLine(nil, "mg", op.Keys[0], " t c")
-	}
-	return resp.AppendCommand(nil, []byte("PTTL"), op.Keys[0])
-}
-
-// parseLifetime returns how long a key is sure to stay as it is unless written,
-// which is no time at all if the reply does not say.
-func parseLifetime(reply []byte) time.Duration {
-	line := bytes.TrimSpace(reply)
-	unit := time.Millisecond
-	number, found := bytes.CutPrefix(line, []byte(":"))
-	if !found {
-		unit = time.Second
-		number, _ = memcache.ReplyFlag(reply, 't')
-	}
-	if string(number) == "-1" || string(line) == ":-2" || string(line) == "EN" { // no expiry, or no key
-		return forever
-	}
-	ticks, err := strconv.ParseInt(string(number), 10, 64)
-	if err != nil || ticks < 1 {
-		return 0
-	}
-	// The server's clock may be about to tick.
-	return time.Duration(min(ticks-1, int64(forever/unit))) * unit
 }

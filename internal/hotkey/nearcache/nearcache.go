@@ -57,7 +57,7 @@ type feature struct {
 type poolCache struct {
 	table   *routing.Pool
 	watches map[string]*watch // replaced for each plan, never changed
-	replies *store
+	replies *replyCache
 
 	hits, misses, invalidations uint64
 }
@@ -94,7 +94,7 @@ func (f *feature) follow(env stage.Env, view *plan.View) {
 		}
 		if cache.table != table || endsDiversion(f.view.Plan, view.Plan, table.Name) { // keys may have other owners now
 			cache.table = table
-			cache.replies = newStore(table.NearCache.MaxSize / int(f.shared.loops.Load()))
+			cache.replies = newReplyCache(table.NearCache.MaxSize / int(f.shared.loops.Load()))
 		}
 		f.watchHotKeys(env, view.Plan, cache)
 		f.pools[table.Name] = cache

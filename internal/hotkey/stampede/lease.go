@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/stage"
+	"github.com/cacheproxy/cacheproxy/internal/stage/store"
 )
 
 const (
@@ -20,7 +21,7 @@ const (
 
 func (g *guard) read(op *stage.Op, done stage.Done) {
 	g.next.Handle(op, func(result stage.Result) {
-		if IsMiss(op, result) {
+		if store.IsMiss(op, result) {
 			g.missed(op, result, done)
 		} else {
 			done(result)
@@ -85,11 +86,11 @@ func (g *guard) wait(op *stage.Op, done stage.Done, miss []byte) {
 }
 
 func (q *queue) startRound() {
-	q.lease.take(q.Lease, func(found standing, ends stamp) {
+	q.lease.take(q.Lease, func(lease store.Reply, ends leaseEnd) {
 		// Those who come after the read is sent must not have its reply.
 		batch := q.waiters
 		q.waiters = nil
-		if found == unknown {
+		if lease.Err != nil {
 			for _, w := range batch {
 				q.answer(w, unguarded, q.miss)
 			}
@@ -97,17 +98,17 @@ func (q *queue) startRound() {
 			return
 		}
 		// Judged before the read, so that it sees all that was set within the lease.
-		sent, over := q.env.Now(), found == lost && ends.left(time.Now()) <= 0
+		sent, over := q.env.Now(), lease.Outcome == store.Found && ends.left(time.Now()) <= 0
 		q.next.Handle(batch[0].op, func(result stage.Result) {
-			if !IsMiss(batch[0].op, result) {
-				if found == won {
+			if !store.IsMiss(batch[0].op, result) {
+				if lease.Outcome == store.Stored {
 					q.lease.remove()
 				}
 				q.share(batch, result)
 				q.endRound(nil, 0)
 				return
 			}
-			if found == won {
+			if lease.Outcome == store.Stored {
 				q.loop.holders.add(grant{batch[0].op.Client.Account, q.lease.name, ends})
 			}
 			staying := batch[:0]
@@ -148,7 +149,7 @@ func (q *queue) share(batch []waiter, result stage.Result) {
 
 // endRound pauses for longer the longer the key has been missing. If all who are
 // left came during this round, the next starts at once.
-func (q *queue) endRound(staying []waiter, ends stamp) {
+func (q *queue) endRound(staying []waiter, ends leaseEnd) {
 	q.waiters = append(staying, q.waiters...)
 	now := q.env.Now()
 	switch {

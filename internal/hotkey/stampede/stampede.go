@@ -42,6 +42,7 @@
 package stampede
 
 import (
+	"math/rand/v2"
 	"slices"
 
 	"github.com/cacheproxy/cacheproxy/internal/plan"
@@ -49,6 +50,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
+	"github.com/cacheproxy/cacheproxy/internal/stage/store"
 )
 
 // An outcome is what became of a read that missed.
@@ -107,7 +109,7 @@ func (f *feature) Bind(env stage.Env, view *plan.View, pool *routing.Pool, next 
 	}
 	return &guard{
 		Stampede: pool.Stampede, loop: f, env: env, next: next, counters: f.pools[pool.Name],
-		queues: map[stage.Request]*queue{}, urgentPlans: f.urgentPlans,
+		dialect: store.For(pool.Protocol), queues: map[stage.Request]*queue{}, urgentPlans: f.urgentPlans,
 	}
 }
 
@@ -137,6 +139,7 @@ type guard struct {
 	loop     *feature
 	env      stage.Env
 	next     stage.Handler
+	dialect  store.Dialect
 	counters *counters
 	queues   map[stage.Request]*queue // so that one reply suits all in a queue
 
@@ -149,7 +152,7 @@ func (g *guard) hurried() bool { return g.loop.urgentPlans != g.urgentPlans }
 // Screen implements stage.Stage.
 func (g *guard) Screen(access *stage.Access) stage.Verdict {
 	command := access.Command
-	if g.Lease > 0 && (readsValue(command) || endsLease(command)) || g.TTLJitter > 0 && storesTTL(command) {
+	if g.Lease > 0 && command.Is(protocol.Get|protocol.Set|protocol.Delete) || g.TTLJitter > 0 && command.Is(protocol.CacheTTL) {
 		return stage.Claim
 	}
 	return stage.Pass
@@ -157,40 +160,32 @@ func (g *guard) Screen(access *stage.Access) stage.Verdict {
 
 // Handle implements stage.Handler.
 func (g *guard) Handle(op *stage.Op, done stage.Done) {
-	if g.TTLJitter > 0 && storesTTL(op.Command) && op.Prelude == 0 {
+	if g.TTLJitter > 0 && op.Command.Is(protocol.CacheTTL) && op.Prelude == 0 {
 		op = g.jitter(op)
 	}
 	switch {
-	case g.Lease > 0 && readsValue(op.Command) && op.Shareable():
+	case g.Lease > 0 && op.Command.Is(protocol.Get) && op.Shareable():
 		g.read(op, done)
 	case g.Lease > 0 && isMultiGet(op):
 		g.readMany(op, done)
-	case g.Lease > 0 && endsLease(op.Command):
+	case g.Lease > 0 && op.Command.Is(protocol.Set|protocol.Delete):
 		g.write(op, done)
 	default:
 		g.next.Handle(op, done)
 	}
 }
 
-func readsValue(command *protocol.Command) bool {
-	return command.Name == "get" || command.Name == "mget" || command.Name == "gets"
-}
-
-// endsLease leaves out MSET, which over several servers would go key by key if claimed.
-// What it stores has no TTL, so the delete that must follow ends the lease.
-func endsLease(command *protocol.Command) bool {
-	switch command.Name {
-	case "set", "setex", "psetex", "setnx", "getset", "msetex", "add", "del", "unlink", "getdel", "delete", "ms", "md":
-		return true
+// jitter returns op with a shorter TTL, or op itself.
+func (g *guard) jitter(op *stage.Op) *stage.Op {
+	wire := g.dialect.ShortenTTL(op, func(ttl, floor int64) int64 {
+		if ttl <= floor {
+			return 0
+		}
+		return rand.Int64N(min(int64(float64(ttl)*g.TTLJitter), ttl-floor) + 1)
+	})
+	if wire == nil {
+		return op
 	}
-	return false
-}
-
-// IsMiss reports whether op is a read that a lease covers, and found no value.
-func IsMiss(op *stage.Op, result stage.Result) bool {
-	switch string(result.Reply) {
-	case "$-1\r\n", "*1\r\n$-1\r\n", "_\r\n", "*1\r\n_\r\n", "END\r\n":
-		return readsValue(op.Command)
-	}
-	return false
+	g.counters.jittered++
+	return g.env.Derive(op, wire)
 }

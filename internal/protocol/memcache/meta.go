@@ -322,6 +322,3 @@ func IsNameable(key []byte) bool {
 	}
 	return base64.StdEncoding.EncodedLen(len(key)) <= maxKeyLength
 }
-
-// Reword returns a valid request's wire with other words on its first line.
-func Reword(wire []byte, words [][]byte) []byte { return reword(&protocol.Request{Wire: wire}, words) }

@@ -44,18 +44,23 @@ type MetaItem struct {
 	Won, Leased bool
 }
 
-// ParseMetaItem reads a whole reply to an mg with the flag v. The item borrows
-// from it.
+// ParseMetaItem reads a whole reply to an mg. The item borrows from it, and has a nil
+// Value if none was asked for.
 func ParseMetaItem(reply []byte) (item MetaItem, ok bool) {
 	if string(reply) == "EN\r\n" {
 		return MetaItem{TTL: -1}, true
 	}
 	line, block, _ := bytes.Cut(reply, []byte(crlf))
-	line, isValue := bytes.CutPrefix(line, []byte("VA "))
-	word, line, _ := bytes.Cut(line, []byte(" "))
-	size, isSize := parsePlain(word, math.MaxInt32)
-	item.Value, item.Found = bytes.CutSuffix(block, []byte(crlf))
-	ok = isValue && isSize && item.Found && int(size) == len(item.Value)
+	var word []byte
+	if hasPrefix(line, "VA ") {
+		word, line, _ = bytes.Cut(line[len("VA "):], []byte(" "))
+		size, isSize := parsePlain(word, math.MaxInt32)
+		item.Value, item.Found = bytes.CutSuffix(block, []byte(crlf))
+		ok = isSize && item.Found && int(size) == len(item.Value)
+	} else {
+		line, item.Found = bytes.CutPrefix(line, []byte("HD"))
+		ok = item.Found && len(block) == 0
+	}
 	for ok && len(line) > 0 {
 		if word, line, _ = bytes.Cut(line, []byte(" ")); len(word) == 0 {
 			continue
@@ -153,9 +158,11 @@ func appendKeyFlag(dst, word []byte, encoded bool) []byte {
 	return dst
 }
 
+func isMetaHit(reply []byte) bool { return hasPrefix(reply, "VA ") || hasPrefix(reply, "HD ") }
+
 // ReplyFlag returns what follows a flag's letter in the reply to an mg.
 func ReplyFlag(reply []byte, letter byte) (token []byte, found bool) {
-	if !hasPrefix(reply, "VA ") && !hasPrefix(reply, "HD ") {
+	if !isMetaHit(reply) {
 		return nil, false
 	}
 	line, _, _ := bytes.Cut(reply, []byte(crlf))
@@ -167,7 +174,7 @@ func ReplyFlag(reply []byte, letter byte) (token []byte, found bool) {
 // IsLeased reports whether the reply to an mg tells its reader to fill the item,
 // or that another will. Such a reply is for that reader alone.
 func IsLeased(reply []byte) bool {
-	return slices.ContainsFunc([]byte("WXZ"), func(letter byte) bool {
+	return isMetaHit(reply) && slices.ContainsFunc([]byte("WXZ"), func(letter byte) bool {
 		_, found := ReplyFlag(reply, letter)
 		return found
 	})
@@ -183,10 +190,5 @@ func ReturnLease(key, reply []byte) []byte {
 	}
 	token, _ := ReplyFlag(reply, 'c')
 	cas, _ := parsePlain(token, math.MaxUint64)
-	return ReturnLeaseRequest(key, cas)
-}
-
-// ReturnLeaseRequest marks an item as stale anew, unless it has changed.
-func ReturnLeaseRequest(key []byte, cas uint64) []byte {
 	return AppendMetaLine(nil, "md", key, string(appendFlag([]byte(" I"), 'C', cas)))
 }

@@ -47,7 +47,7 @@ func (c *clock) heard(result stage.Result) {
 	}
 	now, err := s.time()
 	if result.Err != nil {
-		err = silence(result.Err)
+		err = result.Err
 	}
 	if err == nil {
 		c.reading, c.until = now, c.env.Now()+readingLife

@@ -16,7 +16,6 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
-	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
@@ -80,35 +79,30 @@ func list(ctx context.Context, place routing.Place, hear func(key []byte, size i
 
 // dump has a connection of its own, which the server hands to its crawler.
 func dump(ctx context.Context, place routing.Place, hear func(key []byte, size int) error) error {
-	conn, err := move.Dial(ctx, place)
+	s, err := connect(ctx, place)
 	if err != nil {
 		return err
 	}
-	defer conn.Close()
-	defer conn.Watch(ctx)()
-	c := newClient(place, conn)
+	defer s.conn.Close()
+	var stopped error
+	lines := 0
 	// Walking the LRUs instead would miss items that are used meanwhile.
-	c.send([]byte("lru_crawler metadump hash\r\n"))
-	for first := true; ; first = false {
-		line, err := c.line()
-		switch {
-		case err != nil:
-			return err
-		case first && string(line) == "OK\r\n": // from memcached 1.6.43
-			continue
+	err = s.conn.Lines(ctx, []byte("lru_crawler metadump hash\r\n"), func(line []byte) (more bool) {
+		lines++
+		switch key, size, ok := parseDumpLine(line); {
+		case ok:
+			stopped = hear(key, size)
+		case lines == 1 && string(line) == "OK\r\n": // from memcached 1.6.43
 		case string(line) == "END\r\n":
-			return nil
+			return false
 		case bytes.HasPrefix(line, []byte("BUSY")), bytes.HasPrefix(line, []byte("ERROR locked")):
-			return move.Blame(place, errBusy)
+			stopped = s.blame(errBusy)
+		default:
+			stopped = s.blame(fmt.Errorf("cannot list its keys with lru_crawler metadump: %w", unexpected(line)))
 		}
-		key, size, ok := parseDumpLine(line)
-		if !ok {
-			return move.Blame(place, fmt.Errorf("cannot list its keys with lru_crawler metadump: %w", unexpected(line)))
-		}
-		if err := hear(key, size); err != nil {
-			return err
-		}
-	}
+		return stopped == nil
+	})
+	return cmp.Or(stopped, s.blame(err))
 }
 
 // parseDumpLine reads "key=a%2Fb exp=-1 ... size=63".

@@ -24,7 +24,7 @@ type bed struct {
 	*testing.T
 	*movetest.Rig
 	from, to *testbed.MemcachedConn
-	doubts   *atomic.Int64
+	failures *atomic.Int64
 }
 
 func newBed(t *testing.T, toArgs ...string) bed {
@@ -33,9 +33,9 @@ func newBed(t *testing.T, toArgs ...string) bed {
 }
 
 func bedOver(t *testing.T, from, to string) bed {
-	doubts := &atomic.Int64{}
-	rig := movetest.New(t, New(func(error) { doubts.Add(1) }), protocol.Memcached, from, to)
-	return bed{t, rig, testbed.DialMemcached(t, from), testbed.DialMemcached(t, to), doubts}
+	failures := &atomic.Int64{}
+	rig := movetest.New(t, New(func(error) { failures.Add(1) }), protocol.Memcached, from, to)
+	return bed{t, rig, testbed.DialMemcached(t, from), testbed.DialMemcached(t, to), failures}
 }
 
 func (b bed) want(phase plan.Phase, request, prefix string) {
@@ -58,7 +58,7 @@ func (b bed) item(c *testbed.MemcachedConn, key string) memcache.MetaItem {
 	reply := []byte(c.Line() + "\r\n")
 	var size int
 	if _, err := fmt.Sscanf(string(reply), "VA %d", &size); err == nil {
-		block := make([]byte, size+len(crlf))
+		block := make([]byte, size+len("\r\n"))
 		_, _ = io.ReadFull(c, block) // a short one fails the parse
 		reply = append(reply, block...)
 	}
@@ -232,8 +232,8 @@ func TestPlaceholdersEndOnTimeHoweverLateTheyCome(t *testing.T) {
 		return b.Start(plan.PhaseCopying, "set "+key+" 0 0 1\r\nv\r\n").Step(step)
 	}
 	late := []func(){start("absent", atClaim).TimeOut(), start("written", atClaim).TimeOut(), start("deleted", atSwap).TimeOut()}
-	if doubts := b.doubts.Load(); doubts != 3 {
-		t.Errorf("three failed fills gave %d doubts", doubts)
+	if failures := b.failures.Load(); failures != 3 {
+		t.Errorf("three failed fills gave %d failures", failures)
 	}
 	start("swept", atRead)
 	start("orphan", atRead)
@@ -307,7 +307,7 @@ func TestOldTokenNeverMatchesAtTheNewOwner(t *testing.T) {
 
 func TestMarkLeavesValuesAlone(t *testing.T) {
 	const item = "VALUE c1 0 15 %d\r\nVALUE k 0 1 7\r\n\r\n"
-	got := mark(1 << 62).apply(fmt.Appendf(nil, item+item+"END\r\n", 7, 7))
+	got := memcache.MapReplyTokens(fmt.Appendf(nil, item+item+"END\r\n", 7, 7), mark(1<<62).apply)
 	if want := fmt.Sprintf(item+item+"END\r\n", int64(1<<62|7), int64(1<<62|7)); string(got) != want {
 		t.Errorf("got %q, want %q", got, want)
 	}

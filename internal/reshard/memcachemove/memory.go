@@ -8,6 +8,7 @@ import (
 	"github.com/dustin/go-humanize"
 
 	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/stage/store"
 )
 
 const (
@@ -36,19 +37,14 @@ type class struct{ used, free int64 }
 
 // ReadMemory asks a server.
 func ReadMemory(ctx context.Context, place routing.Place) (m Memory, err error) {
-	links := newLinks()
-	defer links.Close()
-	err = links.Use(ctx, func(c []client) (err error) {
-		m, err = c[0].memory()
-		return err
-	}, place)
-	return m, err
-}
-
-func (c client) memory() (m Memory, err error) {
+	s, err := connect(ctx, place)
+	if err != nil {
+		return m, err
+	}
+	defer s.conn.Close()
 	var general, settings, slabs, items stats
 	for form, into := range map[string]*stats{"": &general, "settings": &settings, "slabs": &slabs, "items": &items} {
-		if *into, err = c.stats(form); err != nil {
+		if *into, err = s.stats(ctx, form); err != nil {
 			return m, err
 		}
 	}
@@ -154,7 +150,7 @@ func (in Intake) lossSince(now Memory) error {
 	case now.process != before.process, now.flushes != before.flushes:
 		return fmt.Errorf("%s was restarted or flushed, and lost its copies; apply the edit again", in.Place)
 	case now.refusals != before.refusals:
-		return fmt.Errorf("%s has no room: %w", in.Place, errNoMemory)
+		return fmt.Errorf("%s has no room: %w", in.Place, store.ErrNoMemory)
 	case now.evictions != before.evictions && !in.mayEvict():
 		return fmt.Errorf("%s has no room: it evicted items while keys were copied to it; %s", in.Place, wayThrough)
 	}

@@ -11,28 +11,28 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
+	"github.com/cacheproxy/cacheproxy/internal/stage/store"
 )
 
 var (
-	errOutOfReach  = errors.New("it is out of reach")
-	errReconnected = errors.New("its connection broke")
-	errRestless    = errors.New("the key's copy keeps vanishing")
+	errOutOfReach = errors.New("it is out of reach")
+	errVanishing  = errors.New("the key's copy keeps vanishing")
 )
 
 // mirror is the stage before the switch: it brings each write to the new owner
 // before it is acknowledged.
 type mirror struct {
-	env     stage.Env
-	moves   move.Map
-	next    stage.Handler
-	doubt   func(cause error)
-	creates bool // false while some proxy may not yet be keeping copies fresh
-	clocks  map[routing.Place]*clock
+	env         stage.Env
+	moves       move.Map
+	next        stage.Handler
+	noteFailure func(cause error)
+	creates     bool // false while some proxy may not yet be keeping copies fresh
+	clocks      map[routing.Place]*clock
 }
 
 // Screen implements stage.Stage.
 func (m *mirror) Screen(access *stage.Access) stage.Verdict {
-	if access.Command.Is(protocol.Write) || showsToken(access.Command) {
+	if access.Command.Is(protocol.Write | protocol.ShowsTokens) {
 		if _, moving := m.moves.Path(access.Home, access.Key); moving {
 			return stage.Claim
 		}
@@ -47,10 +47,10 @@ func (m *mirror) Handle(op *stage.Op, done stage.Done) {
 		m.next.Handle(op, done)
 		return
 	}
-	if showsToken(op.Command) {
+	if op.Command.Is(protocol.ShowsTokens) {
 		done = markOf(path.From).onReplies(done)
 	}
-	if wire := markOf(path.From).strip(op); wire != nil {
+	if wire := memcache.MapToken(op.Parsed(), markOf(path.From).strip); wire != nil {
 		op = m.env.Derive(op, wire)
 	}
 	if !op.Command.Is(protocol.Write) {
@@ -59,7 +59,7 @@ func (m *mirror) Handle(op *stage.Op, done stage.Done) {
 	}
 	w := &write{mirror: m, op: op, done: done, to: path.To, copy: m.moves.Server(path.To)}
 	if !w.copy.Available() {
-		w.doubt(move.Blame(w.to, errOutOfReach))
+		w.noteFailure(move.Blame(w.to, errOutOfReach))
 		w.fail(pool.Unavailable, "which is out of reach; the request was not sent")
 		return
 	}
@@ -68,8 +68,8 @@ func (m *mirror) Handle(op *stage.Op, done stage.Done) {
 
 // write is one attempt to change a moving key.
 //
-//	at the old owner ─▶ taking the token ─▶ reading the old owner ─▶ swap ─▶ answer
-//	                          ▲──────────── another came first ───────┘
+//	at the old owner ─▶ fill ─▶ answer
+//	                    ▲──┘ another came first
 //
 // The copy is filled whatever the owner said, since a command that failed or timed
 // out may have changed something all the same.
@@ -80,34 +80,7 @@ type write struct {
 	to     routing.Place
 	copy   stage.Server
 	result stage.Result
-
-	round      int
-	version    status // of the copy, in this round
-	connection uint64 // that gave it
-	present    bool   // at the old owner, in this round
-}
-
-func (w *write) key() []byte { return w.op.Keys[0] }
-
-// ask passes on the new owner's reply, or else gives up.
-func (w *write) ask(wire []byte, then func(status)) {
-	w.copy.Send(stage.Client{}, wire, protocol.Meta, func(result stage.Result) {
-		if result.Err != nil {
-			w.giveUp(silence(result.Err))
-		} else if reply, err := parseStatus(result.Reply); err != nil {
-			w.giveUp(err)
-		} else {
-			then(reply)
-		}
-	})
-}
-
-func silence(err *pool.Error) error { return fmt.Errorf("it did not answer (%s)", err.Failure) }
-
-func (w *write) askOwner(wire []byte, then stage.Done) {
-	op := w.env.Derive(w.op, wire)
-	op.Client = stage.Client{} // the client may have left
-	w.next.Handle(op, then)
+	round  int
 }
 
 func (w *write) heardOwner(result stage.Result) {
@@ -117,16 +90,16 @@ func (w *write) heardOwner(result stage.Result) {
 		w.answer()
 	}
 	if result.Err == nil || result.Err.MayHaveRun() {
-		w.takeToken()
+		w.nextRound()
 	}
 }
 
-func (w *write) takeToken() {
+func (w *write) nextRound() {
 	switch w.round++; {
 	case w.round > maxRounds:
-		w.giveUp(errRestless)
+		w.giveUp(errVanishing)
 	case !w.creates:
-		w.ask(tokenRequest(w.key()), w.heardToken)
+		w.fill(store.Items{})
 	default:
 		// A server that was paused gives an old time, and its placeholders are dead on arrival.
 		w.clockOf(w.to).read(w.round%4 == 0, func(now int64, err error) {
@@ -134,7 +107,7 @@ func (w *write) takeToken() {
 				w.giveUp(err)
 				return
 			}
-			w.ask(claimRequest(w.key(), now), w.heardToken)
+			w.fill(store.Items{Deadline: now + placeholderTicks})
 		})
 	}
 }
@@ -143,49 +116,39 @@ func (w *write) takeToken() {
 // may have been read before it. Any value that follows was read after it.
 const freshRound = 3
 
-func (w *write) heardToken(version status) {
+func (w *write) fill(items store.Items) {
+	key := w.op.Keys[0]
+	fill := &store.Fill{Target: w.copy, Layout: items, Slot: store.Slot{Key: key}, Over: store.Found, Done: w.heardFill}
+	if w.round >= freshRound {
+		fill.Over = store.Pending
+	}
+	fill.Read = func(put func(store.Reply)) {
+		items.Get(key).Run(store.Chain{Env: w.env, Next: w.next, Op: w.op}, func(item store.Reply) {
+			if item.Err != nil {
+				w.fail(pool.Disconnected, "and could not be read for it; the request may have taken effect")
+			}
+			put(item)
+		})
+	}
+	fill.Start()
+}
+
+func (w *write) heardFill(reply store.Reply) {
 	switch {
-	case version.code == miss && w.creates:
-		w.giveUp(errNoMemory)
-	case version.code == miss, w.round >= freshRound && !version.leased:
-		w.answer()
+	case reply.Err != nil:
+		w.giveUp(reply.Err)
+	case reply.Outcome == store.Conflict:
+		w.nextRound()
 	default:
-		w.version, w.connection = version, w.copy.Connection()
-		w.askOwner(readRequest(w.key()), w.heardValue)
-	}
-}
-
-func (w *write) heardValue(result stage.Result) {
-	if lease := memcache.ReturnLease(w.key(), result.Reply); lease != nil {
-		w.askOwner(lease, func(stage.Result) {})
-	}
-	// A server that restarted may have given the same token to a newer item.
-	if w.copy.Connection() != w.connection {
-		w.giveUp(errReconnected)
-		return
-	}
-	item, ok := parseItem(result.Reply)
-	if result.Err == nil && ok {
-		w.present = worthCopying(item)
-		w.ask(swapRequest(w.key(), w.version.cas, item), w.heardSwap)
-		return
-	}
-	w.fail(pool.Disconnected, "and could not be read for it; the request may have taken effect")
-	if w.version.leased {
-		w.ask(releaseRequest(w.key(), w.version.cas), func(status) {})
-	}
-}
-
-func (w *write) heardSwap(swap status) {
-	if swap.code == succeeded || swap.code == vanished && !w.present {
 		w.answer()
-	} else {
-		w.takeToken()
 	}
 }
 
 func (w *write) giveUp(cause error) {
-	w.doubt(move.Blame(w.to, cause))
+	if silence, ok := errors.AsType[*pool.Error](cause); ok {
+		cause = fmt.Errorf("it did not answer (%s)", silence.Failure)
+	}
+	w.noteFailure(move.Blame(w.to, cause))
 	w.fail(pool.Disconnected, fmt.Sprintf("but %v; the request may have taken effect", cause))
 }
 

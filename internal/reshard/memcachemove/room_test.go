@@ -15,11 +15,11 @@ import (
 // smallServer has so many MiB, and holds that many hundred items of 10 kB.
 func smallServer(t *testing.T, limit, hundreds int, args ...string) *testbed.Server {
 	server := testbed.Memcached(t, append([]string{"-m", fmt.Sprint(limit)}, args...)...)
-	store(t, server, "k", hundreds)
+	storeItems(t, server, "k", hundreds)
 	return server
 }
 
-func store(t *testing.T, server *testbed.Server, prefix string, hundreds int) {
+func storeItems(t *testing.T, server *testbed.Server, prefix string, hundreds int) {
 	c, value := testbed.DialMemcached(t, server.Addr), strings.Repeat("v", 10_000)
 	for i := range 100 * hundreds {
 		c.Do(fmt.Sprintf("set %s%d 0 0 %d", prefix, i, len(value)), value)
@@ -86,7 +86,7 @@ func TestRoomIsEstimatedBeforeCopying(t *testing.T) {
 func TestLostCopiesAreNoticed(t *testing.T) {
 	t.Parallel()
 	roomy, full := smallServer(t, 64, 1), smallServer(t, 2, 3)
-	overfill := func(to *testbed.Server) { store(t, to, "other", 3) }
+	overfill := func(to *testbed.Server) { storeItems(t, to, "other", 3) }
 	for name, test := range map[string]struct {
 		setting string
 		from    *testbed.Server
@@ -94,7 +94,7 @@ func TestLostCopiesAreNoticed(t *testing.T) {
 		mishap  func(to *testbed.Server)
 		cause   string
 	}{
-		"none":                       {"", roomy, nil, func(to *testbed.Server) { store(t, to, "other", 1) }, ""},
+		"none":                       {"", roomy, nil, func(to *testbed.Server) { storeItems(t, to, "other", 1) }, ""},
 		"evictions":                  {"", roomy, nil, overfill, "it evicted"},
 		"evictions that are let":     {"when_full: evict,", roomy, nil, overfill, ""},
 		"evictions as on the source": {"", full, nil, overfill, ""},

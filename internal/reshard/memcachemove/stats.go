@@ -2,11 +2,11 @@ package memcachemove
 
 import (
 	"bytes"
+	"context"
 	"errors"
+	"fmt"
 	"strconv"
 	"strings"
-
-	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
 )
 
 // maxStats is several times the lines in a server's longest list.
@@ -40,18 +40,16 @@ func (s stats) time() (int64, error) {
 
 func statsRequest(form string) []byte { return []byte(strings.TrimSpace("stats "+form) + "\r\n") }
 
-func (c client) stats(form string) (stats, error) {
-	c.send(statsRequest(form))
-	s := stats{}
-	for {
-		line, err := c.line()
-		switch {
-		case err != nil:
-			return nil, err
-		case string(line) == "END\r\n":
-			return s, nil
-		case !s.add(line) || len(s) > maxStats:
-			return nil, move.Blame(c.place, unexpected(line))
-		}
+func (s server) stats(ctx context.Context, form string) (stats, error) {
+	all, last := stats{}, []byte(nil)
+	err := s.conn.Lines(ctx, statsRequest(form), func(line []byte) bool {
+		last = line
+		return all.add(line) && len(all) <= maxStats
+	})
+	if err == nil && string(last) != "END\r\n" {
+		err = unexpected(last)
 	}
+	return all, s.blame(err)
 }
+
+func unexpected(line []byte) error { return fmt.Errorf("it answered %.100q", bytes.TrimSpace(line)) }

@@ -1,29 +1,30 @@
 package memcachemove
 
 import (
+	"cmp"
 	"context"
-	"errors"
 	"fmt"
 
-	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
+	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/stage/store"
 )
 
-var errNoCAS = errors.New("it gives no CAS tokens, as when run with -C")
+// batchSize is how many keys share a round trip.
+const batchSize = 128
 
 type source struct {
-	*move.Links[client]
-	place routing.Place
-	doubt func(cause error)
+	*pool.Client
+	place       routing.Place
+	noteFailure func(cause error)
 }
-
-func newLinks() *move.Links[client] { return &move.Links[client]{Wrap: newClient} }
 
 // Open implements move.Mover.
 func (m mover) Open(ctx context.Context, place routing.Place) (move.Source, error) {
-	s := &source{Links: newLinks(), place: place, doubt: m.doubt}
-	if err := s.Use(ctx, func([]client) error { return nil }, place); err != nil {
+	s := &source{move.NewClient(), place, m.noteFailure}
+	if err := use(ctx, s.Client, place, func(server) error { return nil }); err != nil {
+		s.Close()
 		return nil, err
 	}
 	return s, nil
@@ -34,49 +35,67 @@ func (s *source) Scan(ctx context.Context, visit func(keys [][]byte) error) erro
 	return scan(ctx, s.place, visit)
 }
 
+// batch is a store.Batch whose flush also fails for a reply that was noted.
+type batch struct {
+	*store.Batch
+	server
+	err error
+}
+
+func (s server) newBatch(ctx context.Context) *batch {
+	return &batch{Batch: store.NewBatch(ctx, s.conn), server: s}
+}
+
+func (b *batch) note(reply store.Reply) { b.err = cmp.Or(b.err, reply.Err) }
+
+func (b *batch) flush() error {
+	err := b.Flush()
+	return b.blame(cmp.Or(b.err, err))
+}
+
 // Delete implements move.Source. It goes by tokens, so that a request that comes
 // late spares a key that has since been moved here.
 func (s *source) Delete(ctx context.Context, keys [][]byte) error {
-	return s.Use(ctx, func(c []client) error {
-		return move.InRounds(s.place, keys, batchSize, maxRounds, func(batch [][]byte, _ bool) ([][]byte, error) {
-			return remove(c[0], batch)
+	return use(ctx, s.Client, s.place, func(at server) error {
+		return move.InRounds(s.place, keys, batchSize, maxRounds, func(keys [][]byte, _ bool) ([][]byte, error) {
+			return remove(at.newBatch(ctx), keys)
 		})
-	}, s.place)
+	})
 }
 
 // remove returns the keys that changed between its steps.
-func remove(c client, keys [][]byte) (changed [][]byte, err error) {
-	versions, err := c.ask(keys, tokenRequest)
-	if err != nil {
-		return nil, err
+func remove(at *batch, keys [][]byte) (changed [][]byte, err error) {
+	var items store.Items
+	for _, key := range keys {
+		slot := store.Slot{Key: key}
+		items.Claim(slot).Run(at, func(version store.Reply) {
+			if at.note(version); version.Outcome > store.Found {
+				return
+			}
+			items.Release(slot, version.Token).Run(at, func(reply store.Reply) {
+				if at.note(reply); reply.Outcome == store.Conflict {
+					changed = append(changed, key)
+				}
+			})
+		})
 	}
-	var found [][]byte
-	for i, version := range versions {
-		if version.code == succeeded {
-			c.send(releaseRequest(keys[i], version.cas))
-			found = append(found, keys[i])
-		}
-	}
-	replies, err := c.statuses(len(found))
-	for i, reply := range replies {
-		if reply.code == replaced {
-			changed = append(changed, found[i])
-		}
-	}
+	err = at.flush()
 	return changed, err
 }
 
-// Move implements move.Source.
-func (s *source) Move(ctx context.Context, to routing.Place, keys [][]byte) (int, error) {
+// Move implements move.Filler.
+func (s *source) Move(ctx context.Context, place routing.Place, keys [][]byte) (int, error) {
 	var f filler
-	err := s.Use(ctx, func(clients []client) error {
-		f.from, f.to = clients[0], clients[1]
-		return move.InRounds(to, keys, batchSize, maxRounds, func(batch [][]byte, _ bool) ([][]byte, error) {
-			return f.fill(batch)
+	err := use(ctx, s.Client, s.place, func(from server) error {
+		return use(ctx, s.Client, place, func(to server) error {
+			f.from, f.to = from.newBatch(ctx), to.newBatch(ctx)
+			return move.InRounds(place, keys, batchSize, maxRounds, func(keys [][]byte, _ bool) ([][]byte, error) {
+				return f.fill(ctx, keys)
+			})
 		})
-	}, s.place, to)
+	})
 	if f.claiming {
-		s.doubt(err)
+		s.noteFailure(err)
 	}
 	if lacksRoom(err) {
 		err = fmt.Errorf("%w: %w", move.ErrImpossible, err)
@@ -86,80 +105,48 @@ func (s *source) Move(ctx context.Context, to routing.Place, keys [][]byte) (int
 
 // filler takes batches of keys through the steps of a fill together.
 type filler struct {
-	from, to client
+	from, to *batch
 	moved    int
 	claiming bool // placeholders may be left
 }
 
-type placeholder struct {
-	key   []byte
-	token uint64
-}
-
-// fill returns the keys for which something else came between its steps.
-func (f *filler) fill(keys [][]byte) (lost [][]byte, err error) {
-	held, err := f.claim(keys)
-	if err != nil {
-		return nil, err
-	}
-	for _, p := range held {
-		f.from.send(peekRequest(p.key))
-	}
-	present := make([]bool, len(held))
-	var leases [][]byte
-	for i, p := range held {
-		item, err := f.from.item()
-		if err != nil {
-			return nil, err
-		}
-		present[i] = worthCopying(item)
-		f.to.send(swapRequest(p.key, p.token, item))
-		if item.Won {
-			leases = append(leases, memcache.ReturnLeaseRequest(p.key, item.CAS))
-		}
-	}
-	for _, lease := range leases {
-		f.from.send(lease)
-	}
-	if _, err := f.from.statuses(len(leases)); err != nil {
-		return nil, err
-	}
-	swaps, err := f.to.statuses(len(held))
-	f.claiming = err != nil
-	for i, swap := range swaps {
-		switch {
-		case !present[i]:
-		case swap.code == succeeded:
-			f.moved++
-		default:
-			lost = append(lost, held[i].key)
-		}
-	}
-	return lost, err
-}
-
-// claim returns the placeholders of the keys that have no copy yet. It shares those
-// it finds, as their makers may have died.
-func (f *filler) claim(keys [][]byte) (held []placeholder, err error) {
-	stats, err := f.to.stats("")
+// fill copies the keys that have no copy yet, and returns those for which something
+// else came between its steps. It shares the placeholders that it finds, as their
+// makers may have died.
+func (f *filler) fill(ctx context.Context, keys [][]byte) (lost [][]byte, err error) {
+	stats, err := f.to.stats(ctx, "")
 	if err != nil {
 		return nil, err
 	}
 	now, err := stats.time()
 	if err != nil {
-		return nil, move.Blame(f.to.place, err)
+		return nil, f.to.blame(err)
+	}
+	items := store.Items{Deadline: now + placeholderTicks}
+	for _, key := range keys {
+		fill := &store.Fill{Target: f.to, Layout: items, Slot: store.Slot{Key: key}, Over: store.Pending}
+		fill.Read = func(put func(store.Reply)) {
+			items.Peek(key).Run(f.from, func(item store.Reply) {
+				f.from.note(item)
+				put(item)
+			})
+		}
+		fill.Done = func(reply store.Reply) {
+			switch f.to.note(reply); reply.Outcome {
+			case store.Stored:
+				f.moved++
+			case store.Conflict:
+				lost = append(lost, key)
+			}
+		}
+		fill.Start()
 	}
 	f.claiming = true
-	versions, err := f.to.ask(keys, func(key []byte) []byte { return claimRequest(key, now) })
-	for i, version := range versions {
-		switch {
-		case version.code == miss:
-			return nil, move.Blame(f.to.place, errNoMemory)
-		case version.cas == 0:
-			return nil, move.Blame(f.to.place, errNoCAS)
-		case version.leased:
-			held = append(held, placeholder{keys[i], version.cas})
+	for _, step := range []*batch{f.to, f.from, f.to} { // claim, read, swap
+		if err := step.flush(); err != nil {
+			return nil, err
 		}
 	}
-	return held, err
+	f.claiming = false
+	return lost, nil
 }

@@ -29,19 +29,19 @@ func (e *entry) fresh(now time.Duration) bool {
 
 func weigh(request, reply []byte) int { return len(request) + len(reply) + entryOverhead }
 
-// store holds one loop's entries for one pool, by the hash of their requests.
+// replyCache holds one loop's entries for one pool, by the hash of their requests.
 //
 // Reads of an otter cache take turns at its upkeep, under a lock and by default
 // in a new goroutine. With one cache a loop, upkeep run in place and expiry left
 // to the entries, nothing else ever takes that lock.
-type store struct {
+type replyCache struct {
 	entries  *otter.Cache[uint64, *entry]
 	seed     maphash.Seed
 	capacity int
 }
 
-func newStore(capacity int) *store {
-	return &store{seed: maphash.MakeSeed(), capacity: capacity, entries: otter.Must(&otter.Options[uint64, *entry]{
+func newReplyCache(capacity int) *replyCache {
+	return &replyCache{seed: maphash.MakeSeed(), capacity: capacity, entries: otter.Must(&otter.Options[uint64, *entry]{
 		MaximumWeight: uint64(max(capacity, 1)),
 		Weigher:       func(_ uint64, e *entry) uint32 { return uint32(weigh(e.request, e.reply)) },
 		Executor:      func(upkeep func()) { upkeep() },
@@ -49,8 +49,8 @@ func newStore(capacity int) *store {
 }
 
 // hash differs for one request in the two versions of RESP.
-func (s *store) hash(request []byte, resp3 bool) uint64 {
-	hash := maphash.Bytes(s.seed, request)
+func (c *replyCache) hash(request []byte, resp3 bool) uint64 {
+	hash := maphash.Bytes(c.seed, request)
 	if resp3 {
 		return ^hash
 	}
@@ -58,8 +58,8 @@ func (s *store) hash(request []byte, resp3 bool) uint64 {
 }
 
 // get returns the fresh reply to a request, or nil.
-func (s *store) get(request []byte, resp3 bool, now time.Duration) []byte {
-	e, found := s.entries.GetIfPresent(s.hash(request, resp3))
+func (c *replyCache) get(request []byte, resp3 bool, now time.Duration) []byte {
+	e, found := c.entries.GetIfPresent(c.hash(request, resp3))
 	if found && e.fresh(now) && bytes.Equal(e.request, request) {
 		return e.reply
 	}
@@ -67,19 +67,19 @@ func (s *store) get(request []byte, resp3 bool, now time.Duration) []byte {
 }
 
 // put keeps e with a copy of reply, if there is room.
-func (s *store) put(e *entry, reply []byte) {
-	if len(reply) <= maxReplySize && weigh(e.request, reply) <= s.capacity {
+func (c *replyCache) put(e *entry, reply []byte) {
+	if len(reply) <= maxReplySize && weigh(e.request, reply) <= c.capacity {
 		e.reply = bytes.Clone(reply)
-		s.entries.Set(s.hash(e.request, e.resp3), e)
+		c.entries.Set(c.hash(e.request, e.resp3), e)
 	}
 }
 
-func (s *store) dropStale(now time.Duration) {
-	for hash, e := range s.entries.All() {
+func (c *replyCache) dropStale(now time.Duration) {
+	for hash, e := range c.entries.All() {
 		if !e.fresh(now) {
-			s.entries.Invalidate(hash)
+			c.entries.Invalidate(hash)
 		}
 	}
 }
 
-func (s *store) size() uint64 { return s.entries.WeightedSize() }
+func (c *replyCache) size() uint64 { return c.entries.WeightedSize() }

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/stage/store"
 )
 
 // patience is how long fills may keep failing before the edit is rejected.
@@ -15,7 +16,7 @@ const patience = 10 * time.Second
 type Doubts struct {
 	mu          sync.Mutex
 	report      func(plan.FillFailure)
-	doubt       plan.FillFailure
+	failure     plan.FillFailure
 	first, last time.Time
 }
 
@@ -24,7 +25,7 @@ func (d *Doubts) ReportTo(report func(plan.FillFailure)) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.report = report
-	d.set(d.doubt)
+	d.set(d.failure)
 }
 
 // Note takes in a failed fill.
@@ -32,17 +33,19 @@ func (d *Doubts) Note(cause error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.last = time.Now()
-	if d.doubt.Cause == "" {
+	if d.failure.Cause == "" {
 		d.first = d.last
 		d.set(plan.FillFailure{Cause: cause.Error()})
 		time.AfterFunc(plan.PlaceholderLife, d.expire)
 	}
-	if !d.doubt.Final && (lacksRoom(cause) || d.last.Sub(d.first) >= patience) {
+	if !d.failure.Final && (lacksRoom(cause) || d.last.Sub(d.first) >= patience) {
 		d.set(plan.FillFailure{Cause: cause.Error(), Final: true})
 	}
 }
 
-func lacksRoom(err error) bool { return errors.Is(err, errNoMemory) || errors.Is(err, errTooLarge) }
+func lacksRoom(err error) bool {
+	return errors.Is(err, store.ErrNoMemory) || errors.Is(err, store.ErrTooLarge)
+}
 
 func (d *Doubts) expire() {
 	d.mu.Lock()
@@ -54,8 +57,8 @@ func (d *Doubts) expire() {
 	}
 }
 
-func (d *Doubts) set(doubt plan.FillFailure) {
-	if d.doubt = doubt; d.report != nil {
-		d.report(doubt)
+func (d *Doubts) set(failure plan.FillFailure) {
+	if d.failure = failure; d.report != nil {
+		d.report(failure)
 	}
 }

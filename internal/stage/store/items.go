@@ -1,0 +1,67 @@
+package store
+
+import (
+	"fmt"
+
+	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
+)
+
+// Items is the Layout that keeps a copy under the item's own key, where clients can
+// read it as any other. Only memcached has it, since Redis gives a key no token.
+//
+// With the flag u a read is no use of the item, so it leaves the order of eviction alone.
+type Items struct {
+	// Deadline is when a placeholder expires, in Unix seconds on the server's own clock,
+	// so that one that comes late is dead on arrival. With none, Claim puts none.
+	Deadline int64
+}
+
+// Claim implements Layout.
+func (i Items) Claim(at Slot) Request {
+	if i.Deadline == 0 {
+		return meta(metaItem, "mg", at.Key, " c u")
+	}
+	return meta(metaClaim, "mg", at.Key, fmt.Sprintf(" c u N%d", i.Deadline))
+}
+
+func metaClaim(reply []byte) Reply {
+	switch r := metaItem(reply); {
+	case r.Outcome == Absent:
+		return Reply{Outcome: Unexpected, Err: ErrNoMemory}
+	case r.Err == nil && r.Token == 0:
+		return Reply{Outcome: Unexpected, Err: ErrNoTokens}
+	default:
+		return r
+	}
+}
+
+// Swap implements Layout.
+func (Items) Swap(at Slot, token Token, item Item) Request {
+	return metaSwap(at.Key, token, fmt.Sprintf(" F%d T%d", item.Flags, exptime(item.TTL)), item.Value)
+}
+
+// Release implements Layout.
+func (Items) Release(at Slot, token Token) Request {
+	return meta(metaDeleted, "md", at.Key, fmt.Sprintf(" C%d", token))
+}
+
+// Get gives Found only for an item that is worth copying.
+func (Items) Get(key []byte) Request { return metaRead(metaOriginal, key, " v f t c") }
+
+// Peek is a Get that does not count as a use.
+func (Items) Peek(key []byte) Request { return metaRead(metaOriginal, key, " v f t c u") }
+
+// metaOriginal leaves out a client's lease, which would turn into an empty value. An
+// item that a client is refreshing ahead of its expiry has a good value.
+func metaOriginal(reply []byte) Reply {
+	r := metaItem(reply)
+	if r.Outcome == Claimed || r.Outcome == Pending {
+		if _, stale := memcache.ReplyFlag(reply, 'X'); !stale && len(r.Value) > 0 {
+			r.Outcome = Found
+		}
+	}
+	if r.Outcome == Found && r.TTL <= 0 {
+		r.Outcome = Absent
+	}
+	return r
+}

@@ -1,0 +1,119 @@
+package store
+
+import (
+	"bytes"
+	"fmt"
+	"math"
+	"slices"
+	"strconv"
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
+	"github.com/cacheproxy/cacheproxy/internal/stage"
+)
+
+type memcached struct{ *memcache.Codec }
+
+func meta(decode decoder, command string, key []byte, flags string) Request {
+	return Request{Wire: memcache.AppendMetaLine(nil, command, key, flags), Shape: protocol.Meta, decode: decode}
+}
+
+// metaRead is an mg of a client's key. Its flags must include c.
+func metaRead(decode decoder, key []byte, flags string) Request {
+	request := meta(decode, "mg", key, flags)
+	request.clientKey = key
+	return request
+}
+
+func metaSwap(key []byte, token Token, flags string, value []byte) Request {
+	request := meta(metaSwapped, "ms", key, fmt.Sprintf(" %d C%d%s", len(value), token, flags))
+	request.Wire = slices.Concat(request.Wire, value, []byte("\r\n"))
+	return request
+}
+
+var (
+	memcachedStored = oneOf(map[string]Outcome{"STORED\r\n": Stored, "NOT_STORED\r\n": Conflict, "EXISTS\r\n": Conflict, "NOT_FOUND\r\n": Conflict})
+	metaSwapped     = oneOf(map[string]Outcome{"HD\r\n": Stored, "EX\r\n": Conflict, "NF\r\n": Conflict})
+	metaDeleted     = oneOf(map[string]Outcome{"HD\r\n": Deleted, "NF\r\n": Deleted, "EX\r\n": Conflict})
+)
+
+// metaItem reads the reply to an mg. A placeholder is one of memcached's leases.
+func metaItem(reply []byte) Reply {
+	item, ok := memcache.ParseMetaItem(reply)
+	r := Reply{Outcome: Found, Item: Item{Value: item.Value, Flags: uint32(item.Flags), Token: Token(item.CAS)}}
+	switch {
+	case !ok:
+		return unexpected(reply)
+	case !item.Found:
+		r.Outcome = Absent
+	case item.Won:
+		r.Outcome = Claimed
+	case item.Leased:
+		r.Outcome = Pending
+	}
+	return r.withTTL(item.TTL, time.Second)
+}
+
+// exptime rounds a TTL down to seconds.
+func exptime(ttl time.Duration) int64 {
+	switch seconds := int64(ttl / time.Second); {
+	case ttl == Forever:
+		return 0
+	case seconds > memcache.MaxRelativeExptime:
+		return min(time.Now().Unix()+seconds, math.MaxInt32)
+	default:
+		return seconds
+	}
+}
+
+func add(key []byte, item Item) Request {
+	wire := fmt.Appendf(nil, "add %s %d %d %d\r\n%s\r\n", key, item.Flags, exptime(item.TTL), len(item.Value), item.Value)
+	return Request{Wire: wire, decode: memcachedStored}
+}
+
+func (memcached) Get(key []byte) Request {
+	return Request{Wire: fmt.Appendf(nil, "gets %s\r\n", key), Shape: protocol.NamedItems, keys: [][]byte{key}, decode: retrieved}
+}
+
+func retrieved(reply []byte) Reply {
+	line, rest, _ := bytes.Cut(reply, []byte("\r\n"))
+	if len(rest) == 0 {
+		return Reply{Outcome: Absent}
+	}
+	token, _ := strconv.ParseUint(string(line[bytes.LastIndexByte(line, ' ')+1:]), 10, 64)
+	return Reply{Outcome: Found, Item: Item{Value: bytes.TrimSuffix(rest, []byte("\r\nEND\r\n")), Token: Token(token)}}
+}
+
+func (memcached) PutIf(key []byte, old Item, value []byte, ttl time.Duration) Request {
+	if old.Value == nil {
+		return add(key, Item{Value: value, TTL: ttl})
+	}
+	return Request{Wire: fmt.Appendf(nil, "cas %s 0 %d %d %d\r\n%s\r\n", key, exptime(ttl), len(value), old.Token, value), decode: memcachedStored}
+}
+
+// AddNumber adds one second for rounding up, and one because the clock may be about to tick.
+func (memcached) AddNumber(key []byte, number uint32, ttl time.Duration) Request {
+	return add(key, Item{Flags: number, TTL: ttl + 2*time.Second})
+}
+
+func (memcached) GetNumber(key []byte) Request { return meta(metaItem, "mg", key, " f") }
+func (memcached) TTL(key []byte) Request       { return metaRead(metaItem, key, " t c") }
+
+func (memcached) Delete(key []byte) Request {
+	return Request{Wire: slices.Concat([]byte("delete "), key, []byte("\r\n")), decode: deleted}
+}
+
+func (memcached) ShortenTTL(op *stage.Op, by protocol.Cut) []byte {
+	return memcache.ShortenTTL(op.Parsed(), by)
+}
+
+func (memcached) Divert(env stage.Env, op *stage.Op, name func([]byte) []byte, limit time.Duration) (*stage.Op, func(stage.Result) stage.Result) {
+	renamed := env.Derive(op, memcache.Rename(op.Parsed(), name, limit))
+	return renamed, func(result stage.Result) stage.Result {
+		if result.Err == nil && !result.Failed {
+			result.Reply = memcache.RestoreKey(result.Reply, op.Parsed(), renamed.Keys[0])
+		}
+		return result
+	}
+}
