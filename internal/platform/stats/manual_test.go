@@ -18,7 +18,7 @@ func TestManualListsEveryMetric(t *testing.T) {
 	declaration := regexp.MustCompile(`stats\.(Counter|Gauge|Durations)\("(\w+)", "((?:[^"\\]|\\.)*)"(?:, )?(.*)\)`)
 	kinds := map[string]string{"Counter": "counter", "Gauge": "gauge", "Durations": "histogram"}
 	var rows []string
-	err := filepath.WalkDir("..", func(path string, _ fs.DirEntry, err error) error {
+	err := filepath.WalkDir("../..", func(path string, _ fs.DirEntry, err error) error {
 		if err != nil || !strings.HasSuffix(path, ".go") || strings.HasSuffix(path, "_test.go") {
 			return err
 		}
