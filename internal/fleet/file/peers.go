@@ -71,8 +71,10 @@ func (n *node) overtaken() bool {
 		if summary.Epoch < view.Plan.Epoch || own || summary.Foreign || other == nil {
 			continue
 		}
-		// Either document may have asked for a swap.
-		if summary.Busy() || leader.Moves(view.Table, other, homes...) && leader.Moves(other, view.Table, homes...) {
+		// A later plan has ended whatever outage or move this one still has. Of two
+		// documents, either may have asked for a swap.
+		superseded := n.busy && summary.Epoch > view.Plan.Epoch
+		if summary.Busy() || superseded || leader.Moves(view.Table, other, homes...) && leader.Moves(other, view.Table, homes...) {
 			n.Log.Warn("another proxy has changed where keys are on these servers; taking that up")
 			n.setOvertaken(true)
 			return true
@@ -129,7 +131,8 @@ func (n *node) publish(ctx context.Context, next *plan.Plan) bool {
 	}
 	if view != nil {
 		n.storeSummary(ctx, view)
-		// Only the first busy plan can race with a peer's join. A later peer finds a busy summary, and waits.
+		// Only the first busy plan can race with a peer's join. A later peer finds a busy
+		// summary, and either waits or, if this proxy is silent, overtakes it.
 		busy := view.Summary().Busy()
 		if busy && !n.busy && !n.peers.Alone() {
 			n.agree(next.Epoch + 1) // so that the next plan replaces that summary
