@@ -52,7 +52,7 @@ func (s *session) campaign() error {
 // back. One of those would lead by rules that this release no longer follows.
 func (s *session) joinElection() error {
 	own := s.electionKey()
-	if _, err := s.write(clientv3.OpPut(own, s.State().ID, clientv3.WithLease(s.leaseID)), absent(own)); err != nil {
+	if _, err := s.write(when{absent(own)}, clientv3.OpPut(own, s.State().ID, clientv3.WithLease(s.leaseID))); err != nil {
 		return err
 	}
 	candidates, _, err := s.read(s.ctx, s.keys.election, clientv3.WithPrefix())
@@ -65,7 +65,7 @@ func (s *session) joinElection() error {
 		if err != nil || stored[key] != nil && decodeMember(key, stored[key]).Level >= plan.Level {
 			return err
 		}
-		if _, err := s.write(clientv3.OpDelete(string(kv.Key))); err != nil {
+		if _, err := s.write(nil, clientv3.OpDelete(string(kv.Key))); err != nil {
 			return err
 		}
 	}
@@ -95,7 +95,7 @@ func (s *session) lead(election *concurrency.Election) error {
 		case <-l.driver.Changed:
 		case response, open := <-watched.changes:
 			watched.apply(response, open)
-		case revision := <-s.checked: // which also brings a new topology to notice
+		case revision := <-s.checked: // the next act also sees any new topology
 			if err := watched.verifyIfPast(revision); err != nil {
 				return err
 			}
@@ -221,7 +221,7 @@ func (l *leadership) publish(next *plan.Plan) error {
 // commit depends on the election key, so a deposed leader cannot write. If a
 // condition fails, the change behind that is on its way by the watch.
 func (l *leadership) commit(op clientv3.Op, conditions ...clientv3.Cmp) error {
-	response, err := l.write(op, append(conditions, clientv3.Compare(clientv3.CreateRevision(l.election.Key()), "=", l.election.Rev()))...)
+	response, err := l.write(append(conditions, clientv3.Compare(clientv3.CreateRevision(l.election.Key()), "=", l.election.Rev())), op)
 	if err == nil && response.Succeeded {
 		l.wroteAt = response.Header.Revision
 	}

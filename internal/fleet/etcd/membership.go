@@ -151,31 +151,30 @@ func (s *session) isPlanLost(view *plan.View) bool {
 	return !s.planCurrent
 }
 
-// stopServing stops serving, whatever the lease and the witnesses would allow.
+// stopServing overrides whatever the lease and the witnesses would allow.
 func (s *session) stopServing() {
 	s.claim = plan.Claim{}
 	s.permit.setClaims(nil)
 	s.lease.detach()
 }
 
-// leaveElection leaves the election, where this session or an earlier one on the
-// same lease may have a place. Only the session's end stops a campaign.
+// leaveElection is for a proxy that cannot follow the plan. This session or an earlier
+// one on the same lease may have a place. Only the session's end stops a campaign.
 func (s *session) leaveElection(fault error) error {
 	s.setFault(fault)
-	_, err := s.write(clientv3.OpDelete(s.electionKey()))
+	_, err := s.write(nil, clientv3.OpDelete(s.electionKey()))
 	if s.campaigning {
 		return errors.Join(fault, err)
 	}
 	return err
 }
 
-// restorePlan restores the plan after etcd has lost it or gone back to an older one.
+// restorePlan puts the plan back after etcd has lost it or gone back to an older one.
 // Plans thus only move forward, and a restored routing document is handled like
 // any edit. It is the one write of the plan that is not the leader's, who may be
 // a newcomer that never saw the lost plan.
 func (s *session) restorePlan(own *plan.Plan, published *watchCache) error {
-	response, err := s.writeAll([]clientv3.Op{clientv3.OpPut(s.keys.plan, plan.Encode(own)), s.keys.putUnlisted(own.Claim)},
-		published.unchanged(s.keys.plan))
+	response, err := s.write(when{published.unchanged(s.keys.plan)}, clientv3.OpPut(s.keys.plan, plan.Encode(own)), s.keys.putUnlisted(own.Claim))
 	if err != nil {
 		return err
 	}
@@ -205,7 +204,7 @@ func (s *session) report() error {
 	if record == s.reported && len(ops) == 1 {
 		return nil
 	}
-	response, err := s.writeAll(ops)
+	response, err := s.write(nil, ops...)
 	if err != nil {
 		return err
 	}
@@ -239,8 +238,9 @@ func (s *session) countProxies() error {
 	return nil
 }
 
-// removePredecessor removes the records of a killed process that had this admin socket, which
-// would otherwise hold up barriers, and perhaps the leadership, until its lease expired and it was fenced.
+// removePredecessor deletes the records of a killed process that had this admin
+// socket. It would otherwise hold up barriers, and perhaps the leadership, until its
+// lease expired and it was fenced.
 func (s *session) removePredecessor() error {
 	if !s.mayHaveCrashed {
 		return nil
@@ -251,7 +251,7 @@ func (s *session) removePredecessor() error {
 	}
 	for key, kv := range roster {
 		if decodeRosterEntry(key, kv).AdminSocket == s.Member.AdminSocket {
-			if _, err := s.write(clientv3.OpDelete(key)); err != nil {
+			if _, err := s.write(nil, clientv3.OpDelete(key)); err != nil {
 				return err
 			}
 		}

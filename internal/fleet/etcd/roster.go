@@ -22,7 +22,7 @@ const (
 // The roster lists every proxy that may be serving, with the claim by which it may.
 // An entry has no lease, so the leader knows whom to fence when a member vanishes.
 
-// setClaim leaves a proxy under on_detach: refuse with none, so the fleet need not fence it.
+// setClaim takes a plan's claim. Under on_detach: refuse a proxy has none, so it needs no fence.
 func (s *session) setClaim(p *plan.Plan) {
 	if s.config.OnDetach == config.DetachServe {
 		s.claim = p.Claim
@@ -65,8 +65,8 @@ func (k keys) putUnlisted(claim plan.Claim) clientv3.Op {
 	return k.putEntry(plan.RosterEntry{ID: plan.Unlisted, Claim: claim})
 }
 
-// awaitUnlisted gives the proxies that etcd has forgotten their leases' time, in
-// which they serve without asking the witnesses.
+// awaitUnlisted waits out the leases of the proxies that etcd has forgotten, since
+// they serve that long without asking the witnesses.
 func (l *leadership) awaitUnlisted() {
 	revision := l.watched.stored[l.keys.roster+plan.Unlisted].GetModRevision()
 	if revision != 0 && revision != l.unlistedAt && !l.interrupted {
@@ -75,7 +75,8 @@ func (l *leadership) awaitUnlisted() {
 	l.unlistedAt, l.input.Outage = revision, l.outage
 }
 
-// fence has the stamps follow the plan, and takes the vanished proxies that they have stopped off the roster.
+// fence has the stamps follow the plan, and takes a vanished proxy off the roster
+// once they have stopped it.
 func (l *leadership) fence() error {
 	view := l.State().View
 	if view == nil || l.input.Plan == nil || view.Plan.Generation != l.input.Plan.Generation {
@@ -104,7 +105,7 @@ func (l *leadership) fence() error {
 	return nil
 }
 
-// resignIfStuck resigns, in case it is only this proxy that cannot reach the witnesses.
+// resignIfStuck lets another lead, in case only this proxy cannot reach the witnesses.
 func (l *leadership) resignIfStuck() error {
 	if time.Since(l.fencingSince) < fenceTimeout {
 		return nil
@@ -115,6 +116,6 @@ func (l *leadership) resignIfStuck() error {
 	if len(l.input.Members) == 1 || plan.Outdated(l.input.Members) != nil {
 		return nil
 	}
-	_, err := l.write(clientv3.OpDelete(l.election.Key()))
+	_, err := l.write(nil, clientv3.OpDelete(l.election.Key()))
 	return err
 }

@@ -108,12 +108,11 @@ func (s *session) read(ctx context.Context, key string, options ...clientv3.OpOp
 	return byKey(response.Kvs), response.Header.Revision, nil
 }
 
-// write runs op if the conditions hold.
-func (s *session) write(op clientv3.Op, conditions ...clientv3.Cmp) (*clientv3.TxnResponse, error) {
-	return s.writeAll([]clientv3.Op{op}, conditions...)
-}
+// when lists the conditions of a write.
+type when []clientv3.Cmp
 
-func (s *session) writeAll(ops []clientv3.Op, conditions ...clientv3.Cmp) (*clientv3.TxnResponse, error) {
+// write runs all of ops, or none if a condition fails.
+func (s *session) write(conditions when, ops ...clientv3.Op) (*clientv3.TxnResponse, error) {
 	ctx, cancel := context.WithTimeout(s.ctx, s.timeout())
 	defer cancel()
 	response, err := s.client.Txn(ctx).If(conditions...).Then(ops...).Commit()

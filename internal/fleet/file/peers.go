@@ -36,7 +36,7 @@ func (n *node) join(ctx context.Context) error {
 		n.visited(asked, len(answered) > 0, epoch)
 		return nil
 	}
-	if past.Busy() && !n.peers.Alone() {
+	if alone, _ := n.peers.Alone(); past.Busy() && !alone {
 		return errPeerBusy
 	}
 	next, _, err := n.Resume(*in, past, in.Newest, epoch)
@@ -98,7 +98,7 @@ func (n *node) answering() stamp.Servers {
 // notePeers tells the leader of peers, and withholds the votes that would divert
 // keys where those cannot follow.
 func (n *node) notePeers(in *leader.Input) {
-	alone, peer := n.peers.Alone(), n.peers.Peer()
+	alone, peer := n.peers.Alone()
 	in.Findings.Peer, in.Findings.Unsure = peer, !alone
 	down := len(in.Members[0].Failover.Down) > 0
 	if !alone {
@@ -134,7 +134,7 @@ func (n *node) publish(ctx context.Context, next *plan.Plan) bool {
 		// Only the first busy plan can race with a peer's join. A later peer finds a busy
 		// summary, and either waits or, if this proxy is silent, overtakes it.
 		busy := view.Summary().Busy()
-		if busy && !n.busy && !n.peers.Alone() {
+		if alone, _ := n.peers.Alone(); busy && !n.busy && !alone {
 			n.agree(next.Epoch + 1) // so that the next plan replaces that summary
 			return false
 		}

@@ -43,27 +43,18 @@ type Peers struct {
 	left    bool
 }
 
-// Alone reports whether no other proxy serves from these servers.
-func (p *Peers) Alone() bool {
+// Alone reports whether no other proxy serves from these servers. If one may, peer
+// names it, or is empty while it is too early to say.
+func (p *Peers) Alone() (alone bool, peer string) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return p.aloneAt.IsZero()
-}
-
-// Peer names a proxy that is known to serve from them. With none, and not Alone, it is too early to say.
-func (p *Peers) Peer() string {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	return p.peer
+	return p.aloneAt.IsZero(), p.peer
 }
 
 // showsNoPeer reports whether finding a heartbeat shows that no other proxy has served since this one's last.
 func (p *Peers) showsNoPeer(found Heartbeat) bool {
-	return found.Proxy == "" || found.Proxy == p.Self.Proxy || found.Alone && p.hasStopped(found)
-}
-
-func (p *Peers) hasStopped(found Heartbeat) bool {
-	return found.Left || p.fromPredecessor(found) && !p.Successor
+	stopped := found.Left || p.fromPredecessor(found) && !p.Successor
+	return found.Proxy == "" || found.Proxy == p.Self.Proxy || found.Alone && stopped
 }
 
 // fromPredecessor reports whether a heartbeat is from an earlier process with this admin socket.

@@ -24,7 +24,7 @@ const (
 	maxWait = 250 * time.Millisecond
 )
 
-// A Stamper is the leader's work on the servers. It visits each in a goroutine of
+// A Stamper does the leader's work on the servers. It visits each in a goroutine of
 // its own, to keep its stamp and its summary up to date.
 type Stamper struct {
 	Fleet Fleet
@@ -40,7 +40,7 @@ type Stamper struct {
 
 	mu      sync.Mutex
 	goal    Goal
-	packed  []byte
+	packed  []byte // the summary of the goal's plan
 	workers map[routing.Location]*worker
 	visited wakeup.Signal
 }
@@ -83,8 +83,8 @@ type serverGoal struct {
 	hurry bool
 }
 
-func (want serverGoal) same(other serverGoal) bool {
-	return want.owner == other.owner && slices.Equal(want.pools, other.pools) && want.epoch == other.epoch && want.raise == other.raise && want.hurry == other.hurry
+func (g serverGoal) same(other serverGoal) bool {
+	return g.owner == other.owner && slices.Equal(g.pools, other.pools) && g.epoch == other.epoch && g.raise == other.raise && g.hurry == other.hurry
 }
 
 // SetGoal works towards a goal, until ctx ends or the next is set.
@@ -101,15 +101,15 @@ func (s *Stamper) SetGoal(ctx context.Context, goal Goal) {
 	if s.goal = goal; last.View == nil || last.View.Plan.Epoch != goal.View.Plan.Epoch {
 		s.packed = pack(goal.View.Summary())
 	}
-	perServer := goal.perServer()
+	goals := goal.perServer()
 	maps.DeleteFunc(s.workers, func(at routing.Location, w *worker) bool {
-		if _, stays := perServer[at]; stays {
-			return false
+		_, stays := goals[at]
+		if !stays {
+			w.stop()
 		}
-		w.stop()
-		return true
+		return !stays
 	})
-	for at, want := range perServer {
+	for at, want := range goals {
 		w := s.workers[at]
 		if w == nil {
 			work, stop := context.WithCancel(ctx)
@@ -130,28 +130,28 @@ func (g Goal) perServer() map[routing.Location]serverGoal {
 	if change := g.View.Change; change != nil && p.Reshard.Phase != plan.PhaseChecking {
 		tables = append(tables, change.Old, change.New)
 	}
-	perServer, pools, stamped := map[routing.Location]serverGoal{}, poolsAt(tables...), map[routing.ServerID]bool{}
+	goals, pools, stamped := map[routing.Location]serverGoal{}, poolsAt(tables...), map[routing.ServerID]bool{}
 	for _, table := range tables {
 		for _, place := range table.Places() {
 			at, id := place.Location(), place.ID()
-			if _, listed := perServer[at]; !listed {
+			if _, listed := goals[at]; !listed {
 				want := serverGoal{store: g.Servers[at], pools: pools[at], epoch: p.Epoch, raise: g.Raise}
 				if !stamped[id] {
 					want.owner, stamped[id] = Owner{p.Token, id, at, place.Pool.Name}, true
 				}
-				perServer[at] = want
+				goals[at] = want
 			}
 		}
 	}
 	for _, claim := range g.Fence {
 		for _, at := range claim.Witnesses {
-			want := perServer[at]
+			want := goals[at]
 			want.store, want.epoch, want.raise, want.hurry = g.Servers[at], p.Epoch, g.Raise, g.Raise
-			perServer[at] = want
+			goals[at] = want
 		}
 	}
-	maps.DeleteFunc(perServer, func(_ routing.Location, want serverGoal) bool { return want.store == nil })
-	return perServer
+	maps.DeleteFunc(goals, func(_ routing.Location, want serverGoal) bool { return want.store == nil })
+	return goals
 }
 
 func (s *Stamper) run(ctx context.Context, at routing.Location, w *worker) {
