@@ -214,3 +214,6 @@ func checkName(name string, at yamlfile.Position) error {
 func printable(text string) bool {
 	return !strings.ContainsFunc(text, func(r rune) bool { return !unicode.IsPrint(r) })
 }
+
+// Schema describes the routing document to editors.
+func Schema() *yamlfile.Schema { return yamlfile.SchemaOf[documentSpec]("cacheproxy routing document") }

@@ -106,21 +106,9 @@ func (p *Pool) StandIns(skip []string) *StandIns {
 // SameStandIns reports whether two pools that fail over, each leaving out some
 // servers, divert every key to the same store.
 func SameStandIns(a *Pool, skipA []string, b *Pool, skipB []string) bool {
-	return a.Tag == b.Tag && slices.Equal(a.Failover.shares(skipA), b.Failover.shares(skipB))
-}
-
-type standInShare struct {
-	store  ServerID
-	weight int
-}
-
-func (f *Failover) shares(skip []string) (shares []standInShare) {
-	for index, server := range f.Pool.Servers {
-		if !slices.Contains(skip, server.Name) {
-			shares = append(shares, standInShare{f.Pool.ServerID(index), server.Weight})
-		}
-	}
-	return shares
+	x, y := cmp.Or(a.StandIns(skipA), &StandIns{}), cmp.Or(b.StandIns(skipB), &StandIns{})
+	sameStore := func(i, j int) bool { return a.Failover.Pool.ServerID(i) == b.Failover.Pool.ServerID(j) }
+	return a.Tag == b.Tag && x.buckets.Equal(&y.buckets, sameStore)
 }
 
 // Place returns an index in the stand-in pool's Servers. Keys that the failed

@@ -44,15 +44,6 @@ func (p *Pool) Location(index int) Location {
 // ServerID returns the identity of the server at an index. It allocates.
 func (p *Pool) ServerID(index int) ServerID { return p.identities.Of(p.Location(index)) }
 
-// ServerIDs returns the identity of each server.
-func (p *Pool) ServerIDs() []ServerID {
-	ids := make([]ServerID, len(p.Servers))
-	for index := range ids {
-		ids[index] = p.ServerID(index)
-	}
-	return ids
-}
-
 // ID returns the identity of the place's server. It allocates.
 func (p Place) ID() ServerID { return p.Pool.ServerID(p.Server) }
 

@@ -121,10 +121,17 @@ func (c *Change) noteStandIns() {
 			continue
 		}
 		if from, to := pool.Failover.Pool, c.New.Pool(pool.Failover.Pool.Name); to != nil {
-			before, after := from.ServerIDs(), to.ServerIDs()
+			before, after := serverIDs(from), serverIDs(to)
 			c.affected[from.Name] = !placement.Compare(&from.Map, &to.Map, func(i, j int) bool { return before[i] == after[j] }).Empty()
 		}
 	}
+}
+
+func serverIDs(pool *routing.Pool) (ids []routing.ServerID) {
+	for index := range pool.Servers {
+		ids = append(ids, pool.ServerID(index))
+	}
+	return ids
 }
 
 func (l leg) follow(key []byte) leg { return leg{l.from.Route(key), l.to.Route(key)} }

@@ -155,6 +155,11 @@ func (b *Buckets) Add(server, weight int) {
 // Pick returns the server that a hash falls to. There must be one.
 func (b *Buckets) Pick(hash uint64) int { return b.owner(hash % b.count) }
 
+// Equal takes same to tell whether a server of b is one of other.
+func (b *Buckets) Equal(other *Buckets, same func(i, j int) bool) bool {
+	return slices.Equal(b.ends, other.ends) && slices.EqualFunc(b.servers, other.servers, same)
+}
+
 func (b *Buckets) owner(bucket uint64) int {
 	if b.count == uint64(len(b.servers)) {
 		return b.servers[bucket]

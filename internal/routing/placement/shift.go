@@ -1,7 +1,6 @@
 package placement
 
 import (
-	"bytes"
 	"math/rand/v2"
 	"slices"
 	"strconv"
@@ -82,21 +81,22 @@ func positions(p placer) []uint16 {
 	return nil
 }
 
+// samePlacer is a quick test that no key moves. Rings of the same servers are one ring.
 func samePlacer(from, to placer, same func(i, j int) bool) bool {
 	switch before := from.(type) {
 	case *ring:
-		after, ok := to.(*ring)
-		ok = ok && before.servers == after.servers && bytes.Equal(before.packed, after.packed)
-		for i := 0; ok && i < before.servers; i++ {
-			ok = same(i, i)
+		for i := range before.servers {
+			if from != to || !same(i, i) {
+				return false
+			}
 		}
-		return ok
+		return true
 	case *jump:
 		after, ok := to.(*jump)
-		return ok && before.equal(&after.Buckets, same)
+		return ok && before.Equal(&after.Buckets, same)
 	case *modula:
 		after, ok := to.(*modula)
-		return ok && before.equal(&after.Buckets, same)
+		return ok && before.Equal(&after.Buckets, same)
 	case *ketama:
 		after, ok := to.(*ketama)
 		return ok && slices.EqualFunc(before.points, after.points, func(a, b ketamaPoint) bool {
@@ -104,8 +104,4 @@ func samePlacer(from, to placer, same func(i, j int) bool) bool {
 		})
 	}
 	return false
-}
-
-func (b *Buckets) equal(other *Buckets, same func(i, j int) bool) bool {
-	return slices.Equal(b.ends, other.ends) && slices.EqualFunc(b.servers, other.servers, same)
 }
