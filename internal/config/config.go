@@ -142,3 +142,6 @@ func Parse(data []byte, dir string) (*Config, error) {
 	}
 	return config, nil
 }
+
+// Schema describes the process file to editors.
+func Schema() *yamlfile.Schema { return yamlfile.SchemaOf[Config]("cacheproxy process file") }

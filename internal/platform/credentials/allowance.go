@@ -136,15 +136,3 @@ func Vet(r Reference) error {
 	}
 	return nil
 }
-
-// vetting returns a guard for the files and variables of one source.
-func vetting(references []Reference) func() error {
-	return func() error {
-		for _, r := range references {
-			if err := Vet(r); err != nil {
-				return err
-			}
-		}
-		return nil
-	}
-}

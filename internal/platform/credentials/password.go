@@ -11,7 +11,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/platform/yamlfile"
 )
 
-// MaxPassword leaves room for a login in what a stranger may send.
+// MaxPassword leaves room for a login in what a client may send before it has logged in.
 const MaxPassword = 2048
 
 // Secret says where a password is. The zero Secret stands for none.
@@ -48,10 +48,10 @@ func (s Secret) Open() (*Source[Password], error) { return s.open(nil) }
 type PoolSecret struct{ Secret }
 
 // Open reads the password, if Vet has no objection.
-func (s PoolSecret) Open() (*Source[Password], error) { return s.open(vetting(s.References())) }
+func (s PoolSecret) Open() (*Source[Password], error) { return s.open(s.References()) }
 
-func (s Secret) open(guard func() error) (*Source[Password], error) {
-	return open("password "+s.PasswordEnv, guard, func(files [][]byte) (Password, error) {
+func (s Secret) open(vetted []Reference) (*Source[Password], error) {
+	return open("password "+s.PasswordEnv, vetted, func(files [][]byte) (Password, error) {
 		text, origin := files[0], "password_file "+s.PasswordFile
 		if s.PasswordEnv != "" {
 			text, origin = []byte(os.Getenv(s.PasswordEnv)), "environment variable "+s.PasswordEnv

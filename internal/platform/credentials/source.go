@@ -5,6 +5,7 @@ package credentials
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"fmt"
 	"io"
@@ -18,6 +19,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/cacheproxy/cacheproxy/internal/platform/filewatch"
+	"github.com/cacheproxy/cacheproxy/internal/platform/wakeup"
 )
 
 const (
@@ -30,8 +32,9 @@ const (
 type Source[T any] struct {
 	paths []string // an empty one stands for a file that is not set
 	parse func(files [][]byte) (T, error)
-	guard func() error // if set, must pass before each reading
-	value atomic.Pointer[T]
+	// vetted are what a routing document calls the files. Each must pass Vet before each reading.
+	vetted []Reference
+	value  atomic.Pointer[T]
 
 	refreshing       sync.Mutex // guards the rest
 	inForce, pending reading
@@ -52,8 +55,8 @@ func (r reading) equal(other reading) bool {
 
 func (s *Source[T]) read() (r reading) {
 	r.files = make([][]byte, len(s.paths))
-	if s.guard != nil {
-		r.err = s.guard()
+	for _, reference := range s.vetted {
+		r.err = cmp.Or(r.err, Vet(reference))
 	}
 	for i, path := range s.paths {
 		if path != "" && r.err == nil {
@@ -129,8 +132,8 @@ var registry = struct {
 	sync.Mutex
 	directory string
 	sources   map[string]refresher
-	grown     chan struct{} // signalled by each new source
-}{sources: map[string]refresher{}, grown: make(chan struct{}, 1)}
+	grown     wakeup.Signal // sent for each new source
+}{sources: map[string]refresher{}, grown: wakeup.New()}
 
 // SetDirectory says where relative paths start.
 func SetDirectory(directory string) {
@@ -140,32 +143,29 @@ func SetDirectory(directory string) {
 }
 
 // open returns the one source of a kind for some files, reading them the first time.
-func open[T any](kind string, guard func() error, parse func([][]byte) (T, error), paths ...string) (*Source[T], error) {
+func open[T any](kind string, vetted []Reference, parse func([][]byte) (T, error), paths ...string) (*Source[T], error) {
 	registry.Lock()
 	defer registry.Unlock()
 	for i, path := range paths {
-		// Read as the guard judges it: behind a link, the kernel takes .. elsewhere.
-		if paths[i] = Anchor(registry.directory, path); guard != nil && path != "" && confinement.Load() != nil {
+		// Read as Vet judges it: behind a link, the kernel takes .. elsewhere.
+		if paths[i] = Anchor(registry.directory, path); len(vetted) > 0 && path != "" && confinement.Load() != nil {
 			paths[i] = filepath.Clean(paths[i])
 		}
 	}
-	// A guarded source must not be found among the process's own.
-	key := fmt.Sprintf("%q %v", append([]string{kind}, paths...), guard != nil)
+	// A vetted source must not be found among the process's own.
+	key := fmt.Sprintf("%q %v", append([]string{kind}, paths...), len(vetted) > 0)
 	if source, found := registry.sources[key].(*Source[T]); found {
 		return source, nil
 	}
 	if len(registry.sources) >= maxSources {
 		return nil, fmt.Errorf("more than %d sets of credentials are in use", maxSources)
 	}
-	source := &Source[T]{paths: paths, parse: parse, guard: guard}
+	source := &Source[T]{paths: paths, parse: parse, vetted: vetted}
 	if err := source.adopt(source.read()); err != nil {
 		return nil, err
 	}
 	registry.sources[key] = source
-	select {
-	case registry.grown <- struct{}{}:
-	default:
-	}
+	registry.grown.Send()
 	return source, nil
 }
 

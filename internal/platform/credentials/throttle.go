@@ -10,7 +10,7 @@ import (
 const (
 	// Each failed login adds failureCost to its source's debt, which time pays off.
 	failureCost = 100 * time.Millisecond
-	// freeDebt lets a few slips be answered at once.
+	// freeDebt lets a few typing mistakes be answered at once.
 	freeDebt = 5 * failureCost
 	// maxFailureDelay bounds how long an answer is kept back.
 	maxFailureDelay = 5 * time.Second

@@ -29,6 +29,6 @@ func TestThrottle(t *testing.T) {
 		t.Errorf("other addresses wait %v", got)
 	}
 	if got := throttle.Delay(guesser, false, maxFailureDelay); got != 0 {
-		t.Errorf("once the debt is paid, a slip waits %v", got)
+		t.Errorf("once the debt is paid, a mistake waits %v", got)
 	}
 }

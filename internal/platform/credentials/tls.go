@@ -31,12 +31,10 @@ func (t ClientTLS) Config(host string) (*tls.Config, error) { return t.config(ho
 type PoolTLS struct{ ClientTLS }
 
 // Config returns the settings for one new connection, if Vet has no objection.
-func (t PoolTLS) Config(host string) (*tls.Config, error) {
-	return t.config(host, vetting(t.References()))
-}
+func (t PoolTLS) Config(host string) (*tls.Config, error) { return t.config(host, t.References()) }
 
-func (t ClientTLS) config(host string, guard func() error) (*tls.Config, error) {
-	source, err := open("client", guard, func(files [][]byte) (config *tls.Config, err error) {
+func (t ClientTLS) config(host string, vetted []Reference) (*tls.Config, error) {
+	source, err := open("client", vetted, func(files [][]byte) (config *tls.Config, err error) {
 		config = &tls.Config{MinVersion: tls.VersionTLS12}
 		if config.RootCAs, err = authorities(t.CAFile, files[0]); err == nil && t.CertFile != "" {
 			config.Certificates, err = identity(t.CertFile, files[1], files[2])

@@ -5,52 +5,47 @@ package filewatch
 import (
 	"context"
 	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/platform/wakeup"
 )
 
 const (
 	// interval lets a change show in two readings within a second.
 	interval = 400 * time.Millisecond
-	// longestRest bounds the wait for what the kernel does not report: a mount over
+	// longestWait bounds the wait for what the kernel does not report: a mount over
 	// the path, or a write through a memory map.
-	longestRest = time.Minute
+	longestWait = time.Minute
 )
 
 // A Tick asks for the files to be read. The reader answers whether they have
 // settled: it could read them, and found them as at the last tick.
 type Tick chan<- bool
 
-// Ticks is a ticker that rests while the files have settled and the kernel
-// vouches for them. No two ticks are closer than the interval, so two equal
+// Ticks is a ticker that pauses while the files have settled and the kernel
+// would report a change. No two ticks are closer than the interval, so two equal
 // readings are seldom of a file that is half written. It ends with ctx.
 func Ticks(ctx context.Context, paths ...string) <-chan Tick {
 	ticks, answer := make(chan Tick), make(chan bool)
 	tick := func() (done bool) {
 		select {
 		case ticks <- answer:
-			defer pause(ctx)
+			defer wakeup.Sleep(ctx, interval)
 			return <-answer
 		case <-ctx.Done():
 			return true
 		}
 	}
 	go func() {
-		pause(ctx)
+		wakeup.Sleep(ctx, interval)
 		for ctx.Err() == nil {
-			guard, err := watch(paths)
+			watcher, err := watch(paths)
 			for done := false; !done; {
 				done = tick()
 			}
 			if err == nil {
-				guard.rest(ctx, longestRest)
+				watcher.wait(ctx, longestWait)
 			}
 		}
 	}()
 	return ticks
-}
-
-func pause(ctx context.Context) {
-	select {
-	case <-time.After(interval):
-	case <-ctx.Done():
-	}
 }

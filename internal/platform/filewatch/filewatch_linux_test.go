@@ -14,7 +14,7 @@ func TestTicksRestFromSettlingUntilAChange(t *testing.T) {
 			select {
 			case tick := <-ticks:
 				tick <- settled
-			case <-time.After(longestRest / 2):
+			case <-time.After(longestWait / 2):
 				t.Fatal("no tick came")
 			}
 		}

@@ -34,25 +34,25 @@ type Loop struct {
 	// Arena backs the buffers of the loop's connections.
 	Arena buffer.Arena
 
-	poller  *poller
-	batch   batch
-	tempo   tempo
-	now     time.Duration
-	timers  timerHeap
-	ready   []*Conn // have input to read or deliver
-	dirty   []*Conn // have output to write, or are closing
-	spare   []*Conn // swapped with ready or dirty while that list is served
-	scratch []byte
-	pieces  [maxPieces][]byte
-	flushes uint64
-	stopped bool
+	poller   *poller
+	batch    batch
+	activity activity
+	now      time.Duration
+	timers   timerHeap
+	ready    []*Conn // have input to read or deliver
+	dirty    []*Conn // have output to write, or are closing
+	spare    []*Conn // swapped with ready or dirty while that list is served
+	scratch  []byte
+	pieces   [maxPieces][]byte
+	flushes  uint64
+	stopped  bool
 
 	// The inbox is bounded by its posters: each waits for its task or holds a
 	// descriptor for it.
-	inboxLock sync.Mutex
-	inbox     []func()
-	sealed    bool
-	done      chan struct{}
+	inboxLock   sync.Mutex
+	inbox       []func()
+	inboxClosed bool
+	done        chan struct{}
 }
 
 // Owner is the code that a loop runs on behalf of.
@@ -85,9 +85,9 @@ func (l *Loop) Flushes() uint64 { return l.flushes }
 // Run serves until Stop.
 func (l *Loop) Run(owner Owner) {
 	for !l.stopped {
-		woken := l.poller.wait(l.now, l.waitUntil(), l.tempo.busy)
+		woken := l.poller.wait(l.now, l.waitUntil(), l.activity.busy)
 		l.now = Clock()
-		l.tempo.observe(l.now, len(l.ready) > 0)
+		l.activity.observe(l.now, len(l.ready) > 0)
 		if woken {
 			l.runInbox()
 		}
@@ -99,12 +99,12 @@ func (l *Loop) Run(owner Owner) {
 		if nap := owner.EndIteration(events, work); nap > 0 && len(l.ready) == 0 {
 			l.poller.nap(nap)
 		}
-		if !l.tempo.busy {
-			l.tempo.worked(work)
+		if !l.activity.busy {
+			l.activity.worked(work)
 		}
 	}
 	l.inboxLock.Lock()
-	l.sealed = true
+	l.inboxClosed = true
 	l.inboxLock.Unlock()
 	l.runInbox()
 	l.flush()
@@ -117,7 +117,7 @@ func (l *Loop) Run(owner Owner) {
 func (l *Loop) Post(task func()) bool {
 	l.inboxLock.Lock()
 	defer l.inboxLock.Unlock()
-	if l.sealed {
+	if l.inboxClosed {
 		return false
 	}
 	l.inbox = append(l.inbox, task)

@@ -23,7 +23,7 @@ const (
 type poller struct {
 	epoll   int
 	waker   int // an eventfd
-	alarm   alarm
+	timer   timerFD
 	sockets []*Socket // by descriptor
 	parking *parking
 	found   func(uintptr) bool // made once, so that parking allocates nothing
@@ -44,10 +44,10 @@ func newPoller() (*poller, error) {
 	}
 	// Edge-triggered, every write to the eventfd is an event, so it is never read.
 	wakerErr := control(epoll, unix.EPOLL_CTL_ADD, p.waker, inputEvents)
-	var alarmErr error
-	p.alarm, alarmErr = newAlarm(epoll)
+	var timerErr error
+	p.timer, timerErr = newTimerFD(epoll)
 	p.parking, err = newParking(epoll)
-	if err := errors.Join(wakerErr, alarmErr, err); err != nil {
+	if err := errors.Join(wakerErr, timerErr, err); err != nil {
 		p.close()
 		return nil, err
 	}
@@ -79,7 +79,7 @@ func (p *poller) watch(socket *Socket, conn *Conn) error {
 func (p *poller) wait(now, until time.Duration, busy bool) (woken bool) {
 	p.collect(now, until, busy)
 	for _, event := range p.events[:p.count] {
-		if fd := int(event.Fd); fd == p.waker || fd == p.alarm.fd {
+		if fd := int(event.Fd); fd == p.waker || fd == p.timer.fd {
 			woken = woken || fd == p.waker
 			continue
 		}
@@ -110,13 +110,13 @@ func (p *poller) collect(now, until time.Duration, busy bool) {
 	case until != forever && until <= now:
 		p.poll(0)
 	default:
-		p.alarm.set(until)
+		p.timer.set(until)
 		p.parking.park(p.found)
 	}
 }
 
-func (p *poller) poll(patience time.Duration) {
-	milliseconds := (patience + time.Millisecond - 1) / time.Millisecond
+func (p *poller) poll(timeout time.Duration) {
+	milliseconds := (timeout + time.Millisecond - 1) / time.Millisecond
 	count, _, errno := syscall.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(p.epoll),
 		uintptr(unsafe.Pointer(&p.events[0])), maxEvents, uintptr(milliseconds), 0, 0)
 	if errno == 0 { // only EINTR is possible
@@ -142,7 +142,7 @@ func (p *poller) close() {
 	if p.parking != nil {
 		p.parking.close()
 	}
-	p.alarm.close()
+	p.timer.close()
 	_ = unix.Close(p.waker)
 	_ = unix.Close(p.epoll)
 }

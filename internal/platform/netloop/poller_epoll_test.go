@@ -66,13 +66,13 @@ func TestParkingAllocatesNothing(t *testing.T) {
 func TestParkingEndsOnceAtItsLatestDeadline(t *testing.T) {
 	p := newTestPoller(t)
 	for _, replaced := range []time.Duration{time.Hour, 0} {
-		p.alarm.set(Clock() + replaced)
+		p.timer.set(Clock() + replaced)
 		until := Clock() + 5*time.Millisecond
 		if p.wait(Clock(), until, false) || Clock() < until {
 			t.Errorf("after a deadline in %v, the wait ended %v early or as if woken", replaced, until-Clock())
 		}
 		if p.poll(0); p.count != 0 {
-			t.Error("the alarm went off again")
+			t.Error("the timer went off again")
 		}
 	}
 }

@@ -2,7 +2,11 @@
 
 package netloop
 
-import "time"
+import (
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/platform/wakeup"
+)
 
 // event is a change in a socket's readiness.
 type event struct {
@@ -12,12 +16,12 @@ type event struct {
 
 type poller struct {
 	events chan event // senders wait when it is full
-	woken  chan struct{}
+	woken  wakeup.Signal
 	timer  *time.Timer
 }
 
 func newPoller() (*poller, error) {
-	return &poller{events: make(chan event, 1024), woken: make(chan struct{}, 1), timer: time.NewTimer(time.Hour)}, nil
+	return &poller{events: make(chan event, 1024), woken: wakeup.New(), timer: time.NewTimer(time.Hour)}, nil
 }
 
 func (p *poller) watch(socket *Socket, conn *Conn) error {
@@ -50,11 +54,6 @@ func (p *poller) wait(now, until time.Duration, _ bool) (woken bool) {
 // nap does nothing: the goroutines behind each socket already batch.
 func (p *poller) nap(time.Duration) {}
 
-func (p *poller) wake() {
-	select {
-	case p.woken <- struct{}{}:
-	default:
-	}
-}
+func (p *poller) wake() { p.woken.Send() }
 
 func (p *poller) close() { p.timer.Stop() }

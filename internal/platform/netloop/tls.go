@@ -11,8 +11,8 @@ import (
 )
 
 const (
-	// maxSealed bounds the plain text encrypted ahead of a socket that is full.
-	maxSealed = 64 << 10
+	// maxEncrypted bounds the plain text encrypted ahead of a socket that is full.
+	maxEncrypted = 64 << 10
 	// smallestRecord is under the size at which crypto/tls splits a write.
 	smallestRecord = 1 << 10
 )
@@ -21,8 +21,8 @@ const (
 // like any net.Conn until a loop takes it over, and is then that loop's transport.
 type secureConn struct {
 	*tls.Conn
-	wire   *cipherStream
-	sealed int // plain text whose records are still in wire.unsent
+	wire      *cipherStream
+	encrypted int // plain text whose records are still in wire.unsent
 }
 
 // Secure runs a TLS handshake, as tls.Client or tls.Server, and returns a
@@ -78,24 +78,24 @@ func (s *secureConn) read(p []byte) (n int, more bool, err error) {
 // write counts plain text as written only once its records are, so that the loop
 // keeps calling until then.
 func (s *secureConn) write(pieces [][]byte) (n int, blocked bool, err error) {
-	if s.sealed == 0 {
-		if err := s.seal(pieces); err != nil {
+	if s.encrypted == 0 {
+		if err := s.encrypt(pieces); err != nil {
 			return 0, false, err
 		}
 	}
 	if blocked, err = s.wire.flush(); s.wire.unsent.Len() == 0 {
-		n, s.sealed = s.sealed, 0
+		n, s.encrypted = s.encrypted, 0
 	}
 	return n, blocked, err
 }
 
-// seal gives the last byte of several records a record of its own. memcached 1.6.18
+// encrypt gives the last byte of several records a record of its own. memcached 1.6.18
 // reads a value that spans records to its very end, and leaves what follows it in
 // that record unread until the socket has more.
-func (s *secureConn) seal(pieces [][]byte) error {
+func (s *secureConn) encrypt(pieces [][]byte) error {
 	for i, piece := range pieces {
-		s.sealed += len(piece)
-		last := i == len(pieces)-1 || s.sealed >= maxSealed
+		s.encrypted += len(piece)
+		last := i == len(pieces)-1 || s.encrypted >= maxEncrypted
 		if last && len(piece) > 1 && (i > 0 || len(piece) > smallestRecord) {
 			if _, err := s.Write(piece[:len(piece)-1]); err != nil {
 				return err
@@ -146,7 +146,7 @@ func (c *cipherStream) Write(p []byte) (int, error) {
 	if c.socket == nil {
 		return c.Conn.Write(p)
 	}
-	if c.unsent.Len() > 4*maxSealed {
+	if c.unsent.Len() > 4*maxEncrypted {
 		return 0, errors.New("the TLS peer asks for replies that it does not read")
 	}
 	c.unsent.Append(p)

@@ -109,9 +109,9 @@ func parse(data []byte) ([]*yaml.Node, error) {
 
 var syntaxMessage = regexp.MustCompile(`(?s)^(?:yaml: )?(?:line (\d+): )?(.*)$`)
 
-// slips are what pasting and editors do to a line, which the library's errors do
+// pasteMistakes are what pasting and editors do to a line, which the library's errors do
 // not name. A late one can stop the parser some lines further on.
-var slips = []struct {
+var pasteMistakes = []struct {
 	pattern *regexp.Regexp
 	late    bool
 	cause   string
@@ -141,9 +141,9 @@ func syntaxError(data []byte, err error) error {
 	cause := "not valid YAML or JSON: " + parts[2]
 	lines := bytes.Split(data, []byte("\n"))
 	for at := min(line, len(lines)); at > 0; at-- {
-		for _, slip := range slips {
-			if (at == line || slip.late) && slip.pattern.Match(lines[at-1]) {
-				return &Error{Line: at, Cause: "not valid YAML or JSON: " + slip.cause}
+		for _, mistake := range pasteMistakes {
+			if (at == line || mistake.late) && mistake.pattern.Match(lines[at-1]) {
+				return &Error{Line: at, Cause: "not valid YAML or JSON: " + mistake.cause}
 			}
 		}
 	}

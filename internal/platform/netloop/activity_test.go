@@ -5,8 +5,8 @@ import (
 	"time"
 )
 
-func TestTempoIsBusyOnlyWhileTrafficFlows(t *testing.T) {
-	var pace tempo
+func TestALoopIsBusyOnlyWhileTrafficFlows(t *testing.T) {
+	var pace activity
 	var now time.Duration
 	for _, phase := range []struct {
 		name     string
@@ -36,7 +36,7 @@ func TestTempoIsBusyOnlyWhileTrafficFlows(t *testing.T) {
 
 func TestLongIterationsMakeALoopBusy(t *testing.T) {
 	for length, wantBusy := range map[time.Duration]bool{50 * time.Microsecond: false, 400 * time.Microsecond: true, 2 * time.Millisecond: true} {
-		var pace tempo
+		var pace activity
 		for now := time.Second; now < 2*time.Second; now += 2 * time.Millisecond {
 			if pace.observe(now, true); !pace.busy {
 				pace.worked(length)

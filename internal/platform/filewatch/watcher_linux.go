@@ -25,28 +25,28 @@ const (
 
 var errNotLocal = errors.New("the file system can change without the kernel's knowledge")
 
-// A guard watches every directory, symlink and file on the way to some paths.
-type guard struct{ events *os.File }
+// A watcher covers every directory, symlink and file on the way to some paths.
+type watcher struct{ events *os.File }
 
 // watch fails unless any change to what the paths name will be reported.
-func watch(paths []string) (guard, error) {
+func watch(paths []string) (watcher, error) {
 	// Asking first spares a file that is missing or remote an inotify instance per tick.
 	for _, path := range paths {
 		if err := checkLocal(path); err != nil {
-			return guard{}, err
+			return watcher{}, err
 		}
 	}
 	inotify, err := unix.InotifyInit1(unix.IN_CLOEXEC | unix.IN_NONBLOCK)
 	if err != nil {
-		return guard{}, err
+		return watcher{}, err
 	}
 	for _, path := range paths {
 		if err := watchSteps(inotify, path); err != nil {
 			_ = unix.Close(inotify)
-			return guard{}, err
+			return watcher{}, err
 		}
 	}
-	return guard{os.NewFile(uintptr(inotify), "inotify")}, nil
+	return watcher{os.NewFile(uintptr(inotify), "inotify")}, nil
 }
 
 // watchSteps resolves path as the kernel does. It watches each step before it
@@ -102,10 +102,10 @@ func checkLocal(path string) error {
 	return errNotLocal
 }
 
-// rest waits for any event since watch, for up to limit, and then ends the guard.
-func (g guard) rest(ctx context.Context, limit time.Duration) {
-	defer g.events.Close()
-	_ = g.events.SetReadDeadline(time.Now().Add(limit))
-	defer context.AfterFunc(ctx, func() { _ = g.events.SetReadDeadline(time.Now()) })()
-	_, _ = g.events.Read(make([]byte, unix.SizeofInotifyEvent+unix.NAME_MAX+1))
+// wait waits for any event since watch, for up to limit, and then ends the watcher.
+func (w watcher) wait(ctx context.Context, limit time.Duration) {
+	defer w.events.Close()
+	_ = w.events.SetReadDeadline(time.Now().Add(limit))
+	defer context.AfterFunc(ctx, func() { _ = w.events.SetReadDeadline(time.Now()) })()
+	_, _ = w.events.Read(make([]byte, unix.SizeofInotifyEvent+unix.NAME_MAX+1))
 }

@@ -31,15 +31,15 @@ func relink(target, name string) error {
 // reports needs no wait: inotify queues an event before the call that caused it returns.
 func reports(t *testing.T, path string, change func() error) bool {
 	t.Helper()
-	g, err := watch([]string{path})
+	w, err := watch([]string{path})
 	if err != nil {
 		t.Fatal(err)
 	}
-	defer g.events.Close()
+	defer w.events.Close()
 	if err := change(); err != nil {
 		t.Fatal(err)
 	}
-	queued, err := unix.IoctlGetInt(int(g.events.Fd()), unix.TIOCINQ)
+	queued, err := unix.IoctlGetInt(int(w.events.Fd()), unix.TIOCINQ)
 	if err != nil {
 		t.Fatal(err)
 	}
