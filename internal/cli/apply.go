@@ -4,9 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
-	"os/signal"
-	"syscall"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -14,6 +11,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/cli/rollout"
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
 	"github.com/cacheproxy/cacheproxy/internal/fleet/etcd"
+	"github.com/cacheproxy/cacheproxy/internal/plan"
 )
 
 func newApplyCommand() *cobra.Command {
@@ -78,18 +76,22 @@ func (f *editFlags) store(cmd *cobra.Command, operator *etcd.Operator, survey fl
 		fmt.Fprint(cmd.OutOrStdout(), outcome)
 	}
 	if f.wait {
-		ctx, stop := signal.NotifyContext(cmd.Context(), os.Interrupt, syscall.SIGTERM)
-		defer stop()
-		if f.timeout > 0 {
-			var cancel context.CancelFunc
-			ctx, cancel = context.WithTimeout(ctx, f.timeout)
-			defer cancel()
-		}
-		err = rollout.Wait(ctx, operator, outcome.Document(draft), cmd.ErrOrStderr())
+		err = f.await(cmd, operator, outcome.Document(draft))
 		outcome.Settled = err == nil
 	}
 	if *f.asJSON {
 		return errors.Join(err, show(cmd, outcome, true))
 	}
 	return err
+}
+
+func (f *editFlags) await(cmd *cobra.Command, operator *etcd.Operator, stored plan.Document) error {
+	ctx, stop := untilInterrupted(cmd.Context())
+	defer stop()
+	if f.timeout > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, f.timeout)
+		defer cancel()
+	}
+	return rollout.Wait(ctx, operator, stored, cmd.ErrOrStderr())
 }

@@ -1,12 +1,12 @@
 package cli
 
 import (
+	"cmp"
 	"fmt"
 	"strings"
 
 	"github.com/spf13/cobra"
 
-	"github.com/cacheproxy/cacheproxy/internal/cli/terminal"
 	"github.com/cacheproxy/cacheproxy/internal/config"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
@@ -26,10 +26,10 @@ func newCheckCommand() *cobra.Command {
 				return fmt.Errorf("%w: name a routing document, or pass --config", errUsage)
 			}
 			report, err := check(cmd, configPath, strings.Join(args, ""))
-			if err == nil {
-				_, err = fmt.Fprint(cmd.OutOrStdout(), terminal.Text(report))
+			if err != nil {
+				return err
 			}
-			return err
+			return printText(cmd, report)
 		},
 	}
 	cmd.Flags().StringVarP(&configPath, "config", "c", "", "a process `FILE`")
@@ -46,10 +46,7 @@ func check(cmd *cobra.Command, configPath, routingPath string) (report string, e
 		for _, l := range cfg.Listeners {
 			report += fmt.Sprintf("  %s: protocol %s, pool %q\n", l.Address, l.Protocol, l.Pool)
 		}
-		if routingPath == "" {
-			routingPath = cfg.RoutingFile
-		}
-		if routingPath == "" {
+		if routingPath = cmp.Or(routingPath, cfg.RoutingFile); routingPath == "" {
 			return report, nil
 		}
 	}

@@ -1,9 +1,15 @@
-// Package cli has the commands and their flags.
+// Package cli has the commands and their flags, a file for each command or pair.
+// What takes more than a few lines is in a subpackage: rollout edits the routing
+// document, overview shows the fleet, and terminal prints safely.
 package cli
 
 import (
+	"context"
 	"fmt"
+	"os"
+	"os/signal"
 	"runtime/debug"
+	"syscall"
 
 	"github.com/spf13/cobra"
 )
@@ -19,10 +25,11 @@ func Run(version string) int {
 		SilenceUsage:  true,
 		SilenceErrors: true,
 	}
-	root.AddCommand(newServeCommand(), newDemoCommand(), newCheckCommand(), newLocateCommand(), newVersionCommand())
-	root.AddCommand(append(newOrderCommands(), newForgetCommand())...)
-	root.AddCommand(newPlanCommand(), newApplyCommand(), newHistoryCommand(), newRollbackCommand(), newRebalanceCommand())
-	root.AddCommand(newStatusCommand(), newHotKeysCommand(), newImportCommand(), newSchemaCommand())
+	root.AddCommand(newServeCommand(), newDemoCommand(), newVersionCommand())
+	root.AddCommand(newCheckCommand(), newLocateCommand(), newRebalanceCommand(), newImportCommand(), newSchemaCommand())
+	root.AddCommand(newPlanCommand(), newApplyCommand(), newHistoryCommand(), newRollbackCommand())
+	root.AddCommand(newStatusCommand(), newHotKeysCommand())
+	root.AddCommand(newOrderCommands()...)
 	return execute(root)
 }
 
@@ -42,4 +49,12 @@ func buildVersion(version string) string {
 		return info.Main.Version
 	}
 	return version
+}
+
+// untilInterrupted ends at SIGINT, SIGTERM or one of others. A second signal has
+// its default effect.
+func untilInterrupted(ctx context.Context, others ...os.Signal) (context.Context, context.CancelFunc) {
+	ctx, stop := signal.NotifyContext(ctx, append(others, os.Interrupt, syscall.SIGTERM)...)
+	context.AfterFunc(ctx, stop)
+	return ctx, stop
 }

@@ -1,10 +1,7 @@
 package cli
 
 import (
-	"context"
 	"errors"
-	"os"
-	"os/signal"
 	"syscall"
 
 	"github.com/spf13/cobra"
@@ -27,9 +24,8 @@ func newDemoCommand() *cobra.Command {
 				return err
 			}
 			// SIGHUP too: a closed terminal must not leave servers running.
-			ctx, stop := signal.NotifyContext(cmd.Context(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
+			ctx, stop := untilInterrupted(cmd.Context(), syscall.SIGHUP)
 			defer stop()
-			context.AfterFunc(ctx, stop) // a second signal has its default effect
 			return demo.Run(ctx, addresses, cmd.OutOrStdout(), log)
 		},
 	}

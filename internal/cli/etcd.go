@@ -65,16 +65,23 @@ func (f *fleetFlags) check() error {
 	return nil
 }
 
-// withSurvey connects, reads the fleet and hands both to use.
-func (f *fleetFlags) withSurvey(ctx context.Context, use func(*etcd.Operator, fleet.Survey) error) error {
+// withOperator connects for the length of use.
+func (f *fleetFlags) withOperator(ctx context.Context, use func(*etcd.Operator) error) error {
 	operator, err := f.connect(ctx)
 	if err != nil {
 		return err
 	}
 	defer operator.Close()
-	survey, err := operator.Survey(ctx)
-	if err != nil {
-		return err
-	}
-	return use(operator, survey)
+	return use(operator)
+}
+
+// withSurvey also reads the fleet.
+func (f *fleetFlags) withSurvey(ctx context.Context, use func(*etcd.Operator, fleet.Survey) error) error {
+	return f.withOperator(ctx, func(operator *etcd.Operator) error {
+		survey, err := operator.Survey(ctx)
+		if err != nil {
+			return err
+		}
+		return use(operator, survey)
+	})
 }

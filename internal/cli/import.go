@@ -7,7 +7,6 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/cacheproxy/cacheproxy/internal/cli/terminal"
 	"github.com/cacheproxy/cacheproxy/internal/cli/twemproxy"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
@@ -65,8 +64,7 @@ func newImportTwemproxyCommand() *cobra.Command {
 			report += "ACTION NEEDED: " + step + "\n"
 		}
 		report += "Stop twemproxy, then run: cacheproxy serve --config " + filepath.Join(*dir, twemproxy.ProcessFile) + "\n"
-		_, err = fmt.Fprint(cmd.OutOrStdout(), terminal.Text(report))
-		return err
+		return printText(cmd, report)
 	}
 	return cmd
 }

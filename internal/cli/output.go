@@ -20,3 +20,9 @@ func show(cmd *cobra.Command, result fmt.Stringer, asJSON bool) error {
 	_, err := fmt.Fprint(cmd.OutOrStdout(), result)
 	return err
 }
+
+// printText prints text that may quote a file or a server.
+func printText(cmd *cobra.Command, text string) error {
+	_, err := fmt.Fprint(cmd.OutOrStdout(), terminal.Text(text))
+	return err
+}

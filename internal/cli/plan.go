@@ -30,19 +30,7 @@ func newPlanCommand() *cobra.Command {
 		cmd.MarkFlagsMutuallyExclusive("from", other)
 	}
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		draft, _, err := readValidDraft(cmd, args[0])
-		if err != nil {
-			return err
-		}
-		var preview rollout.Preview
-		if *from != "" {
-			preview, err = previewFromFile(cmd, *from, draft)
-		} else {
-			err = flags.withSurvey(cmd.Context(), func(_ *etcd.Operator, survey fleet.Survey) (err error) {
-				preview, err = rollout.Compare(survey, draft)
-				return err
-			})
-		}
+		preview, err := previewEdit(cmd, flags, *from, args[0])
 		if err != nil {
 			return err
 		}
@@ -63,10 +51,22 @@ func newPlanCommand() *cobra.Command {
 	return cmd
 }
 
-func previewFromFile(cmd *cobra.Command, path string, draft rollout.Draft) (rollout.Preview, error) {
-	old, _, err := readValidDraft(cmd, path)
+// previewEdit compares a document with the file from, or else with the fleet's.
+func previewEdit(cmd *cobra.Command, flags *fleetFlags, from, path string) (preview rollout.Preview, err error) {
+	draft, _, err := readValidDraft(cmd, path)
 	if err != nil {
-		return rollout.Preview{}, err
+		return preview, err
 	}
-	return rollout.CompareFiles(old, draft)
+	if from != "" {
+		old, _, err := readValidDraft(cmd, from)
+		if err != nil {
+			return preview, err
+		}
+		return rollout.CompareFiles(old, draft)
+	}
+	err = flags.withSurvey(cmd.Context(), func(_ *etcd.Operator, survey fleet.Survey) error {
+		preview, err = rollout.Compare(survey, draft)
+		return err
+	})
+	return preview, err
 }

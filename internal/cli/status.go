@@ -2,9 +2,6 @@ package cli
 
 import (
 	"fmt"
-	"os"
-	"os/signal"
-	"syscall"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -64,7 +61,7 @@ func newHotKeysCommand() *cobra.Command {
 			if !*watch {
 				return show(cmd, overview.HotKeysOf(survey, *pool), *asJSON)
 			}
-			ctx, stop := signal.NotifyContext(cmd.Context(), os.Interrupt, syscall.SIGTERM)
+			ctx, stop := untilInterrupted(cmd.Context())
 			defer stop()
 			w := overview.Watch{Pool: *pool, Interval: *interval, JSON: *asJSON, Out: cmd.OutOrStdout(), Errors: cmd.ErrOrStderr()}
 			return w.Run(ctx, operator)

@@ -117,7 +117,7 @@ func TestOnlyAQuickAndWholeRoundAsksForTheHold(t *testing.T) {
 	if sweep.FinishRound(whole, "", time.Millisecond); !sweep.Report().Done {
 		t.Fatal("not done after a quick round")
 	}
-	if sweep.FinishRound(move.Round{}, "holdID", 0); sweep.Report().Done || sweep.Report().FinishedHold != "" {
+	if sweep.FinishRound(move.Round{}, "hold", 0); sweep.Report().Done || sweep.Report().FinishedHold != "" {
 		t.Fatalf("a round that left a key out gave %+v", sweep.Report())
 	}
 	for range maxSlowTime / time.Second {

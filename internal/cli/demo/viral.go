@@ -5,15 +5,12 @@ import (
 	"fmt"
 	"io"
 	"maps"
-	"net/http"
 	"net/netip"
 	"slices"
 	"strings"
 	"time"
 
-	"github.com/prometheus/common/expfmt"
-	"github.com/prometheus/common/model"
-
+	"github.com/cacheproxy/cacheproxy/internal/cli/overview"
 	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 )
@@ -121,28 +118,14 @@ func printShares(out io.Writer, before, now map[string]float64) float64 {
 
 // serverRequests returns how many requests each server of the Redis pool has had.
 func serverRequests(ctx context.Context, admin string) (map[string]float64, error) {
-	request, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://"+admin+"/metrics", nil)
-	if err != nil {
-		return nil, err
-	}
-	response, err := http.DefaultTransport.RoundTrip(request) // follows no redirect off loopback
-	if err != nil {
-		return nil, err
-	}
-	defer response.Body.Close()
-	parser := expfmt.NewTextParser(model.UTF8Validation)
-	families, err := parser.TextToMetricFamilies(response.Body)
+	loads, err := overview.Scrape(ctx, admin)
 	if err != nil {
 		return nil, fmt.Errorf("metrics of %s: %w", admin, err)
 	}
 	requests := map[string]float64{}
-	for _, series := range families["cacheproxy_server_requests_total"].GetMetric() {
-		labels := map[string]string{}
-		for _, label := range series.GetLabel() {
-			labels[label.GetName()] = label.GetValue()
-		}
-		if labels["pool"] == "main" {
-			requests[labels["server"]] += series.GetCounter().GetValue()
+	for name, load := range loads {
+		if name.Pool == "main" {
+			requests[name.Server] = load.Requests
 		}
 	}
 	if len(requests) == 0 {

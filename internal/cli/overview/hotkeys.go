@@ -17,6 +17,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/daemon/admin"
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
 	"github.com/cacheproxy/cacheproxy/internal/fleet/etcd"
+	"github.com/cacheproxy/cacheproxy/internal/platform/wakeup"
 	"github.com/cacheproxy/cacheproxy/internal/platform/yamlfile"
 )
 
@@ -88,10 +89,7 @@ func (w Watch) Run(ctx context.Context, operator *etcd.Operator) error {
 		case ctx.Err() == nil:
 			fmt.Fprintln(w.Errors, "cacheproxy:", terminal.Line(err.Error()))
 		}
-		select {
-		case <-ctx.Done():
-		case <-time.After(w.Interval):
-		}
+		wakeup.Sleep(ctx, w.Interval)
 	}
 	return nil
 }

@@ -10,15 +10,16 @@ import (
 	"net/http"
 	"net/netip"
 	"os"
-	"sync"
 	"time"
 
 	dto "github.com/prometheus/client_model/go"
 	"github.com/prometheus/common/expfmt"
 	"github.com/prometheus/common/model"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/cacheproxy/cacheproxy/internal/daemon/admin"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/platform/wakeup"
 )
 
 const (
@@ -29,14 +30,8 @@ const (
 
 // A measurement is what one proxy's admin port says, or why it says nothing.
 type measurement struct {
-	servers map[plan.ServerName]serverMeasurement
+	servers map[plan.ServerName]admin.Load // with rates for Requests and Errors
 	err     error
-}
-
-// serverMeasurement holds totals in one scrape, and rates between two.
-type serverMeasurement struct {
-	requests, errors float64
-	breakerOpen      bool
 }
 
 var adminClient = &http.Client{
@@ -48,38 +43,34 @@ var adminClient = &http.Client{
 // measureAll scrapes each member twice, a window apart.
 func measureAll(ctx context.Context, members []plan.Member, window time.Duration) []measurement {
 	measurements := make([]measurement, len(members))
-	open := make(chan struct{}, maxScrapesOpen)
-	var tasks sync.WaitGroup
+	var tasks errgroup.Group
+	tasks.SetLimit(maxScrapesOpen)
 	for i := range members {
-		open <- struct{}{}
-		tasks.Go(func() {
-			defer func() { <-open }()
+		tasks.Go(func() error {
 			measurements[i].servers, measurements[i].err = measure(ctx, &members[i], window)
+			return nil
 		})
 	}
-	tasks.Wait()
+	_ = tasks.Wait()
 	return measurements
 }
 
-func measure(ctx context.Context, member *plan.Member, window time.Duration) (map[plan.ServerName]serverMeasurement, error) {
-	address, err := reach(ctx, member)
+func measure(ctx context.Context, member *plan.Member, window time.Duration) (map[plan.ServerName]admin.Load, error) {
+	address, err := adminAddress(ctx, member)
 	if err != nil {
 		return nil, err
 	}
 	started := time.Now()
-	before, err := scrape(ctx, address)
+	before, err := Scrape(ctx, address)
 	if err != nil {
 		return nil, err
 	}
-	select {
-	case <-ctx.Done():
-	case <-time.After(window):
-	}
+	wakeup.Sleep(ctx, window)
 	seconds := time.Since(started).Seconds()
-	servers, err := scrape(ctx, address)
+	servers, err := Scrape(ctx, address)
 	for name, now := range servers {
-		now.requests = max(now.requests-before[name].requests, 0) / seconds
-		now.errors = max(now.errors-before[name].errors, 0) / seconds
+		now.Requests = max(now.Requests-before[name].Requests, 0) / seconds
+		now.Errors = max(now.Errors-before[name].Errors, 0) / seconds
 		servers[name] = now
 	}
 	return servers, err
@@ -87,8 +78,8 @@ func measure(ctx context.Context, member *plan.Member, window time.Duration) (ma
 
 var errOtherLoopback = errors.New("its admin port is on another host's loopback")
 
-// reach returns the address of a member's admin port as seen from this host.
-func reach(ctx context.Context, member *plan.Member) (string, error) {
+// adminAddress returns the address of a member's admin port as seen from this host.
+func adminAddress(ctx context.Context, member *plan.Member) (string, error) {
 	host, port, err := net.SplitHostPort(member.Admin)
 	if err != nil {
 		return "", errors.New("its record has no admin address")
@@ -132,7 +123,8 @@ func fetch(ctx context.Context, address, path string, read func(io.Reader) error
 	return read(http.MaxBytesReader(nil, response.Body, maxScrapeSize))
 }
 
-func scrape(ctx context.Context, address string) (map[plan.ServerName]serverMeasurement, error) {
+// Scrape returns each server's counters from the admin port of one proxy.
+func Scrape(ctx context.Context, address string) (map[plan.ServerName]admin.Load, error) {
 	var families map[string]*dto.MetricFamily
 	err := fetch(ctx, address, "/metrics", func(body io.Reader) (err error) {
 		parser := expfmt.NewTextParser(model.UTF8Validation)
@@ -146,10 +138,10 @@ func scrape(ctx context.Context, address string) (map[plan.ServerName]serverMeas
 	loads := admin.LoadsOf([]*dto.MetricFamily{
 		families["cacheproxy_server_requests_total"], families["cacheproxy_server_errors_total"], families["cacheproxy_server_breaker_open"],
 	})
-	servers := map[plan.ServerName]serverMeasurement{}
+	servers := map[plan.ServerName]admin.Load{}
 	for pool, poolLoad := range loads {
 		for server, load := range poolLoad.Servers {
-			servers[plan.ServerName{Pool: pool, Server: server}] = serverMeasurement{load.Requests, load.Errors, load.BreakerOpen}
+			servers[plan.ServerName{Pool: pool, Server: server}] = *load
 		}
 	}
 	return servers, nil

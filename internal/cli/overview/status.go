@@ -64,9 +64,9 @@ type Load struct {
 	Errors   float64 `json:"errors"`
 }
 
-func (l *Load) plus(m serverMeasurement) *Load {
+func (l *Load) plus(m admin.Load) *Load {
 	sum := cmp.Or(l, &Load{})
-	return &Load{sum.Requests + m.requests, sum.Errors + m.errors}
+	return &Load{sum.Requests + m.Requests, sum.Errors + m.Errors}
 }
 
 // StatusOf describes a fleet. Unless window is 0, it measures load over that
@@ -104,7 +104,7 @@ func StatusOf(ctx context.Context, survey fleet.Survey, window time.Duration) St
 		s.addProxy(member, member.ID == survey.Leader, p, measurements[i])
 	}
 	if table := tableOf(survey); table != nil {
-		seen := sightingsOf(survey.Members, measurements)
+		seen := observe(survey.Members, measurements)
 		for _, pool := range table.Pools {
 			s.addServers(pool, p, seen[pool.Name])
 		}
@@ -141,18 +141,18 @@ func (s *Status) addProxy(member *plan.Member, leads bool, p *plan.Plan, m measu
 	s.Proxies = append(s.Proxies, proxy)
 }
 
-// A sighting is what the proxies together say of one server.
-type sighting struct {
+// An observation is what the proxies together say of one server.
+type observation struct {
 	load    *Load
 	failing int // proxies whose breaker is open
 }
 
-// sightingsOf groups by pool, then by server.
-func sightingsOf(members []plan.Member, measurements []measurement) map[string]map[string]sighting {
-	pools := map[string]map[string]sighting{}
-	note := func(name plan.ServerName, edit func(*sighting)) {
+// observe groups by pool, then by server.
+func observe(members []plan.Member, measurements []measurement) map[string]map[string]observation {
+	pools := map[string]map[string]observation{}
+	note := func(name plan.ServerName, edit func(*observation)) {
 		if pools[name.Pool] == nil {
-			pools[name.Pool] = map[string]sighting{}
+			pools[name.Pool] = map[string]observation{}
 		}
 		seen := pools[name.Pool][name.Server]
 		edit(&seen)
@@ -160,15 +160,15 @@ func sightingsOf(members []plan.Member, measurements []measurement) map[string]m
 	}
 	for i, m := range measurements {
 		for name, server := range m.servers {
-			note(name, func(s *sighting) {
-				if s.load = s.load.plus(server); server.breakerOpen {
+			note(name, func(s *observation) {
+				if s.load = s.load.plus(server); server.BreakerOpen {
 					s.failing++
 				}
 			})
 		}
 		if m.servers == nil {
 			for _, name := range members[i].Failover.Down {
-				note(name, func(s *sighting) { s.failing++ })
+				note(name, func(s *observation) { s.failing++ })
 			}
 		}
 	}
@@ -177,7 +177,7 @@ func sightingsOf(members []plan.Member, measurements []measurement) map[string]m
 
 // addServers lists a pool's own servers, then those that only the proxies know
 // of: a Cluster's nodes, replicas, and the other side of a reshard.
-func (s *Status) addServers(pool *routing.Pool, p *plan.Plan, seen map[string]sighting) {
+func (s *Status) addServers(pool *routing.Pool, p *plan.Plan, seen map[string]observation) {
 	var servers []Server
 	others := maps.Clone(seen)
 	if !pool.IsCluster() || len(seen) == 0 {
@@ -193,17 +193,17 @@ func (s *Status) addServers(pool *routing.Pool, p *plan.Plan, seen map[string]si
 		servers = append(servers, Server{Name: name})
 	}
 	for _, server := range servers {
-		sighted := seen[server.Name]
-		server.Pool, server.Load = pool.Name, sighted.load
+		observed := seen[server.Name]
+		server.Pool, server.Load = pool.Name, observed.load
 		switch outage := p.Outage(pool.Name, server.Name); {
 		case outage != nil:
 			server.State = string(outage.State)
 			s.problem("server %s of pool %s is %s since %s%s%s", server.Name, pool.Name, outage.State,
 				outage.Since.Format(time.RFC3339), prefixed(": ", outage.LostTrack), prefixed("; ", outage.Trouble))
-		case sighted.failing > 0:
+		case observed.failing > 0:
 			server.State = "failing"
-			s.problem("server %s of pool %s fails for %d of %d proxies", server.Name, pool.Name, sighted.failing, len(s.Proxies))
-		case sighted.load != nil, pool.Failover != nil && len(s.Proxies) > 0: // such a pool reports failures to etcd
+			s.problem("server %s of pool %s fails for %d of %d proxies", server.Name, pool.Name, observed.failing, len(s.Proxies))
+		case observed.load != nil, pool.Failover != nil && len(s.Proxies) > 0: // such a pool reports failures to etcd
 			server.State = "up"
 		default:
 			server.State = "unknown"

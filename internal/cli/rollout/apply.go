@@ -33,8 +33,8 @@ func Apply(ctx context.Context, operator *etcd.Operator, survey fleet.Survey, dr
 	if err != nil || !preview.Changed {
 		return Outcome{Preview: preview, Applied: preview.Revision}, err
 	}
-	unattended := survey.Leader == ""
-	if unattended && leader.Parse(survey.Document).Err == nil && rejection(survey, survey.Document) == nil {
+	leaderless := survey.Leader == ""
+	if leaderless && leader.Parse(survey.Document).Err == nil && rejection(survey, survey.Document) == nil {
 		if err := operator.Record(ctx, survey.Document); err != nil {
 			return Outcome{}, err
 		}
@@ -44,7 +44,7 @@ func Apply(ctx context.Context, operator *etcd.Operator, survey fleet.Survey, dr
 		return Outcome{}, err
 	}
 	outcome := Outcome{Preview: preview, Applied: stored.Revision}
-	if unattended {
+	if leaderless {
 		outcome.warn("no proxy is running; the first to start takes this document up")
 		if err := operator.Record(ctx, stored); err != nil {
 			outcome.warn("it is not in the history yet: %v", err)

@@ -39,9 +39,8 @@ func ReadHistory(ctx context.Context, operator *etcd.Operator, survey fleet.Surv
 		inForce = p.Routing
 		if !slices.ContainsFunc(versions, func(v plan.Version) bool { return v.Document == inForce }) {
 			// The leader records a document just after it puts it in force.
-			newer := func(v plan.Version) bool { return v.Revision > inForce.Revision }
 			at := 0
-			for at < len(versions) && newer(versions[at]) {
+			for at < len(versions) && versions[at].Revision > inForce.Revision {
 				at++
 			}
 			versions = slices.Insert(versions, at, plan.Version{Document: inForce, Recorded: p.Published})

@@ -53,7 +53,7 @@ func redisMemoryIn(info resp.Info, database int) redisMemory {
 	}
 }
 
-func (m redisMemory) obstacle(place routing.Place, need int64) error {
+func (m redisMemory) checkFit(place routing.Place, need int64) error {
 	free, evicts := max(m.limit-m.used, 0), m.policy != "noeviction"
 	if m.limit == 0 || need <= free || evicts && place.Pool.Reshard.WhenFull == routing.WhenFullEvict {
 		return nil

@@ -18,8 +18,8 @@ import (
 
 const (
 	waitPoll = 100 * time.Millisecond
-	// absencePatience lets a wait outlast an election in etcd or a proxy's restart.
-	absencePatience = 20 * time.Second
+	// maxAbsence lets a wait outlast an election in etcd or a proxy's restart.
+	maxAbsence = 20 * time.Second
 	// logInterval spaces out lines of progress within one step.
 	logInterval = 5 * time.Second
 	// lastStep is the progress when only the last barrier is left.
@@ -41,7 +41,7 @@ type Progress struct {
 func Wait(ctx context.Context, operator *etcd.Operator, document plan.Document, out io.Writer) error {
 	show, finish := newDisplay(out)
 	defer finish()
-	progress, attended := Progress{Step: "no answer from etcd"}, time.Now()
+	progress, lastSeen := Progress{Step: "no answer from etcd"}, time.Now()
 	for {
 		survey, err := operator.Survey(ctx)
 		switch rejected := rejection(survey, document); {
@@ -58,10 +58,10 @@ func Wait(ctx context.Context, operator *etcd.Operator, document plan.Document, 
 			show(Progress{Done: 1, Step: "settled"})
 			return nil
 		default:
-			progress, attended = progressOf(survey), time.Now()
+			progress, lastSeen = progressOf(survey), time.Now()
 		}
 		show(progress)
-		if time.Since(attended) > absencePatience {
+		if time.Since(lastSeen) > maxAbsence {
 			if err != nil {
 				return fmt.Errorf("the edit is stored, but then: %w", err)
 			}
