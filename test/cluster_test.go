@@ -14,6 +14,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/routing/placement"
 	"github.com/cacheproxy/cacheproxy/test/history"
+	"github.com/cacheproxy/cacheproxy/test/rediscluster"
 	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
@@ -25,13 +26,13 @@ type redisCluster struct {
 
 func startCluster(t *testing.T, size int, args ...string) *redisCluster {
 	c := &redisCluster{T: t}
-	var nodes []localserver.ClusterNode
+	var nodes []rediscluster.Node
 	for range size {
-		node := localserver.ClusterNode{Addr: testbed.FreeAddr(t), BusAddr: testbed.FreeAddr(t)}
+		node := rediscluster.Node{Addr: testbed.FreeAddr(t), BusAddr: testbed.FreeAddr(t)}
 		nodes = append(nodes, node)
 		c.nodes = append(c.nodes, testbed.Start(t, node.Spec(append([]string{"--repl-diskless-sync-delay", "0"}, args...)...)))
 	}
-	if err := localserver.FormCluster(nodes, 3); err != nil {
+	if err := rediscluster.Form(nodes, 3); err != nil {
 		t.Fatal(err)
 	}
 	return c

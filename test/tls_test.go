@@ -20,6 +20,7 @@ import (
 	"github.com/gomodule/redigo/redis"
 
 	"github.com/cacheproxy/cacheproxy/internal/cli/demo/localserver"
+	"github.com/cacheproxy/cacheproxy/test/rediscluster"
 	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
@@ -240,7 +241,7 @@ func TestClusterOverTLSByAnnouncedHostNames(t *testing.T) {
 	c := &redisCluster{T: t} // whose plain ports are for the test's own commands
 	var securePorts, busPorts []string
 	for range 2 {
-		node := localserver.ClusterNode{Addr: testbed.FreeAddr(t), BusAddr: testbed.FreeAddr(t)}
+		node := rediscluster.Node{Addr: testbed.FreeAddr(t), BusAddr: testbed.FreeAddr(t)}
 		_, secure, _ := net.SplitHostPort(testbed.FreeAddr(t))
 		_, bus, _ := net.SplitHostPort(node.BusAddr)
 		securePorts, busPorts = append(securePorts, secure), append(busPorts, bus)

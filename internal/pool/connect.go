@@ -19,14 +19,8 @@ type Resolver interface {
 	LookupNetIP(ctx context.Context, network, host string) ([]netip.Addr, error)
 }
 
-// Connect opens an ordinary blocking connection, ready for commands, for work
-// off the event loops such as probes and sweeps.
-func Connect(ctx context.Context, target Target) (net.Conn, error) {
-	conn, _, err := connect(ctx, net.DefaultResolver, target)
-	return conn, err
-}
-
-// connect also returns the address that a host name led to.
+// connect opens a socket that is ready for commands, for a Backend or a Client. It
+// also returns the address that a host name led to.
 func connect(ctx context.Context, resolver Resolver, target Target) (net.Conn, netip.Addr, error) {
 	conn, peer, err := dialSocket(ctx, resolver, target)
 	if err != nil {

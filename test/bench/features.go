@@ -8,7 +8,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/cacheproxy/cacheproxy/internal/cli/demo/localserver"
+	"github.com/cacheproxy/cacheproxy/test/rediscluster"
 )
 
 const hotPercent = 20
@@ -72,19 +72,19 @@ func (l *lab) compareFeaturesAt(work workload) error {
 }
 
 func (l *lab) prepareCluster(work workload) (*runner, error) {
-	nodes, addrs := make([]localserver.ClusterNode, backendCount), make([]string, backendCount)
+	nodes, addrs := make([]rediscluster.Node, backendCount), make([]string, backendCount)
 	for i := range nodes {
 		addr, err := l.reserve()
 		bus, busErr := l.reserve()
 		if err := errors.Join(err, busErr); err != nil {
 			return nil, err
 		}
-		nodes[i], addrs[i] = localserver.ClusterNode{Addr: addr, BusAddr: bus}, addr
+		nodes[i], addrs[i] = rediscluster.Node{Addr: addr, BusAddr: bus}, addr
 		if _, err := l.start(nodes[i].Spec()); err != nil {
 			return nil, err
 		}
 	}
-	if err := localserver.FormCluster(nodes, len(nodes)); err != nil {
+	if err := rediscluster.Form(nodes, len(nodes)); err != nil {
 		return nil, err
 	}
 	return l.prepare(onCluster, addrs, work)
