@@ -1,5 +1,5 @@
-// Package daemon wires one proxy process together: the data path, its node in
-// the fleet and the admin server.
+// Package daemon makes a process of a node: it adds the listeners, the admin
+// server, signals and restarts.
 package daemon
 
 import (
@@ -18,18 +18,25 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/config"
 	"github.com/cacheproxy/cacheproxy/internal/daemon/admin"
 	"github.com/cacheproxy/cacheproxy/internal/daemon/handover"
-	"github.com/cacheproxy/cacheproxy/internal/failover"
+	"github.com/cacheproxy/cacheproxy/internal/daemon/node"
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
-	"github.com/cacheproxy/cacheproxy/internal/fleet/etcd"
-	"github.com/cacheproxy/cacheproxy/internal/fleet/file"
-	"github.com/cacheproxy/cacheproxy/internal/fleet/topology"
-	"github.com/cacheproxy/cacheproxy/internal/hotkey"
+	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/platform/credentials"
-	"github.com/cacheproxy/cacheproxy/internal/pool"
-	"github.com/cacheproxy/cacheproxy/internal/proxy"
 )
 
 const readyPollInterval = 5 * time.Millisecond
+
+type daemon struct {
+	cfg       *config.Config
+	log       *zap.Logger
+	process   *handover.Process
+	adminPort *adminPort
+	listeners *listeners
+	node      *node.Node
+
+	failed          chan error // one from the listeners, one from the admin server
+	droppedLogLines atomic.Uint64
+}
 
 // Run serves until ctx ends, then drains and leaves the fleet. It returns an
 // error if the proxy could not start or could not go on. A signal on restart
@@ -39,133 +46,140 @@ func Run(ctx context.Context, cfg *config.Config, restart <-chan os.Signal, log 
 	if runtime.GOMAXPROCS(0) <= cfg.Threads {
 		runtime.GOMAXPROCS(cfg.Threads + 1)
 	}
-	var droppedLogLines atomic.Uint64
-	log = limitRate(log, func() { droppedLogLines.Add(1) })
-	if err := cfg.OpenCredentials(); err != nil {
-		return err
-	}
 	reload := make(chan os.Signal, 1)
 	signal.Notify(reload, syscall.SIGHUP)
 	defer signal.Stop(reload)
 
-	process, err := handover.New(cfg.PIDFile, log)
+	d, err := open(cfg, reload, log)
 	if err != nil {
 		return err
 	}
-	adminPort, err := openAdminPort(process, cfg.Admin)
-	if err != nil {
-		return err
-	}
-	defer adminPort.close()
+	defer d.adminPort.close()
+	d.log.Info("started", zap.Int("pid", os.Getpid()), zap.Stringer("admin", d.adminPort.socket.Addr()), zap.Int("threads", cfg.Threads))
+	watching, stopWatching := context.WithCancel(context.WithoutCancel(ctx))
+	defer stopWatching()
+	go credentials.Watch(watching, d.log)
 
-	detector := hotkey.NewDetector(time.Now())
-	var dataPath *proxy.Proxy // made of the agents' features, before the agents run
-	answers := func(ctx context.Context, target pool.Target) bool { return dataPath.Answers(ctx, target) }
-	sweeps, failovers := newReshardAgent(answers, log), failover.NewAgent(answers, log)
-	agents, breakers := []agent{newCopyAgent(answers, log), sweeps, failovers}, failovers.Breaker
-	watcher := topology.NewWatcher(log)
-	defer watcher.Close()
-	dataPath, err = proxy.New(proxy.Options{
-		Threads: cfg.Threads, IOURing: cfg.IOURing, Limits: cfg.Limits, Log: log,
-		SlowLog:  proxy.SlowLog{Threshold: cfg.SlowLog, HideKeys: cfg.HidesKeys()},
-		Sampling: detector.Sampling, Features: features(agents), Breakers: breakers,
-		Suspect: watcher.Suspect, Zone: cfg.Zone,
-	})
-	if err != nil {
-		return err
-	}
-	failed := make(chan error, 2) // one from the gate, one from the admin server
-	gate := newGate(dataPath, process, watcher, agents, sweeps, cfg.Listeners, failed, log)
-	drain := func() {
-		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), cfg.DrainTimeout)
-		defer cancel()
-		if err := dataPath.Shutdown(ctx); err != nil {
-			log.Warn("stopped before every request was answered", zap.Error(err))
-		}
-	}
+	d.node.Start()
+	err = d.serve(ctx, restart)
+	d.process.Stopping()
+	d.log.Info("draining", zap.Duration("timeout", cfg.DrainTimeout))
+	d.node.Stop()
+	d.log.Info("stopped")
+	return err
+}
 
-	var node fleet.Node
-	self := fleet.NewMember(adminPort.socket.Addr().String(), gate.needs)
+// open does all that can fail before the first plan.
+func open(cfg *config.Config, reload <-chan os.Signal, log *zap.Logger) (_ *daemon, err error) {
+	d := &daemon{cfg: cfg, failed: make(chan error, 2)}
+	d.log = limitRate(log, func() { d.droppedLogLines.Add(1) })
+	if err := cfg.OpenCredentials(); err != nil {
+		return nil, err
+	}
+	if d.process, err = handover.New(cfg.PIDFile, d.log); err != nil {
+		return nil, err
+	}
+	if d.adminPort, err = openAdminPort(d.process, cfg.Admin); err != nil {
+		return nil, err
+	}
+	d.listeners = newListeners(cfg.Listeners, d.process, d.failed, d.log)
+	self := fleet.NewMember(d.adminPort.socket.Addr().String(), d.listeners.needs)
 	self.Secrets = cfg.Allowance()
-	options := fleet.Options{Self: self, Path: gate, Log: log, Successor: process.IsSuccessor()}
-	if cfg.Etcd != nil {
-		node, err = etcd.NewNode(*cfg.Etcd, options)
-	} else {
-		node, err = file.NewNode(cfg.RoutingFile, reload, options)
-	}
-	if err != nil {
-		drain()
-		return err
-	}
-
-	ready := func() error {
-		switch state := node.State(); {
-		case process.IsReplaced():
-			return nil // the address is served, if not by this process
-		case state.Fault != "" && (state.View == nil || state.Refusing()):
-			return errors.New(state.Fault)
-		case state.View == nil:
-			return state.Explain("no routing table yet")
-		case state.Refusing():
-			return state.Explain("detached from the fleet, which may have moved on")
-		}
-		return gate.ready()
-	}
-	server := admin.NewServer(admin.Options{
-		Fleet: node, View: gate.View, Ready: ready, DataPath: dataPath.Collector(), Log: log,
-		DroppedLogLines: droppedLogLines.Load, HideKeys: cfg.HidesKeys(), Pprof: cfg.Pprof,
-		Trusting: cfg.TrustsAdminReaders(adminPort.onLoopback()), Login: cfg.AdminLogin,
+	d.node, err = node.New(node.Options{
+		Config: cfg, Self: self, Successor: d.process.IsSuccessor(), Reload: reload, Log: d.log,
+		Applied: func(view *plan.View) { d.listeners.follow(view, d.node.Proxy) },
 	})
-	log.Info("started", zap.Int("pid", os.Getpid()), zap.Stringer("admin", adminPort.socket.Addr()), zap.Int("threads", cfg.Threads))
-
-	// The node outlives ctx: the fleet must wait for this proxy while it drains.
-	membership, leave := context.WithCancel(context.WithoutCancel(ctx))
-	var running sync.WaitGroup
-	running.Go(func() { node.Run(membership) })
-	running.Go(func() { credentials.Watch(membership, log) })
-	work, stopWork := context.WithCancel(membership)
-	var working sync.WaitGroup
-	working.Go(func() { reportLoad(work, detector, node, gate.View) })
-	working.Go(func() { gate.followTopology(work, node) })
-	for _, a := range agents {
-		working.Go(func() { a.Run(work, node) })
+	if err != nil {
+		d.adminPort.close()
+		return nil, err
 	}
+	return d, nil
+}
 
+// serve returns when ctx ends, something fails or a successor has taken over. No
+// listener opens and no successor starts after that.
+func (d *daemon) serve(ctx context.Context, restart <-chan os.Signal) (err error) {
 	mayRestart, endRestarts := context.WithCancel(ctx)
 	var restarting sync.WaitGroup
-	restarting.Go(func() { restartOnRequest(mayRestart, restart, process, node, cfg.Etcd == nil, log) })
+	restarting.Go(func() { d.restartOnRequest(mayRestart, restart) })
 
+	err = d.serveAdmin(ctx)
+	if d.process.IsReplaced() {
+		d.retire(ctx)
+	}
+	d.listeners.close()
+	endRestarts()
+	d.process.Abort()
+	restarting.Wait()
+	return err
+}
+
+func (d *daemon) serveAdmin(ctx context.Context) error {
 	// Until a successor is ready, probes are for its predecessor to answer.
-	for process.IsSuccessor() && ready() != nil && err == nil && ctx.Err() == nil {
+	for d.process.IsSuccessor() && d.ready() != nil {
 		select {
 		case <-time.After(readyPollInterval):
 		case <-ctx.Done():
-		case err = <-failed:
+			return nil
+		case err := <-d.failed:
+			return err
 		}
 	}
-	if err == nil && ctx.Err() == nil {
-		adminPort.serve(server, failed)
+	d.adminPort.serve(admin.NewServer(admin.Options{
+		Fleet: d.node.Fleet, View: d.node.View, DataPath: d.node.Collector(), Ready: d.ready,
+		Log: d.log, DroppedLogLines: d.droppedLogLines.Load, HideKeys: d.cfg.HidesKeys(), Pprof: d.cfg.Pprof,
+		Trusting: d.cfg.TrustsAdminReaders(d.adminPort.onLoopback()), Login: d.cfg.AdminLogin,
+	}), d.failed)
+	select {
+	case <-d.process.Replaced():
+	case <-ctx.Done():
+	case err := <-d.failed:
+		return err
+	}
+	return nil
+}
+
+func (d *daemon) ready() error {
+	if d.process.IsReplaced() {
+		return nil // the address is served, if not by this process
+	}
+	if err := d.node.Ready(); err != nil {
+		return err
+	}
+	return d.listeners.ready()
+}
+
+// restartOnRequest tries to start a successor at each request, until one has taken over or ctx ends.
+func (d *daemon) restartOnRequest(ctx context.Context, requests <-chan os.Signal) {
+	for {
 		select {
-		case <-process.Replaced():
 		case <-ctx.Done():
-		case err = <-failed:
+			return
+		case <-requests:
 		}
+		d.log.Info("restarting")
+		var err error
+		if p := d.node.Fleet.State().Plan; d.cfg.Etcd == nil && p != nil && (p.Reshard != nil || len(p.Outages) > 0) {
+			err = errors.New("a reshard or failover is under way, which without etcd a successor would not know of")
+		} else {
+			err = d.process.Restart(ctx)
+		}
+		if err == nil || ctx.Err() != nil {
+			return
+		}
+		d.log.Error("restart failed; this process serves on", zap.Error(err))
+		d.process.RestartFailed(err)
 	}
-	if process.IsReplaced() {
-		log.Info("a successor has taken over", zap.Duration("grace", cfg.RestartGrace))
-		retire(ctx, cfg.RestartGrace, adminPort, dataPath)
-	}
-	gate.close()
-	endRestarts()
-	process.Abort()
-	restarting.Wait()
-	process.Stopping()
-	log.Info("draining", zap.Duration("timeout", cfg.DrainTimeout))
-	drain()
-	stopWork()
-	working.Wait()
-	leave()
-	running.Wait()
-	log.Info("stopped")
-	return err
+}
+
+// retire leaves new clients to the successor. Those already here get a grace
+// period, or one accepted a moment ago would be closed before its first request.
+func (d *daemon) retire(ctx context.Context) {
+	d.log.Info("a successor has taken over", zap.Duration("grace", d.cfg.RestartGrace))
+	ctx, cancel := context.WithTimeout(ctx, d.cfg.RestartGrace)
+	defer cancel()
+	var retiring sync.WaitGroup
+	retiring.Go(func() { d.adminPort.retire(ctx) })
+	d.node.Proxy.Retire(ctx)
+	retiring.Wait()
 }

@@ -6,12 +6,11 @@ import (
 	"reflect"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"go.uber.org/zap"
 
-	"github.com/cacheproxy/cacheproxy/internal/fleet"
+	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/platform/stats"
 	"github.com/cacheproxy/cacheproxy/internal/platform/wakeup"
@@ -33,13 +32,11 @@ var (
 	cleanedMetric = stats.Counter("failover_cleaned_keys_total", "Keys that this proxy deleted from a server before its return.", "pool", "server")
 )
 
-// An Agent does the I/O that a Tracker and each server's Health call for.
-type Agent struct {
+// An agent does the I/O that a Tracker and each server's Health call for.
+type agent struct {
+	feature.Host
 	tracker *Tracker
-	answers pool.Pinger
-	log     *zap.Logger
 	news    wakeup.Signal
-	node    atomic.Pointer[fleet.Node] // nil until Run
 
 	monitoring context.Context
 	stop       context.CancelFunc
@@ -49,32 +46,31 @@ type Agent struct {
 	monitors map[pool.Target]*monitor
 	view     *plan.View
 	drained  <-chan struct{}
-	features int
 }
 
-// NewAgent returns an agent, whose Run must be called to end its goroutines.
-func NewAgent(answers pool.Pinger, log *zap.Logger) *Agent {
-	a := &Agent{log: log, answers: answers, news: wakeup.New(), monitors: map[pool.Target]*monitor{}}
-	a.tracker = NewTracker(a.news.Send)
+// newAgent returns an agent, whose run must be called to end its goroutines.
+func newAgent(host feature.Host) *agent {
+	a := &agent{Host: host, news: wakeup.New(), monitors: map[pool.Target]*monitor{}}
+	a.tracker = NewTracker(host.ID, a.news.Send)
 	a.monitoring, a.stop = context.WithCancel(context.Background())
 	return a
 }
 
-// Breaker returns the whole process's breaker for a server.
-func (a *Agent) Breaker(target pool.Target) pool.Breaker {
+// breaker returns the whole process's breaker for a server.
+func (a *agent) breaker(target pool.Target) pool.Breaker {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	return a.monitor(target)
 }
 
 // monitor returns a server's monitor, and starts it unless it is running.
-func (a *Agent) monitor(target pool.Target) *monitor {
+func (a *agent) monitor(target pool.Target) *monitor {
 	m := a.monitors[target]
 	if m == nil {
 		m = &monitor{
-			target: target, tracker: a.tracker, answers: a.answers, attached: a.attached,
+			target: target, tracker: a.tracker, answers: a.Answers, attached: a.Attached,
 			changed: a.news.Send, failures: wakeup.New(), plans: wakeup.New(),
-			log: a.log.With(zap.String("pool", target.Pool), zap.String("server", target.Server)),
+			log: a.Log.With(zap.String("pool", target.Pool), zap.String("server", target.Server)),
 		}
 		m.timeout.Store(int64(defaultTimeout))
 		a.monitors[target] = m
@@ -87,8 +83,7 @@ func (a *Agent) monitor(target pool.Target) *monitor {
 	return m
 }
 
-// Follow hears of each plan just after the data path.
-func (a *Agent) Follow(view *plan.View, drained <-chan struct{}) {
+func (a *agent) follow(view *plan.View, drained <-chan struct{}) <-chan struct{} {
 	a.tracker.Follow(view)
 	watched := map[pool.Target]bool{}
 	for _, target := range Watched(view) {
@@ -109,9 +104,10 @@ func (a *Agent) Follow(view *plan.View, drained <-chan struct{}) {
 	a.logOutages(view.Plan)
 	a.view, a.drained = view, drained
 	a.news.Send()
+	return nil
 }
 
-func (a *Agent) logOutages(after *plan.Plan) {
+func (a *agent) logOutages(after *plan.Plan) {
 	before := &plan.Plan{}
 	if a.view != nil {
 		before = a.view.Plan
@@ -120,7 +116,7 @@ func (a *Agent) logOutages(after *plan.Plan) {
 		if slices.ContainsFunc(before.Outages, func(old plan.Outage) bool { return old.ID == o.ID && old.State == o.State }) {
 			continue
 		}
-		log := a.log.With(zap.String("pool", o.Pool), zap.String("server", o.Server))
+		log := a.Log.With(zap.String("pool", o.Pool), zap.String("server", o.Server))
 		if o.State == plan.OutageHeld {
 			log.Error("server held out of service: flush or release it", zap.String("cause", o.LostTrack))
 		} else {
@@ -129,16 +125,14 @@ func (a *Agent) logOutages(after *plan.Plan) {
 	}
 	for _, o := range before.Outages {
 		if !slices.ContainsFunc(after.Outages, func(now plan.Outage) bool { return now.ID == o.ID }) {
-			a.log.Info("outage over", zap.String("pool", o.Pool), zap.String("server", o.Server))
+			a.Log.Info("outage over", zap.String("pool", o.Pool), zap.String("server", o.Server))
 		}
 	}
 }
 
-// Run reports to the fleet until ctx ends, and then hands over its keys.
-func (a *Agent) Run(ctx context.Context, node fleet.Node) {
-	a.node.Store(&node)
-	a.tracker.Identify(node.State().ID)
-	a.report(ctx, node, func() bool { return false })
+// run reports to the fleet until ctx ends, and then hands over its keys.
+func (a *agent) run(ctx context.Context) {
+	a.report(ctx, func() bool { return false })
 
 	a.mu.Lock()
 	a.stop()
@@ -147,20 +141,20 @@ func (a *Agent) Run(ctx context.Context, node fleet.Node) {
 	a.tracker.HandOff()
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), handOverTimeout)
 	defer cancel()
-	a.report(ctx, node, func() bool { return len(a.tracker.Owes()) == 0 })
+	a.report(ctx, func() bool { return len(a.tracker.Owes()) == 0 })
 	for _, name := range a.tracker.Owes() {
-		a.log.Error("stopping without having handed over the keys diverted from a server; on_lost_track decides",
+		a.Log.Error("stopping without having handed over the keys diverted from a server; on_lost_track decides",
 			zap.String("pool", name.Pool), zap.String("server", name.Server))
 	}
 }
 
-func (a *Agent) report(ctx context.Context, node fleet.Node, finished func() bool) {
+func (a *agent) report(ctx context.Context, finished func() bool) {
 	var reported plan.FailoverReport
 	var settled *plan.View
 	for !finished() {
 		if report := a.tracker.Report(a.verdictOn); !reflect.DeepEqual(report, reported) {
 			reported = report
-			node.Report(func(m *plan.Member) { m.Failover = report })
+			a.Report(func(m *plan.Member) { m.Failover = report })
 		}
 		a.mu.Lock()
 		view, drained := a.view, a.drained
@@ -180,18 +174,7 @@ func (a *Agent) report(ctx context.Context, node fleet.Node, finished func() boo
 	}
 }
 
-// attached reports whether barriers still wait for this proxy. If not, a server
-// that its plan has out of service may be back in use.
-func (a *Agent) attached() bool {
-	node := a.node.Load()
-	if node == nil {
-		return false
-	}
-	until := (*node).State().AttachedUntil
-	return until.IsZero() || time.Now().Before(until)
-}
-
-func (a *Agent) verdictOn(target pool.Target) Verdict {
+func (a *agent) verdictOn(target pool.Target) Verdict {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if m := a.monitors[target]; m != nil {
@@ -201,9 +184,9 @@ func (a *Agent) verdictOn(target pool.Target) Verdict {
 }
 
 // settle starts any cleaning, and stops the monitors of servers that are no longer
-// in use. Only Follow may forget those: a loop that already has the next plan may
+// in use. Only follow may forget those: a loop that already has the next plan may
 // hold one.
-func (a *Agent) settle(view *plan.View) {
+func (a *agent) settle(view *plan.View) {
 	inUse := pool.TargetsIn(view)
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -218,26 +201,9 @@ func (a *Agent) settle(view *plan.View) {
 	}
 }
 
-// Feature makes one event loop's side of the agent.
-func (a *Agent) Feature() stage.Feature {
-	feature := a.tracker.Feature()
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	if a.features++; a.features > 1 {
-		return feature
-	}
-	return firstLoop{feature, a}
-}
+func (a *agent) stages() []stage.Feature { return []stage.Feature{a.tracker.Feature()} }
 
-// firstLoop also reports what all loops share, since a scrape adds them up.
-type firstLoop struct {
-	stage.Feature
-	agent *Agent
-}
-
-func (f firstLoop) Report(sheet *stats.Sheet) {
-	f.Feature.Report(sheet)
-	a := f.agent
+func (a *agent) metrics(sheet *stats.Sheet) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if a.view == nil {

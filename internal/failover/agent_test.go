@@ -6,14 +6,15 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
-func startAgent(t *testing.T) *Agent {
-	a := NewAgent(nil, zap.NewNop())
+func startAgent(t *testing.T) *agent {
+	a := newAgent(feature.Host{Log: zap.NewNop(), AttachedUntil: time.Now})
 	t.Cleanup(func() {
 		a.stop()
 		a.running.Wait()
@@ -44,11 +45,11 @@ func TestEveryProbeWaitsForItsPoolsTimeout(t *testing.T) {
 	main := view.Table.Pool("main")
 	main.Servers[0].Replicas = []routing.Replica{{Address: replica}}
 	a := startAgent(t)
-	a.Follow(view, nil)
+	a.follow(view, nil)
 	for name, target := range map[string]pool.Target{
 		"primary": pool.TargetOf(main, 0), "replica": pool.ReplicaOf(main, 0, replica), "destination": pool.TargetOf(view.Change.New.Pool("main"), 1),
 	} {
-		if timeout := time.Duration(a.Breaker(target).(*monitor).timeout.Load()); timeout != main.Timeout {
+		if timeout := time.Duration(a.breaker(target).(*monitor).timeout.Load()); timeout != main.Timeout {
 			t.Errorf("a probe of the %s waits %v, want %v", name, timeout, main.Timeout)
 		}
 	}
@@ -62,11 +63,11 @@ func TestBreakerWorksForAServerThatLeavesAndReturns(t *testing.T) {
 	with := compile(t, &plan.Plan{Routing: documentOf(testbed.RedisPool("main", stays.Addr, returns.Addr))})
 	without := compile(t, &plan.Plan{Routing: documentOf(testbed.RedisPool("main", stays.Addr))})
 	a := startAgent(t)
-	a.Follow(with, nil)
-	a.Follow(without, nil)
-	breaker := a.Breaker(pool.TargetOf(with.Table.Pool("main"), 1))
+	a.follow(with, nil)
+	a.follow(without, nil)
+	breaker := a.breaker(pool.TargetOf(with.Table.Pool("main"), 1))
 	a.settle(without)
-	a.Follow(with, nil)
+	a.follow(with, nil)
 
 	returns.Kill()
 	testbed.Eventually(t, "the breaker to open", func() bool {
@@ -74,10 +75,10 @@ func TestBreakerWorksForAServerThatLeavesAndReturns(t *testing.T) {
 		return breaker.Open()
 	})
 
-	a.Follow(without, nil)
+	a.follow(without, nil)
 	a.settle(without)
 	testbed.Eventually(t, "the probes to stop", func() bool { return !breaker.Open() })
-	if a.Follow(without, nil); len(a.monitors) != 1 {
+	if a.follow(without, nil); len(a.monitors) != 1 {
 		t.Errorf("%d servers are remembered", len(a.monitors))
 	}
 }

@@ -23,10 +23,10 @@ const (
 // what to clean and what to report. It does no I/O, starts no goroutine and reads
 // no clock. Any goroutine may call it.
 type Tracker struct {
+	self string // the proxy's member ID
 	wake func()
 
 	mu      sync.Mutex
-	self    string
 	loops   int
 	view    *plan.View
 	watched []pool.Target
@@ -56,15 +56,8 @@ type ledger struct {
 
 // NewTracker returns a tracker. Event loops call wake, which must not block, when
 // Report has news that a request is waiting on.
-func NewTracker(wake func()) *Tracker {
-	return &Tracker{wake: wake, ledgers: map[string]*ledger{}, uncertain: map[routing.ServerID]*keySet{}}
-}
-
-// Identify gives the proxy's member ID. It must come before the first Report.
-func (t *Tracker) Identify(id string) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	t.self = id
+func NewTracker(self string, wake func()) *Tracker {
+	return &Tracker{self: self, wake: wake, ledgers: map[string]*ledger{}, uncertain: map[routing.ServerID]*keySet{}}
 }
 
 // Follow hears of each plan, before the data path is given the next.

@@ -22,8 +22,7 @@ func trackerView(t *testing.T, name string, maxKeys int, out bool) (*plan.View, 
 }
 
 func uncertainTracker(t *testing.T, keys, maxKeys int) *Tracker {
-	tracker := NewTracker(func() {})
-	tracker.Identify("me")
+	tracker := NewTracker("me", func() {})
 	view, _ := trackerView(t, "main", maxKeys, false)
 	observer := tracker.Feature().Bind(nil, view, view.Table.Pool("main"), nil).(stage.WriteObserver)
 	tracker.Follow(view)

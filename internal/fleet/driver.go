@@ -56,14 +56,14 @@ func ParseInForce(in *leader.Input) {
 
 // Decide returns the plan to publish, or nil if the published one stands.
 func (d *Driver) Decide(in *leader.Input) *plan.Plan {
-	in.Now, in.Nonce, in.Topology = time.Now(), Nonce(), d.follower.Path.Topology()
+	in.Steps, in.Now, in.Nonce, in.Topology = d.follower.steps, time.Now(), Nonce(), d.follower.Path.Topology()
 	d.follower.built.Store(&plan.View{Plan: &plan.Plan{Routing: in.Newest.Document}, Table: in.Newest.Table})
 	return leader.Next(in)
 }
 
 // Deadline fires when the leader has to act though nothing has happened, and otherwise never.
 func Deadline(in *leader.Input) <-chan time.Time {
-	if wait := in.Patience(); wait > 0 {
+	if wait := in.Wait(); wait > 0 {
 		return time.After(wait)
 	}
 	return nil
@@ -81,7 +81,7 @@ func (f *Follower) Resume(in leader.Input, past *leader.Past, wanted leader.Pars
 	}
 	maps.Copy(remembered, servers)
 	inspection := f.Stamps.Inspect(past.Token, past.Table, wanted.Table, remembered)
-	in.Now, in.Nonce = time.Now(), Nonce()
+	in.Steps, in.Now, in.Nonce = f.steps, time.Now(), Nonce()
 	in.Findings = &leader.Findings{Epoch: epoch, Stamped: inspection.Writable, Inspection: inspection}
 	next, err := leader.Resume(&in, past, wanted)
 	if err == nil && next.Routing != wanted.Document {

@@ -15,6 +15,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
@@ -37,7 +38,9 @@ type DataPath interface {
 type Options struct {
 	Self plan.Member
 	Path DataPath
-	Log  *zap.Logger
+	// Steps are what the node runs for the features while it leads.
+	Steps []feature.Step
+	Log   *zap.Logger
 	// Successor says that the admin socket came from a process that is still serving.
 	Successor bool
 }
@@ -49,7 +52,7 @@ type Node interface {
 	Run(ctx context.Context)
 	// State answers from memory.
 	State() State
-	// Report has edit replace Reports, Failover or Reshard in the member record.
+	// Report has edit replace some of the FeatureReports in the member record.
 	// It does not wait for the store, and quick edits may be written as one.
 	Report(edit func(*plan.Member))
 	// Reconsider says that the data path's Topology has changed, by which a leader
@@ -68,9 +71,6 @@ type State struct {
 	View *plan.View
 	// Fault says why the published plan cannot be followed.
 	Fault string
-
-	// Turnover has every pool of View. It is replaced, never changed.
-	Turnover map[string]Turnover
 
 	// Proxies is the size of the fleet when last counted.
 	Proxies int

@@ -7,6 +7,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/fleet/stamp"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/platform/wakeup"
@@ -27,6 +28,7 @@ type Follower struct {
 	// News says that something was reported. The node then calls TakeNews.
 	News wakeup.Signal
 
+	steps []feature.Step
 	// built has the table that this proxy last built as leader, so that it builds none twice.
 	built atomic.Pointer[plan.View]
 
@@ -42,7 +44,7 @@ type Follower struct {
 func NewFollower(o Options, stamps stamp.Fleet) *Follower {
 	return &Follower{
 		Path: o.Path, Log: o.Log, Stamps: stamps, Links: stamp.Links{Topology: o.Path.Topology},
-		Member: o.Self, News: wakeup.New(), state: State{ID: o.Self.ID, Proxies: 1},
+		Member: o.Self, steps: o.Steps, News: wakeup.New(), state: State{ID: o.Self.ID, Proxies: 1},
 	}
 }
 
@@ -61,8 +63,7 @@ func (f *Follower) Reconsider() { f.News.Send() }
 func (f *Follower) TakeNews() {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	f.Member.Reports, f.Member.Failover, f.Member.Reshard = f.reported.Reports, f.reported.Failover, f.reported.Reshard
-	f.Member.Copies, f.Member.FillFailure = f.reported.Copies, f.reported.FillFailure
+	f.Member.FeatureReports = f.reported.FeatureReports
 }
 
 // State implements Node.
@@ -129,8 +130,7 @@ func (f *Follower) Adopt(p *plan.Plan, view *plan.View) {
 	} else {
 		view, f.Member.Drained = before.View, p.Generation
 	}
-	turnover := before.turnoverAfter(view)
-	f.Update(func(s *State) { s.Plan, s.View, s.Turnover = p, view, turnover })
+	f.Update(func(s *State) { s.Plan, s.View = p, view })
 	f.logChange(before.Plan, p)
 }
 
@@ -148,7 +148,6 @@ func (f *Follower) logChange(before, after *plan.Plan) {
 	if after.Routing != before.Routing {
 		f.Log.Info("routing document in force", zap.Int64("revision", after.Routing.Revision), zap.Int64("plan", after.Generation.Number))
 	}
-	f.logReshard(before.Reshard, after.Reshard)
 	switch r := after.Rejection; {
 	case r == nil || before.Rejection != nil && *r == *before.Rejection:
 	case r.Source.Revision == 0:
@@ -156,19 +155,5 @@ func (f *Follower) logChange(before, after *plan.Plan) {
 	default:
 		f.Log.Error("routing document rejected", zap.Int64("revision", r.Source.Revision), zap.String("cause", r.Cause),
 			zap.Int64("revision_in_force", after.Routing.Revision))
-	}
-}
-
-func (f *Follower) logReshard(before, after *plan.Reshard) {
-	switch {
-	case after == nil && before != nil:
-		f.Log.Info("reshard over")
-	case after == nil:
-	case before == nil || before.Phase != after.Phase:
-		f.Log.Info("reshard", zap.String("phase", string(after.Phase)), zap.Int64("to_revision", after.To), zap.Strings("abandoned", after.Abandoned))
-	case after.GivenUp && !before.GivenUp:
-		f.Log.Warn("purge abandoned; the old servers keep their leftovers")
-	case len(after.Abandoned) > len(before.Abandoned):
-		f.Log.Warn("servers abandoned; keys that have not moved stay on them, unread", zap.Strings("addresses", after.Abandoned))
 	}
 }

@@ -76,10 +76,10 @@ func (d *Detector) Harvest(now time.Time, view *plan.View, proxies int) (reports
 			continue
 		}
 		before := w.reporter.report.Total
-		revised := w.reporter.revise(&w.sketch, terms{
-			bar:      barFor(pool, w.sketch.total, max(proxies, 1)),
-			maxBytes: maxReportBytes / len(d.pools),
-			wanted:   slices.ContainsFunc(view.Plan.HotKeys, func(key plan.HotKey) bool { return key.Pool == name }),
+		revised := w.reporter.revise(&w.sketch, limits{
+			threshold: thresholdFor(pool, w.sketch.total, max(proxies, 1)),
+			maxBytes:  maxReportBytes / len(d.pools),
+			wanted:    slices.ContainsFunc(view.Plan.HotKeys, func(key plan.HotKey) bool { return key.Pool == name }),
 		}, now)
 		changed = changed || revised && before.Plus(w.reporter.report.Total) != plan.Load{}
 	}
@@ -94,9 +94,9 @@ func (d *Detector) Harvest(now time.Time, view *plan.View, proxies int) (reports
 	return reports, true
 }
 
-// AwaitLoad returns at once if any pool has recent load, and otherwise at the
+// awaitLoad returns at once if any pool has recent load, and otherwise at the
 // next sample or when ctx ends.
-func (d *Detector) AwaitLoad(ctx context.Context) {
+func (d *Detector) awaitLoad(ctx context.Context) {
 	if len(d.pools) > 0 {
 		return
 	}

@@ -70,7 +70,7 @@ func (r *rig) run(length time.Duration, rate float64, next workload) {
 			for i := range members {
 				members[i].Reports = reports
 			}
-			r.view.Plan.HotKeys = settle(&Policy{Table: r.view.Table, Demand: Sum(members), DefaultMode: routing.HotKeysCopy}, r.view.Plan.HotKeys)
+			r.view.Plan.HotKeys = settle(&policy{Table: r.view.Table, Demand: Sum(members), DefaultMode: routing.HotKeysCopy}, r.view.Plan.HotKeys)
 		}
 	}
 }
@@ -219,7 +219,7 @@ func TestIdleDetectorSleepsUntilASample(t *testing.T) {
 		d.bell.rung = make(chan struct{}, 1) // only a channel of the bubble counts as blocking
 		for range 2 {
 			var woke atomic.Bool
-			go func() { d.AwaitLoad(t.Context()); woke.Store(true) }()
+			go func() { d.awaitLoad(t.Context()); woke.Store(true) }()
 			if synctest.Wait(); woke.Load() {
 				t.Fatal("it woke with no sample")
 			}

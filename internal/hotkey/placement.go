@@ -88,25 +88,8 @@ func (c *candidate) followSlots() {
 
 func owner(pool *routing.Pool, key []byte) routing.Server { return pool.Servers[pool.Place(key)] }
 
-// Vacate retires the copies that cannot stay when the policy's table gives way
-// to another, and reports whether there were any. Once none is left but those
-// retiring, and that plan has drained, Next may run under the other table.
-func (p *Policy) Vacate(current []plan.HotKey, other *routing.Table) (next []plan.HotKey, retired bool) {
-	next = slices.Clone(current)
-	for i := range next {
-		key := &next[i]
-		key.Copies = slices.Clone(key.Copies)
-		for j, held := range key.Copies {
-			if held.State != plan.CopyRetiring && !p.survives(key, held.Server, other) {
-				key.Copies[j].State, retired = plan.CopyRetiring, true
-			}
-		}
-	}
-	return next, retired
-}
-
 // survives reports whether proxies on either table would treat a copy alike.
-func (p *Policy) survives(key *plan.HotKey, server string, other *routing.Table) bool {
+func (p *policy) survives(key *plan.HotKey, server string, other *routing.Table) bool {
 	before, after := holder(p.Table, key), holder(other, key)
 	if before == nil || after == nil || before.Protocol != after.Protocol || before.Access.Database != after.Access.Database ||
 		p.mode(after) != routing.HotKeysCopy || before.HotKeys.CopyTTL != after.HotKeys.CopyTTL {

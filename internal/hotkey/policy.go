@@ -37,8 +37,8 @@ const (
 	maxPlanBytes = 224 << 10
 )
 
-// A Policy decides the hot keys of the next plan. It is pure.
-type Policy struct {
+// A policy decides the hot keys of the next plan. It is pure.
+type policy struct {
 	Table  *routing.Table
 	Demand Demand
 	// DefaultMode is that of a pool that sets none.
@@ -51,7 +51,7 @@ type Policy struct {
 	Nonce string
 }
 
-func (p *Policy) mode(pool *routing.Pool) routing.HotKeyMode {
+func (p *policy) mode(pool *routing.Pool) routing.HotKeyMode {
 	return cmp.Or(pool.HotKeys.Mode, p.DefaultMode)
 }
 
@@ -61,17 +61,17 @@ type candidate struct {
 	pool   *routing.Pool
 	out    []string // its pool's servers that can hold no copy
 	listed bool     // in the present plan
-	heat   float64
+	score  float64
 	// weight is its load in units of one server's fair load.
 	weight float64
 	hot    bool
 	want   int // copies
 }
 
-// Next moves every copy one step on in its life, and starts and ends lives as
+// next moves every copy one step on in its life, and starts and ends lives as
 // the demand calls for. Every proxy must have drained the plan that has current.
 // The result is in order of name.
-func (p *Policy) Next(current []plan.HotKey) []plan.HotKey {
+func (p *policy) next(current []plan.HotKey) []plan.HotKey {
 	candidates := p.candidates(current)
 	room := maxPlanBytes
 	for _, c := range candidates {
@@ -82,7 +82,7 @@ func (p *Policy) Next(current []plan.HotKey) []plan.HotKey {
 			room -= c.size()
 		}
 	}
-	slices.SortStableFunc(candidates, func(a, b *candidate) int { return cmp.Compare(b.heat, a.heat) })
+	slices.SortStableFunc(candidates, func(a, b *candidate) int { return cmp.Compare(b.score, a.score) })
 	room += makeRoom(candidates, room)
 
 	var next []plan.HotKey
@@ -118,7 +118,7 @@ func compareNames(a, b Name) int {
 }
 
 // candidates returns the keys that are listed, pinned or reported, by name.
-func (p *Policy) candidates(current []plan.HotKey) []*candidate {
+func (p *policy) candidates(current []plan.HotKey) []*candidate {
 	byName := map[Name]*candidate{}
 	get := func(name Name) *candidate {
 		if byName[name] == nil {
@@ -157,6 +157,17 @@ func (p *Policy) candidates(current []plan.HotKey) []*candidate {
 	return all
 }
 
+// unreachableServers names the Unreachable in each pool that has them.
+func (p *policy) unreachableServers() map[string][]string {
+	names := map[string][]string{}
+	for _, id := range p.Unreachable {
+		for _, place := range p.Table.PlacesOf(id) {
+			names[place.Pool.Name] = append(names[place.Pool.Name], place.Pool.Servers[place.Server].Name)
+		}
+	}
+	return names
+}
+
 // holder returns the key's pool, or nil if the table sends the key there no more.
 func holder(table *routing.Table, key *plan.HotKey) *routing.Pool {
 	if pool := table.Pool(key.Pool); pool != nil && pool.Route(key.Key) == pool {
@@ -166,18 +177,18 @@ func holder(table *routing.Table, key *plan.HotKey) *routing.Pool {
 }
 
 // assess decides whether a key is hot, and how many copies it should have.
-func (p *Policy) assess(c *candidate) {
+func (p *policy) assess(c *candidate) {
 	if c.pool == nil || p.mode(c.pool) == routing.HotKeysOff {
 		return
 	}
 	total, servers := p.Demand.Pools[c.Pool], len(c.pool.Servers)
-	bar := barFor(c.pool, total, 1)
-	c.heat = bar.heat(c.Load)
-	loaded := c.heat >= 1 || c.listed && c.heat >= coolHeat
+	threshold := thresholdFor(c.pool, total, 1)
+	c.score = threshold.score(c.Load)
+	loaded := c.score >= 1 || c.listed && c.score >= coolScore
 	c.hot = loaded || c.Pinned
 
 	c.weight = c.Load.Reads / max(total.Requests(), 1) * float64(servers)
-	if c.Load.Bytes >= coolHeat*bar.bytes {
+	if c.Load.Bytes >= coolScore*threshold.bytes {
 		c.weight = max(c.weight, c.Load.Bytes/max(total.Bytes, 1)*float64(servers))
 	}
 	ratio := float64(writeHotRatio)
@@ -188,7 +199,7 @@ func (p *Policy) assess(c *candidate) {
 
 	mildWeight := copyShare
 	if c.listed && !c.Mild {
-		mildWeight *= coolHeat
+		mildWeight *= coolScore
 	}
 	copied := p.mode(c.pool) == routing.HotKeysCopy
 	c.Mild = copied && !c.Pinned && c.weight < mildWeight
@@ -242,7 +253,7 @@ func makeRoom(hottestFirst []*candidate, room int) (freed int) {
 	longest := slices.MaxFunc(needy.pool.Servers, func(a, b routing.Server) int { return len(a.Name) - len(b.Name) })
 	lacking += max(0, needy.want-needy.live()) * copySize(longest.Name)
 	for _, c := range slices.Backward(hottestFirst) {
-		if lacking <= 0 || c.heat*farCooler >= needy.heat {
+		if lacking <= 0 || c.score*farCooler >= needy.score {
 			break
 		}
 		if !c.listed {

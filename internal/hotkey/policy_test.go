@@ -7,14 +7,15 @@ import (
 	"strconv"
 	"testing"
 
+	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
 // settle steps until nothing changes, as a leader does.
-func settle(p *Policy, keys []plan.HotKey) []plan.HotKey {
+func settle(p *policy, keys []plan.HotKey) []plan.HotKey {
 	for range 20 {
-		next := p.Next(keys)
+		next := p.next(keys)
 		if slices.EqualFunc(next, keys, plan.HotKey.SameTreatment) {
 			return keys
 		}
@@ -30,8 +31,8 @@ func find(keys []plan.HotKey, name string) plan.HotKey {
 	return plan.HotKey{}
 }
 
-func policyFor(table *routing.Table) *Policy {
-	return &Policy{Table: table, DefaultMode: routing.HotKeysCopy, Nonce: "0123456789", Demand: Demand{
+func policyFor(table *routing.Table) *policy {
+	return &policy{Table: table, DefaultMode: routing.HotKeysCopy, Nonce: "0123456789", Demand: Demand{
 		Pools: map[string]plan.Load{"main": {Reads: 320_000}}, Keys: map[Name]plan.Load{},
 	}}
 }
@@ -99,10 +100,12 @@ func TestEveryStepIsSafeUnderChurnAndEdits(t *testing.T) {
 			wanted = tables[random.IntN(len(tables))]
 		}
 		before := p.Table.Pools[0]
-		next, retired := p.Vacate(keys, wanted)
+		d := &feature.Draft{Table: p.Table, Next: &plan.Plan{HotKeys: keys}}
+		retired := vacate(d, wanted)
+		next := d.Next.HotKeys
 		if waited++; !retired {
 			p.Table, waited = wanted, 0
-			next = p.Next(keys)
+			next = p.next(keys)
 		} else if waited > 1 {
 			t.Fatalf("step %d: an edit is starved", step)
 		}

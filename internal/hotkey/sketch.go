@@ -110,15 +110,15 @@ func (s *sketch) lightest(hash uint64) (lightest *entry) {
 	return lightest
 }
 
-// A grain is the load that one sample accounts for: an estimate is as exact as
-// a count of load ÷ grain random events.
-type grain struct{ requests, bytes float64 }
+// A resolution is the load that one sample accounts for: an estimate is as exact as
+// a count of load ÷ resolution random events.
+type resolution struct{ requests, bytes float64 }
 
-func (s *sketch) totalGrain() grain {
-	return grain{s.requestVariance / max(s.total.Requests(), forgottenRate), s.byteVariance / max(s.total.Bytes, 1)}
+func (s *sketch) totalResolution() resolution {
+	return resolution{s.requestVariance / max(s.total.Requests(), forgottenRate), s.byteVariance / max(s.total.Bytes, 1)}
 }
 
-func (s *sketch) keyGrain(load plan.Load) grain {
-	requests := s.totalGrain().requests
-	return grain{requests, requests * load.Bytes / max(load.Reads, forgottenRate)}
+func (s *sketch) keyResolution(load plan.Load) resolution {
+	requests := s.totalResolution().requests
+	return resolution{requests, requests * load.Bytes / max(load.Reads, forgottenRate)}
 }

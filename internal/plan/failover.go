@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/routing/diff"
 )
 
 // A ServerName identifies a server whatever its address.
@@ -126,6 +127,14 @@ func (n ServerName) In(table *routing.Table) (place routing.Place, found bool) {
 		}
 	}
 	return place, false
+}
+
+// NodeIn finds the name in a change's old table. It returns nil if no home leads there.
+func (n ServerName) NodeIn(change *diff.Change) *diff.Node {
+	if place, found := n.In(change.Old); found {
+		return change.Node(place)
+	}
+	return nil
 }
 
 // FailoverReport is what one proxy knows of failed servers.

@@ -4,6 +4,7 @@
 package plan
 
 import (
+	"slices"
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/routing"
@@ -47,6 +48,12 @@ type Plan struct {
 	Reshard   *Reshard  `json:"reshard,omitempty"`
 	Stability Stability `json:"calm,omitzero"`
 	Receipt   Receipt   `json:"receipt,omitzero"`
+}
+
+// Without returns a list that lacks some items. It leaves the old one as it is,
+// since a published plan may share that.
+func Without[T comparable](list []T, items ...T) []T {
+	return slices.DeleteFunc(slices.Clone(list), func(item T) bool { return slices.Contains(items, item) })
 }
 
 // A Document is one version of the routing document. The zero Document stands

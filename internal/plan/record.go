@@ -11,6 +11,9 @@ import (
 // ignored a new field would route wrongly.
 const Format = 1
 
+// MaxDocumentsSize bounds a stored plan that has only its documents.
+const MaxDocumentsSize = 1280 << 10
+
 // ErrNewerFormat marks a record written by a later release.
 var ErrNewerFormat = errors.New("written by a newer cacheproxy: upgrade this one")
 

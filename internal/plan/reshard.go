@@ -101,14 +101,12 @@ func (r *Reshard) SkipsSource(node *diff.Node) bool {
 	return r.Skips(node.Address) || slices.Contains(r.Out, node.ID)
 }
 
-// Propose compares the tables before the reshard begins, or says why it must not.
-func (r *Reshard) Propose(from, to *routing.Table) (*diff.Change, error) {
-	return diff.Propose(from, to, r.Homes)
-}
+// MovesKeys is false for a reshard that is only retracting, which no request heeds.
+func (p *Plan) MovesKeys() bool { return p.Reshard != nil && p.Reshard.Phase != PhaseRetracting }
 
-// change compares the tables of a reshard that has begun.
-func (r *Reshard) change(from, to *routing.Table) (*diff.Change, error) {
-	return diff.Tables(from, to, r.Homes)
+// AboutToSwitch reports whether only the hold is left before a reshard's new table is in force.
+func (p *Plan) AboutToSwitch() bool {
+	return p.Reshard != nil && p.Reshard.Swept && !p.Reshard.Switched()
 }
 
 // A Phase is a step of a reshard. A barrier follows each. The old table is in

@@ -43,7 +43,7 @@ func Compile(p *Plan, previous *View, others ...*View) (*View, error) {
 	if previous != nil && previous.Change != nil && previous.Change.Old == from && previous.Change.New == to &&
 		slices.Equal(previous.Plan.Reshard.Homes, r.Homes) {
 		view.Change = previous.Change
-	} else if view.Change, err = r.change(from, to); err != nil {
+	} else if view.Change, err = diff.Tables(from, to, r.Homes); err != nil {
 		return nil, fmt.Errorf("reshard to revision %d: %w", r.To, err)
 	}
 	return view, nil
@@ -85,7 +85,7 @@ func (v *View) Resolve(topology routing.Topology) (*View, error) {
 	if v.Change == nil {
 		return &View{Plan: v.Plan, Table: v.Table.Resolve(topology)}, nil
 	}
-	change, err := v.Plan.Reshard.change(v.Change.Old.Resolve(topology), v.Change.New.Resolve(topology))
+	change, err := diff.Tables(v.Change.Old.Resolve(topology), v.Change.New.Resolve(topology), v.Plan.Reshard.Homes)
 	if err != nil {
 		return nil, err
 	}

@@ -1,34 +1,29 @@
 package reshard
 
 import (
+	"cmp"
 	"context"
 	"maps"
 	"sync"
-	"time"
 
 	"go.uber.org/zap"
 
+	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/platform/stats"
-	"github.com/cacheproxy/cacheproxy/internal/pool"
-	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/platform/wakeup"
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/reshard/memcachemove"
+	"github.com/cacheproxy/cacheproxy/internal/reshard/redismove"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
-// Fleet is what an Agent needs of its proxy's membership.
-type Fleet interface {
-	ID() string
-	// AttachedUntil is when barriers may stop waiting for this proxy; zero is never.
-	AttachedUntil() time.Time
-	Report(plan.ReshardReport)
-}
-
-// An Agent is one proxy's part in reshards. It runs the sweeps assigned to it.
-type Agent struct {
-	movers  Movers
-	answers pool.Pinger
-	log     *zap.Logger
-	news    chan struct{}
+// An agent is one proxy's part in reshards. It runs the sweeps assigned to it.
+type agent struct {
+	feature.Host
+	movers   Movers
+	failures *memcachemove.Doubts
+	news     wakeup.Signal
 
 	mu       sync.Mutex
 	view     *plan.View
@@ -36,7 +31,6 @@ type Agent struct {
 	running  *running      // the newest sweep that was started, until it has stopped
 	report   plan.ReshardReport
 	totals   map[string]totals // by pool
-	features int
 }
 
 type running struct {
@@ -47,39 +41,61 @@ type running struct {
 
 type totals struct{ scanned, moved, deleted int }
 
-// NewAgent returns an agent that has seen no plan.
-func NewAgent(movers Movers, answers pool.Pinger, log *zap.Logger) *Agent {
-	return &Agent{movers: movers, answers: answers, log: log, news: make(chan struct{}, 1), replaced: make(chan struct{}), totals: map[string]totals{}}
+func newAgent(host feature.Host) *agent {
+	failures := &memcachemove.Doubts{}
+	return &agent{
+		Host: host, failures: failures, news: wakeup.New(), replaced: make(chan struct{}), totals: map[string]totals{},
+		movers: Movers{protocol.Redis: redismove.New(), protocol.Memcached: memcachemove.New(failures.Note)},
+	}
+}
+
+// reshardOf takes a view that may be nil.
+func reshardOf(view *plan.View) *plan.Reshard {
+	if view == nil {
+		return nil
+	}
+	return view.Plan.Reshard
 }
 
 func assignment(view *plan.View) plan.Assignment {
-	if view == nil || view.Plan.Reshard == nil {
-		return plan.Assignment{}
-	}
-	return view.Plan.Reshard.Sweep
+	return cmp.Or(reshardOf(view), &plan.Reshard{}).Sweep
 }
 
-// Follow takes up a plan, and stops a sweep that the plan no longer calls for.
-func (a *Agent) Follow(view *plan.View, _ <-chan struct{}) {
+// follow stops a sweep that the plan no longer calls for.
+func (a *agent) follow(view *plan.View, _ <-chan struct{}) (stopped <-chan struct{}) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
+	a.logChange(reshardOf(a.view), view.Plan.Reshard)
 	close(a.replaced)
 	a.view, a.replaced = view, make(chan struct{})
 	if view.Change == nil {
 		maps.DeleteFunc(a.totals, func(pool string, _ totals) bool { return view.Table.Pool(pool) == nil })
 	}
-	if a.running != nil && a.running.id != assignment(view).ID {
-		a.running.stop()
+	a.news.Send()
+	if a.running == nil || a.running.id == assignment(view).ID {
+		return nil
 	}
-	select {
-	case a.news <- struct{}{}:
-	default:
+	a.running.stop()
+	return a.running.stopped
+}
+
+func (a *agent) logChange(before, after *plan.Reshard) {
+	switch {
+	case after == nil && before != nil:
+		a.Log.Info("reshard over")
+	case after == nil:
+	case before == nil || before.Phase != after.Phase:
+		a.Log.Info("reshard", zap.String("phase", string(after.Phase)), zap.Int64("to_revision", after.To), zap.Strings("abandoned", after.Abandoned))
+	case after.GivenUp && !before.GivenUp:
+		a.Log.Warn("purge abandoned; the old servers keep their leftovers")
+	case len(after.Abandoned) > len(before.Abandoned):
+		a.Log.Warn("servers abandoned; keys that have not moved stay on them, unread", zap.Strings("addresses", after.Abandoned))
 	}
 }
 
 // holding returns the state of the hold, and a channel that closes when it may have
 // changed. A sweep that the plan no longer calls for has been stopped by then.
-func (a *Agent) holding() (held bool, seal string, changed <-chan struct{}) {
+func (a *agent) holding() (held bool, seal string, changed <-chan struct{}) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if r := a.view.Plan.Reshard; r != nil {
@@ -88,19 +104,9 @@ func (a *Agent) holding() (held bool, seal string, changed <-chan struct{}) {
 	return held, seal, a.replaced
 }
 
-// Straggling returns nil, or a channel that closes once the sweep of an earlier
-// plan has stopped. Until then the proxy has not drained.
-func (a *Agent) Straggling() <-chan struct{} {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	if a.running != nil && a.running.id != assignment(a.view).ID {
-		return a.running.stopped
-	}
-	return nil
-}
-
-// Run sweeps until ctx ends.
-func (a *Agent) Run(ctx context.Context, fleet Fleet) {
+// run sweeps until ctx ends.
+func (a *agent) run(ctx context.Context) {
+	a.failures.ReportTo(func(failure plan.FillFailure) { a.Report(func(m *plan.Member) { m.FillFailure = failure }) })
 	last := ""
 	for {
 		select {
@@ -108,18 +114,17 @@ func (a *Agent) Run(ctx context.Context, fleet Fleet) {
 			return
 		case <-a.news:
 		}
-		id := fleet.ID()
 		a.mu.Lock()
 		view, sweep := a.view, assignment(a.view)
-		if sweep.ID == last || sweep.Member != id {
+		if sweep.ID == last || sweep.Member != a.ID {
 			report := a.report
 			a.mu.Unlock()
-			if poll := pollOf(view); poll.ID != "" && sweep.Member != id {
+			if poll := pollOf(view); poll.ID != "" && sweep.Member != a.ID {
 				if poll.ID != report.Poll {
-					a.publish(fleet, a.answer(ctx, view.Change, poll))
+					a.publish(a.answer(ctx, view.Change, poll))
 				}
 			} else if report.Poll != "" || report.Sweep != "" && report.Sweep != sweep.ID {
-				a.publish(fleet, plan.ReshardReport{})
+				a.publish(plan.ReshardReport{})
 			}
 			continue
 		}
@@ -128,7 +133,7 @@ func (a *Agent) Run(ctx context.Context, fleet Fleet) {
 		a.running, last = current, sweep.ID
 		a.mu.Unlock()
 
-		newSweeper(a, fleet, view).run(work, view.Plan.Reshard.Phase)
+		newSweeper(a, view).run(work, view.Plan.Reshard.Phase)
 		stop()
 		a.mu.Lock()
 		a.running = nil
@@ -137,40 +142,28 @@ func (a *Agent) Run(ctx context.Context, fleet Fleet) {
 	}
 }
 
-func (a *Agent) publish(fleet Fleet, report plan.ReshardReport) {
+func (a *agent) publish(report plan.ReshardReport) {
 	a.mu.Lock()
 	before := a.report
 	a.report = report
 	a.mu.Unlock()
 	if report.Trouble != "" && (before.Trouble == "" || before.Sweep != report.Sweep) {
-		a.log.Warn("the reshard's sweep is held up", zap.String("cause", report.Trouble))
+		a.Log.Warn("the reshard's sweep is held up", zap.String("cause", report.Trouble))
 	}
-	fleet.Report(report)
+	a.Report(func(m *plan.Member) { m.Reshard = report })
 }
 
-func (a *Agent) count(pool string, scanned, moved, deleted int) {
+func (a *agent) count(pool string, scanned, moved, deleted int) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	t := a.totals[pool]
 	a.totals[pool] = totals{t.scanned + scanned, t.moved + moved, t.deleted + deleted}
 }
 
-// Feature makes one event loop's side of the agent.
-func (a *Agent) Feature() stage.Feature {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	a.features++
-	return feature{agent: a, reports: a.features == 1}
-}
+func (a *agent) stages() []stage.Feature { return []stage.Feature{a.movers} }
 
-type feature struct {
-	agent   *Agent
-	reports bool // a scrape adds up the loops, so only one speaks for the agent
-}
-
-func (f feature) Bind(env stage.Env, view *plan.View, pool *routing.Pool, next stage.Handler) stage.Stage {
-	return f.agent.movers.Bind(env, view, pool, next)
-}
+// Report implements stage.Feature. The stages count nothing.
+func (Movers) Report(*stats.Sheet) {}
 
 var (
 	phaseMetric   = stats.Gauge("reshard_phase", "1 for the phase of the reshard under way.", "phase")
@@ -181,11 +174,7 @@ var (
 	deletedMetric = stats.Counter("reshard_keys_deleted_total", "Strays and leftovers that this proxy's sweeps deleted.", "pool")
 )
 
-func (f feature) Report(sheet *stats.Sheet) {
-	if !f.reports {
-		return
-	}
-	a := f.agent
+func (a *agent) metrics(sheet *stats.Sheet) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if a.view != nil && a.view.Plan.Reshard != nil {

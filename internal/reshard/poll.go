@@ -21,7 +21,7 @@ func pollOf(view *plan.View) plan.Poll {
 }
 
 // answer tries the sources that another proxy's sweep takes for dead.
-func (a *Agent) answer(ctx context.Context, change *diff.Change, poll plan.Poll) plan.ReshardReport {
+func (a *agent) answer(ctx context.Context, change *diff.Change, poll plan.Poll) plan.ReshardReport {
 	ctx, cancel := context.WithTimeout(ctx, askTimeout)
 	defer cancel()
 	report := plan.ReshardReport{Poll: poll.ID}
@@ -33,7 +33,7 @@ func (a *Agent) answer(ctx context.Context, change *diff.Change, poll plan.Poll)
 		}
 		for _, reaches := range []func() bool{
 			func() bool { return ping(ctx, node.Old) == nil },
-			func() bool { return a.answers(ctx, pool.TargetAt(node.Old)) },
+			func() bool { return a.Answers(ctx, pool.TargetAt(node.Old)) },
 		} {
 			tries.Go(func() {
 				if reaches() {

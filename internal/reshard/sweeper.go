@@ -31,8 +31,7 @@ const (
 
 // A sweeper carries out one Sweep on real servers.
 type sweeper struct {
-	agent   *Agent
-	fleet   Fleet
+	agent   *agent
 	started time.Time
 	pace    *rate.Limiter // in keys scanned
 	batch   int
@@ -44,7 +43,7 @@ type sweeper struct {
 	room  roomWatch
 }
 
-func newSweeper(agent *Agent, fleet Fleet, view *plan.View) *sweeper {
+func newSweeper(agent *agent, view *plan.View) *sweeper {
 	perSecond := 0
 	for _, pool := range view.Change.New.Pools {
 		if view.Change.MovesIn(pool) && (perSecond == 0 || pool.Reshard.Rate < perSecond) {
@@ -53,7 +52,7 @@ func newSweeper(agent *Agent, fleet Fleet, view *plan.View) *sweeper {
 	}
 	batch := min(max(perSecond/10, 1), maxBatch)
 	return &sweeper{
-		agent: agent, fleet: fleet, started: time.Now(), sweep: NewSweep(view), batch: batch,
+		agent: agent, started: time.Now(), sweep: NewSweep(view), batch: batch,
 		pace:  rate.NewLimiter(rate.Limit(perSecond*scansPerMove), batch*scansPerMove),
 		slots: make(chan struct{}, maxServersAtOnce), urgent: wakeup.New(),
 		room: newRoomWatch(agent.movers, view),
@@ -123,7 +122,7 @@ func (w *sweeper) run(ctx context.Context, phase plan.Phase) {
 		w.mu.Lock()
 		report := w.room.restrict(w.sweep.Report())
 		w.mu.Unlock()
-		w.agent.publish(w.fleet, report)
+		w.agent.publish(report)
 	}
 }
 
@@ -154,7 +153,7 @@ func (w *sweeper) work(ctx context.Context, job *Job) (refused bool) {
 func (w *sweeper) confirmUnreachable(ctx context.Context, place routing.Place, err error) error {
 	ctx, cancel := context.WithTimeout(ctx, askTimeout)
 	defer cancel()
-	if unreachable(err) && w.agent.answers(ctx, pool.TargetAt(place)) {
+	if unreachable(err) && w.agent.Answers(ctx, pool.TargetAt(place)) {
 		return errors.New(err.Error() + "; it answers on an older connection, so it may be at its limit of clients")
 	}
 	return err
@@ -162,10 +161,7 @@ func (w *sweeper) confirmUnreachable(ctx context.Context, place routing.Place, e
 
 func pause(ctx context.Context) { wakeup.Sleep(ctx, retryPause) }
 
-func (w *sweeper) attached() bool {
-	until := w.fleet.AttachedUntil()
-	return until.IsZero() || time.Now().Before(until)
-}
+func (w *sweeper) attached() bool { return w.agent.Attached() }
 
 func (w *sweeper) awaitAttached(ctx context.Context) {
 	for ctx.Err() == nil && !w.attached() {
@@ -245,7 +241,7 @@ func (w *sweeper) carryOut(ctx context.Context, job *Job, source move.Source, ba
 	}
 	w.awaitAttached(ctx)
 	// In this order: a proxy is attached again only after it has seen the newest plan.
-	until := w.fleet.AttachedUntil()
+	until := w.agent.AttachedUntil()
 	if ctx.Err() != nil {
 		return ctx.Err()
 	}

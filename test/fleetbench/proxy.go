@@ -13,6 +13,7 @@ import (
 	"go.uber.org/zap/zapcore"
 
 	"github.com/cacheproxy/cacheproxy/internal/config"
+	"github.com/cacheproxy/cacheproxy/internal/daemon/node"
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
 	"github.com/cacheproxy/cacheproxy/internal/fleet/etcd"
 	"github.com/cacheproxy/cacheproxy/internal/hotkey"
@@ -41,24 +42,24 @@ func (f *simulatedFleet) join(ctx context.Context, number int, cfg config.Etcd) 
 	silent := zapcore.NewCore(zapcore.NewJSONEncoder(zapcore.EncoderConfig{}), zapcore.AddSync(io.Discard), zap.WarnLevel)
 	log := zap.New(silent, zap.Hooks(func(zapcore.Entry) error { f.warnings.Add(1); return nil }))
 	self := fleet.NewMember(fmt.Sprint("simulated:", number), []plan.Need{{Pool: poolName, Protocol: protocol.Redis}})
-	node, err := etcd.NewNode(cfg, fleet.Options{Self: self, Path: emptyPath{}, Log: log})
+	member, err := etcd.NewNode(cfg, fleet.Options{Self: self, Path: emptyPath{}, Steps: node.Steps(), Log: log})
 	if err != nil {
 		return err
 	}
-	go node.Run(ctx)
-	go f.serve(ctx, node, rand.New(rand.NewPCG(uint64(number), 0)))
+	go member.Run(ctx)
+	go f.serve(ctx, member, rand.New(rand.NewPCG(uint64(number), 0)))
 	return nil
 }
 
 // serve shows made-up reads to a detector, and reports what that finds.
-func (f *simulatedFleet) serve(ctx context.Context, node fleet.Node, random *rand.Rand) {
+func (f *simulatedFleet) serve(ctx context.Context, member fleet.Node, random *rand.Rand) {
 	began := time.Now()
 	detector := hotkey.NewDetector(began)
 	sampling := detector.Sampling()
 	var key []byte
 	for last := began; ctx.Err() == nil; {
 		time.Sleep(hotkey.HarvestInterval)
-		now, state, traffic := time.Now(), node.State(), traffic(f.traffic.Load())
+		now, state, traffic := time.Now(), member.State(), traffic(f.traffic.Load())
 		requests := int(now.Sub(last).Seconds()*float64(*rate) + random.Float64())
 		if last = now; traffic == noTraffic || state.View == nil {
 			continue
@@ -75,7 +76,7 @@ func (f *simulatedFleet) serve(ctx context.Context, node fleet.Node, random *ran
 			i += skip
 		}
 		if reports, changed := detector.Harvest(now, state.View, state.Proxies); changed {
-			node.Report(func(m *plan.Member) { m.Reports = reports })
+			member.Report(func(m *plan.Member) { m.Reports = reports })
 		}
 	}
 }

@@ -5,12 +5,15 @@ import (
 	"slices"
 	"time"
 
+	"github.com/cacheproxy/cacheproxy/internal/daemon/node"
 	"github.com/cacheproxy/cacheproxy/internal/fleet/leader"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
 const maxProxies = 4
+
+var leaderSteps = node.Steps()
 
 var fleetMoves = []move{
 	{weight: 12, play: lead},
@@ -77,7 +80,7 @@ func (s *store) member(p *proxy) *plan.Member {
 
 func lead(w *world) bool {
 	in := &leader.Input{
-		Newest: w.store.document, Members: slices.Clone(w.leader.members), Outage: w.leader.outage, Order: w.store.order,
+		Steps: leaderSteps, Newest: w.store.document, Members: slices.Clone(w.leader.members), Outage: w.leader.outage, Order: w.store.order,
 		Now: w.wallClock(), Nonce: fmt.Sprintf("%08x", w.random.Uint32()),
 	}
 	if previous := w.store.newest(); previous != nil {

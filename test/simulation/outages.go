@@ -17,7 +17,7 @@ var outageFaults = []move{
 	{weight: 1, play: stopProxy, optional: true},
 }
 
-// outageMoves stand for the goroutines of each proxy's failover.Agent.
+// outageMoves stand for the goroutines of each proxy's failover agent.
 var outageMoves = []move{
 	{weight: 8, play: timeOutHung},
 	{weight: 1, play: resumeServer},
@@ -44,9 +44,7 @@ type cleanup struct {
 }
 
 func newWatch(id string) watch {
-	tracker := failover.NewTracker(func() {})
-	tracker.Identify(id)
-	return watch{tracker: tracker, verdicts: map[*server]failover.Verdict{}}
+	return watch{tracker: failover.NewTracker(id, func() {}), verdicts: map[*server]failover.Verdict{}}
 }
 
 func (p *proxy) started() bool { return len(p.envs) > 0 }

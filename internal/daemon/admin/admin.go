@@ -54,12 +54,12 @@ func NewServer(o Options) *http.Server {
 		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 
 	mux := http.NewServeMux()
-	door := newDoor(o)
-	addPage(mux, door, layouts)
-	mux.HandleFunc("GET /login", door.serveLogin)
+	guard := newGuard(o)
+	addPage(mux, guard, layouts)
+	mux.HandleFunc("GET /login", guard.serveLogin)
 	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{ErrorLog: errorLog, MaxRequestsInFlight: 16}))
-	mux.HandleFunc("GET /v1/status", door.handler(Options.serveStatus))
-	mux.HandleFunc("GET /v1/hotkeys", door.handler(Options.serveHotKeys))
+	mux.HandleFunc("GET /v1/status", guard.handler(Options.serveStatus))
+	mux.HandleFunc("GET /v1/hotkeys", guard.handler(Options.serveHotKeys))
 	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "ok") })
 	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, _ *http.Request) {
 		if err := o.Ready(); err != nil {
@@ -69,9 +69,9 @@ func NewServer(o Options) *http.Server {
 		fmt.Fprintln(w, "ok")
 	})
 	if o.Pprof {
-		mux.HandleFunc("GET /debug/pprof/", door.private(pprof.Index))
-		mux.HandleFunc("GET /debug/pprof/profile", door.private(pprof.Profile))
-		mux.HandleFunc("GET /debug/pprof/trace", door.private(pprof.Trace))
+		mux.HandleFunc("GET /debug/pprof/", guard.private(pprof.Index))
+		mux.HandleFunc("GET /debug/pprof/profile", guard.private(pprof.Profile))
+		mux.HandleFunc("GET /debug/pprof/trace", guard.private(pprof.Trace))
 	} else {
 		mux.HandleFunc("GET /debug/pprof/", func(w http.ResponseWriter, _ *http.Request) {
 			http.Error(w, "profiling is off; set pprof: true in the process file", http.StatusNotFound)

@@ -5,7 +5,6 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
-	"github.com/cacheproxy/cacheproxy/internal/fleet"
 	"github.com/cacheproxy/cacheproxy/internal/platform/stats"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
@@ -20,11 +19,6 @@ var (
 	resharding      = stats.Gauge("resharding", "1 while a reshard is under way.")
 	droppedLogLines = stats.Counter("log_lines_dropped_total", "Log lines left out by the rate limit.")
 	keyShare        = stats.Gauge("server_key_share", "The part of its pool's key space that a server owns, from 0 to 1.", "pool", "server")
-
-	hotKeys      = stats.Gauge("hotkeys", "Hot and pinned keys in the plan in force.", "pool")
-	hotKeyCopies = stats.Gauge("hotkey_copies", "Copies of hot keys that are being read.", "pool")
-	promotions   = stats.Counter("hotkey_promotions_total", "Times a key began to be read from copies.", "pool")
-	demotions    = stats.Counter("hotkey_demotions_total", "Times a key ceased to be read from copies.", "pool")
 )
 
 // collector reports from memory, so a scrape never waits for etcd.
@@ -57,9 +51,6 @@ func (c collector) Collect(out chan<- prometheus.Metric) {
 	if !state.LastContact.IsZero() {
 		sheet.Add(etcdContactAge, time.Since(state.LastContact).Seconds())
 	}
-	if state.View != nil {
-		reportHotKeys(sheet, state)
-	}
 	if view := c.View(); view != nil {
 		c.reportShares(sheet, view.Table)
 	}
@@ -72,18 +63,5 @@ func (c collector) reportShares(sheet *stats.Sheet, table *routing.Table) {
 		for i, share := range layouts[pool.Name].Shares {
 			sheet.Add(keyShare, share, pool.Name, pool.Servers[i].Name)
 		}
-	}
-}
-
-func reportHotKeys(sheet *stats.Sheet, state fleet.State) {
-	for pool, turnover := range state.Turnover {
-		sheet.Add(promotions, float64(turnover.Promotions), pool)
-		sheet.Add(demotions, float64(turnover.Demotions), pool)
-		sheet.Add(hotKeys, 0, pool)
-		sheet.Add(hotKeyCopies, 0, pool)
-	}
-	for _, key := range state.View.Plan.HotKeys {
-		sheet.Add(hotKeys, 1, key.Pool)
-		sheet.Add(hotKeyCopies, float64(len(key.ActiveServers())), key.Pool)
 	}
 }

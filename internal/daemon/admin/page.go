@@ -45,7 +45,7 @@ type ownedKey struct {
 
 // page serves the status page.
 type page struct {
-	door     *door
+	guard    *guard
 	layouts  *layouts
 	dataPath *prometheus.Registry
 	started  time.Time
@@ -59,12 +59,12 @@ type encodedSnapshot struct {
 	takenAt time.Time
 }
 
-func addPage(mux *http.ServeMux, door *door, layouts *layouts) {
-	p := &page{door: door, layouts: layouts, dataPath: prometheus.NewRegistry(), started: time.Now()}
-	p.dataPath.MustRegister(door.DataPath)
+func addPage(mux *http.ServeMux, guard *guard, layouts *layouts) {
+	p := &page{guard: guard, layouts: layouts, dataPath: prometheus.NewRegistry(), started: time.Now()}
+	p.dataPath.MustRegister(guard.DataPath)
 	mux.HandleFunc("GET /{$}", func(w http.ResponseWriter, r *http.Request) { serveAsset(w, r, "index.html") })
 	mux.HandleFunc("GET /assets/{name}", func(w http.ResponseWriter, r *http.Request) { serveAsset(w, r, r.PathValue("name")) })
-	mux.HandleFunc("GET /snapshot", door.handler(p.serveSnapshot))
+	mux.HandleFunc("GET /snapshot", guard.handler(p.serveSnapshot))
 }
 
 func serveAsset(w http.ResponseWriter, r *http.Request, name string) {
@@ -107,7 +107,7 @@ func (p *page) recent(ctx context.Context, o Options) ([]byte, error) {
 func (p *page) take(ctx context.Context, o Options) (snapshot, error) {
 	survey, surveyErr := o.survey(ctx)
 	s := snapshot{Status: o.status(survey, surveyErr), HotKeys: []ownedKey{}, Clock: time.Since(p.started).Seconds()}
-	s.OfferLogin = o.HideKeys && o.Login != nil && !p.door.HideKeys
+	s.OfferLogin = o.HideKeys && o.Login != nil && !p.guard.HideKeys
 	families, err := p.dataPath.Gather()
 	if err != nil {
 		return s, err

@@ -3,14 +3,14 @@ package leader
 import (
 	"errors"
 	"fmt"
-	"strings"
+	"slices"
 	"unicode/utf8"
 
+	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/routing/diff"
 )
-
-const maxCauseSize = 4 << 10
 
 // Parsed is a routing document with either its table or the reason it has none.
 type Parsed struct {
@@ -34,8 +34,8 @@ func Parse(document plan.Document, known ...Parsed) Parsed {
 	switch size := len(plan.Encode(&plan.Plan{Routing: document})); {
 	case !utf8.ValidString(document.Text):
 		parsed.Err = errors.New("the document is not UTF-8 text")
-	case size > maxDocumentsSize:
-		parsed.Err = fmt.Errorf("the document takes %d bytes in a plan; the limit is %d", size, maxDocumentsSize)
+	case size > plan.MaxDocumentsSize:
+		parsed.Err = fmt.Errorf("the document takes %d bytes in a plan; the limit is %d", size, plan.MaxDocumentsSize)
 	default:
 		parsed.Table, parsed.Err = routing.Parse([]byte(document.Text))
 	}
@@ -43,7 +43,8 @@ func Parse(document plan.Document, known ...Parsed) Parsed {
 }
 
 // adoptDocument puts the newest document in force, or rejects it.
-func adoptDocument(in *Input, next *plan.Plan) bool {
+func (in *Input) adoptDocument(d *feature.Draft) bool {
+	next := d.Next
 	handled := in.Plan != nil && in.Plan.Handled(in.Newest.Document)
 	// A rejection is final. Otherwise a document that drops a proxy's pool
 	// would slip in while that proxy restarts. With no table in force there is
@@ -56,7 +57,7 @@ func adoptDocument(in *Input, next *plan.Plan) bool {
 			return false
 		}
 		// This changes no routing, so it need not wait for the barrier.
-		reject(next, in.Newest.Document, err.Error())
+		d.Reject(err.Error())
 		return true
 	}
 	if !next.Routing.Exists() {
@@ -69,48 +70,46 @@ func adoptDocument(in *Input, next *plan.Plan) bool {
 	// The rejection was of an earlier document.
 	cleared := next.Rejection != nil
 	next.Rejection = nil
-	if next.Reshard != nil || !in.barrierPassed() || !in.identified() {
+	if next.Reshard != nil || !d.BarrierPassed() || !in.identified() {
 		return cleared
 	}
-	return changeTable(in, next) || cleared
+	if d.Table == nil { // there is no table to move keys from
+		next.Routing = d.Newest
+		return true
+	}
+	return in.changeTable(d) || cleared
 }
 
-// changeTable adopts the newest document if no key has to move first, and else
-// begins a reshard.
-func changeTable(in *Input, next *plan.Plan) bool {
-	if in.InForce.Table != nil {
-		r := &plan.Reshard{From: next.Routing.Revision, To: in.Newest.Revision, Other: in.Newest.Document, Homes: in.homes()}
-		change, err := r.Propose(in.InForce.Table, in.Newest.Table)
-		switch {
-		case err != nil:
-			reject(next, in.Newest.Document, err.Error())
-			return true
-		case change.Moves() && in.Findings != nil && in.Findings.Peer != "":
-			reject(next, in.Newest.Document, "the edit would move keys, but "+SharedServers(in.Findings.Peer)+
-				"; use etcd, stop the others first, or set reshard: swap to let the keys start cold")
-			return true
-		case change.Moves() && in.Findings != nil && in.Findings.Unsure:
-			return false
-		case awaitsReadmission(next.OutagesByName(), change), change.Moves() && plan.Outdated(in.Members) != nil:
-			return false
-		case in.thrift >= noNewDocument:
-			reject(next, in.Newest.Document, "the plan has no room for it beside the hot keys and the servers that are out; "+
-				"shorten it, or apply it again once they are back")
-			return true
-		case change.Moves():
-			beginReshard(in, next, r, change)
-			return true
-		case vacateCopies(in, next, in.Newest.Table):
-			return true
-		}
+// changeTable puts the newest document in force, unless a step has to come first.
+func (in *Input) changeTable(d *feature.Draft) bool {
+	change, err := diff.Propose(d.Table, in.Newest.Table, d.Homes)
+	switch {
+	case err != nil:
+		d.Reject(err.Error())
+	case change.Moves() && in.Findings != nil && in.Findings.Peer != "":
+		d.Reject("the edit would move keys, but " + SharedServers(in.Findings.Peer) +
+			"; use etcd, stop the others first, or set reshard: swap to let the keys start cold")
+	case change.Moves() && d.Shared,
+		slices.ContainsFunc(in.Steps, func(step feature.Step) bool { return step.Blocks != nil && step.Blocks(d, change) }):
+		return false
+	case !d.HasRoom(feature.Highest):
+		d.Reject("the plan has no room for it beside the hot keys and the servers that are out; " +
+			"shorten it, or apply it again once they are back")
+	case slices.ContainsFunc(in.Steps, func(step feature.Step) bool { return step.Prepare != nil && step.Prepare(d, change) }):
+	default:
+		d.Next.Routing = d.Newest
 	}
-	next.Routing = in.Newest.Document
 	return true
 }
 
-func reject(next *plan.Plan, document plan.Document, cause string) {
-	cause = strings.ToValidUTF8(cause[:min(len(cause), maxCauseSize)], "?")
-	next.Rejection = &plan.Rejection{Source: document.Source(), Cause: cause}
+// Foresee returns the reason that a leader would reject in.Newest on sight, or
+// else the change that it would make, which is nil with no table in force. What
+// the servers hold can still fail the edit later.
+func Foresee(in *Input) (*diff.Change, error) {
+	if err := objection(in); err != nil || in.InForce.Table == nil {
+		return nil, err
+	}
+	return diff.Propose(in.InForce.Table, in.Newest.Table, in.newDraft(feature.Low).Homes)
 }
 
 // objection says why the newest document must not be put in force. Only a

@@ -3,41 +3,59 @@ package leader
 import (
 	"slices"
 
+	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/routing/diff"
 )
 
-// homes returns the pools of the table in force that listeners lead or have led to, sorted.
-func (in *Input) homes() []string {
-	if in.Plan == nil {
-		return in.homesIn(in.InForce.Table, nil)
+// homesIn returns the pools of a table, which may be nil, that listeners lead or have led to, sorted.
+func homesIn(table *routing.Table, earlier []string, members []plan.Member) []string {
+	if table == nil {
+		return nil
 	}
-	return in.homesIn(in.InForce.Table, in.Plan.Homes)
-}
-
-func (in *Input) homesIn(table *routing.Table, earlier []string) []string {
 	homes := slices.DeleteFunc(slices.Clone(earlier), func(name string) bool { return table.Pool(name) == nil })
-	for i := range in.Members {
-		for _, need := range in.Members[i].Needs {
-			if pool := table.Pool(need.Pool); pool != nil && pool.Protocol == need.Protocol {
+	for i := range members {
+		for _, need := range members[i].Needs {
+			if pool := table.Pool(need.Pool); pool != nil && pool.Protocol == need.Protocol && !slices.Contains(homes, need.Pool) {
 				homes = append(homes, need.Pool)
 			}
 		}
 	}
 	slices.Sort(homes)
-	return slices.Compact(homes)
+	return homes
 }
 
 // rememberHomes has an edit move a pool's keys even while all of its proxies are down.
-func rememberHomes(in *Input, next *plan.Plan) bool {
-	table := in.tableOf(next.Routing)
-	if table == nil {
+func rememberHomes(d *feature.Draft) bool {
+	table := d.TableOf(d.Next.Routing)
+	homes := homesIn(table, d.Next.Homes, d.Members)
+	if table == nil || slices.Equal(homes, d.Next.Homes) {
 		return false
 	}
-	homes := in.homesIn(table, next.Homes)
-	if slices.Equal(homes, next.Homes) {
-		return false
-	}
-	next.Homes = homes
+	d.Next.Homes = homes
 	return true
 }
+
+// noteLeftovers follows the steps, and lists the servers on which an edit finds or leaves old keys.
+func (in *Input) noteLeftovers(d *feature.Draft) {
+	if d.Table == nil {
+		return
+	}
+	next, switches := d.Next, d.Next.Routing != d.Plan.Routing
+	if d.Plan.Reshard == nil && (next.Reshard != nil || switches) && in.Findings != nil {
+		inspection := in.Findings.Inspection
+		next.Leftovers = slices.DeleteFunc(slices.Clone(next.Leftovers), func(id routing.ServerID) bool {
+			return slices.Contains(inspection.Unstamped, id) && len(d.Table.PlacesOf(id)) == 0 && len(in.Newest.Table.PlacesOf(id)) > 0
+		})
+		next.Leftovers = plan.WithLeftovers(next.Leftovers, inspection.Clones...)
+	}
+	swaps := func(p *routing.Pool) bool { return p.Reshard.Mode == routing.ReshardSwap }
+	if table := d.TableOf(next.Routing); switches && slices.ContainsFunc(table.Pools, swaps) {
+		if change, err := diff.Tables(d.Table, table, d.Homes); err == nil {
+			next.Leftovers = plan.WithLeftovers(next.Leftovers, change.Stores(sheds)...)
+		}
+	}
+}
+
+func sheds(n *diff.Node) bool { return n.Sheds }

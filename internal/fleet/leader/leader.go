@@ -1,12 +1,18 @@
 // Package leader decides what the fleet does next. Next is a pure function: it
 // does no I/O, reads no clock and draws no random number, so etcd, a routing
 // file and a simulation can all drive it.
+//
+// It has what all features share: the routing document, the barrier, the epoch,
+// orders and the plan's size. The rest is left to each feature.Step.
 package leader
 
 import (
+	"cmp"
+	"fmt"
 	"slices"
 	"time"
 
+	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/platform/credentials"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
@@ -14,6 +20,8 @@ import (
 
 // Input is all that the leader knows at one moment.
 type Input struct {
+	// Steps are the features', from the servers outwards.
+	Steps []feature.Step
 	// Plan is the published plan, or nil before the first.
 	Plan *plan.Plan
 	// InForce is Plan's document and Newest is the operator's.
@@ -37,60 +45,88 @@ type Input struct {
 	Now time.Time
 	// Nonce is random; it becomes part of the next plan's generation.
 	Nonce string
-
-	thrift thrift
-	// placeholders is set for a step that must also wait for those to expire.
-	placeholders bool
 }
-
-// A step looks after one section of the plan. It edits next, a shallow copy of
-// in.Plan, so it must replace rather than modify what next points to. It
-// reports whether it changed anything. A step that changes how requests are
-// handled waits for in.barrierPassed.
-type step func(in *Input, next *plan.Plan) (changed bool)
-
-var steps = []step{adoptDocument, advanceCalmly, failOver, promoteHotKeys, rememberHomes, chooseWitnesses}
 
 // Next returns the plan to publish, or nil if the published one stands.
 func Next(in *Input) *plan.Plan {
-	attempt := *in
+	identified := *in
 	if in.Plan != nil {
-		attempt.InForce.Table, attempt.Newest.Table = in.InForce.Table.Identify(in.Plan.Identities), in.Newest.Table.Identify(in.Plan.Identities)
+		identified.InForce.Table, identified.Newest.Table = in.InForce.Table.Identify(in.Plan.Identities), in.Newest.Table.Identify(in.Plan.Identities)
 	}
-	for ; ; attempt.thrift++ {
-		if next := draft(&attempt); next == nil || attempt.thrift == noNewDocument || attempt.fits(next) {
-			return next
+	for floor := feature.Low; ; floor++ {
+		if d := identified.newDraft(floor); !identified.decide(d) {
+			return nil
+		} else if floor > feature.Highest || fits(d) {
+			return d.Next
 		}
 	}
 }
 
-// draft is Next with no regard for size.
-func draft(in *Input) *plan.Plan {
-	var next plan.Plan
-	if in.Plan != nil {
-		next = *in.Plan
-	}
-	changed := in.unanswered()
-	if changed {
-		obey(in, &next)
-	} else if changed = adoptIdentities(in, &next); !changed {
-		for _, step := range steps {
-			changed = step(in, &next) || changed
+// Wait returns how long after Now a step needs to run again if nothing else
+// happens. It is 0 if none does.
+func (in *Input) Wait() (soonest time.Duration) {
+	for _, step := range in.Steps {
+		if step.Wait == nil || in.Plan == nil {
+			continue
+		}
+		if wait := step.Wait(in.Plan, in.Now); wait > 0 && (soonest == 0 || wait < soonest) {
+			soonest = wait
 		}
 	}
-	noteLeftovers(in, &next)
-	changed = advanceEpoch(in, &next, changed) || changed
-	if !changed {
-		return nil
-	}
-	next.Generation = plan.Generation{Number: next.Generation.Number + 1, Nonce: in.Nonce}
-	next.Published = in.Now.UTC()
-	return &next
+	return soonest
 }
 
-// barrierPassed reports whether no proxy still acts on an earlier plan.
-func (in *Input) barrierPassed() bool {
-	return !in.placeholders && in.MembersTrusted() && len(in.Vanished) == 0 && in.Plan.DrainedBy(in.Members)
+func (in *Input) newDraft(floor feature.Priority) *feature.Draft {
+	published := cmp.Or(in.Plan, &plan.Plan{})
+	return &feature.Draft{
+		Plan: published, Table: in.InForce.Table, Next: new(*published), Newest: in.Newest.Document,
+		TableOf: func(document plan.Document) *routing.Table {
+			return Parse(document, in.InForce, in.Newest).Table.Identify(published.Identities)
+		},
+		Members: in.Members, Complete: in.MembersTrusted() && len(in.Vanished) == 0, Homes: homesIn(in.InForce.Table, published.Homes, in.Members),
+		Topology: in.Topology, Alone: in.Alone, Shared: in.Findings != nil && in.Findings.Unsure,
+		Now: in.Now, Nonce: in.Nonce, Floor: floor,
+	}
+}
+
+// decide makes the next plan, whatever its size, and reports whether it is new.
+func (in *Input) decide(d *feature.Draft) bool {
+	changed := in.answerOrder(d) || in.adoptIdentities(d) || in.runSteps(d)
+	in.noteLeftovers(d)
+	changed = in.advanceEpoch(d, changed) || changed
+	d.Next.Generation = plan.Generation{Number: d.Plan.Generation.Number + 1, Nonce: in.Nonce}
+	d.Next.Published = in.Now.UTC()
+	return changed
+}
+
+func (in *Input) runSteps(d *feature.Draft) bool {
+	changed := in.adoptDocument(d)
+	for _, step := range in.Steps {
+		changed = step.Reroute != nil && step.Reroute(d) || changed
+	}
+	for _, step := range in.Steps {
+		changed = step.Advance != nil && step.Advance(d) || changed
+	}
+	changed = rememberHomes(d) || changed
+	return in.chooseWitnesses(d) || changed
+}
+
+// answerOrder has a plan to itself, so that no step undoes what was ordered.
+func (in *Input) answerOrder(d *feature.Draft) bool {
+	order := in.Order
+	if order == nil || in.Plan == nil || in.Plan.Receipt.ID == order.ID || !d.BarrierPassed() {
+		return false
+	}
+	err := fmt.Errorf("the leader knows no order %q", order.Kind)
+	for _, step := range in.Steps {
+		if takeUp := step.Orders[order.Kind]; takeUp != nil {
+			err = takeUp(d, order)
+		}
+	}
+	if d.Next.Receipt = (plan.Receipt{ID: order.ID}); err != nil {
+		d.Next.Receipt.Refusal = err.Error()
+	}
+	return true
 }
 
 // An Outage is the leader's last loss of contact with the store. Others may

@@ -7,6 +7,7 @@ import (
 	"reflect"
 	"slices"
 
+	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/routing/diff"
@@ -44,21 +45,17 @@ func Moves(from, to *routing.Table, homes ...string) bool {
 // first, which makes an ordinary edit of the other.
 func Resume(in *Input, past *Past, wanted Parsed) (*plan.Plan, error) {
 	ids := in.Findings.Inspection.Identities
-	from, to, homes := past.Table.Identify(ids), wanted.Table.Identify(ids), in.homesIn(wanted.Table, past.Homes)
+	from, to, homes := past.Table.Identify(ids), wanted.Table.Identify(ids), homesIn(wanted.Table, past.Homes, in.Members)
 	if past.Foreign {
 		homes = nil // its pools are others, whatever their names
 	}
-	next := &plan.Plan{Published: in.Now.UTC(), Fleet: past.Fleet, Token: cmp.Or(past.Token, in.Nonce), Routing: wanted.Document, Identities: ids, Leftovers: past.Leftovers}
+	next := &plan.Plan{Published: in.Now.UTC(), Fleet: past.Fleet, Token: cmp.Or(past.Token, in.Nonce), Routing: wanted.Document, Identities: ids, Leftovers: past.Leftovers, Outages: past.Outages}
 	next.Generation = plan.Generation{Number: 1, Nonce: in.Nonce}
 	if in.Plan != nil {
 		next.Generation.Number += in.Plan.Generation.Number
 	}
 	// A proxy may have claimed the epoch after the last that reached the servers.
 	next.Epoch = max(past.Epoch, in.Findings.Epoch) + 2
-	for _, o := range past.Outages {
-		o.State, o.Diversion, o.Round, o.Executor = plan.OutageDown, nil, "", ""
-		next.Outages = append(next.Outages, o)
-	}
 
 	moves := Moves(from, to, homes...)
 	if cause := past.objection(from, to, homes, moves); cause != "" {
@@ -69,15 +66,20 @@ func Resume(in *Input, past *Past, wanted Parsed) (*plan.Plan, error) {
 		next.Routing = past.Routing
 	} else {
 		change, _ := diff.Propose(from, to, homes) // Moves has seen it succeed
-		next.Leftovers = plan.WithLeftovers(next.Leftovers, change.Stores(func(n *diff.Node) bool { return n.Sheds })...)
+		next.Leftovers = plan.WithLeftovers(next.Leftovers, change.Stores(sheds)...)
 	}
+	next.Homes = homes
 	resumed := *in
 	resumed.Plan, resumed.InForce, resumed.Newest = next, Parsed{Document: past.Routing, Table: from}, wanted
-	next.Outages = newTriage(&resumed, next, resumed.tableOf(next.Routing)).relocate()
-	next.Homes = homes
-	rememberHomes(&resumed, next)
-	chooseWitnesses(&resumed, next)
-	return next, nil
+	d := resumed.newDraft(feature.Low)
+	for _, step := range in.Steps {
+		if step.Resume != nil {
+			step.Resume(d)
+		}
+	}
+	rememberHomes(d)
+	resumed.chooseWitnesses(d)
+	return d.Next, nil
 }
 
 // objection says why keys cannot be brought to table by way of the past. Whoever

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
@@ -72,20 +73,20 @@ func (in *Input) newIdentities() routing.Identities {
 }
 
 // adoptIdentities has a plan to itself, so that each step sees one set of them.
-func adoptIdentities(in *Input, next *plan.Plan) bool {
-	if in.Findings == nil || in.Findings.Inspection == nil || next.Reshard != nil || in.InForce.Exists() && !in.barrierPassed() {
+func (in *Input) adoptIdentities(d *feature.Draft) bool {
+	if in.Findings == nil || in.Findings.Inspection == nil || d.Plan.Reshard != nil || in.InForce.Exists() && !d.BarrierPassed() {
 		return false
 	}
 	ids := in.newIdentities()
 	if ids != nil {
-		next.Identities = ids
+		d.Next.Identities = ids
 	}
 	return ids != nil
 }
 
 // chooseWitnesses keeps those that still take a stamp, and fills up with others that do.
-func chooseWitnesses(in *Input, next *plan.Plan) bool {
-	table := in.tableOf(next.Routing)
+func (in *Input) chooseWitnesses(d *feature.Draft) bool {
+	next, table := d.Next, d.TableOf(d.Next.Routing)
 	if in.Findings == nil || in.Alone || table == nil {
 		return false
 	}
@@ -120,15 +121,16 @@ func chooseWitnesses(in *Input, next *plan.Plan) bool {
 }
 
 // advanceEpoch follows the other steps. changed says whether they did anything.
-func advanceEpoch(in *Input, next *plan.Plan, changed bool) bool {
+func (in *Input) advanceEpoch(d *feature.Draft, changed bool) bool {
+	next := d.Next
 	if in.Findings == nil || !next.Routing.Exists() {
 		return false
 	}
 	epoch := max(next.Epoch, in.Findings.Epoch)
-	if next.Epoch == 0 || next.Fleet != in.Findings.Fleet || changed && !sameSummary(in.Plan, next) {
+	if next.Epoch == 0 || next.Fleet != in.Findings.Fleet || changed && !sameSummary(d.Plan, next) {
 		epoch++
 	}
-	if !changed && in.heldUpByVanished() {
+	if !changed && in.heldUpByVanished(d.Floor) {
 		for _, entry := range in.Vanished {
 			epoch = max(epoch, entry.Epoch+1)
 		}
@@ -140,13 +142,13 @@ func advanceEpoch(in *Input, next *plan.Plan, changed bool) bool {
 
 // heldUpByVanished reports whether the fleet would move on but for proxies that
 // may be serving without it. Until then they may as well serve.
-func (in *Input) heldUpByVanished() bool {
+func (in *Input) heldUpByVanished(floor feature.Priority) bool {
 	if len(in.Vanished) == 0 || len(in.Vanished) > maxVanished {
 		return len(in.Vanished) > 0
 	}
 	without := *in
 	without.Vanished = nil
-	return draft(&without) != nil
+	return without.decide(without.newDraft(floor))
 }
 
 // sameSummary reports whether a fleet that has lost plan b could go on from what the servers keep of a.

@@ -19,6 +19,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/cacheproxy/cacheproxy/internal/daemon/node"
 	"github.com/cacheproxy/cacheproxy/internal/fleet/leader"
 	"github.com/cacheproxy/cacheproxy/internal/fleet/stamp"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
@@ -195,7 +196,7 @@ func (p *partition) run(t *testing.T, outage bool) {
 	defer time.Sleep(20 * time.Second) // for the calls that linger
 	defer stop()
 	p.began = time.Now()
-	in := &leader.Input{Members: []plan.Member{{ID: "leader", Level: plan.Level}}}
+	in := &leader.Input{Steps: node.Steps(), Members: []plan.Member{{ID: "leader", Level: plan.Level}}}
 	in.Findings = &leader.Findings{Stamped: map[routing.Location]bool{}, Inspection: &plan.Inspection{}}
 	var addresses []string
 	for i := range p.size {

@@ -1,10 +1,3 @@
-// Package hotkey finds the keys that draw much of a pool's load, and decides
-// where their copies go.
-//
-//	event loop ─ sampler ─▶ sketch ─▶ reporter ─▶ member record ─▶ Policy ─▶ plan
-//	             └────────── Detector ─────────┘                   (leader)
-//
-// Its subpackages act on the plan's hot keys in the request path.
 package hotkey
 
 import (
@@ -23,23 +16,23 @@ const (
 	// bytesPerRead is how many bytes of replies count as one read towards
 	// min_rate, so that a large value is hot at a lower rate.
 	bytesPerRead = 16 << 10
-	// coolHeat is the heat below which a hot key stops being hot.
-	coolHeat = 0.5
+	// coolScore is the score below which a hot key stops being hot.
+	coolScore = 0.5
 )
 
-// A bar is the load at which a key is hot, by either measure.
-type bar struct{ requests, bytes float64 }
+// A threshold is the load at which a key is hot, by either measure.
+type threshold struct{ requests, bytes float64 }
 
-// barFor returns the bar for one of so many equal parts of a fleet, given the
+// thresholdFor returns the threshold for one of so many equal parts of a fleet, given the
 // pool's total load on that part.
-func barFor(pool *routing.Pool, total plan.Load, parts int) bar {
+func thresholdFor(pool *routing.Pool, total plan.Load, parts int) threshold {
 	share := max(hotShare/float64(len(pool.Servers)), minPoolShare)
 	minRate := float64(pool.HotKeys.MinRate) / float64(parts)
-	return bar{max(minRate, share*total.Requests()), max(minRate*bytesPerRead, share*total.Bytes)}
+	return threshold{max(minRate, share*total.Requests()), max(minRate*bytesPerRead, share*total.Bytes)}
 }
 
-// heat is 1 for a load that is just hot.
-func (b bar) heat(load plan.Load) float64 {
+// score is 1 for a load that is just hot.
+func (b threshold) score(load plan.Load) float64 {
 	return max(load.Requests()/b.requests, load.Bytes/b.bytes)
 }
 

@@ -1,4 +1,4 @@
-package leader
+package reshard
 
 import (
 	"fmt"
@@ -12,50 +12,51 @@ import (
 
 // judgeSources abandons the sources that the sweep takes for dead, unless another
 // proxy reaches one. Then that proxy gets the sweep.
-func judgeSources(in *Input, next *plan.Plan, r *plan.Reshard, dead []string) bool {
-	others := slices.DeleteFunc(slices.Clone(in.Members), func(m plan.Member) bool {
+func (s *step) judgeSources(dead []string) bool {
+	r := s.r
+	others := slices.DeleteFunc(slices.Clone(s.Members), func(m plan.Member) bool {
 		return m.ID == r.Sweep.Member || m.Fault != "" || m.Level < plan.Level
 	})
 	if len(others) > 0 && !slices.Equal(r.Poll.Addresses, dead) {
-		r.Poll = plan.Poll{ID: in.Nonce, Addresses: dead}
+		r.Poll = plan.Poll{ID: s.Nonce, Addresses: dead}
 		return true
 	}
-	var witness *plan.Member
+	var reacher *plan.Member
 	for i := range others {
 		switch m := &others[i]; {
 		case m.Reshard.Poll != r.Poll.ID:
 			return false
-		case len(m.Reshard.Reached) > 0 && (witness == nil || slices.Contains(r.FormerSweepers, witness.ID)):
-			witness = m
+		case len(m.Reshard.Reached) > 0 && (reacher == nil || slices.Contains(r.FormerSweepers, reacher.ID)):
+			reacher = m
 		}
 	}
 	switch {
-	case witness != nil && !slices.Contains(r.FormerSweepers, witness.ID):
+	case reacher != nil && !slices.Contains(r.FormerSweepers, reacher.ID):
 		r.FormerSweepers = append(slices.Clip(r.FormerSweepers), r.Sweep.Member)
-		assignSweepTo(in, r, witness.ID)
-	case witness != nil && !r.Switched():
-		callOff(in, next, fmt.Sprintf("no proxy reaches every server: %s cannot reach %s, and %s, which can, has failed too",
-			r.Sweep.Member, witness.Reshard.Reached[0], witness.ID))
+		s.assignSweepTo(reacher.ID)
+	case reacher != nil && !r.Switched():
+		s.callOff(fmt.Sprintf("no proxy reaches every server: %s cannot reach %s, and %s, which can, has failed too",
+			r.Sweep.Member, reacher.Reshard.Reached[0], reacher.ID))
 	default:
 		r.Abandoned, r.Poll = slices.Concat(r.Abandoned, dead), plan.Poll{}
 		// Nobody can tell which of a dead Redis's copies are out of date, so they all go.
-		if r.Phase == plan.PhaseCopying && slices.ContainsFunc(dead, in.isRedis) {
-			assignSweepTo(in, r, r.Sweep.Member)
+		if r.Phase == plan.PhaseCopying && slices.ContainsFunc(dead, s.isRedis) {
+			s.assignSweepTo(r.Sweep.Member)
 		}
 	}
 	return true
 }
 
 // isRedis is for the address of a source.
-func (in *Input) isRedis(address string) bool {
-	places := slices.Concat(in.InForce.Table.Places(), in.tableOf(in.Plan.Reshard.Other).Places())
+func (s *step) isRedis(address string) bool {
+	places := slices.Concat(s.Table.Places(), s.TableOf(s.r.Other).Places())
 	return slices.ContainsFunc(places, func(p routing.Place) bool { return p.Address() == address && p.Pool.Protocol == protocol.Redis })
 }
 
 // outSources returns the sources that are out of service.
 func outSources(p *plan.Plan, change *diff.Change) (nodes []*diff.Node) {
 	for _, outage := range p.OutagesByName() {
-		if node := outNode(outage, change); node != nil && node.Source && !slices.Contains(nodes, node) {
+		if node := outage.Name().NodeIn(change); node != nil && node.Source && !slices.Contains(nodes, node) {
 			nodes = append(nodes, node)
 		}
 	}
@@ -83,32 +84,33 @@ func skipOutages(p *plan.Plan, change *diff.Change) (abandoned []string, out []r
 	return abandoned, out
 }
 
-// A comeback is the skipped sources that are to be copied after all.
-type comeback struct {
+// returned has the skipped sources that are to be copied after all.
+type returned struct {
 	revived    []string           // of Abandoned
 	readmitted []routing.ServerID // of Out
 }
 
-func (c comeback) happened() bool { return len(c.revived)+len(c.readmitted) > 0 }
+func (r returned) any() bool { return len(r.revived)+len(r.readmitted) > 0 }
 
-// returned leaves out a source that is still out of service, since it has missed writes.
-func (in *Input) returned(report plan.ReshardReport, r *plan.Reshard) comeback {
-	back := comeback{
-		revived:    without(report.Revived, func(address string) bool { return !slices.Contains(r.Abandoned, address) }),
+// returnedSources leaves out a source that is still out of service, since it has missed writes.
+func (s *step) returnedSources() returned {
+	r := s.r
+	back := returned{
+		revived:    slices.DeleteFunc(slices.Clone(s.report.Revived), func(address string) bool { return !slices.Contains(r.Abandoned, address) }),
 		readmitted: slices.Clone(r.Out),
 	}
-	if r.Phase != plan.PhaseCopying || !back.happened() {
-		return comeback{}
+	if r.Phase != plan.PhaseCopying || !back.any() {
+		return returned{}
 	}
-	change, err := diff.Tables(in.tableOf(in.Plan.Routing), in.tableOf(r.Other), r.Homes)
+	change, err := diff.Tables(s.Table, s.TableOf(r.Other), r.Homes)
 	if err != nil {
-		return comeback{}
+		return returned{}
 	}
-	for _, node := range outSources(in.Plan, change) {
+	for _, node := range outSources(s.Plan, change) {
 		if i := slices.Index(back.readmitted, node.ID); i >= 0 {
 			back.readmitted = slices.Delete(back.readmitted, i, i+1)
 		} else {
-			back.revived = without(back.revived, func(address string) bool { return address == node.Address })
+			back.revived = plan.Without(back.revived, node.Address)
 		}
 	}
 	return back

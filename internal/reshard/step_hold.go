@@ -1,7 +1,8 @@
-package leader
+package reshard
 
 import (
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/plan"
@@ -32,15 +33,14 @@ func holdLimit(change *diff.Change) time.Duration {
 	return max(limit, maxHold)
 }
 
-// Patience returns how long after Now a reshard may need a step that no event
-// calls for. It is not positive if there is no such step, or it is due.
-func (in *Input) Patience() time.Duration {
-	if in.Plan == nil || in.Plan.Reshard == nil {
+// timeLeft returns what remains of a hold, of the pause after one, or of a freeze.
+func timeLeft(p *plan.Plan, now time.Time) time.Duration {
+	r := p.Reshard
+	if r == nil {
 		return 0
 	}
-	r := in.Plan.Reshard
 	// An earlier leader's clock may have been ahead.
-	left := func(wait time.Duration, since time.Time) time.Duration { return wait - in.Now.Sub(since).Abs() }
+	left := func(wait time.Duration, since time.Time) time.Duration { return wait - now.Sub(since).Abs() }
 	switch {
 	case r.HoldID != "":
 		return left(r.HoldLimit, r.Since)
@@ -54,30 +54,34 @@ func (in *Input) Patience() time.Duration {
 	return 0
 }
 
+// readyToHold reports whether the sweep has nothing left to do but its last copies.
+func (s *step) readyToHold() bool {
+	return s.report.Done && !slices.ContainsFunc(s.report.Dead, func(address string) bool { return !s.r.Skips(address) })
+}
+
 // advanceHold goes
 //
 //	every proxy holds ─▶ the sweep makes its last copies ─▶ switch
 //
 // or else back to copying.
-func advanceHold(in *Input, next *plan.Plan, r *plan.Reshard) bool {
-	report, _ := in.sweepReport(r)
-	ready, drained := isReady(report, r), in.barrierPassed()
+func (s *step) advanceHold() bool {
+	r, ready := s.r, s.readyToHold()
 	switch {
-	case ready && drained && r.HoldID == "":
-		r.HoldID = in.Nonce
-	case ready && drained && report.FinishedHold == r.HoldID:
-		next.Routing, r.Other, r.Swept = r.Other, next.Routing, false
-		enter(in, r, neighbour(r, 1))
-	case ready && in.Patience() > 0:
+	case ready && s.drained && r.HoldID == "":
+		r.HoldID = s.Nonce
+	case ready && s.drained && s.report.FinishedHold == r.HoldID:
+		s.Next.Routing, r.Other, r.Swept = r.Other, s.Next.Routing, false
+		s.enter(s.neighbour(1))
+	case ready && timeLeft(s.Plan, s.Now) > 0:
 		return false
 	default:
-		if r.LiftedHolds++; ready && r.HoldID != "" && report.FinishedHold != r.HoldID {
+		if r.LiftedHolds++; ready && r.HoldID != "" && s.report.FinishedHold != r.HoldID {
 			r.Overruns++
 		}
 		if r.Overruns < maxOverruns {
-			enter(in, r, neighbour(r, -1))
+			s.enter(s.neighbour(-1))
 		} else {
-			callOff(in, next, fmt.Sprintf("the moving keys change so fast that %d holds of %v were too short to copy them; "+
+			s.callOff(fmt.Sprintf("the moving keys change so fast that %d holds of %v were too short to copy them; "+
 				"raise the pool's timeout in an edit of its own, or apply again under less load", maxOverruns, r.HoldLimit))
 		}
 	}
