@@ -75,17 +75,13 @@ func (r *read) serve(record []byte) {
 
 // bypass goes round a copy that can be neither read nor filled just now.
 func (r *read) bypass(found store.Reply) {
-	if found.Outcome == store.Unexpected {
+	switch failure, unanswered := errors.AsType[*pool.Error](found.Err); {
+	case found.Outcome == store.Unexpected:
 		r.refuse()
-	} else if found.Err != nil && !failedWith(found.Err, pool.TooLarge) { // which is the client's fault
+	case found.Outcome == store.Refused, unanswered && failure.Failure != pool.TooLarge: // that is the client's fault
 		r.replica.host.avoid(r.env.Now() + failurePause)
 	}
 	r.askOwner()
-}
-
-func failedWith(err error, kind pool.Failure) bool {
-	failure, ok := errors.AsType[*pool.Error](err)
-	return ok && failure.Failure == kind
 }
 
 // newFill returns the fill of the chosen copy. No client waits for its last step, by

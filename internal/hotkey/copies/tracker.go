@@ -6,6 +6,7 @@ import (
 	"sync"
 
 	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/platform/wakeup"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
@@ -17,7 +18,7 @@ const maxReported = 256
 // A Tracker gathers what the event loops of a process have to tell the leader. It
 // does no I/O. A loop takes its lock once for each plan and each stuck copy.
 type Tracker struct {
-	changed chan struct{}
+	changed wakeup.Signal
 
 	mu      sync.Mutex
 	applied []plan.Generation // by each loop
@@ -29,7 +30,7 @@ type Tracker struct {
 
 // NewTracker returns the state for one process.
 func NewTracker() *Tracker {
-	return &Tracker{changed: make(chan struct{}, 1), stuck: map[string]bool{}, unreachable: map[routing.ServerID]bool{}}
+	return &Tracker{changed: wakeup.New(), stuck: map[string]bool{}, unreachable: map[routing.ServerID]bool{}}
 }
 
 // Feature returns one event loop's copies. Every loop must have its own before any
@@ -48,10 +49,7 @@ func (t *Tracker) update(change func()) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	change()
-	select {
-	case t.changed <- struct{}{}:
-	default:
-	}
+	t.changed.Send()
 }
 
 func (t *Tracker) noteStuck(promotion string, at routing.Place) {

@@ -40,8 +40,8 @@ type MetaItem struct {
 	TTL   int64 // seconds, or -1 for ever
 
 	// Won means that this request must fill the item, and Leased that this or
-	// another must. Until then its value is empty or out of date.
-	Won, Leased bool
+	// another must. Until then its value is empty, or due to expire, or Stale.
+	Won, Leased, Stale bool
 }
 
 // ParseMetaItem reads a whole reply to an mg. The item borrows from it, and has a nil
@@ -74,7 +74,9 @@ func ParseMetaItem(reply []byte) (item MetaItem, ok bool) {
 			item.TTL, ok = parseSigned(word[1:])
 		case 'W':
 			item.Won, item.Leased = true, true
-		case 'X', 'Z':
+		case 'X':
+			item.Stale, item.Leased = true, true
+		case 'Z':
 			item.Leased = true
 		}
 	}
@@ -158,26 +160,14 @@ func appendKeyFlag(dst, word []byte, encoded bool) []byte {
 	return dst
 }
 
-func isMetaHit(reply []byte) bool { return hasPrefix(reply, "VA ") || hasPrefix(reply, "HD ") }
-
-// ReplyFlag returns what follows a flag's letter in the reply to an mg.
-func ReplyFlag(reply []byte, letter byte) (token []byte, found bool) {
-	if !isMetaHit(reply) {
-		return nil, false
-	}
-	line, _, _ := bytes.Cut(reply, []byte(crlf))
-	_, rest, found := bytes.Cut(line, []byte{' ', letter})
-	token, _, _ = bytes.Cut(rest, []byte(" "))
-	return token, found
-}
-
 // IsLeased reports whether the reply to an mg tells its reader to fill the item,
 // or that another will. Such a reply is for that reader alone.
 func IsLeased(reply []byte) bool {
-	return isMetaHit(reply) && slices.ContainsFunc([]byte("WXZ"), func(letter byte) bool {
-		_, found := ReplyFlag(reply, letter)
-		return found
-	})
+	if !hasPrefix(reply, "VA ") && !hasPrefix(reply, "HD ") {
+		return false
+	}
+	line, _, _ := bytes.Cut(reply, []byte(crlf))
+	return slices.ContainsFunc([]byte("WXZ"), func(letter byte) bool { return bytes.Contains(line, []byte{' ', letter}) })
 }
 
 // ReturnLease takes the reply to an mg of the proxy's own, with the flag c.
@@ -185,10 +175,9 @@ func IsLeased(reply []byte) bool {
 // that was the proxy, the request returned makes a client the first again. It is
 // otherwise nil.
 func ReturnLease(key, reply []byte) []byte {
-	if _, won := ReplyFlag(reply, 'W'); !won {
+	item, _ := ParseMetaItem(reply)
+	if !item.Won {
 		return nil
 	}
-	token, _ := ReplyFlag(reply, 'c')
-	cas, _ := parsePlain(token, math.MaxUint64)
-	return AppendMetaLine(nil, "md", key, string(appendFlag([]byte(" I"), 'C', cas)))
+	return AppendMetaLine(nil, "md", key, string(appendFlag([]byte(" I"), 'C', item.CAS)))
 }

@@ -14,6 +14,7 @@ import (
 	"strconv"
 	"time"
 
+	"github.com/cacheproxy/cacheproxy/internal/platform/wakeup"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
@@ -61,7 +62,7 @@ func scan(ctx context.Context, place routing.Place, visit func(keys [][]byte) er
 	if _, err := spool.Seek(0, io.SeekStart); err != nil {
 		return err
 	}
-	return replay(ctx, bufio.NewReader(spool), visit)
+	return replay(ctx, bufio.NewScanner(spool), visit)
 }
 
 // list tells hear, which must be quick, of each item's key and size.
@@ -70,10 +71,7 @@ func list(ctx context.Context, place routing.Place, hear func(key []byte, size i
 		if err := dump(ctx, place, hear); !errors.Is(err, errBusy) || time.Since(began) > busyPatience {
 			return cmp.Or(ctx.Err(), err)
 		}
-		select {
-		case <-ctx.Done():
-		case <-time.After(busyPause):
-		}
+		wakeup.Sleep(ctx, busyPause)
 	}
 }
 
@@ -116,24 +114,18 @@ func parseDumpLine(line []byte) (key []byte, size int, ok bool) {
 	return []byte(name), size, ok && err == nil && sizeErr == nil
 }
 
-func replay(ctx context.Context, spool *bufio.Reader, visit func(keys [][]byte) error) error {
+func replay(ctx context.Context, spool *bufio.Scanner, visit func(keys [][]byte) error) error {
 	for ctx.Err() == nil {
 		var keys [][]byte
-		for len(keys) < visitSize {
-			line, err := spool.ReadBytes('\n')
-			if errors.Is(err, io.EOF) {
-				break
-			} else if err != nil {
-				return err
-			}
-			key, err := base64.StdEncoding.AppendDecode(nil, line[:len(line)-1])
+		for len(keys) < visitSize && spool.Scan() {
+			key, err := base64.StdEncoding.AppendDecode(nil, spool.Bytes())
 			if err != nil {
 				return err
 			}
 			keys = append(keys, key)
 		}
-		if len(keys) == 0 {
-			return nil
+		if len(keys) == 0 || spool.Err() != nil {
+			return spool.Err()
 		}
 		if err := visit(keys); err != nil {
 			return err

@@ -68,17 +68,10 @@ func (f *Fill) Resume(claim Reply) {
 			f.Done(Reply{Outcome: Abandoned, Err: errReconnected})
 		case source.Outcome == Found:
 			f.Layout.Swap(f.Slot, claim.Token, source.Item).Run(f.Target, f.Done)
-		case source.Err == nil:
+		case source.Err == nil || claim.Outcome != Found:
 			f.Layout.Release(f.Slot, claim.Token).Run(f.Target, f.Done)
-		case claim.Outcome == Found:
-			f.Done(Reply{Outcome: Abandoned})
 		default:
-			f.Layout.Release(f.Slot, claim.Token).Run(f.Target, func(released Reply) {
-				if released.Err == nil {
-					released.Outcome = Abandoned
-				}
-				f.Done(released)
-			})
+			f.Done(Reply{Outcome: Abandoned})
 		}
 	})
 }

@@ -55,12 +55,11 @@ func (Items) Peek(key []byte) Request { return metaRead(metaOriginal, key, " v f
 // item that a client is refreshing ahead of its expiry has a good value.
 func metaOriginal(reply []byte) Reply {
 	r := metaItem(reply)
-	if r.Outcome == Claimed || r.Outcome == Pending {
-		if _, stale := memcache.ReplyFlag(reply, 'X'); !stale && len(r.Value) > 0 {
-			r.Outcome = Found
-		}
-	}
-	if r.Outcome == Found && r.TTL <= 0 {
+	switch item, _ := memcache.ParseMetaItem(reply); {
+	case r.Err != nil:
+	case r.TTL > 0 && item.Found && (!item.Leased || !item.Stale && len(item.Value) > 0):
+		r.Outcome = Found
+	default:
 		r.Outcome = Absent
 	}
 	return r

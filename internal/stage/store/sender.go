@@ -1,6 +1,7 @@
 package store
 
 import (
+	"bytes"
 	"context"
 
 	"github.com/cacheproxy/cacheproxy/internal/pool"
@@ -8,7 +9,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
-// A Sender takes requests to one server, in order. A stage.Server is one.
+// A Sender takes requests to one server, in order, and copies wire. A stage.Server is one.
 type Sender interface {
 	Send(client stage.Client, wire []byte, shape protocol.Shape, done stage.Done)
 }
@@ -39,7 +40,7 @@ type Batch struct {
 
 	requests []pool.Request
 	dones    []stage.Done
-	bytes    int
+	size     int
 	flushing bool
 	err      error
 }
@@ -47,14 +48,14 @@ type Batch struct {
 // NewBatch returns an empty one, which ctx bounds.
 func NewBatch(ctx context.Context, conn *pool.Conn) *Batch { return &Batch{ctx: ctx, conn: conn} }
 
-// Send implements Sender. It keeps wire.
+// Send implements Sender.
 func (b *Batch) Send(_ stage.Client, wire []byte, shape protocol.Shape, done stage.Done) {
-	if b.bytes > maxBatchBytes && !b.flushing {
+	if b.size > maxBatchBytes && !b.flushing {
 		_ = b.Flush() // the next one repeats the error
 	}
 	if b.err == nil {
-		b.requests, b.dones = append(b.requests, pool.Request{Wire: wire, Shape: shape}), append(b.dones, done)
-		b.bytes += len(wire)
+		b.requests, b.dones = append(b.requests, pool.Request{Wire: bytes.Clone(wire), Shape: shape}), append(b.dones, done)
+		b.size += len(wire)
 	}
 }
 
@@ -66,7 +67,7 @@ func (*Batch) Connection() uint64 { return 0 }
 func (b *Batch) Flush() error {
 	for b.flushing = true; len(b.requests) > 0 && b.err == nil; {
 		requests, dones := b.requests, b.dones
-		b.requests, b.dones, b.bytes = nil, nil, 0
+		b.requests, b.dones, b.size = nil, nil, 0
 		b.err = b.conn.Each(b.ctx, requests, func(i int, reply []byte, failed bool) {
 			dones[i](stage.Result{Reply: reply, Failed: failed})
 		})
@@ -78,8 +79,8 @@ func (b *Batch) Flush() error {
 // Do runs one request on a blocking connection. The caller may keep the reply, whose
 // Err is also the error.
 func (r Request) Do(ctx context.Context, conn *pool.Conn) (reply Reply, err error) {
-	err = conn.Each(ctx, []pool.Request{{Wire: r.Wire, Shape: r.Shape, Keys: r.keys}}, func(_ int, bytes []byte, failed bool) {
-		reply = r.Decode(stage.Result{Reply: bytes, Failed: failed})
+	err = conn.Each(ctx, []pool.Request{{Wire: r.Wire, Shape: r.Shape, Keys: r.keys}}, func(_ int, raw []byte, failed bool) {
+		reply = r.Decode(stage.Result{Reply: raw, Failed: failed})
 	})
 	if err != nil {
 		reply = Reply{Outcome: Unanswered, Err: err}
