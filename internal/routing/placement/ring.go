@@ -78,7 +78,7 @@ func (r *ring) owners() []uint16 {
 	return owners
 }
 
-// deal shares out n positions, a power of two from 64 up, among servers by weight.
+// deal shares out n positions, a power of two, among servers by weight.
 //
 // Each server has an endless series of virtual nodes at positions that follow
 // from its name. Its k-th node arrives at time (k + 1/2) / weight, and a
@@ -93,30 +93,22 @@ func (r *ring) owners() []uint16 {
 func deal(servers []Server, n uint64) []uint16 {
 	const step = 0x9e3779b97f4a7c15 // SplitMix64's increment
 
-	// A claim's time is ticks / (2 * weight).
+	// A claim's time is ticks / (2 * weight); no ticks means no claim yet.
 	type claim struct{ ticks, weight uint32 }
 	claims := make([]claim, n)
 	owners := make([]uint16, n)
 	arrived := make([]uint64, len(servers))
 	order, total := byName(servers), totalWeight(servers)
 	// Each round plays every arrival up to a common time, about n of them, so
-	// no later round can take a position that is already claimed. Most arrivals
-	// find one of those, and a bit for each turns them away without a cache miss.
-	claimed, settled := make([]uint64, n/64), make([]uint64, n/64)
+	// no later round can take a position that is already claimed.
 	for round, free := uint64(1), n; free > 0; round++ {
-		copy(settled, claimed)
 		for _, i := range order {
 			seed, weight := xxhash.Sum64String(servers[i].Name), uint64(servers[i].Weight)
 			due := (2*weight*round*n/total + 1) / 2
 			for k := arrived[i]; k < due; k++ {
 				position, ticks := mix(seed+k*step)&(n-1), 2*k+1
-				word, bit := position/64, uint64(1)<<(position%64)
-				if settled[word]&bit != 0 {
-					continue
-				}
 				held := &claims[position]
-				if claimed[word]&bit == 0 {
-					claimed[word] |= bit
+				if held.ticks == 0 {
 					free--
 				} else if ticks*uint64(held.weight) >= uint64(held.ticks)*weight {
 					continue
