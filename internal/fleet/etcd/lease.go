@@ -10,16 +10,15 @@ import (
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/cacheproxy/cacheproxy/internal/fleet"
 )
 
 // A lease tracks whether the fleet still waits for this proxy. It counts from
 // when a renewal was sent, so it runs out here no later than it does in etcd.
 // The client library counts from the reply, which is too late.
 type lease struct {
-	// onChange is called under mu, so calls arrive in order.
-	onChange func(detached bool)
-	// onDeadline, called likewise, says until when the proxy is surely attached.
-	onDeadline func(time.Time)
+	permit *permit // is told of changes under mu, so they arrive in order
 
 	mu       sync.Mutex
 	id       clientv3.LeaseID
@@ -39,7 +38,7 @@ func (l *lease) extend(id clientv3.LeaseID, sent time.Time, seconds int64) {
 	defer l.mu.Unlock()
 	l.id, l.expires = id, sent.Add(time.Duration(seconds)*time.Second)
 	if !l.detached {
-		l.onDeadline(l.expires)
+		l.permit.setLease(l.expires)
 	}
 	if l.expiry != nil {
 		l.expiry.Stop()
@@ -76,15 +75,17 @@ func (l *lease) attach() {
 }
 
 func (l *lease) set(detached bool) {
-	if detached != l.detached {
-		l.detached = detached
-		if detached {
-			l.onDeadline(time.Now())
-		} else {
-			l.onDeadline(l.expires)
-		}
-		l.onChange(detached)
+	if detached == l.detached {
+		return
 	}
+	if l.detached = detached; detached {
+		l.permit.setLease(time.Now())
+		l.permit.Log.Warn("detached from the fleet")
+	} else {
+		l.permit.setLease(l.expires)
+		l.permit.Log.Info("attached to the fleet again")
+	}
+	l.permit.Update(func(s *fleet.State) { s.Detached = detached })
 }
 
 // acquireLease keeps the previous session's lease if etcd still has it, as it

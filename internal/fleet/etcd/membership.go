@@ -242,7 +242,7 @@ func (s *session) countProxies() error {
 // socket. It would otherwise hold up barriers, and perhaps the leadership, until its
 // lease expired and it was fenced.
 func (s *session) removePredecessor() error {
-	if !s.mayHaveCrashed {
+	if !s.predecessorPending {
 		return nil
 	}
 	roster, _, err := s.read(s.ctx, s.keys.roster, clientv3.WithPrefix())
@@ -270,6 +270,6 @@ func (s *session) removePredecessor() error {
 			s.Log.Info("took over from a dead predecessor", zap.String("id", old.ID))
 		}
 	}
-	s.mayHaveCrashed = false
+	s.predecessorPending = false
 	return nil
 }

@@ -47,8 +47,8 @@ type node struct {
 	interrupted bool
 	// lastMembers is the last member list trusted as leader.
 	lastMembers []string
-	// mayHaveCrashed is set until the records of a killed predecessor have been looked for.
-	mayHaveCrashed bool
+	// predecessorPending is set until the records of a killed predecessor have been removed.
+	predecessorPending bool
 }
 
 // NewNode returns a node that has not yet contacted etcd.
@@ -57,12 +57,12 @@ func NewNode(cfg config.Etcd, o fleet.Options) (fleet.Node, error) {
 	if err != nil {
 		return nil, err
 	}
-	n := &node{dialer: d, keys: newKeys(cfg.Prefix), mayHaveCrashed: !o.Successor && o.Self.AdminSocket != ""}
+	n := &node{dialer: d, keys: newKeys(cfg.Prefix), predecessorPending: !o.Successor && o.Self.AdminSocket != ""}
 	n.Follower = fleet.NewFollower(o, stamp.Fleet(n.keys.root+"/"))
-	if n.permit.Follower = n.Follower; cfg.OnDetach == config.DetachServe {
+	n.permit.Follower, n.lease.permit = n.Follower, &n.permit
+	if cfg.OnDetach == config.DetachServe {
 		n.permit.headStart = min(cfg.LeaseTTL/2, maxHeadStart)
 	}
-	n.lease.onChange, n.lease.onDeadline = n.setDetached, n.setDeadline
 	n.Update(func(s *fleet.State) { s.LastContact = time.Now() })
 	return n, nil
 }
@@ -122,21 +122,10 @@ func (n *node) Survey(ctx context.Context) (fleet.Survey, error) {
 		return fleet.Survey{}, n.State().Explain("out of touch with etcd")
 	}
 	stored, _, err := s.read(ctx, n.keys.election, clientv3.WithRange(through(n.keys.routing)))
+	if err != nil {
+		return fleet.Survey{}, err
+	}
 	d := decoder{keys: n.keys}
 	d.refresh(stored)
-	return d.Survey, err
-}
-
-func (n *node) setDetached(detached bool) {
-	n.Update(func(s *fleet.State) { s.Detached = detached })
-	if detached {
-		n.Log.Warn("detached from the fleet")
-	} else {
-		n.Log.Info("attached to the fleet again")
-	}
-}
-
-func (n *node) setDeadline(deadline time.Time) {
-	n.Update(func(s *fleet.State) { s.AttachedUntil = deadline })
-	n.permit.setLease(deadline)
+	return d.Survey, nil
 }

@@ -105,8 +105,7 @@ func (o *Operator) Give(ctx context.Context, order plan.Order) error {
 
 	order.ID = fleet.Nonce()
 	key := o.keys.order
-	response, err := o.client.Txn(ctx).If(absent(key)).
-		Then(clientv3.OpPut(key, plan.Encode(&order), clientv3.WithLease(lease.ID))).Commit()
+	response, err := o.client.Txn(ctx).If(absent(key)).Then(clientv3.OpPut(key, plan.Encode(&order), clientv3.WithLease(lease.ID))).Commit()
 	if err != nil {
 		return o.explain(err)
 	}

@@ -33,7 +33,9 @@ type permit struct {
 	stop        context.CancelFunc // nil while nobody is asked
 }
 
+// setLease says until when the proxy is surely attached.
 func (p *permit) setLease(deadline time.Time) {
+	p.Update(func(s *fleet.State) { s.AttachedUntil = deadline })
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if soon := deadline.Add(firstAnswers); p.mayConfirm() && deadline.Before(p.leased) {
