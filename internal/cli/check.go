@@ -58,8 +58,8 @@ func check(cmd *cobra.Command, configPath, routingPath string) (report string, e
 		if err := cfg.CheckPools(table); err != nil {
 			return "", fmt.Errorf("%s: %w", configPath, err)
 		}
-		if allowance := cfg.Allowance(); allowance != nil {
-			if err := table.CheckSecrets(allowance.Vet); err != nil {
+		if allowlist := cfg.Allowlist(); allowlist != nil {
+			if err := table.CheckSecrets(allowlist.Vet); err != nil {
 				return "", fmt.Errorf("%s: %w", draft.Name, err)
 			}
 		}

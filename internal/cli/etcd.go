@@ -38,7 +38,7 @@ func (f *fleetFlags) connect(ctx context.Context) (*etcd.Operator, error) {
 		if err := f.check(); err != nil {
 			return nil, fmt.Errorf("%w: %w", errUsage, err)
 		}
-		credentials.Confine(&credentials.Allowance{}) // no process file allows anything
+		credentials.Confine(&credentials.Allowlist{}) // no process file allows anything
 		return etcd.NewOperator(ctx, config.Etcd{Endpoints: f.endpoints, Prefix: f.prefix})
 	}
 	cfg, err := config.Load(f.configPath)

@@ -105,7 +105,7 @@ func (e *Etcd) resolve(at yamlfile.Position, dir string) error {
 		return at.Errorf("set both username and password_file, or neither")
 	}
 	anchor(dir, &e.PasswordFile)
-	if err := e.resolveAllowance(at, dir); err != nil {
+	if err := e.resolveAllowlist(at, dir); err != nil {
 		return err
 	}
 	return e.resolveTLS(at, dir)

@@ -84,7 +84,7 @@ func open(cfg *config.Config, reload <-chan os.Signal, log *zap.Logger) (_ *daem
 	}
 	d.listeners = newListeners(cfg.Listeners, d.process, d.failed, d.log)
 	self := fleet.NewMember(d.adminPort.socket.Addr().String(), d.listeners.needs)
-	self.Secrets = cfg.Allowance()
+	self.Secrets = cfg.Allowlist()
 	d.node, err = node.New(node.Options{
 		Config: cfg, Self: self, Successor: d.process.IsSuccessor(), Reload: reload, Log: d.log,
 		Applied: func(view *plan.View) { d.listeners.follow(view, d.node.Proxy) },

@@ -24,7 +24,7 @@ type Member struct {
 	// Needs lists the pools that the proxy's listeners lead to.
 	Needs []Need `json:"needs"`
 	// Secrets is what the proxy lets a routing document name, or nil for anything.
-	Secrets *credentials.Allowance `json:"secrets,omitempty"`
+	Secrets *credentials.Allowlist `json:"secrets,omitempty"`
 	// Drained is the newest plan that the proxy routes by with nothing admitted
 	// under an older one still in flight.
 	Drained Generation `json:"drained"`

@@ -35,10 +35,10 @@ func named(all ...Reference) []Reference {
 	return slices.DeleteFunc(all, func(r Reference) bool { return r.Name == "" })
 }
 
-// An Allowance is what a process file lets a document from etcd name, whose
+// An Allowlist is what a process file lets a document from etcd name, whose
 // writer also chooses the servers that passwords go to. Its paths are absolute.
-// The zero Allowance allows nothing.
-type Allowance struct {
+// The zero Allowlist allows nothing.
+type Allowlist struct {
 	// Directory is where relative paths start.
 	Directory string `json:"directory,omitempty"`
 	// Files may be directories, which allow all that is under them.
@@ -50,7 +50,7 @@ type Allowance struct {
 }
 
 // Lists judges a reference by its text, which any host can do.
-func (a *Allowance) Lists(r Reference) error {
+func (a *Allowlist) Lists(r Reference) error {
 	if r.Key == passwordEnvKey {
 		if !slices.Contains(a.Variables, r.Name) {
 			return r.refuse("is not listed in the process file's etcd.allow_env")
@@ -78,7 +78,7 @@ const (
 
 // Vet also follows links on this host. It has no objection to a missing file,
 // which is judged again whenever it is read.
-func (a *Allowance) Vet(r Reference) error {
+func (a *Allowlist) Vet(r Reference) error {
 	if err := a.Lists(r); err != nil || r.Key == passwordEnvKey {
 		return err
 	}
@@ -96,7 +96,7 @@ func (a *Allowance) Vet(r Reference) error {
 	return nil
 }
 
-func (a *Allowance) pathOf(r Reference) string { return filepath.Clean(Anchor(a.Directory, r.Name)) }
+func (a *Allowlist) pathOf(r Reference) string { return filepath.Clean(Anchor(a.Directory, r.Name)) }
 
 func (r Reference) refuse(cause string) error {
 	return fmt.Errorf("%s %.200q %s", r.Key, r.Name, cause)
@@ -123,11 +123,11 @@ func sameFile(a, b string) bool {
 	return err == nil && other == nil && os.SameFile(first, second)
 }
 
-var confinement atomic.Pointer[Allowance]
+var confinement atomic.Pointer[Allowlist]
 
-// Confine holds every routing document that this process reads to an allowance.
+// Confine holds every routing document that this process reads to an allowlist.
 // With nil, the documents are the host's own and may name anything.
-func Confine(a *Allowance) { confinement.Store(a) }
+func Confine(a *Allowlist) { confinement.Store(a) }
 
 // Vet says why this process would not read what a routing document names.
 func Vet(r Reference) error {

@@ -8,8 +8,8 @@ import (
 	"testing"
 )
 
-// allowanceBed has etc/ laid out as Kubernetes mounts it, behind a link of its own.
-func allowanceBed(t *testing.T) (a *Allowance, host string) {
+// allowlistBed has etc/ laid out as Kubernetes mounts it, behind a link of its own.
+func allowlistBed(t *testing.T) (a *Allowlist, host string) {
 	host = t.TempDir()
 	at := func(name string) string { return filepath.Join(host, name) }
 	err := errors.Join(os.MkdirAll(at("mount/..2026"), 0o700), os.MkdirAll(at("etc-other/deep"), 0o700))
@@ -25,13 +25,13 @@ func allowanceBed(t *testing.T) (a *Allowance, host string) {
 	if err = errors.Join(err, os.Link(at("mount/..2026/own"), at("mount/own-twin"))); err != nil {
 		t.Fatal(err)
 	}
-	return &Allowance{Directory: at("etc"), Files: []string{at("etc")}, Variables: []string{"LISTED"}, Own: []string{at("etc/own")}}, host
+	return &Allowlist{Directory: at("etc"), Files: []string{at("etc")}, Variables: []string{"LISTED"}, Own: []string{at("etc/own")}}, host
 }
 
-func TestAllowance(t *testing.T) {
+func TestAllowlist(t *testing.T) {
 	t.Parallel()
-	a, host := allowanceBed(t)
-	check := func(a *Allowance, key, name, want string) {
+	a, host := allowlistBed(t)
+	check := func(a *Allowlist, key, name, want string) {
 		t.Helper()
 		if err := a.Vet(Reference{key, name}); (err == nil) != (want == "") || err != nil && !strings.Contains(err.Error(), want) {
 			t.Errorf("%s %s: got %v, want %q", key, name, err, want)
@@ -49,8 +49,8 @@ func TestAllowance(t *testing.T) {
 	check(a, "ca_file", "escape", "link")
 	check(a, "password_env", "LISTED", "")
 	check(a, "password_env", "HOME", "allow_env")
-	check(&Allowance{}, "password_file", "plain", "outside")
-	check(&Allowance{Files: []string{"/"}}, "password_file", "/proc/self/cmdline", "/proc")
+	check(&Allowlist{}, "password_file", "plain", "outside")
+	check(&Allowlist{Files: []string{"/"}}, "password_file", "/proc/self/cmdline", "/proc")
 	a.Files = []string{host + "/etc/own"}
 	check(a, "password_file", "own", "")
 	check(a, "password_file", "plain", "outside")
@@ -58,7 +58,7 @@ func TestAllowance(t *testing.T) {
 
 // The confinement is the process's, so this test runs alone.
 func TestEachReadingIsVetted(t *testing.T) {
-	a, _ := allowanceBed(t)
+	a, _ := allowlistBed(t)
 	Confine(a)
 	defer Confine(nil)
 	secret := func(name string) Secret { return Secret{PasswordFile: a.Directory + "/" + name} }

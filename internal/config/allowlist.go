@@ -8,7 +8,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/platform/yamlfile"
 )
 
-func (e *Etcd) resolveAllowance(at yamlfile.Position, dir string) error {
+func (e *Etcd) resolveAllowlist(at yamlfile.Position, dir string) error {
 	files := at.Key("allow_files")
 	if !files.Present() {
 		e.AllowFiles = []string{"."}
@@ -27,9 +27,9 @@ func (e *Etcd) resolveAllowance(at yamlfile.Position, dir string) error {
 	return nil
 }
 
-// Allowance returns what the routing document may name. It is nil with a
+// Allowlist returns what the routing document may name. It is nil with a
 // routing_file, which is the host's own.
-func (c *Config) Allowance() *credentials.Allowance {
+func (c *Config) Allowlist() *credentials.Allowlist {
 	if c.Etcd == nil {
 		return nil
 	}
@@ -48,7 +48,7 @@ func (c *Config) Allowance() *credentials.Allowance {
 			own = append(own, user.PasswordFile)
 		}
 	}
-	a := &credentials.Allowance{Directory: c.routingDir, Files: c.Etcd.AllowFiles, Variables: c.Etcd.AllowEnv}
+	a := &credentials.Allowlist{Directory: c.routingDir, Files: c.Etcd.AllowFiles, Variables: c.Etcd.AllowEnv}
 	for _, path := range own {
 		if path != "" && !slices.Contains(a.Own, path) {
 			a.Own = append(a.Own, path)
@@ -61,5 +61,5 @@ func (c *Config) Allowance() *credentials.Allowance {
 // which it may read.
 func (c *Config) ConfineRouting() {
 	credentials.SetDirectory(c.routingDir)
-	credentials.Confine(c.Allowance())
+	credentials.Confine(c.Allowlist())
 }
