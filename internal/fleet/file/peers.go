@@ -95,20 +95,15 @@ func (n *node) answering() stamp.Servers {
 	return servers
 }
 
-// notePeers tells the leader of peers, and withholds the votes that would divert
-// keys where those cannot follow.
+// notePeers tells the leader of peers, and the operator of what they prevent.
 func (n *node) notePeers(in *leader.Input) {
 	alone, peer := n.peers.Alone()
 	in.Findings.Peer, in.Findings.Unsure = peer, !alone
-	down := len(in.Members[0].Failover.Down) > 0
-	if !alone {
-		in.Members[0].Failover.Down = nil
-	}
 	shared := ""
 	if peer != "" {
 		shared = leader.SharedServers(peer) + ", so none is moved or diverted; use etcd for that"
 	}
-	refusing := down && shared != ""
+	refusing := len(n.Member.Failover.Down) > 0 && shared != ""
 	if refusing && !n.refusedFailover {
 		n.Log.Error("failover refused", zap.String("cause", shared))
 	}
