@@ -3,9 +3,9 @@ package failover
 import "time"
 
 const (
-	// patience is how long probes must keep failing before a breaker opens, so
+	// openAfter is how long probes must keep failing before a breaker opens, so
 	// that one slow command or one broken connection does not open it.
-	patience    = 1500 * time.Millisecond
+	openAfter   = 1500 * time.Millisecond
 	minFailures = 2
 	minPasses   = 2
 
@@ -72,7 +72,7 @@ func (h *Health) Failed(began, now time.Time, timeout time.Duration) {
 		h.since = began
 	}
 	h.passes, h.failures = 0, h.failures+1
-	if h.open || h.failures < minFailures || now.Sub(h.since) < patience {
+	if h.open || h.failures < minFailures || now.Sub(h.since) < openAfter {
 		return
 	}
 	h.open = true

@@ -51,7 +51,7 @@ func TestOnlyLastingFailureOpensTheBreaker(t *testing.T) {
 			t.Fatal("the breaker opened")
 		}
 	}
-	if took := p.until(Down) + testTimeout; took < patience || took > 2*time.Second {
+	if took := p.until(Down) + testTimeout; took < openAfter || took > 2*time.Second {
 		t.Errorf("a hung server opened the breaker after %v", took)
 	}
 }

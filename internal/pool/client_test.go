@@ -91,6 +91,29 @@ func TestAConnEndsRatherThanGiveAnotherReply(t *testing.T) {
 	}
 }
 
+func TestEachPassesOnNoReplyBeforeItsMark(t *testing.T) {
+	t.Parallel()
+	const surplusAt = 2*eachBatch + 1
+	address := testbed.ScriptedRedis(t, func(conn redcon.Conn, args []string) {
+		if conn.WriteString(args[0]); args[0] == fmt.Sprint(surplusAt) {
+			conn.WriteString("surplus")
+		}
+	})
+	var requests []Request
+	for i := range 3 * eachBatch {
+		requests = append(requests, Command(fmt.Sprint(i)))
+	}
+	visited := 0
+	err := dialTest(t, &Client{}, protocol.Redis, address).Each(t.Context(), requests, func(i int, reply []byte, _ bool) {
+		if visited++; resp.Value(reply).Text() != fmt.Sprint(i) {
+			t.Errorf("request %d got %q", i, reply)
+		}
+	})
+	if visited != 2*eachBatch || !errors.Is(err, errMiscounted) {
+		t.Errorf("got %d replies and %v", visited, err)
+	}
+}
+
 func TestAClientReplacesAConnectionThatItsServerClosed(t *testing.T) {
 	t.Parallel()
 	server := testbed.Redis(t)

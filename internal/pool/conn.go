@@ -19,6 +19,8 @@ const (
 	smallWrite = 4 << 10
 	// maxWrite is the most that must be sent within a Conn's Timeout.
 	maxWrite = 1 << 20
+	// eachBatch is how many replies Each holds at a time.
+	eachBatch = 16
 )
 
 // A Request draws exactly one reply.
@@ -62,44 +64,56 @@ func newConn(socket net.Conn, name protocol.Name, maxReply int) *Conn {
 // end with a mark, which shows that the server skipped no reply and added none.
 func (c *Conn) Do(ctx context.Context, requests ...Request) ([][]byte, error) {
 	replies := make([][]byte, len(requests))
-	if err := c.Each(ctx, requests, func(i int, reply []byte, _ bool) { replies[i] = reply }); err != nil {
+	if err := c.pipeline(ctx, requests, len(requests), func(i int, reply []byte, _ bool) { replies[i] = reply }); err != nil {
 		return nil, err
 	}
 	return replies, nil
 }
 
-// Each is Do for replies too large to hold together. hear gets each as it comes, and
-// so before the mark has been checked.
-func (c *Conn) Each(ctx context.Context, requests []Request, hear func(i int, reply []byte, failed bool)) error {
+// Each is Do for replies too large to hold together. It puts a mark after every few
+// requests, so they must not be a transaction, and visit gets their replies once that
+// mark has been answered.
+func (c *Conn) Each(ctx context.Context, requests []Request, visit func(i int, reply []byte, failed bool)) error {
+	return c.pipeline(ctx, requests, eachBatch, visit)
+}
+
+func (c *Conn) pipeline(ctx context.Context, requests []Request, batchSize int, visit func(i int, reply []byte, failed bool)) error {
 	if len(requests) == 0 {
 		return nil
 	}
-	var wire []byte
-	for _, request := range requests {
-		wire = append(wire, request.Wire...)
-	}
+	// A lone request has no neighbour to be taken for, and its reply must count even
+	// from a server that then hangs up, as a full one does.
 	marked := len(requests) > 1
-	if marked {
-		wire = c.codec.AppendMark(wire, c.marks)
+	var wire []byte
+	for i, request := range requests {
+		if wire = append(wire, request.Wire...); marked && ((i+1)%batchSize == 0 || i+1 == len(requests)) {
+			wire = c.codec.AppendMark(wire, c.marks+uint64(i/batchSize))
+		}
 	}
 	return c.exchange(ctx, wire, func() (err error) {
 		if len(c.unread) > 0 {
 			return errSurplusReply
 		}
-		for i, request := range requests {
-			reply, failed, err := c.readReply(request)
+		for first := 0; first < len(requests); first += batchSize {
+			batch := requests[first:min(first+batchSize, len(requests))]
+			replies, failed := make([][]byte, len(batch)), make([]bool, len(batch))
+			for i := 0; i < len(batch) && err == nil; i++ {
+				replies[i], failed[i], err = c.readReply(batch[i])
+			}
+			if err == nil && marked {
+				err = c.readMark()
+			}
+			if err == nil && first+len(batch) == len(requests) && len(c.unread) > 0 {
+				err = errSurplusReply
+			}
 			if err != nil {
 				return err
 			}
-			hear(i, reply, failed)
+			for i := range batch {
+				visit(first+i, replies[i], failed[i])
+			}
 		}
-		if marked {
-			err = c.readMark()
-		}
-		if err == nil && len(c.unread) > 0 {
-			err = errSurplusReply
-		}
-		return err
+		return nil
 	})
 }
 
@@ -123,11 +137,11 @@ func (c *Conn) Ping(ctx context.Context) (line []byte, err error) {
 }
 
 // Subscribe sends wire, which may be empty, and then passes each RESP value, reply
-// or push, to hear for as long as that wants more.
-func (c *Conn) Subscribe(ctx context.Context, wire []byte, hear func(resp.Value) (more bool)) error {
+// or push, to visit for as long as that wants more.
+func (c *Conn) Subscribe(ctx context.Context, wire []byte, visit func(resp.Value) (more bool)) error {
 	return c.exchange(ctx, wire, func() error {
 		for {
-			if value, _, err := c.readReply(Request{Shape: protocol.Unasked}); err != nil || !hear(value) {
+			if value, _, err := c.readReply(Request{Shape: protocol.Unasked}); err != nil || !visit(value) {
 				return err
 			}
 		}
@@ -135,12 +149,12 @@ func (c *Conn) Subscribe(ctx context.Context, wire []byte, hear func(resp.Value)
 }
 
 // Lines sends a request whose reply is too long to hold, and passes each line, with
-// its line end, to hear for as long as that wants more. A caller that stops before
+// its line end, to visit for as long as that wants more. A caller that stops before
 // the last must close the connection.
-func (c *Conn) Lines(ctx context.Context, wire []byte, hear func(line []byte) (more bool)) error {
+func (c *Conn) Lines(ctx context.Context, wire []byte, visit func(line []byte) (more bool)) error {
 	return c.exchange(ctx, wire, func() error {
 		for {
-			if line, err := c.readLine(); err != nil || !hear(line) {
+			if line, err := c.readLine(); err != nil || !visit(line) {
 				return err
 			}
 		}
