@@ -63,7 +63,7 @@ func (s *keySet) take() []string {
 		shard.mu.Unlock()
 		all = slices.AppendSeq(all, maps.Keys(keys))
 	}
-	slices.Sort(all) // for a repeatable order, and smaller bequests
+	slices.Sort(all) // for a repeatable order, and smaller handoffs
 	return all
 }
 
@@ -81,7 +81,7 @@ func (s *keySet) release(keys []string) {
 	}
 }
 
-// pack makes a bequest of keys.
+// pack makes a handoff of keys.
 func pack(keys []string) ([]byte, error) {
 	var packed bytes.Buffer
 	compressor := gzip.NewWriter(&packed)
@@ -92,8 +92,8 @@ func pack(keys []string) ([]byte, error) {
 	return packed.Bytes(), err
 }
 
-func unpack(bequest []byte) (keys []string, err error) {
-	reader, err := gzip.NewReader(bytes.NewReader(bequest))
+func unpack(handoff []byte) (keys []string, err error) {
+	reader, err := gzip.NewReader(bytes.NewReader(handoff))
 	if err == nil {
 		err = gob.NewDecoder(reader).Decode(&keys)
 	}

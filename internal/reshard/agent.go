@@ -22,7 +22,7 @@ import (
 type agent struct {
 	feature.Host
 	movers   Movers
-	failures *memcachemove.Doubts
+	failures *memcachemove.FillFailures
 	news     wakeup.Signal
 
 	mu       sync.Mutex
@@ -42,7 +42,7 @@ type running struct {
 type totals struct{ scanned, moved, deleted int }
 
 func newAgent(host feature.Host) *agent {
-	failures := &memcachemove.Doubts{}
+	failures := &memcachemove.FillFailures{}
 	return &agent{
 		Host: host, failures: failures, news: wakeup.New(), replaced: make(chan struct{}), totals: map[string]totals{},
 		movers: Movers{protocol.Redis: redismove.New(), protocol.Memcached: memcachemove.New(failures.Note)},

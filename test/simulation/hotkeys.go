@@ -49,7 +49,7 @@ func (w *world) setUpHotKeys(pinned []string) {
 
 type hotKeyState struct {
 	recent   []storedCopy // the last that were sent anything
-	all      []storedCopy // each copy and bar that may exist
+	all      []storedCopy // each copy and tombstone that may exist
 	trackers map[*proxy]*copies.Tracker
 }
 
@@ -114,7 +114,7 @@ func (w *world) drop(c storedCopy) {
 	c.server.do(w.deletes(c.name)[0], protocol.Single)
 }
 
-// evictCopy removes a copy, a placeholder or a bar, as its TTL or a full server would.
+// evictCopy removes a copy, a placeholder or a tombstone, as its TTL or a full server would.
 func evictCopy(w *world) bool {
 	c, ok := pick(w, w.hotKeys.recent, nil)
 	if ok {

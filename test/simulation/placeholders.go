@@ -81,7 +81,7 @@ func (p placeholder) isThere() bool {
 	return bytes.Equal(p.server.do("mg "+p.key+" u\r\n", protocol.Meta), []byte("HD Z\r\n"))
 }
 
-// doubt stands for memcachemove.Doubts, and never has the edit rejected.
+// doubt stands for memcachemove.FillFailures, and never has the edit rejected.
 func (p *proxy) doubt(error) {
 	p.world.seen["doubt"]++
 	p.doubtsUntil = p.world.now + plan.PlaceholderLife

@@ -115,7 +115,7 @@ func hurryCutProxy(w *world) bool {
 }
 
 // outliveCopies lets so much time pass on the servers too that every copy expires,
-// and every bar ages.
+// and every tombstone ages.
 func outliveCopies(w *world) bool {
 	if !w.oneIn(3) {
 		return false
@@ -125,7 +125,7 @@ func outliveCopies(w *world) bool {
 	for _, stored := range w.hotKeys.all {
 		s, name := stored.server, stored.name
 		switch {
-		case !isBar([]byte(name)):
+		case !isTombstone([]byte(name)):
 			s.do(w.deletes(name)[0], protocol.Single)
 		case w.protocol == protocol.Redis:
 			s.do(testbed.Command("EVAL", "return redis.call('PEXPIRE', KEYS[1], redis.call('PTTL', KEYS[1]) - ARGV[1])",
@@ -138,7 +138,9 @@ func outliveCopies(w *world) bool {
 	return true
 }
 
-func isBar(wire []byte) bool { return bytes.Contains(wire, []byte(protocol.ReservedPrefix+"bar:")) }
+func isTombstone(wire []byte) bool {
+	return bytes.Contains(wire, []byte(protocol.ReservedPrefix+"bar:"))
+}
 
 // watchStuckWrites counts the writes that were acknowledged although a delete of
 // theirs never ran.

@@ -32,9 +32,9 @@ func TestStuckCopiesNeedEveryStep(t *testing.T) {
 			"no wait past retiring": {true, func(s *scenario) {
 				s.features = func(p *proxy) []stage.Feature { return []stage.Feature{forgetsRetiring{p.copyFeature()}} }
 			}},
-			"fills heed no bar":         {false, func(s *scenario) { s.onSend = append(s.onSend, hideBar) }},
-			"no wait for a bar to age":  {false, func(s *scenario) { s.onSend = append(s.onSend, ageBar) }},
-			"no check that a bar stays": {false, func(s *scenario) { s.onSend = append(s.onSend, imagineBar) }},
+			"fills heed no tombstone":         {false, func(s *scenario) { s.onSend = append(s.onSend, hideTombstone) }},
+			"no wait for a tombstone to age":  {false, func(s *scenario) { s.onSend = append(s.onSend, ageTombstone) }},
+			"no check that a tombstone stays": {false, func(s *scenario) { s.onSend = append(s.onSend, imagineTombstone) }},
 		} {
 			s := stuckCopyScenario(sabotage.heard)
 			sabotage.apply(s)
@@ -70,28 +70,30 @@ func (f forgetsRetiring) Bind(env stage.Env, view *plan.View, pool *routing.Pool
 }
 
 var (
-	asksBar = regexp.MustCompile(`^(mg |\*2\r\n\$4\r\nPTTL\r\n\$\d+\r\n)` + protocol.ReservedPrefix + "bar:")
-	noBar   = map[protocol.Name]string{protocol.Redis: ":-2\r\n", protocol.Memcached: "EN\r\n"}
-	oldBar  = map[protocol.Name]string{protocol.Redis: ":1\r\n", protocol.Memcached: "HD t1\r\n"}
+	asksTombstone = regexp.MustCompile(`^(mg |\*2\r\n\$4\r\nPTTL\r\n\$\d+\r\n)` + protocol.ReservedPrefix + "bar:")
+	noTombstone   = map[protocol.Name]string{protocol.Redis: ":-2\r\n", protocol.Memcached: "EN\r\n"}
+	oldTombstone  = map[protocol.Name]string{protocol.Redis: ":1\r\n", protocol.Memcached: "HD t1\r\n"}
 )
 
-// misreportBar tells fills, or else writes, something else of a bar that is there, or
+// misreportTombstone tells fills, or else writes, something else of a tombstone that is there, or
 // else of one that is not.
-func misreportBar(w *world, c *call, toFills, ifRaised bool, reply string) {
-	if !asksBar.Match(c.wire) || toFills != (c.cause.Kind == history.Read) {
+func misreportTombstone(w *world, c *call, toFills, ifRaised bool, reply string) {
+	if !asksTombstone.Match(c.wire) || toFills != (c.cause.Kind == history.Read) {
 		return
 	}
 	c.rewriteReply(func(result stage.Result) stage.Result {
-		if result.Err == nil && ifRaised == (string(result.Reply) != noBar[w.protocol]) {
+		if result.Err == nil && ifRaised == (string(result.Reply) != noTombstone[w.protocol]) {
 			result.Reply = []byte(reply)
 		}
 		return result
 	})
 }
 
-func hideBar(w *world, c *call)    { misreportBar(w, c, true, true, noBar[w.protocol]) }
-func ageBar(w *world, c *call)     { misreportBar(w, c, false, true, oldBar[w.protocol]) }
-func imagineBar(w *world, c *call) { misreportBar(w, c, false, false, oldBar[w.protocol]) }
+func hideTombstone(w *world, c *call) { misreportTombstone(w, c, true, true, noTombstone[w.protocol]) }
+func ageTombstone(w *world, c *call)  { misreportTombstone(w, c, false, true, oldTombstone[w.protocol]) }
+func imagineTombstone(w *world, c *call) {
+	misreportTombstone(w, c, false, false, oldTombstone[w.protocol])
+}
 
 // rewriteReply edits what a proxy hears in answer to a call.
 func (c *call) rewriteReply(edit func(stage.Result) stage.Result) {

@@ -12,8 +12,8 @@ import (
 // patience is how long fills may keep failing before the edit is rejected.
 const patience = 10 * time.Second
 
-// Doubts turns a proxy's failed fills into its plan.FillFailure. The zero value is ready.
-type Doubts struct {
+// FillFailures turns a proxy's failed fills into its plan.FillFailure. The zero value is ready.
+type FillFailures struct {
 	mu          sync.Mutex
 	report      func(plan.FillFailure)
 	failure     plan.FillFailure
@@ -21,25 +21,25 @@ type Doubts struct {
 }
 
 // ReportTo has report, which must not block, called with each change.
-func (d *Doubts) ReportTo(report func(plan.FillFailure)) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	d.report = report
-	d.set(d.failure)
+func (f *FillFailures) ReportTo(report func(plan.FillFailure)) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.report = report
+	f.set(f.failure)
 }
 
 // Note takes in a failed fill.
-func (d *Doubts) Note(cause error) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	d.last = time.Now()
-	if d.failure.Cause == "" {
-		d.first = d.last
-		d.set(plan.FillFailure{Cause: cause.Error()})
-		time.AfterFunc(plan.PlaceholderLife, d.expire)
+func (f *FillFailures) Note(cause error) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.last = time.Now()
+	if f.failure.Cause == "" {
+		f.first = f.last
+		f.set(plan.FillFailure{Cause: cause.Error()})
+		time.AfterFunc(plan.PlaceholderLife, f.expire)
 	}
-	if !d.failure.Final && (lacksRoom(cause) || d.last.Sub(d.first) >= patience) {
-		d.set(plan.FillFailure{Cause: cause.Error(), Final: true})
+	if !f.failure.Final && (lacksRoom(cause) || f.last.Sub(f.first) >= patience) {
+		f.set(plan.FillFailure{Cause: cause.Error(), Final: true})
 	}
 }
 
@@ -47,18 +47,18 @@ func lacksRoom(err error) bool {
 	return errors.Is(err, store.ErrNoMemory) || errors.Is(err, store.ErrTooLarge)
 }
 
-func (d *Doubts) expire() {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if left := plan.PlaceholderLife - time.Since(d.last); left > 0 {
-		time.AfterFunc(left, d.expire)
+func (f *FillFailures) expire() {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if left := plan.PlaceholderLife - time.Since(f.last); left > 0 {
+		time.AfterFunc(left, f.expire)
 	} else {
-		d.set(plan.FillFailure{})
+		f.set(plan.FillFailure{})
 	}
 }
 
-func (d *Doubts) set(failure plan.FillFailure) {
-	if d.failure = failure; d.report != nil {
-		d.report(failure)
+func (f *FillFailures) set(failure plan.FillFailure) {
+	if f.failure = failure; f.report != nil {
+		f.report(failure)
 	}
 }

@@ -12,7 +12,7 @@ import (
 func TestFailuresOutlastPlaceholdersAndTurnFinalIfTheyGoOn(t *testing.T) {
 	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
-		var failures Doubts
+		var failures FillFailures
 		reports := make(chan plan.FillFailure, 8)
 		failures.ReportTo(func(failure plan.FillFailure) { reports <- failure })
 		began := time.Now()

@@ -123,7 +123,7 @@ func (in Intake) need() (total int64) {
 	return total
 }
 
-// mayEvict reports whether the destination's evictions leave the edit standing.
+// mayEvict reports whether the destination's evictions let the edit go on.
 func (in Intake) mayEvict() bool {
 	return in.Memory.evicts && (in.Place.Pool.Reshard.WhenFull == routing.WhenFullEvict || in.takesOverFullCache())
 }
