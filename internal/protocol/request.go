@@ -1,6 +1,10 @@
 package protocol
 
-import "slices"
+import (
+	"slices"
+
+	"github.com/cacheproxy/cacheproxy/internal/protocol/verb"
+)
 
 // Action says what the proxy must do with a parsed request.
 type Action uint8
@@ -57,6 +61,22 @@ type Request struct {
 	Cause string
 }
 
+// Clone returns a request that borrows nothing.
+func (r *Request) Clone() *Request {
+	clone := *r
+	clone.Args, clone.Keys, clone.Wire, clone.Reply = CloneWords(r.Args), CloneWords(r.Keys), slices.Clone(r.Wire), slices.Clone(r.Reply)
+	return &clone
+}
+
+// CloneWords copies borrowed words.
+func CloneWords(words [][]byte) [][]byte {
+	clones, all := make([][]byte, len(words)), slices.Concat(words...)
+	for i, word := range words {
+		clones[i], all = all[:len(word):len(word)], all[len(word):]
+	}
+	return clones
+}
+
 // RenamedArgs returns Args with name's keys in place of the request's own, or nil if
 // some key is none of them.
 func (r *Request) RenamedArgs(name func(key []byte) []byte) [][]byte {
@@ -95,6 +115,7 @@ type Command struct {
 	Traits Traits
 	Split  Split
 	Shape  Shape
+	Verb   verb.ID // how the proxy serves it, unless that is by its keys alone
 
 	// MaxKeys, unless zero, is the most keys that one request to a backend may
 	// hold. A SplitItems request with more is cut into parts, even for one server.

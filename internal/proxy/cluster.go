@@ -10,19 +10,50 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/routing/placement"
 )
+
+// These are all the ways in which a Redis Cluster differs on the request path: it takes
+// several keys at once only if they share a slot, and it redirects.
+
+// takesTogether reports whether the server takes its keys in one command.
+func (s *serverRoute) takesTogether(keys [][]byte) bool {
+	return !s.pool.table.IsCluster() || allAlike(keys, placement.Slot)
+}
+
+// slotParts has, while a request is being split, its part for each slot.
+type slotParts [placement.SlotCount]*part
+
+// openPart returns where the part that a key may join is noted while a request is split.
+func (w *worker) openPart(server *serverRoute, key []byte) **part {
+	if !server.pool.table.IsCluster() {
+		return &server.part
+	}
+	if w.slotParts == nil {
+		w.slotParts = new(slotParts)
+	}
+	open := &w.slotParts[placement.Slot(key)]
+	if *open != nil && (*open).server != server { // of another pool
+		*open = nil
+	}
+	return open
+}
+
+// mayTryAgain reports whether a command on so many keys can draw TRYAGAIN. It is
+// then sent again out of line, so later requests on its keys must wait for it.
+func (s *serverRoute) mayTryAgain(keys int) bool { return keys > 1 && s.pool.table.IsCluster() }
 
 const (
-	// After freeHops, a call that is still being sent to and fro waits detourRetry
+	// After freeHops, a call that is still being sent to and fro waits redirectRetry
 	// before each further hop, until its pool's timeout.
-	freeHops    = 4
-	detourRetry = 10 * time.Millisecond
+	freeHops      = 4
+	redirectRetry = 10 * time.Millisecond
 )
 
-var errDetourTooLong = &pool.Error{Failure: pool.Unavailable, Message: "the cluster is down or kept redirecting the request, which did not run"}
+var errRedirectedTooLong = &pool.Error{Failure: pool.Unavailable, Message: "the cluster is down or kept redirecting the request, which did not run"}
 
-// A detour is a call that a Cluster server sent elsewhere.
-type detour struct {
+// A redirect is a call that a Cluster server sent elsewhere.
+type redirect struct {
 	call     *pool.Call
 	from     pool.Target
 	address  string
@@ -31,21 +62,21 @@ type detour struct {
 	passable bool // the server may have run the client's later commands
 }
 
-// detours follows a worker's redirects. Those of a pool wait in one line, so that
+// A redirector follows a worker's redirects. Those of a pool wait in one line, so that
 // a client's commands on a key stay in order however long the first must wait.
 // TRYAGAIN needs no line: it is for several keys, and those are guarded.
-type detours struct {
+type redirector struct {
 	worker  *worker
 	suspect func(pool string)
-	waiting map[string][]detour // by pool; bounded by the requests in flight
+	waiting map[string][]redirect // by pool; bounded by the requests in flight
 	timer   netloop.Timer
 }
 
 // Suspect implements pool.Follower.
-func (d *detours) Suspect(pool string) { d.suspect(pool) }
+func (d *redirector) Suspect(pool string) { d.suspect(pool) }
 
 // Redirect implements pool.Follower.
-func (d *detours) Redirect(from *pool.Backend, call *pool.Call, reply []byte) bool {
+func (d *redirector) Redirect(from *pool.Backend, call *pool.Call, reply []byte) bool {
 	words := strings.Fields(string(reply[:min(len(reply), 512)]))
 	table := d.worker.routes.byName[from.Target().Pool]
 	if table == nil || len(words) < 3 {
@@ -57,7 +88,7 @@ func (d *detours) Redirect(from *pool.Backend, call *pool.Call, reply []byte) bo
 		d.suspect(table.table.Name)
 		return false
 	}
-	next := detour{call: call, from: from.Target(), deadline: call.Detour.Since + table.table.Timeout}
+	next := redirect{call: call, from: from.Target(), deadline: call.Detour.Since + table.table.Timeout}
 	switch words[0] {
 	case "-MOVED", "-ASK":
 		table.stats.redirects++
@@ -77,9 +108,9 @@ func (d *detours) Redirect(from *pool.Backend, call *pool.Call, reply []byte) bo
 		next.address, next.ask = from.Target().Address, call.Detour.Asking
 		d.worker.loop.Schedule(&netloop.Timer{Fire: func() {
 			if d.worker.loop.Now() >= next.deadline || !d.send(next) {
-				call.Abort(errDetourTooLong)
+				call.Abort(errRedirectedTooLong)
 			}
-		}}, d.worker.loop.Now()+detourRetry)
+		}}, d.worker.loop.Now()+redirectRetry)
 	default:
 		return false
 	}
@@ -87,17 +118,17 @@ func (d *detours) Redirect(from *pool.Backend, call *pool.Call, reply []byte) bo
 }
 
 // park makes a call wait, and its client with it.
-func (d *detours) park(next detour) {
+func (d *redirector) park(next redirect) {
 	if p, ok := next.call.To.(*part); ok {
 		p.request.session.flow.parked++
 	}
 	d.waiting[next.from.Pool] = append(d.waiting[next.from.Pool], next)
-	d.worker.loop.ScheduleBy(&d.timer, d.worker.loop.Now()+detourRetry)
+	d.worker.loop.ScheduleBy(&d.timer, d.worker.loop.Now()+redirectRetry)
 }
 
 // overtaken reports whether a server has run a later command of the same client,
 // after which this one must not.
-func (next detour) overtaken() bool {
+func (next redirect) overtaken() bool {
 	p, ok := next.call.To.(*part)
 	if !ok || !next.passable {
 		return false // a stage's steps are kept in order by guards
@@ -125,7 +156,7 @@ func redirectAddress(text string, from pool.Target) string {
 // send reports false if the table does not have the address yet. Only the
 // cluster's own map is trusted with where to connect, as a script can make up
 // any error reply.
-func (d *detours) send(next detour) bool {
+func (d *redirector) send(next redirect) bool {
 	bound := d.worker.routes.byName[next.from.Pool]
 	if bound == nil {
 		return false
@@ -152,18 +183,18 @@ func (d *detours) send(next detour) bool {
 	return true
 }
 
-func (d *detours) retry() {
+func (d *redirector) retry() {
 	for name := range d.waiting {
 		d.retryLine(name)
 	}
 }
 
-func (d *detours) retryLine(name string) {
+func (d *redirector) retryLine(name string) {
 	for len(d.waiting[name]) > 0 {
 		next := d.waiting[name][0]
 		hopeless := d.worker.loop.Now() >= next.deadline || next.overtaken()
 		if !hopeless && !d.send(next) {
-			d.worker.loop.Schedule(&d.timer, d.worker.loop.Now()+detourRetry)
+			d.worker.loop.Schedule(&d.timer, d.worker.loop.Now()+redirectRetry)
 			return
 		}
 		d.waiting[name] = d.waiting[name][1:]
@@ -171,12 +202,8 @@ func (d *detours) retryLine(name string) {
 			p.request.session.flow.parked--
 		}
 		if hopeless {
-			next.call.Abort(errDetourTooLong)
+			next.call.Abort(errRedirectedTooLong)
 		}
 	}
 	delete(d.waiting, name)
 }
-
-// mayTryAgain reports whether a command on so many keys can draw TRYAGAIN. It is
-// then sent again out of line, so later requests on its keys must wait for it.
-func (s *serverRoute) mayTryAgain(keys int) bool { return keys > 1 && s.pool.table.IsCluster() }

@@ -1,39 +1,43 @@
 package proxy
 
 import (
-	"time"
-
 	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
+	"github.com/cacheproxy/cacheproxy/internal/proxy/command"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
-// errDetachedInFlight replaces a reply that comes after the lease has ended. The
-// fleet no longer waits for this proxy, so the key may have another server by then.
-var errDetachedInFlight = &pool.Error{Failure: pool.Disconnected, Message: detached.message + "; the request may have taken effect"}
+// A refusal is why a request is not sent.
+type refusal struct {
+	kind    protocol.ErrorKind
+	message string
+}
 
-// refusing reports whether nothing vouches for the plan any more.
-func (w *worker) refusing() bool { return w.loop.Now() >= w.serveUntil }
+var (
+	noPool      = refusal{protocol.ServerError, "the routing table has no pool for this listener"}
+	detached    = refusal{protocol.ServerError, command.DetachedMessage}
+	reservedKey = refusal{protocol.ClientError, "keys that start with " + protocol.ReservedPrefix + " are reserved for the proxy"}
+	crossServer = refusal{protocol.CrossServer, "Keys in request don't hash to the same slot"}
+	heldTooLong = refusal{protocol.ServerError, "timed out waiting for the key to change servers; the request was not sent"}
+	unhandled   = refusal{protocol.ClientError, "this proxy does not support that command here"}
+)
 
-// A lapse is the first request's finding that a deadline has passed.
-type lapse struct{ deadline, found time.Duration }
-
-// awaitVouching parks the session for the first moments of a lapse. A process that
-// was paused needs that long to ask whether its plan still stands.
-func (s *session) awaitVouching() bool {
-	const patience, retry = 250 * time.Millisecond, 5 * time.Millisecond
-	w, now := s.worker, s.worker.loop.Now()
-	if w.lapse.deadline != w.serveUntil {
-		w.lapse = lapse{w.serveUntil, now}
+// reject refuses a request that was never sent.
+func (s *session) reject(req *protocol.Request, why *refusal) {
+	if s.home != nil {
+		s.home.stats.countLocal(true)
 	}
-	if now >= w.lapse.found+patience {
-		return false
+	if !req.Quiet {
+		s.answer(s.errorReply(why.kind, why.message))
 	}
-	s.flow.deferred, w.held[s] = true, struct{}{}
-	w.loop.ScheduleBy(&w.holdTimer, now+retry)
-	return true
+}
+
+// errorReply is valid until the worker's scratch space is next used.
+func (s *session) errorReply(kind protocol.ErrorKind, message string) []byte {
+	s.worker.scratch = s.codec.AppendError(s.worker.scratch[:0], kind, message)
+	return s.worker.scratch
 }
 
 // writtenKeys are the keys of a write on the plain path, kept only for a pool
@@ -43,9 +47,9 @@ type writtenKeys struct {
 	ends  []int
 }
 
-func (p *part) remember(key []byte) {
+func (p *part) rememberWrite(key []byte) {
 	if p.server.pool.observer != nil && !p.claimed && p.request.command.Is(protocol.Write) {
-		p.watched = true
+		p.observed = true
 		p.written.bytes = append(p.written.bytes, key...)
 		p.written.ends = append(p.written.ends, len(p.written.bytes))
 	}
@@ -60,7 +64,7 @@ func (p *part) settleWrite(err *pool.Error) {
 			start = end
 		}
 	}
-	p.watched = false
+	p.observed = false
 	p.written = writtenKeys{p.written.bytes[:0], p.written.ends[:0]}
 	if cap(p.written.bytes) > maxKeptKeyBytes {
 		p.written = writtenKeys{}
@@ -82,7 +86,7 @@ func (p *part) missInstead(failed pool.Reply) pool.Reply {
 		return failed
 	}
 	// No server would ever tell such a client to forget the miss.
-	if state := r.session.commands; state != nil && state.MayCache() {
+	if state := r.session.redis; state != nil && state.MayCache() {
 		return failed
 	}
 	codec, exchange := r.session.codec, &p.call.Exchange

@@ -29,18 +29,10 @@ type flow struct {
 	parked      int      // parts that wait to follow a redirect
 	paced       *request // a long multi-get that has parts left to send
 	buffered    int      // reply bytes not yet in the socket's queue
+	budget      int      // of those, past which requests wait
 
-	budget   int  // of reply bytes, past which requests wait
-	stranger bool // has yet to authenticate
-
-	suspended   bool // a special command has the session to itself
-	awaitsIdle  bool // deferred until nothing is in flight
-	inputEnded  bool
-	stalled     bool
-	deferred    bool // the next request waits for a plan, or for earlier ones
-	heldSince   time.Duration
-	midRequest  bool          // part of a request has arrived
 	stalledAt   time.Duration // since when the next request has waited, or zero
+	heldSince   time.Duration // since when it has been held, or zero
 	unreadSince time.Duration // since when a full client has read nothing, or zero
 }
 
@@ -52,38 +44,41 @@ func (f *flow) hasRoom() bool { return f.awaited < f.window && f.awaited*f.typic
 
 func (s *session) replyBytes() int { return s.flow.buffered + s.conn.Out.Len() }
 
-// mayAdmit reports whether the client's next request can start now.
-func (s *session) mayAdmit() bool {
-	f := &s.flow
-	if f.deferred || f.suspended || s.replyBytes() >= f.budget {
-		return false
-	}
-	// Requests under an older plan finish first: the next may go to another
-	// server, and would overtake them.
-	return f.inFlight == 0 || s.routes == s.worker.routes &&
-		f.hasRoom() && f.inFlight < maxInFlight && f.paced == nil && f.parked == 0 && s.queued < maxQueued
-}
-
+// stall leaves the next request in the input.
 func (s *session) stall() {
-	s.flow.stalled = true
+	switch s.state {
+	case reading:
+		s.state = awaitingRoom
+	case suspended:
+		s.state = awaitingCommand
+	}
 	if s.flow.stalledAt == 0 {
 		s.flow.stalledAt = s.worker.loop.Now()
 	}
 	// A blocked command may wait for ever, and only reading on shows the client leave.
-	if !s.flow.suspended || !s.commands.Blocked() || s.conn.Unread() > s.flow.budget {
+	if s.redis == nil || !s.redis.Blocked() || s.conn.Unread() > s.flow.budget {
 		s.conn.Pause()
 	}
 	s.watchForStall()
 }
 
 func (s *session) resumeIfAble() {
-	if !s.flow.stalled {
+	if !s.state.stalled() {
 		return
 	}
 	if s.mayAdmit() {
-		s.flow.stalled = false
+		s.state = reading
 		s.conn.Resume()
 	} else if s.flow.unreadSince == 0 {
+		s.watchForStall()
+	}
+}
+
+// Sent implements netloop.Handler.
+func (s *session) Sent(int) {
+	s.flow.unreadSince = 0
+	if s.state.stalled() || s.phase >= closing {
+		s.resumeIfAble()
 		s.watchForStall()
 	}
 }
@@ -92,7 +87,7 @@ func (s *session) resumeIfAble() {
 // full or its connection is due to end.
 func (s *session) watchForStall() {
 	w, f := s.worker, &s.flow
-	if unsent := s.conn.Out.Len(); s.dropped || unsent == 0 || !s.ending && s.replyBytes() < f.budget {
+	if unsent := s.conn.Out.Len(); s.phase == closed || unsent == 0 || s.phase < closing && s.replyBytes() < f.budget {
 		f.unreadSince = 0
 		return
 	}
@@ -108,7 +103,7 @@ func (s *session) watchForStall() {
 
 // Charge implements pool.Account.
 func (s *session) Charge(bytes int) bool {
-	if s.dropped || s.replyBytes()+bytes > overdraft*s.worker.limits.ClientBuffer {
+	if s.phase == closed || s.replyBytes()+bytes > overdraft*s.worker.limits.ClientBuffer {
 		s.flow.noteSize(windowBytes)
 		return false
 	}

@@ -15,10 +15,11 @@ import (
 const (
 	// A worker keeps this many requests and parts for reuse, unless one has
 	// grown past maxKeptKeys.
-	maxSpares       = 8192
-	maxKeptKeys     = 256
-	maxKeptKeyBytes = 4 << 10
-	maxKeptScratch  = 1 << 20
+	maxSpares        = 8192
+	maxKeptKeys      = 256
+	maxKeptKeyBytes  = 4 << 10
+	maxKeptScratch   = 1 << 20
+	maxKeptLocations = 1 << 16
 
 	// bufferReportStep keeps the shared total off the request path.
 	bufferReportStep = 256 << 10
@@ -95,10 +96,10 @@ func (w *worker) newPart() *part {
 
 func (w *worker) recyclePart(p *part) {
 	p.reply.Reset()
-	if p.watched {
+	if p.observed {
 		p.settleWrite(nil)
 	}
-	p.request, p.server, p.call.Account = nil, nil, nil
+	p.request, p.server, p.call.Account, p.via = nil, nil, nil, nil
 	p.positions, p.samples, p.sampled, p.merged = p.positions[:0], p.samples[:0], false, 0
 	if cap(p.positions) <= maxKeptKeys {
 		w.spare.parts.give(p)
@@ -134,7 +135,7 @@ func (w *worker) shed() {
 	footprint := func(s *session) int { return s.replyBytes() + s.conn.Unread() + s.kept }
 	excess := -w.limits.ProcessBuffer / len(w.proxy.workers) * 3 / 4
 	for s := range w.sessions {
-		if !s.dropped {
+		if s.phase != closed {
 			excess += footprint(s)
 		}
 	}
@@ -143,7 +144,7 @@ func (w *worker) shed() {
 	}
 	largestFirst := func(a, b *session) int { return cmp.Compare(footprint(b), footprint(a)) }
 	for _, s := range slices.SortedFunc(maps.Keys(w.sessions), largestFirst) {
-		if excess > 0 && !s.dropped {
+		if excess > 0 && s.phase != closed {
 			excess -= footprint(s)
 			s.drop(closedForMemory, "the process is over limits.process_buffer and this client holds the most")
 		}
@@ -162,7 +163,7 @@ func (w *worker) trimMemory() {
 	w.memory.trimmed += released
 	idle := w.atRest()
 	if idle {
-		w.spare = spares{}
+		w.spare, w.admission = spares{}, admission{}
 		w.forgetParsed()
 	}
 	if released >= worthReturningBusy || idle && w.memory.trimmed >= worthReturningIdle {

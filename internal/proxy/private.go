@@ -22,20 +22,19 @@ type idleBackend struct {
 
 var errNoPrivate = &pool.Error{Failure: pool.Overloaded, Message: "too many connections are open (limits.max_clients)"}
 
-// Borrow implements commands.Session. A private connection takes a descriptor,
+// Borrow implements command.Lender. A private connection takes a descriptor,
 // so it counts against the limit on clients.
-func (s *session) Borrow(table *routing.Pool, index int, resp3 bool) (*pool.Backend, *pool.Error) {
-	w, p := s.worker, s.worker.proxy
-	target := pool.TargetOf(table, index)
+func (s *session) Borrow(at routing.Place, resp3 bool) (*pool.Backend, *pool.Error) {
+	w, p, target := s.worker, s.worker.proxy, pool.TargetAt(at)
 	shared := w.backends[target]
 	if shared == nil { // of the table that a reshard leads to or from
-		shared = w.backendFor(target, table.Timeout)
+		shared = w.backendFor(target, at.Pool.Timeout)
 	}
 	target.RESP3 = resp3
 	if idle := slices.DeleteFunc(w.idlePrivate[target], idleBackend.Closed); len(idle) > 0 {
 		backend := idle[len(idle)-1].Backend
 		w.idlePrivate[target] = idle[:len(idle)-1]
-		backend.Timeout = table.Timeout
+		backend.Timeout = at.Pool.Timeout
 		backend.ChangeHands()
 		return backend, nil
 	}
@@ -47,7 +46,7 @@ func (s *session) Borrow(table *routing.Pool, index int, resp3 bool) (*pool.Back
 	return shared.Private(resp3, func() { p.private.Add(-1) }), nil
 }
 
-// Return implements commands.Session.
+// Return implements command.Lender.
 func (s *session) Return(backend *pool.Backend) {
 	w, target := s.worker, backend.Target()
 	backend.Listen(nil)
@@ -55,7 +54,7 @@ func (s *session) Return(backend *pool.Backend) {
 		backend.Close()
 		return
 	}
-	backend.Timeout = s.Home().Timeout
+	backend.Timeout = s.newestHome().table.Timeout
 	expires := w.loop.Now() + idlePrivateLife
 	w.idlePrivate[target] = append(w.idlePrivate[target], idleBackend{backend, expires})
 	w.loop.ScheduleBy(&w.idleExpiry, expires)

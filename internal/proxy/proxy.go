@@ -1,9 +1,12 @@
 // Package proxy serves clients: it parses their requests, routes them by the
 // plan in force, and returns the replies in order.
 //
-//	client ─▶ session.Receive ─▶ dispatch ─▶ pool.Backend.Send ─▶ server
-//	                               │ queues a request, of one part a server
-//	client ◀─ session.deliver ◀─ request.finish ◀─ part.Receive ◀─ server
+//	client ─▶ receive.go ─▶ forward.go ─▶ pool.Backend ─▶ server
+//	client ◀──────── reply.go ◀────────── pool.Backend ◀─ server
+//
+// Each of those three files reads from top to bottom. A request leaves that path for
+// split.go if its keys have several servers, for staged.go if its pool has stages, and
+// for special.go if it needs more than a route.
 //
 // A Proxy is a set of workers that share nothing on that path. Each has its own
 // event loop, clients, backend connections and counters.
@@ -22,7 +25,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/platform/netloop"
 	"github.com/cacheproxy/cacheproxy/internal/pool"
-	"github.com/cacheproxy/cacheproxy/internal/proxy/commands"
+	"github.com/cacheproxy/cacheproxy/internal/proxy/rediscmd"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
@@ -51,7 +54,8 @@ type Proxy struct {
 	log     *zap.Logger
 	zone    string
 	workers []*worker
-	shared  *commands.Shared
+	running sync.WaitGroup // counts their goroutines
+	shared  rediscmd.Shared
 
 	listenersLock sync.Mutex
 	listeners     []net.Listener
@@ -71,11 +75,11 @@ type Proxy struct {
 
 // New starts the event loops.
 func New(options Options) (*Proxy, error) {
-	p := &Proxy{limits: options.Limits, log: options.Log, zone: options.Zone, shared: &commands.Shared{}}
+	p := &Proxy{limits: options.Limits, log: options.Log, zone: options.Zone}
 	p.open, p.shut = context.WithCancel(context.Background())
 	roles := &pool.RoleFinder{}
 	for range options.Threads {
-		w, err := newWorker(p)
+		w, err := newWorker(p, &options)
 		if err != nil {
 			p.stopWorkers()
 			return nil, err
@@ -86,21 +90,9 @@ func New(options Options) (*Proxy, error) {
 				options.IOURing = false
 			}
 		}
-		w.slowLog = options.SlowLog
 		roles.Serve(&w.poolOptions)
-		w.poolOptions.Breakers = options.Breakers
-		if options.Suspect != nil {
-			w.detours = detours{worker: w, suspect: options.Suspect, waiting: map[string][]detour{}}
-			w.detours.timer.Fire, w.poolOptions.Follower = w.detours.retry, &w.detours
-		}
-		if options.Features != nil {
-			w.features = options.Features()
-		}
-		if options.Sampling != nil {
-			w.sampling = options.Sampling()
-		}
 		p.workers = append(p.workers, w)
-		go w.loop.Run(w)
+		p.running.Go(w.run)
 	}
 	return p, nil
 }
@@ -110,7 +102,7 @@ func New(options Options) (*Proxy, error) {
 func (p *Proxy) Apply(view *plan.View) <-chan struct{} {
 	p.fitClientsToDescriptors(view)
 	drained := make(chan struct{})
-	resumeBlocked := p.shared.PauseBlocked()
+	resumeBlocked := p.shared.Line.Pause()
 	var unapplied, remaining atomic.Int64
 	unapplied.Store(int64(len(p.workers)))
 	remaining.Store(int64(len(p.workers)))
@@ -133,7 +125,7 @@ func (p *Proxy) Apply(view *plan.View) <-chan struct{} {
 func (p *Proxy) ServeUntil(deadline time.Time) {
 	until := netloop.Clock() + time.Until(deadline)
 	for _, w := range p.workers {
-		w.loop.Call(func() { w.serveBefore(until) })
+		w.loop.Call(func() { w.renewLease(until) })
 	}
 }
 
@@ -208,4 +200,5 @@ func (p *Proxy) stopWorkers() {
 		w.loop.Post(w.closeAll)
 		w.loop.Stop()
 	}
+	p.running.Wait()
 }

@@ -9,14 +9,48 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/config"
 	"github.com/cacheproxy/cacheproxy/internal/platform/netloop"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
-	"github.com/cacheproxy/cacheproxy/internal/proxy/commands"
+	"github.com/cacheproxy/cacheproxy/internal/proxy/command"
+	"github.com/cacheproxy/cacheproxy/internal/proxy/rediscmd"
 )
 
+// A state says what a session's next request waits for. In each of the awaiting
+// states, that request lies unconsumed in the input.
+//
+//	reading         ─▶ awaitingRoom     mayAdmit says no
+//	                ─▶ awaitingIdle     a command must have the session to itself
+//	                ─▶ awaitingKey      it could overtake an earlier request on its key
+//	                ─▶ awaitingPlan     a stage holds it, or the lease has just run out
+//	                ─▶ suspended        a slow command starts
+//	suspended       ─▶ reading          that command ends
+//	                ─▶ awaitingCommand  more input comes first
+//	awaitingIdle, awaitingKey, awaitingPlan, awaitingCommand
+//	                ─▶ awaitingRoom     the wait is over
+//	awaitingRoom    ─▶ reading          mayAdmit says yes
+type state uint8
+
 const (
-	// Requests that came in one read are answered in one send, unless a slow
-	// backend would hold the rest up for maxReplyDelay, or there is much to send.
-	maxReplyDelay = 10 * time.Millisecond
-	eagerSendSize = 32 << 10
+	reading state = iota
+	awaitingRoom
+	awaitingIdle
+	awaitingKey
+	awaitingPlan
+	awaitingCommand
+	suspended
+)
+
+// stalled reports whether a request waits in the input.
+func (st state) stalled() bool { return st != reading && st != suspended }
+
+func (st state) inCommand() bool { return st >= awaitingCommand }
+
+// A phase says how near a session is to its end, in whatever state. It only rises.
+type phase uint8
+
+const (
+	open       phase = iota
+	halfClosed       // the client has sent its last request, which has yet to start
+	closing          // takes no more requests, and answers those that it has
+	closed           // takes no more replies either; requests in flight run to their end
 )
 
 // session is one client connection.
@@ -28,27 +62,30 @@ type session struct {
 	codec    protocol.Codec
 	parser   protocol.ParseState
 
-	routes   *routes     // those that its requests in flight were admitted under
-	home     *poolRoutes // the listener's pool in those routes, unless homeless
-	homeless bool
-	number   uint16 // spreads sessions over replicas
-	resp3    bool
+	state      state
+	phase      phase
+	receiving  bool // inside Receive, which decides about the socket when it is done
+	midRequest bool // part of a request has arrived
+	resp3      bool
+	anonymous  bool   // has yet to authenticate
+	number     uint16 // spreads sessions over replicas
 
-	commands    *commands.Client // nil until a special command comes
-	intercepted bool             // commands sees plain requests too
-	via         commands.Via     // for the request being forwarded
-	kept        int              // bytes that commands holds
+	routes   *routes     // those that its requests in flight were admitted under
+	home     *poolRoutes // the listener's pool in those routes, or nil
+	lastHome *poolRoutes // the latest that it had
+
+	redis       *rediscmd.Client // nil until a special command comes
+	task        *command.Task    // the slow command, if there is one
+	intercepted bool             // redis sees plain requests too
+	kept        int              // bytes that redis holds
 
 	head, tail *request // not yet delivered, in the order asked
 	queued     int
 	guards     int // keys of its requests in flight that later ones must wait for
 	flow       flow
 
-	timer     netloop.Timer
-	sendBy    time.Duration // when delayed replies must go; zero if there are none
-	receiving bool          // inside Receive, which decides about the socket when it is done
-	ending    bool          // takes no more requests
-	dropped   bool          // takes no more replies either
+	timer  netloop.Timer
+	sendBy time.Duration // when delayed replies must go; zero if there are none
 }
 
 func (w *worker) openSession(socket *netloop.Socket, listener *config.Listener, peer net.Addr) {
@@ -64,137 +101,51 @@ func (w *worker) openSession(socket *netloop.Socket, listener *config.Listener, 
 	}
 	w.sessions[s] = struct{}{}
 	if len(listener.Users) > 0 {
-		s.commands, s.intercepted = commands.NewClient(s, w.proxy.shared), true
+		s.intercepted, s.redis = true, rediscmd.NewClient(s, &w.proxy.shared)
 	}
 }
 
-// Receive dispatches the client's complete requests. One that must wait is left
-// in the input, so a stalled client is held back by TCP and costs no queue.
-func (s *session) Receive(in []byte) (consumed int) {
-	req := &s.worker.parsed
-	s.receiving = true
-	for consumed < len(in) && !s.ending {
-		if !s.mayAdmit() {
-			s.stall()
-			break
-		}
-		before := s.parser
-		n := s.codec.Parse(&s.parser, in[consumed:], req)
-		if req.Action != protocol.Incomplete && !s.dispatch(req) {
-			s.parser = before
-			s.stall()
-			break
-		}
-		if n == 0 {
-			break
-		}
-		consumed += n
-	}
-	s.receiving = false
-	if !s.flow.stalled {
-		s.flow.stalledAt, s.flow.heldSince = 0, 0
-	}
-	if s.tail != nil && (!s.flow.stalled || s.flow.deferred) {
-		s.tail.endsBatch = true
-	}
-	if s.flow.stranger && len(in)-consumed > strangerBudget && !s.ending {
-		if !s.flow.suspended { // or this would give away a refusal that is being kept back
-			s.answer(s.errorReply(protocol.ClientError, "too much input before authentication"))
-		}
-		s.logClose(closedBadInput, "it sent too much before it authenticated")
-		s.ending = true
-	}
-	if s.flow.inputEnded && !s.flow.stalled {
-		s.ending = true
-	}
-	if s.ending {
-		consumed = len(in)
-	}
-	s.flow.midRequest = consumed < len(in) || s.parser.Discard > 0
-	s.deliver()
-	return consumed
-}
-
-// deliver passes finished replies to the socket, in order, and decides whether
-// to send them yet, to read on, or to close.
-func (s *session) deliver() {
-	batchEnded := false
-	for r := s.head; r != nil && r.finished; r = s.head {
-		s.head = r.next
-		r.prefetchFollowers()
-		s.queued--
-		batchEnded = batchEnded || r.endsBatch
-		s.flow.buffered -= r.reply.Len()
-		if !s.dropped {
-			s.conn.Out.Move(&r.reply, r.reply.Len())
-		}
-		s.worker.recycle(r)
-	}
-	if s.head == nil {
-		s.tail = nil
-	}
-	if s.dropped || s.receiving {
-		return
-	}
-	switch unsent := s.conn.Out.Len(); {
-	case unsent == 0:
-	case s.head == nil || batchEnded || unsent >= eagerSendSize:
-		s.send()
-	case s.sendBy == 0:
-		s.sendBy = s.worker.loop.Now() + maxReplyDelay
-		s.worker.loop.ScheduleBy(&s.timer, s.sendBy)
-	}
-	s.resumeIfAble()
-	if s.head == nil && !s.flow.suspended && (s.ending || s.worker.draining && !s.flow.midRequest) {
-		s.ending = true
-		s.conn.Finish()
-		s.watchForStall()
+// bind moves the session, with nothing in flight, to the newest plan.
+func (s *session) bind() {
+	s.routes = s.worker.routes
+	if s.home = s.routes.poolFor(s.listener); s.home != nil {
+		s.lastHome = s.home
 	}
 }
 
-func (s *session) send() {
-	s.sendBy = 0
-	s.conn.Flush()
-}
-
-func (s *session) onTimer() {
-	loop := s.worker.loop
-	if s.sendBy > loop.Now() {
-		loop.ScheduleBy(&s.timer, s.sendBy)
-	} else if s.sendBy != 0 {
-		s.send()
-	}
-	s.watchForStall()
-}
-
-// Sent implements netloop.Handler.
-func (s *session) Sent(int) {
-	s.flow.unreadSince = 0
-	if s.flow.stalled || s.ending {
-		s.resumeIfAble()
-		s.watchForStall()
+// endWait lets the next request go on, if that is what it waits for.
+func (s *session) endWait(over state) {
+	if s.state == over {
+		s.state = awaitingRoom
 	}
 }
 
-// InputEnded answers what was asked before a half-close.
+func (s *session) advance(to phase) { s.phase = max(s.phase, to) }
+
+// InputEnded implements netloop.Handler. What was asked before a half-close is answered.
 func (s *session) InputEnded() {
-	s.flow.inputEnded = true
-	s.ending = s.ending || !s.flow.stalled
+	if s.advance(halfClosed); !s.state.stalled() {
+		s.advance(closing)
+	}
 	s.hurry()
+}
+
+// hurry ends a command that waits, and closes the connection if nothing is left to do.
+func (s *session) hurry() {
+	if s.redis != nil {
+		s.redis.Hurry()
+	}
 	s.deliver()
 }
 
-func (s *session) hurry() {
-	if s.commands != nil {
-		s.commands.Hurry()
-	}
-}
-
-// Closed implements netloop.Handler. Requests in flight run to their end.
+// Closed implements netloop.Handler.
 func (s *session) Closed(error) {
 	s.discardReplies()
-	if s.commands != nil {
-		s.commands.Reset()
+	if s.task != nil {
+		s.task.Cancel()
+	}
+	if s.redis != nil {
+		s.redis.Reset()
 		s.noteCommandState()
 	}
 	s.worker.loop.Cancel(&s.timer)
@@ -210,7 +161,7 @@ func (s *session) drop(reason closeReason, cause string) {
 }
 
 func (s *session) discardReplies() {
-	s.ending, s.dropped = true, true
+	s.advance(closed)
 	for r := s.head; r != nil; r = r.next {
 		s.flow.buffered -= r.reply.Len()
 		r.reply.Reset()

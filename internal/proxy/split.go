@@ -3,11 +3,12 @@ package proxy
 import (
 	"bytes"
 	"cmp"
+	"slices"
 
 	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
-	"github.com/cacheproxy/cacheproxy/internal/routing/placement"
+	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
 // A multi-get of more than pacedKeys could make a server build gigabytes of reply
@@ -18,50 +19,18 @@ const (
 	pacedPartKeys = 32
 )
 
-// sendSplit asks each server for its own keys. The parts are separate commands,
-// so the whole is not atomic; if any fails, the client gets one error. Each
-// claimed key has a part of its own, unless the command stays whole.
-func (s *session) sendSplit(req *protocol.Request, claimed []bool) {
+// forwardSplit asks each server for its own keys. The parts are separate commands,
+// so the whole is not atomic; if any fails, the client gets one error.
+func (s *session) forwardSplit(req *protocol.Request, a *admission) {
 	w := s.worker
-	partKeys := cmp.Or(req.Command.MaxKeys, len(req.Keys))
+	maxKeys := cmp.Or(req.Command.MaxKeys, len(req.Keys))
 	paced := req.Command.Split == protocol.SplitItems && len(req.Keys) > pacedKeys
-	whole := (paced || claimed != nil) && s.staysWhole(req)
+	whole := (paced || a.verdict == stage.Claim) && s.staysWhole(req.Keys, a.server)
 	if paced && !whole {
-		partKeys = min(partKeys, pacedPartKeys)
+		maxKeys = min(maxKeys, pacedPartKeys)
 	}
-	var r *request
-	var written map[string]*part // a write that repeats a key must stay in order
-	if claimed != nil && !whole && req.Command.Is(protocol.Write) {
-		written = map[string]*part{}
-	}
-	for position, key := range req.Keys {
-		server := s.routes.locate(s.home, key)
-		if r == nil {
-			r = s.begin(req, server.pool)
-		}
-		var p *part
-		if claimed == nil || whole || !claimed[position] {
-			open := w.openPart(server, key)
-			p = r.partFor(server, *open, partKeys)
-			*open, p.open = p, open
-		} else {
-			p = r.partFor(server, written[string(key)], partKeys)
-			if written != nil {
-				written[string(key)] = p
-			}
-		}
-		if claimed != nil && (whole || claimed[position]) {
-			p.claimed = true
-			r.guard(key)
-		}
-		p.sample(key, len(p.positions))
-		p.remember(key)
-		p.positions = append(p.positions, position)
-		if req.Command.Shape != protocol.Single {
-			p.call.Exchange.AddKey(key)
-		}
-		r.order = append(r.order, p.index)
-	}
+	r := s.begin(req, a.keys[0].server.pool)
+	r.divide(req, a, maxKeys, whole)
 	r.pending = len(r.parts) + 1 // a stage may answer at once
 	for _, p := range r.parts {
 		if p.open != nil {
@@ -84,8 +53,7 @@ func (s *session) sendSplit(req *protocol.Request, claimed []bool) {
 		}
 	}
 	if paced {
-		s.flow.paced, r.via = r, s.via
-		if whole {
+		if s.flow.paced = r; whole {
 			r.weigh()
 		} else {
 			r.sendPaced()
@@ -94,7 +62,78 @@ func (s *session) sendSplit(req *protocol.Request, claimed []bool) {
 	if cap(w.scratch) > maxKeptScratch {
 		w.scratch = nil
 	}
+	if cap(a.keys) > maxKeptLocations {
+		a.keys = nil
+	}
 	r.partDone()
+}
+
+// staysWhole reports whether a command that could be split must reach its server
+// in one piece, to be as atomic as it is there. memcached locks item by item, so
+// its commands have nothing to lose.
+func (s *session) staysWhole(keys [][]byte, server *serverRoute) bool {
+	if s.listener.Protocol != protocol.Redis || server == nil || !server.takesTogether(keys) {
+		return false
+	}
+	table := server.pool.table
+	outage := s.routes.view.Plan.Outage(table.Name, table.Servers[server.index].Name)
+	if outage == nil || outage.Diversion == nil || table.Failover == nil {
+		return true
+	}
+	standIns := table.StandIns(outage.Diversion.Skip)
+	return standIns == nil || allAlike(keys, standIns.Place)
+}
+
+func allAlike(keys [][]byte, place func(key []byte) int) bool {
+	first := place(keys[0])
+	return !slices.ContainsFunc(keys[1:], func(key []byte) bool { return place(key) != first })
+}
+
+// divide deals the keys out to parts. Each claimed key has a part of its own, unless
+// the command stays whole.
+func (r *request) divide(req *protocol.Request, a *admission, maxKeys int, whole bool) {
+	s, claimedWhole := r.session, whole && a.verdict == stage.Claim
+	var written map[string]*part // a write that repeats a key must stay in order
+	if a.verdict == stage.Claim && !whole && req.Command.Is(protocol.Write) {
+		written = map[string]*part{}
+	}
+	for position, key := range req.Keys {
+		at := a.keys[position]
+		var p *part
+		if whole || !at.claimed {
+			open := s.worker.openPart(at.server, key)
+			p = r.partFor(at.server, *open, maxKeys)
+			*open, p.open = p, open
+		} else if p = r.partFor(at.server, written[string(key)], maxKeys); written != nil {
+			written[string(key)] = p
+		}
+		if at.claimed || claimedWhole {
+			p.claim(a)
+			r.guard(key)
+		}
+		p.sample(key, len(p.positions))
+		p.rememberWrite(key)
+		p.positions = append(p.positions, position)
+		if req.Command.Shape != protocol.Single {
+			p.call.Exchange.AddKey(key)
+		}
+		r.order = append(r.order, p.index)
+		if from := at.server.pool; from.mirror != nil {
+			from.mirrorKey(s.codec, req, position)
+		}
+	}
+}
+
+// partFor returns open if it has room for another key, and otherwise a new part.
+func (r *request) partFor(server *serverRoute, open *part, maxKeys int) *part {
+	if open != nil && len(open.positions) < maxKeys {
+		return open
+	}
+	p := r.session.worker.newPart()
+	p.prepare(r, server, nil)
+	p.index = int32(len(r.parts))
+	r.split, r.parts = true, append(r.parts, p)
+	return p
 }
 
 // sendPaced sends the next parts, and gives up on the rest after a failure.
@@ -112,39 +151,11 @@ func (r *request) sendPaced() {
 	r.sending = false
 	if len(r.unsent) == 0 || r.failure != nil {
 		r.pending -= len(r.unsent)
-		r.unsent, r.via, s.flow.paced = nil, nil, nil
+		r.unsent, s.flow.paced = nil, nil
 	}
 }
 
 var errReplyTooLarge = &pool.Error{Failure: pool.TooLarge, Message: "the reply is too large for this client's buffer (limits.client_buffer)"}
-
-// openPart returns where the part that a key may join is noted while a request is
-// split. A Cluster takes several keys at once only if they share a slot.
-func (w *worker) openPart(server *serverRoute, key []byte) **part {
-	if !server.pool.table.IsCluster() {
-		return &server.part
-	}
-	if w.slotParts == nil {
-		w.slotParts = new([placement.SlotCount]*part)
-	}
-	open := &w.slotParts[placement.Slot(key)]
-	if *open != nil && (*open).server != server { // of another pool
-		*open = nil
-	}
-	return open
-}
-
-// partFor returns open if it has room for another key, and otherwise a new part.
-func (r *request) partFor(server *serverRoute, open *part, maxKeys int) *part {
-	if open != nil && len(open.positions) < maxKeys {
-		return open
-	}
-	p := r.session.worker.newPart()
-	p.prepare(r, server, nil)
-	p.index = int32(len(r.parts))
-	r.split, r.parts = true, append(r.parts, p)
-	return p
-}
 
 // merge makes one reply of the parts' replies.
 func (r *request) merge() {

@@ -1,90 +1,45 @@
 package proxy
 
 import (
-	"hash/maphash"
+	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/proxy/command"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
-// guardKey is a key on which a session has a request in flight that a later one
-// could overtake: a claimed one, or one that a Cluster may have sent again. Two
-// keys with one hash only wait for each other needlessly.
-type guardKey struct {
-	session *session
-	hash    uint64
-}
+// What happens to a request on a pool that has stages: they screen it, and it is
+// then held, runs down their chain, or takes the plain path after all.
 
-type guard struct {
-	holders int
-	written bool
-}
-
-var guardSeed = maphash.MakeSeed()
-
-// anyClaimedKey is what a script guards in place of the keys that it does not name.
-var anyClaimedKey = []byte(protocol.ReservedPrefix)
-
-func (s *session) guardKey(key []byte) guardKey { return guardKey{s, maphash.Bytes(guardSeed, key)} }
-
-// forwardStaged is forward for a request that stages, a guard or package commands
-// may have a say in. It reports false if the request must wait, and be offered again.
-func (s *session) forwardStaged(req *protocol.Request) bool {
-	verdict := s.screen(req)
-	if verdict == stage.Hold {
-		return s.hold(req)
+// screen completes an admission with the stages' verdicts. A request with a via
+// counts as claimed.
+func (s *session) screen(req *protocol.Request, a *admission, via command.Via) {
+	first := a.server
+	if first == nil {
+		first = a.keys[0].server
 	}
-	s.flow.heldSince = 0
-	if s.guards > 0 && s.overtakes(req, verdict) {
-		s.flow.deferred = true
-		return false
-	}
-	if verdict == stage.Pass {
-		s.forward(req, nil)
-	} else {
-		s.forward(req, s.worker.claimed)
-	}
-	return true
-}
-
-// screen asks the stages about each key, and notes in the worker which ones
-// they claim.
-func (s *session) screen(req *protocol.Request) stage.Verdict {
-	w := s.worker
-	least := s.screenScript(req)
-	if s.via != nil {
+	least := first.pool.screenScript(req)
+	if a.script = least == stage.Claim; via != nil {
 		least = max(least, stage.Claim)
 	}
-	strongest := least
-	w.claimed = w.claimed[:0]
-	for _, key := range req.Keys {
-		server := s.routes.locate(s.home, key)
-		w.access = stage.Access{Route: s.routeTo(server), Command: req.Command, Key: key}
-		verdict := least
-		for _, st := range server.pool.stages {
-			verdict = max(verdict, st.Screen(&w.access))
+	a.verdict, a.via = least, via
+	access := &s.worker.access
+	for i, key := range req.Keys {
+		at, verdict := &a.keys[i], least
+		*access = stage.Access{Route: s.routeTo(at.server), Command: req.Command, Key: key}
+		for _, st := range at.server.pool.stages {
+			verdict = max(verdict, st.Screen(access))
 		}
-		w.claimed = append(w.claimed, verdict != stage.Pass)
-		strongest = max(strongest, verdict)
+		at.claimed, a.verdict = verdict != stage.Pass, max(a.verdict, verdict)
 	}
-	return strongest
 }
 
-// reachesUnnamed reports whether req is a script that may write a claimed key.
-func (s *session) reachesUnnamed(req *protocol.Request) bool {
-	return s.screenScript(req) == stage.Claim
-}
-
-func (s *session) screenScript(req *protocol.Request) (verdict stage.Verdict) {
+func (p *poolRoutes) screenScript(req *protocol.Request) (verdict stage.Verdict) {
 	if !req.Command.Is(protocol.Script) {
 		return stage.Pass
 	}
-	at := s.home
-	if len(req.Keys) > 0 {
-		at = s.routes.locate(s.home, req.Keys[0]).pool
-	}
-	for _, st := range at.stages {
+	for _, st := range p.stages {
 		if screener, ok := st.(stage.ScriptScreener); ok {
 			verdict = max(verdict, screener.ScreenScript(req.Command, req.Keys))
 		}
@@ -99,86 +54,57 @@ func (s *session) routeTo(server *serverRoute) stage.Route {
 // hold parks the session until the plan changes. Once the timeout has passed it
 // fails this request, and any other held one already waiting behind it.
 func (s *session) hold(req *protocol.Request) (consumed bool) {
-	w, f := s.worker, &s.flow
+	f, now := &s.flow, s.worker.loop.Now()
 	if f.heldSince == 0 {
-		f.heldSince = w.loop.Now()
+		f.heldSince = now
 	}
 	deadline := f.heldSince + s.home.table.Timeout
-	if w.loop.Now() >= deadline {
+	if now >= deadline {
 		s.reject(req, &heldTooLong)
 		return true
 	}
-	f.deferred = true
-	w.held[s] = struct{}{}
-	w.loop.ScheduleBy(&w.holdTimer, deadline)
+	s.awaitPlan(deadline)
 	return false
 }
 
-// releaseHeld offers every held request again.
-func (w *worker) releaseHeld() {
-	for s := range w.held {
-		s.flow.deferred = false
+func (s *session) awaitPlan(deadline time.Duration) {
+	s.state = awaitingPlan
+	s.worker.atNextPlan(deadline, func() {
+		s.endWait(awaitingPlan)
 		s.resumeIfAble()
-	}
-	clear(w.held)
+	})
 }
 
-// overtakes reports whether req could pass a guarded request on the same key.
-func (s *session) overtakes(req *protocol.Request, verdict stage.Verdict) bool {
-	if verdict == stage.Claim && (s.worker.guards[s.guardKey(anyClaimedKey)].written || s.reachesUnnamed(req)) {
-		return true
-	}
-	for _, key := range req.Keys {
-		if g := s.worker.guards[s.guardKey(key)]; g.written || g.holders > 0 && req.Command.Is(protocol.Write) {
-			return true
-		}
-	}
-	return false
+// atNextPlan calls retry once: under the next plan or at the deadline, whichever
+// comes first, or perhaps sooner.
+func (w *worker) atNextPlan(deadline time.Duration, retry func()) {
+	w.held = append(w.held, retry)
+	w.loop.ScheduleBy(&w.holdTimer, deadline)
 }
 
-func (r *request) guard(key []byte) {
-	s := r.session
-	id := s.guardKey(key)
-	s.worker.guards[id] = guard{holders: s.worker.guards[id].holders + 1, written: r.command.Is(protocol.Write)}
-	r.guarding, r.guarded = true, append(r.guarded, id.hash)
-	s.guards++
+func (w *worker) retryHeld() {
+	held := w.held
+	w.held = nil
+	for _, retry := range held {
+		retry()
+	}
 }
 
-func (r *request) releaseGuards() {
-	s := r.session
-	for _, hash := range r.guarded {
-		id := guardKey{s, hash}
-		g := s.worker.guards[id]
-		if g.holders--; g.holders == 0 {
-			delete(s.worker.guards, id)
-			s.flow.deferred = false
-		} else {
-			s.worker.guards[id] = g
-		}
+// claim sends the part by way of the stages.
+func (p *part) claim(a *admission) {
+	p.claimed, p.via = true, a.via
+	if a.script {
+		p.request.guard(anyClaimedKey)
 	}
-	s.guards -= len(r.guarded)
-	r.guarding, r.guarded = false, emptied(r.guarded)
 }
 
 // runStages sends a part down its pool's chain.
 func (p *part) runStages(req *protocol.Request, wire []byte) {
-	s := p.request.session
-	if p.onResult == nil {
+	s, via := p.request.session, p.via
+	if p.via = nil; p.onResult == nil {
 		p.onResult = p.receiveResult
 	}
-	if req != nil && s.reachesUnnamed(req) {
-		p.request.guard(anyClaimedKey)
-	}
-	op := s.worker.opFor(s.routeTo(p.server), s.Client(), req, wire)
-	via := s.via
-	if p.request.sending {
-		via = p.request.via
-	}
-	if via != nil {
-		via(op, p.server.pool.chain, p.onResult)
-	} else {
-		p.server.pool.chain.Handle(op, p.onResult)
-	}
+	via.Handle(s.worker.opFor(s.routeTo(p.server), s.Client(), req, wire), p.server.pool.chain, p.onResult)
 }
 
 // receiveResult scans a stage's reply as if the owner had sent it.

@@ -13,7 +13,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
-	"github.com/cacheproxy/cacheproxy/internal/routing/placement"
+	"github.com/cacheproxy/cacheproxy/internal/proxy/command"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
@@ -39,29 +39,28 @@ type worker struct {
 	sessions    map[*session]struct{}
 	awaiting    int // sessions with a request in flight
 	load        recentLoad
-	serveUntil  time.Duration
-	detachment  netloop.Timer // fires at serveUntil
 	draining    bool
-	lapse       lapse
+	lease       lease
+	tasks       *command.Tasks
 
-	detours   detours
-	slotParts *[placement.SlotCount]*part // nil until a request to a Cluster is split
-	opened    uint16
-	guards    map[guardKey]guard // bounded by the keys of requests in flight
-	held      map[*session]struct{}
-	holdTimer netloop.Timer
-	access    stage.Access
-	claimed   []bool // for each key of the request being dispatched
-	reparsed  protocol.Request
+	redirector redirector
+	slotParts  *slotParts // nil until a request to a Cluster is split
+	opened     uint16
+	guards     map[guardKey]guard // bounded by the keys of requests in flight
+	held       []func()           // one for each request that waits for a plan
+	holdTimer  netloop.Timer
+	access     stage.Access
+	reparsed   protocol.Request
 
-	parsed  protocol.Request // the request being dispatched
-	scratch []byte           // for a message that is copied at once
-	spare   spares
-	memory  memoryWatch
-	closes  [closeReasons]uint64
+	parsed    protocol.Request // the request being dispatched
+	admission admission        // its own
+	scratch   []byte           // for a message that is copied at once
+	spare     spares
+	memory    memoryWatch
+	closes    [closeReasons]uint64
 }
 
-func newWorker(p *Proxy) (*worker, error) {
+func newWorker(p *Proxy, options *Options) (*worker, error) {
 	loop, err := netloop.New()
 	if err != nil {
 		return nil, err
@@ -71,27 +70,42 @@ func newWorker(p *Proxy) (*worker, error) {
 		proxy:    p,
 		limits:   limits,
 		log:      p.log,
+		slowLog:  options.SlowLog,
 		loop:     loop,
 		codecs:   newCodecs(limits),
 		opCodecs: newCodecs(&config.Limits{MaxValueSize: math.MaxInt32, MaxItemSize: math.MaxInt32, MaxRequestSize: math.MaxInt32, MaxArguments: math.MaxInt32}),
 		poolOptions: pool.Options{
-			Loop: loop, Log: p.log, Resolver: net.DefaultResolver,
+			Loop: loop, Log: p.log, Resolver: net.DefaultResolver, Breakers: options.Breakers,
 			MaxUnsent: limits.ProcessBuffer / 4, MaxReplySize: limits.MaxRequestSize,
 		},
 		backends:    map[pool.Target]*pool.Backend{},
 		idlePrivate: map[pool.Target][]idleBackend{},
 		sessions:    map[*session]struct{}{},
 		guards:      map[guardKey]guard{},
-		held:        map[*session]struct{}{},
+		lease:       lease{until: math.MaxInt64},
+		tasks:       command.NewTasks(loop),
 	}
-	w.claimed = []bool{} // never nil, which would mean that nothing is claimed
-	w.serveUntil = math.MaxInt64
 	w.unplanned = &routes{worker: w, inFlight: 1}
-	w.detachment.Fire = w.detachClients
+	w.lease.expiry.Fire = w.detachClients
 	w.memory.trim.Fire = w.trimMemory
-	w.holdTimer.Fire = w.releaseHeld
+	w.holdTimer.Fire = w.retryHeld
 	w.idleExpiry.Fire = w.closeIdlePrivate
+	if options.Suspect != nil {
+		w.redirector = redirector{worker: w, suspect: options.Suspect, waiting: map[string][]redirect{}}
+		w.redirector.timer.Fire, w.poolOptions.Follower = w.redirector.retry, &w.redirector
+	}
+	if options.Features != nil {
+		w.features = options.Features()
+	}
+	if options.Sampling != nil {
+		w.sampling = options.Sampling()
+	}
 	return w, nil
+}
+
+func (w *worker) run() {
+	w.loop.Run(w)
+	w.tasks.Stop()
 }
 
 func newCodecs(limits *config.Limits) map[protocol.Name]protocol.Codec {
@@ -117,7 +131,6 @@ func (w *worker) drain() {
 	w.loop.Schedule(&netloop.Timer{Fire: func() {
 		for s := range w.sessions {
 			s.hurry()
-			s.deliver()
 		}
 	}}, w.loop.Now())
 }

@@ -4,6 +4,7 @@ import (
 	"math"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/protocol/verb"
 )
 
 // syntax names a family of commands whose lines are read alike.
@@ -80,8 +81,8 @@ var commands = [...]command{
 	local("quit", quit),
 	{Command: protocol.Command{Name: "verbosity"}, syntax: verbosity, minWords: 2, maxWords: 3, noreplyFrom: 2},
 
-	{Command: protocol.Command{Name: "flush_all"}, syntax: flush, minWords: 1, maxWords: 3, noreplyFrom: 2},
-	local("stats", statistics),
+	{Command: protocol.Command{Name: "flush_all", Verb: verb.Flush}, syntax: flush, minWords: 1, maxWords: 3, noreplyFrom: 2},
+	{Command: protocol.Command{Name: "stats", Verb: verb.Stats}, syntax: statistics, minWords: 1, maxWords: anyNumber},
 }
 
 // An oversized set or ms is turned into a delete.

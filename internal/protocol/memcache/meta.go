@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/protocol/verb"
 )
 
 const (
@@ -54,7 +55,7 @@ type metaRules struct {
 func metaRow(name string, syntax syntax, heeded string, traits protocol.Traits) command {
 	rules := &metaRules{heeded: heeded}
 	for _, added := range []protocol.Traits{0, protocol.Repeatable, protocol.Write} {
-		variant := protocol.Command{Name: name, Traits: traits | added | protocol.ShowsTokens, Shape: protocol.Meta}
+		variant := protocol.Command{Name: name, Traits: traits | added | protocol.ShowsTokens, Shape: protocol.Meta, Verb: verb.Meta}
 		terse := variant
 		terse.Traits |= protocol.Terse
 		rules.variants = append(rules.variants, variant, terse)

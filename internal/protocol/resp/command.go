@@ -5,6 +5,7 @@ import (
 	"strings"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/protocol/verb"
 )
 
 // command is a row of the table. It has subcommands, or a handler that answers
@@ -30,11 +31,11 @@ func routed(name string, arity int, keys keySpec, traits protocol.Traits) comman
 	return command{Command: protocol.Command{Name: name, Traits: traits}, arity: arity, keys: keys, action: protocol.Forward}
 }
 
-func special(name string, arity int) command { return keyed(name, arity, noKeys, read) }
+func special(name string, arity int, v verb.ID) command { return keyed(name, arity, v, noKeys, read) }
 
 // keyed is special, with keys.
-func keyed(name string, arity int, keys keySpec, traits protocol.Traits) command {
-	cmd := routed(name, arity, keys, traits)
+func keyed(name string, arity int, v verb.ID, keys keySpec, traits protocol.Traits) command {
+	cmd := routed(name, arity, keys, traits).as(v)
 	cmd.action = protocol.Special
 	return cmd
 }
@@ -55,6 +56,11 @@ func refused(reason, names string) []command {
 		rows = append(rows, local(name, -1, rejectWith(unsupported(name, reason))))
 	}
 	return rows
+}
+
+func (cmd command) as(v verb.ID) command {
+	cmd.Verb = v
+	return cmd
 }
 
 func (cmd command) splitBy(split protocol.Split) command {

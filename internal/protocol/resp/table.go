@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/protocol/verb"
 )
 
 const (
@@ -43,8 +44,8 @@ slaveof slowlog sync trimslots`),
 )
 
 var localCommands = []command{
-	local("ping", -1, ping),
-	local("echo", 2, echo),
+	local("ping", -1, ping).as(verb.Ping),
+	local("echo", 2, echo).as(verb.Echo),
 	local("select", 2, selectDatabase),
 	local("quit", -1, quit),
 	local("post", -1, dropHTTP),
@@ -282,8 +283,8 @@ var keyCommands = []command{
 	routed("xrange", -4, oneKey, read),
 	routed("xrevrange", -4, oneKey, read),
 	routed("xpending", -3, oneKey, read),
-	routed("xread", -4, streamKeys, keepsNames),
-	routed("xreadgroup", -7, streamKeys, write|keepsNames),
+	routed("xread", -4, streamKeys, keepsNames).as(verb.ReadStreams),
+	routed("xreadgroup", -7, streamKeys, write|keepsNames).as(verb.ReadStreams),
 	routed("xadd", -5, oneKey, write),
 	routed("xdel", -3, oneKey, write),
 	routed("xdelex", -5, oneKey, write),

@@ -1,0 +1,91 @@
+package command
+
+import (
+	"cmp"
+	"fmt"
+
+	"github.com/cacheproxy/cacheproxy/internal/config"
+	"github.com/cacheproxy/cacheproxy/internal/pool"
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/stage"
+)
+
+// A PoolSession is what a command for a whole pool needs, in either protocol.
+type PoolSession interface {
+	Session
+	Listener() *config.Listener
+	// Codec may make replies, but must not parse.
+	Codec() protocol.Codec
+	// RunAt sends a request of the proxy's own through the stages of the newest plan,
+	// to an owner that the listener may not reach.
+	RunAt(owner routing.Place, wire []byte, done stage.Done)
+}
+
+// Refused answers a command for a whole pool that cannot run now.
+func Refused(s PoolSession, req *protocol.Request, why string) stage.Result {
+	return refused(s, req, protocol.ServerError, why)
+}
+
+// NotAllowed answers one for which the listener lacks a permission.
+func NotAllowed(s PoolSession, req *protocol.Request, needed config.Permission) stage.Result {
+	return refused(s, req, protocol.ClientError, fmt.Sprintf("it needs allow: [%s] on the listener", needed))
+}
+
+func refused(s PoolSession, req *protocol.Request, kind protocol.ErrorKind, why string) stage.Result {
+	return stage.Result{Reply: s.Codec().AppendError(nil, kind, req.Command.Name+" is refused: "+why), Failed: true}
+}
+
+// An EmptyWrite is a write on a condition that never holds, so it spares a value set
+// since a flush. It is nil for a pinned key that no client can name.
+type EmptyWrite func(key []byte) []byte
+
+// Flush is a write to every key: it sends req to every server, and then clears every hot key.
+//
+// Servers flush at different moments, so a copy on one that is done may be filled
+// from an owner that is not. Hence the second step, whatever came of the first.
+//
+// The first step is in flight for its plan's barrier, so the fleet gets at most one
+// plan further meanwhile. That plan moves and diverts no key yet, and still lists
+// every copy that a proxy may read.
+func Flush(s PoolSession, t *Task, req *protocol.Request, emptyWrite EmptyWrite) stage.Result {
+	routes := s.Routes()
+	switch why := routes.Obstacle(); {
+	case !s.Listener().Allows(config.AllowFlush):
+		return NotAllowed(s, req, config.AllowFlush)
+	case routes.Plan.Reshard != nil:
+		return Refused(s, req, "a reshard is under way")
+	case why != "":
+		return Refused(s, req, why)
+	}
+	servers := routes.Stores()
+	result := Worst(t.AskAll(servers, req.Wire))
+	if err := clearHotKeys(s, t, servers, emptyWrite); err != nil && Succeeded(result) {
+		return stage.Result{Err: err}
+	}
+	return result
+}
+
+// clearHotKeys has the stages drop what they keep of the hot keys that the servers
+// own, whichever pool those are in.
+func clearHotKeys(s PoolSession, t *Task, servers []routing.Place, emptyWrite EmptyWrite) (err *pool.Error) {
+	flushed := map[routing.ServerID]bool{}
+	for _, at := range servers {
+		flushed[at.ID()] = true
+	}
+	view := s.Routes().View
+	for _, result := range t.All(len(view.Plan.HotKeys), func(i int, done stage.Done) {
+		hot := view.Plan.HotKeys[i]
+		if holder := view.Table.Pool(hot.Pool); holder != nil {
+			owner := routing.Place{Pool: holder, Server: holder.Place(hot.Key)}
+			if wire := emptyWrite(hot.Key); wire != nil && flushed[owner.ID()] {
+				s.RunAt(owner, wire, done)
+				return
+			}
+		}
+		done(stage.Result{})
+	}) {
+		err = cmp.Or(err, result.Err)
+	}
+	return err
+}

@@ -1,0 +1,217 @@
+package proxy
+
+import (
+	"github.com/cacheproxy/cacheproxy/internal/pool"
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/proxy/command"
+	"github.com/cacheproxy/cacheproxy/internal/stage"
+)
+
+// The second leg of a request: from its keys to a server's connection. The reply
+// comes back in reply.go.
+
+// route forwards a request or refuses it. It reports false if the request must
+// wait, and be offered again.
+func (s *session) route(req *protocol.Request, via command.Via) bool {
+	a, refused := s.admit(req, via)
+	switch {
+	case refused == &detached && s.awaitRenewal():
+		return false
+	case refused != nil:
+		s.reject(req, refused)
+		return true
+	case a.verdict == stage.Hold:
+		return s.hold(req)
+	}
+	s.flow.heldSince = 0
+	switch {
+	case s.guards > 0 && s.overtakes(req, a):
+		s.state = awaitingKey
+		return false
+	case len(req.Keys) > 1 && req.Command.Split != protocol.NoSplit:
+		s.forwardSplit(req, a)
+	case a.server == nil:
+		s.reject(req, &crossServer)
+	default:
+		s.forward(req, a)
+	}
+	return true
+}
+
+// An admission is where a request's keys are, and what the stages make of them.
+// A worker has one, which lasts until something is sent.
+type admission struct {
+	keys    []location
+	server  *serverRoute  // that of all the keys, or nil if they have several
+	verdict stage.Verdict // the strongest
+	script  bool          // it may write claimed keys that it does not name
+	via     command.Via   // only if it is claimed
+}
+
+type location struct {
+	server  *serverRoute
+	claimed bool
+}
+
+// admit is the one way in, for a client's requests and for those of a slow command.
+func (s *session) admit(req *protocol.Request, via command.Via) (*admission, *refusal) {
+	switch {
+	case s.home == nil:
+		return nil, &noPool
+	case s.worker.detached():
+		return nil, &detached
+	}
+	a := &s.worker.admission
+	a.keys, a.verdict, a.script = a.keys[:0], stage.Pass, false
+	screened := via != nil
+	var common *serverRoute
+	for i, key := range req.Keys {
+		if protocol.IsReserved(key) {
+			return nil, &reservedKey
+		}
+		server := s.routes.locate(s.home, key)
+		a.keys = append(a.keys, location{server: server})
+		screened = screened || len(server.pool.stages) > 0
+		if i == 0 {
+			common = server
+		} else if server != common {
+			common = nil
+		}
+	}
+	if len(req.Keys) == 0 {
+		common, screened = &s.home.servers[0], true
+	}
+	if a.server = common; screened {
+		s.screen(req, a, via)
+	}
+	return a, nil
+}
+
+// manyLookups in one iteration promise enough more to pay for fetching a whole ring.
+const manyLookups = 48
+
+// locate finds the server for a key sent to the pool home.
+func (r *routes) locate(home *poolRoutes, key []byte) *serverRoute {
+	if table := home.table.Route(key); table != home.table {
+		home = r.pools[table.Index]
+	}
+	if r.lookups++; r.lookups == manyLookups {
+		home.table.Prefetch()
+	}
+	return &home.servers[home.table.Place(key)]
+}
+
+// forward sends a request whole to its one server.
+func (s *session) forward(req *protocol.Request, a *admission) {
+	server, claimed := a.server, a.verdict == stage.Claim
+	r := s.begin(req, server.pool)
+	r.pending = 1
+	p := &r.whole
+	p.prepare(r, server, req.Keys)
+	p.call.Prelude = req.Prelude
+	if req.Command.Shape == protocol.Meta {
+		p.rememberMiss(req)
+	}
+	if claimed {
+		p.claim(a)
+	}
+	for _, key := range req.Keys {
+		p.sample(key, 0)
+		p.rememberWrite(key)
+		if claimed || server.mayTryAgain(len(req.Keys)) {
+			r.guard(key)
+		}
+	}
+	p.send(req, req.Wire)
+	if server.pool.mirror != nil {
+		server.pool.mirrorWhole(req)
+	}
+}
+
+// begin queues a request that is about to go to backends, and counts it towards
+// the plan's barrier.
+func (s *session) begin(req *protocol.Request, to *poolRoutes) *request {
+	r := s.enqueue()
+	r.command, r.stats, r.since = req.Command, to.stats, s.worker.loop.Now()
+	r.silent = req.Quiet || len(req.Reply) > 0
+	if r.silent && !req.Quiet {
+		r.keep(req.Reply)
+	}
+	if req.Rejected {
+		to.stats.rejected++
+	}
+	if s.worker.slowLog.Threshold > 0 {
+		r.startTrace(req)
+	}
+	f := &s.flow
+	if f.stalledAt != 0 {
+		to.stats.queueTime.Observe(r.since - f.stalledAt)
+		r.since = f.stalledAt
+	}
+	if f.inFlight == 0 {
+		s.worker.awaiting++
+	}
+	f.inFlight++
+	f.noteSize(len(req.Wire) / max(len(req.Keys), 1))
+	s.routes.inFlight++
+	return r
+}
+
+func (s *session) enqueue() *request {
+	r := s.worker.newRequest()
+	r.session = s
+	if s.tail == nil {
+		s.head = r
+	} else {
+		s.tail.next = r
+	}
+	s.tail = r
+	s.queued++
+	return r
+}
+
+func (p *part) prepare(r *request, server *serverRoute, keys [][]byte) {
+	p.request, p.server, p.claimed = r, server, false
+	p.call.To, p.call.Account = p, r.session
+	expect(&p.call, r.command, keys)
+}
+
+func expect(call *pool.Call, cmd *protocol.Command, keys [][]byte) {
+	call.Lookup, call.Prelude = cmd.Is(protocol.Lookup), 0
+	call.Exchange.Expect(cmd.Shape)
+	if cmd.Shape != protocol.Single {
+		for _, key := range keys {
+			call.Exchange.AddKey(key)
+		}
+	}
+}
+
+// send starts the part, through the stages if they claimed it. req is nil for a
+// part of a split request.
+func (p *part) send(req *protocol.Request, wire []byte) {
+	s := p.request.session
+	s.flow.awaited += p.values()
+	if p.claimed {
+		p.runStages(req, wire)
+		return
+	}
+	server := p.server
+	if server.readers != nil && p.call.Prelude == 0 && (s.redis == nil || !s.redis.Watching()) {
+		server = server.reader(p.request.command, s.number)
+	}
+	server.connection(s.resp3).Send(&p.call, wire)
+}
+
+// connection picks by protocol version: replies differ in shape between the
+// two, and so pass through untouched.
+func (s *serverRoute) connection(resp3 bool) *pool.Backend {
+	if !resp3 {
+		return s.backend
+	}
+	if s.resp3 == nil {
+		target := s.backend.Target()
+		target.RESP3 = true
+		s.resp3 = s.pool.routes.worker.backendFor(target, s.pool.table.Timeout)
+	}
+	return s.resp3
+}

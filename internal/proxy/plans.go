@@ -1,0 +1,177 @@
+package proxy
+
+import (
+	"slices"
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/config"
+	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/pool"
+	"github.com/cacheproxy/cacheproxy/internal/proxy/rediscmd"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/stage"
+)
+
+// routes binds one plan to one worker's backends, and counts the requests
+// admitted under it, which is what a barrier waits for.
+type routes struct {
+	worker   *worker
+	view     *plan.View
+	pools    []*poolRoutes // as in the table
+	byName   map[string]*poolRoutes
+	bound    map[*routing.Pool]*poolRoutes // those, and any of other tables that stages use
+	replicas []pool.Target
+	inFlight int
+	lookups  int      // in this iteration
+	onAlone  []func() // called once no older routes have requests in flight
+}
+
+type poolRoutes struct {
+	routes   *routes
+	table    *routing.Pool
+	servers  []serverRoute // as in the table
+	stages   []stage.Stage
+	chain    stage.Handler
+	observer stage.WriteObserver // nil unless a stage is one
+	sampler  stage.Sampler       // nil if the pool is not sampled
+	mirror   *poolRoutes         // nil if there is none
+	stats    *poolCounters
+}
+
+type serverRoute struct {
+	pool    *poolRoutes
+	index   int
+	backend *pool.Backend
+	resp3   *pool.Backend // nil until a RESP3 client needs it
+	readers *readers      // nil unless the pool reads replicas
+	part    *part         // while a request is being split, its part for this server
+}
+
+// poolFor returns a listener's pool, or nil if the table has none that suits.
+func (r *routes) poolFor(listener *config.Listener) *poolRoutes {
+	if home := r.byName[listener.Pool]; home != nil && home.table.Protocol == listener.Protocol {
+		return home
+	}
+	return nil
+}
+
+// apply switches to a new plan. Connections and counters carry over wherever
+// the server or pool stays the same.
+func (w *worker) apply(view *plan.View, drained func()) {
+	next := &routes{worker: w, view: view, byName: map[string]*poolRoutes{}, bound: map[*routing.Pool]*poolRoutes{}}
+	for _, table := range view.Table.Pools {
+		bound := next.bindPool(table)
+		bound.stats = &poolCounters{}
+		if w.routes != nil && w.routes.byName[table.Name] != nil {
+			bound.stats = w.routes.byName[table.Name].stats
+		}
+		next.pools = append(next.pools, bound)
+		next.byName[table.Name] = bound
+	}
+	for _, bound := range next.pools {
+		bound.chainStages(view)
+		for i := range bound.servers {
+			next.bindReplicas(&bound.servers[i])
+		}
+		if mirror := bound.table.Mirror; mirror != nil {
+			bound.mirror = next.byName[mirror.To]
+		}
+	}
+	next.AfterOlderPlans(drained)
+	previous := w.routes
+	if w.routes = next; previous != nil {
+		w.outgoing = append(w.outgoing, previous)
+		previous.inFlight++ // until each session has said whether the barrier must wait for it
+		w.tellCommands((*rediscmd.Client).Replan)
+		previous.inFlight--
+	}
+	w.retireRoutes()
+	w.admission = admission{} // or it would keep an old plan alive
+	w.retryHeld()
+}
+
+func (r *routes) bindPool(table *routing.Pool) *poolRoutes {
+	bound := r.bound[table]
+	if bound == nil {
+		bound = &poolRoutes{routes: r, table: table}
+		for index := range table.Servers {
+			bound.servers = append(bound.servers, serverRoute{pool: bound, index: index, backend: r.worker.backendFor(pool.TargetOf(table, index), table.Timeout)})
+		}
+		r.bound[table] = bound
+	}
+	return bound
+}
+
+func (p *poolRoutes) chainStages(view *plan.View) {
+	p.chain = p
+	if sampling := p.routes.worker.sampling; sampling != nil {
+		p.sampler = sampling(p.table)
+	}
+	for _, feature := range slices.Backward(p.routes.worker.features) {
+		if st := feature.Bind(p.routes, view, p.table, p.chain); st != nil {
+			p.stages, p.chain = append(p.stages, st), st
+			if observer, ok := st.(stage.WriteObserver); ok {
+				p.observer = observer
+			}
+		}
+	}
+}
+
+// landed notes that something admitted under these routes has finished.
+func (r *routes) landed() {
+	if r.inFlight--; r.inFlight == 0 && r != r.worker.routes {
+		r.worker.retireRoutes()
+	}
+}
+
+func (w *worker) backendFor(target pool.Target, timeout time.Duration) *pool.Backend {
+	backend := w.backends[target]
+	if backend == nil {
+		backend = pool.NewBackend(&w.poolOptions, target, w.codecs[target.Protocol], timeout)
+		w.backends[target] = backend
+	}
+	backend.Timeout = timeout
+	return backend
+}
+
+// retireRoutes drops drained routes, oldest first, and tells those who wait.
+func (w *worker) retireRoutes() {
+	for len(w.outgoing) > 0 {
+		oldest := w.outgoing[0]
+		oldest.announceAlone()
+		if oldest.inFlight > 0 {
+			return
+		}
+		w.outgoing[0] = nil
+		w.outgoing = w.outgoing[1:]
+	}
+	w.routes.announceAlone()
+	w.closeUnusedBackends()
+}
+
+func (r *routes) announceAlone() {
+	for _, task := range r.onAlone {
+		task()
+	}
+	r.onAlone = nil
+}
+
+func (w *worker) closeUnusedBackends() {
+	used := map[pool.Target]bool{}
+	for _, bound := range w.routes.bound {
+		for _, server := range bound.servers {
+			used[server.backend.Target()] = true
+		}
+	}
+	for _, target := range w.routes.replicas {
+		used[target] = true
+	}
+	for target, backend := range w.backends {
+		server := target
+		if server.RESP3 = false; !used[server] {
+			delete(w.backends, target)
+			backend.Close()
+		}
+	}
+	w.closeIdlePrivate()
+}
