@@ -13,7 +13,7 @@ NODE_CLIENTS := test/clients/testdata
 # keeps nutcracker in /usr/sbin.
 export PATH := $(CURDIR)/.tools/go/bin:$(PATH):/usr/sbin:$(CURDIR)/.tools/conda/bin
 
-.PHONY: build demo test test-redis8 test-valkey test-clients test-monitoring docs lint bench fuzz cross clean
+.PHONY: build demo test test-servers test-binary test-redis8 test-valkey test-clients test-monitoring docs lint linter bench fuzz cross clean
 
 build:
 	@scripts/install.sh go
@@ -23,12 +23,24 @@ demo: build
 	@scripts/install.sh redis-server redis-cli redis-benchmark memcached etcd etcdctl curl
 	@exec bin/cacheproxy demo $(ARGS)
 
-# -count=1 because Go's test cache cannot see that test/ runs the binary.
+# -count=1 because Go's test cache cannot see that test/ runs the binary. -exec gives
+# the tests the usual garbage collector, and saves each process a second's sleep at exit.
+GO_TEST := scripts/race.sh go test -count=1 -vet=off -exec 'env -u GOGC -u GOMEMLIMIT GORACE=atexit_sleep_ms=0'
+RACE_BINARY := $(CURDIR)/bin/cacheproxy-race
+
 # Most tests wait on servers, so more run at once than a small machine has cores.
+# ./test takes longest and goes first, so that the other packages fill its waits.
 test:
-	@scripts/install.sh go cc redis-server redis-cli redis-benchmark memcached etcd etcdctl curl nutcracker memccapable
-	go test -race -count=1 -vet=off -parallel 6 -timeout 30m ./...
-	go test -race -count=1 -vet=off -tags portable ./internal/platform/netloop
+	@scripts/install.sh go cc
+	@$(MAKE) --no-print-directory -j2 test-servers test-binary
+	CACHEPROXY_BINARY="$${CACHEPROXY_BINARY:-$(RACE_BINARY)}" $(GO_TEST) -parallel 6 -timeout 30m ./test ./...
+	$(GO_TEST) -tags portable ./internal/platform/netloop
+
+test-servers:
+	@scripts/install.sh redis-server redis-cli redis-benchmark memcached etcd etcdctl curl nutcracker memccapable
+
+test-binary:
+	scripts/race.sh go build -buildvcs=false -ldflags=-w -o $(RACE_BINARY) ./cmd/cacheproxy
 
 # The suite takes the first redis-server and memcached on the PATH.
 test-redis8: $(CURDIR)/.tools/redis8/bin/redis-server
@@ -62,11 +74,13 @@ test-monitoring:
 	@scripts/install.sh go redis-server memcached etcd prometheus chromium
 	go test -tags monitoring -count=1 $(ARGS) ./test/monitoring
 
-# -race reuses what make test has compiled.
-lint: $(GOLANGCI_LINT)
+# race.sh reuses what make test has compiled.
+lint: linter
 	@scripts/install.sh go cc
-	GOFLAGS=-race $(GOLANGCI_LINT) run ./...
-	go vet -race ./...
+	scripts/race.sh $(GOLANGCI_LINT) run ./...
+	scripts/race.sh go vet -tags clients,monitoring ./...
+
+linter: $(GOLANGCI_LINT)
 
 # Building it takes minutes, so conda-forge's build is preferred.
 $(GOLANGCI_LINT):
