@@ -14,6 +14,8 @@ type Layout struct {
 }
 
 // Layout reads the whole ring, so it is not for the request path.
+//
+//go:norace
 func (m *Map) Layout() Layout {
 	layout := Layout{Algorithm: m.Algorithm, Shares: make([]float64, len(m.servers))}
 	if owners := positions(m.placer); owners != nil {

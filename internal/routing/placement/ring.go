@@ -42,6 +42,7 @@ func sharedRing(servers []Server) *ring {
 	return r
 }
 
+//go:norace
 func newRing(servers []Server) *ring {
 	r := &ring{servers: len(servers), width: uint64(bits.Len(uint(len(servers) - 1)))}
 	r.packed = make([]byte, ringArcs*r.width/8+4)
@@ -70,6 +71,7 @@ func (r *ring) owner(arc uint64) int {
 	return int(binary.LittleEndian.Uint32(r.packed[bit/8:]) >> (bit % 8) & (1<<r.width - 1))
 }
 
+//go:norace
 func (r *ring) owners() []uint16 {
 	owners := make([]uint16, ringArcs)
 	for arc := range owners {
@@ -87,7 +89,8 @@ func (r *ring) owners() []uint16 {
 // takes positions, and one that leaves frees only its own. About n ln n nodes
 // fill all positions, whatever the servers and weights.
 //
-// It shares nothing, and the race detector would make it many times slower.
+// Like the other walks over all arcs it changes nothing that is shared, and the race
+// detector would make it many times slower.
 //
 //go:norace
 func deal(servers []Server, n uint64) []uint16 {

@@ -17,6 +17,8 @@ func (s Shift) Empty() bool { return !slices.Contains(s.Losers, true) }
 func (s Shift) add(from, to int) { s.Losers[from], s.Gainers[to] = true, true }
 
 // Compare takes same to tell whether a server of from is one of to.
+//
+//go:norace
 func Compare(from, to *Map, same func(i, j int) bool) Shift {
 	s := Shift{make([]bool, len(from.servers)), make([]bool, len(to.servers))}
 	alike := from.Scheme == to.Scheme
@@ -24,8 +26,14 @@ func Compare(from, to *Map, same func(i, j int) bool) Shift {
 		return s
 	}
 	if before, after := positions(from.placer), positions(to.placer); alike && before != nil && after != nil {
+		// Most positions stay, so same is asked about each server's own only once.
+		staysAs := slices.Repeat([]int{-1}, len(from.servers))
 		for position := range before {
-			if i, j := int(before[position]), int(after[position]); !same(i, j) {
+			switch i, j := int(before[position]), int(after[position]); {
+			case staysAs[i] == j:
+			case same(i, j):
+				staysAs[i] = j
+			default:
 				s.add(i, j)
 			}
 		}
