@@ -56,7 +56,7 @@ func TestAuthAnswersAsRedisDoes(t *testing.T) {
 	}
 }
 
-func TestStrangerGetsNothingAndHoldsLittle(t *testing.T) {
+func TestUnauthenticatedClientGetsNothingAndHoldsLittle(t *testing.T) {
 	t.Parallel()
 	addr, judge := startJudged(t, "~app:* +set +ping +info +role")
 	c := testbed.DialRedis(t, addr)
@@ -81,7 +81,7 @@ func TestStrangerGetsNothingAndHoldsLittle(t *testing.T) {
 	// One that never reads fills the kernel's buffers with refusals, and not the proxy's.
 	c = testbed.DialRedis(t, addr)
 	flood := []byte(strings.Repeat("PING\r\n", 10_000))
-	testbed.Eventually(t, "the proxy to close a stranger that reads nothing", func() bool {
+	testbed.Eventually(t, "the proxy to close an unauthenticated client that reads nothing", func() bool {
 		_, err := c.Write(flood)
 		return err != nil && !errors.Is(err, os.ErrDeadlineExceeded)
 	})

@@ -181,7 +181,7 @@ func TestQueuesLoseAndRepeatNothingInAReshard(t *testing.T) {
 				select {
 				case <-stop:
 					return
-				case <-time.After(time.Millisecond):
+				case <-time.After(2 * loadPause):
 				}
 			}
 		})

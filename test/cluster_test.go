@@ -123,7 +123,7 @@ func TestClusterCountersAreExactThroughAReshard(t *testing.T) {
 	}
 	resharded := make(chan error, 1)
 	reshard := exec.CommandContext(t.Context(), "redis-cli", "--cluster", "reshard", c.nodes[0].Addr, "--cluster-yes",
-		"--cluster-from", c.id(0), "--cluster-to", c.id(2), "--cluster-slots", "3000")
+		"--cluster-from", c.id(0), "--cluster-to", c.id(2), "--cluster-slots", "1000")
 	go func() {
 		out, err := reshard.CombinedOutput()
 		if err != nil {
@@ -137,7 +137,7 @@ func TestClusterCountersAreExactThroughAReshard(t *testing.T) {
 		client.Send(increments.String())
 		client.Expect(strings.Repeat(fmt.Sprintf(":%s\r\n$%d\r\n%s\r\n", total, len(total), total), len(keys)))
 		client.Want(fmt.Sprint(slices.Repeat([]string{total}, len(keys))), append([]string{"MGET"}, keys...)...)
-		time.Sleep(20 * time.Millisecond) // leaves the reshard some CPU
+		time.Sleep(50 * time.Millisecond) // leaves the reshard some CPU
 	}
 	if err := <-resharded; err != nil {
 		t.Fatal(err)

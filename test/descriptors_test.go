@@ -88,8 +88,8 @@ func TestBlockingCommandsGiveTheirDescriptorsBack(t *testing.T) {
 // The limit on clients does not cover the admin port, so that can take the rest.
 func TestRunningOutOfDescriptorsIsSurvived(t *testing.T) {
 	proxy, _ := proxyShortOfDescriptors(t)
-	veteran := testbed.DialRedis(t, proxy.Addr("main"))
-	veteran.Want("OK", "SET", "k", "v")
+	earlier := testbed.DialRedis(t, proxy.Addr("main"))
+	earlier.Want("OK", "SET", "k", "v")
 	before, began := proxy.Metric("process_cpu_seconds_total"), time.Now()
 
 	var hogs []*testbed.Conn
@@ -101,7 +101,7 @@ func TestRunningOutOfDescriptorsIsSurvived(t *testing.T) {
 	newcomer.Send(testbed.Command("GET", "k"))
 	proxy.AwaitLogged("cannot accept a client")
 	time.Sleep(time.Second) // in which a loop that spins would show
-	veteran.Want("v", "GET", "k")
+	earlier.Want("v", "GET", "k")
 
 	for _, hog := range hogs {
 		_ = hog.Close()

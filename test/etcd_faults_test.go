@@ -48,11 +48,11 @@ func TestFleetWorksPastAnEtcdMemberThatHasNoLeader(t *testing.T) {
 	}
 }
 
-func TestNewcomerLetsVeteransRestoreThePlanToAnEmptyEtcd(t *testing.T) {
+func TestNewcomerLetsEarlierProxiesRestoreThePlanToAnEmptyEtcd(t *testing.T) {
 	f := newFleetBed(t)
 	f.etcd.PutRouting(f.routingTo("a"))
 	relay := testbed.StartRelay(t, f.etcd.Addr)
-	veteran := testbed.StartProxy(t, testbed.ProxyConfig{Etcd: relay.Addr, EtcdExtra: expiresSoon})
+	earlier := testbed.StartProxy(t, testbed.ProxyConfig{Etcd: relay.Addr, EtcdExtra: expiresSoon})
 	relay.Cut()
 	f.etcd.Kill()
 	newcomer := testbed.StartProxy(t, testbed.ProxyConfig{Etcd: f.etcd.Addr, EtcdExtra: "lease_ttl: 6s", Unready: true})
@@ -62,6 +62,6 @@ func TestNewcomerLetsVeteransRestoreThePlanToAnEmptyEtcd(t *testing.T) {
 	newcomer.AwaitLogged("waiting for running proxies to put their plan back")
 
 	relay.Heal()
-	veteran.AwaitLogged("put it back")
-	f.moveTo("b", veteran, newcomer)
+	earlier.AwaitLogged("put it back")
+	f.moveTo("b", earlier, newcomer)
 }

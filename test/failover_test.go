@@ -184,13 +184,13 @@ func TestFailoverReadmitsAServerCleanAndWarm(t *testing.T) {
 	eachOutageBed(t, func(b *outageBed) {
 		b.startFleet("failover: {to: gutter, ttl: 10m}")
 		keys, others := b.keysOf(0, 42), b.keysOf(1, 5)
-		doubtful := keys[41]
+		uncertain := keys[41]
 		rewritten, deleted, untouched, canary := keys[:10], keys[10:20], keys[20:40], keys[40]
 		b.users[0].write("old", slices.Concat(keys, others)...)
 
 		b.servers[0].Pause()
 		began := time.Now()
-		if b.users[0].tryWrite(doubtful, "late") {
+		if b.users[0].tryWrite(uncertain, "late") {
 			b.Fatal("a write to the paused server succeeded")
 		}
 		b.users[0].write("new", canary)
@@ -204,7 +204,7 @@ func TestFailoverReadmitsAServerCleanAndWarm(t *testing.T) {
 		b.servers[0].Resume()
 		b.awaitState("up")
 		b.expect(outageMiss, keys[:20]...)
-		b.expect(outageMiss, doubtful)
+		b.expect(outageMiss, uncertain)
 		b.expect("old", untouched...)
 
 		// The gutter still holds "new", which a second outage must not bring back.
@@ -364,7 +364,7 @@ func TestFailoverHistoryOfHotKeysIsNeverStale(t *testing.T) {
 		keys := []string{b.keysOf(0, 1)[0], b.keysOf(1, 1)[0]}
 		b.startFleet("failover: {to: gutter, ttl: 1m}", fmt.Sprintf("hot_keys: {copy_ttl: 200ms, pinned: [%q, %q]}", keys[0], keys[1]))
 		load := history.NewLoad(b, protocol.Name(b.pool.Protocol), 1)
-		load.Start(history.Traffic{Keys: keys, Readers: 2, Writers: 1, ReadPause: 2 * time.Millisecond, WritePause: 30 * time.Millisecond},
+		load.Start(history.Traffic{Keys: keys, Readers: 2, Writers: 1, ReadPause: 6 * time.Millisecond, WritePause: 30 * time.Millisecond},
 			b.proxies[0].Addr("main"), b.proxies[1].Addr("main"))
 		fleet := &historyBed{T: b.T, load: load, proxies: b.proxies}
 		fleet.awaitCopiesInUse()

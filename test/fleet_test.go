@@ -347,12 +347,12 @@ func TestFleetFollowsRestoredEtcd(t *testing.T) {
 func TestFleetRepublishesToEmptyEtcd(t *testing.T) {
 	f := newFleetBed(t)
 	f.etcd.PutRouting(f.routingTo("a"))
-	veteran := f.join(expiresSoon)
+	earlier := f.join(expiresSoon)
 	f.replaceEtcd(func(string) {})
-	f.awaitRejection(veteran, "no routing document")
+	f.awaitRejection(earlier, "no routing document")
 	late := f.join(expiresSoon)
-	f.wantRoute("a", veteran, late)
-	f.moveTo("b", veteran, late)
+	f.wantRoute("a", earlier, late)
+	f.moveTo("b", earlier, late)
 }
 
 func TestFleetDetachesBehindBlackHole(t *testing.T) {
@@ -381,18 +381,18 @@ func TestFleetDetachesBehindBlackHole(t *testing.T) {
 func TestFleetServesThroughEtcdDeath(t *testing.T) {
 	f := newFleetBed(t)
 	f.etcd.PutRouting(f.routingTo("a"))
-	veteran := f.join(expiresSoon)
+	earlier := f.join(expiresSoon)
 	f.etcd.Kill()
 	late := testbed.StartProxy(t, testbed.ProxyConfig{Etcd: f.etcd.Addr, EtcdExtra: expiresSoon, Unready: true})
-	veteran.AwaitMetric(1, "cacheproxy_detached")
-	f.wantRoute("a", veteran)
-	f.wantReadyz(veteran, http.StatusOK)
+	earlier.AwaitMetric(1, "cacheproxy_detached")
+	f.wantRoute("a", earlier)
+	f.wantReadyz(earlier, http.StatusOK)
 	f.wantReadyz(late, http.StatusServiceUnavailable)
-	if status := f.status(veteran); status.Settled || status.FleetError == "" {
+	if status := f.status(earlier); status.Settled || status.FleetError == "" {
 		t.Fatalf("the status should admit that the fleet is unknown: %+v", status)
 	}
 	f.etcd.Restart()
-	f.moveTo("b", veteran, late)
+	f.moveTo("b", earlier, late)
 }
 
 func TestFleetLogsInToEtcdOnceItsPasswordIsRight(t *testing.T) {

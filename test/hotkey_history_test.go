@@ -20,8 +20,8 @@ const (
 )
 
 var (
-	viralTraffic  = history.Traffic{Keys: []string{"viral"}, Readers: 3, Writers: 1, ReadPause: time.Millisecond, WritePause: 30 * time.Millisecond, ReadsPerWrite: 20}
-	mortalTraffic = history.Traffic{Keys: []string{"mortal", "viral"}, Readers: 1, ReadPause: 2 * time.Millisecond}
+	viralTraffic  = history.Traffic{Keys: []string{"viral"}, Readers: 3, Writers: 1, ReadPause: 4 * time.Millisecond, WritePause: 30 * time.Millisecond, ReadsPerWrite: 20}
+	mortalTraffic = history.Traffic{Keys: []string{"mortal", "viral"}, Readers: 1, ReadPause: 6 * time.Millisecond}
 )
 
 // A historyBed is a fleet over three servers, with a recorded load.

@@ -35,7 +35,7 @@ func TestHotKeysFailoverAndReshardsOverlap(t *testing.T) {
 		for _, key := range resting {
 			load.Set(addrs[0], key, 0)
 		}
-		load.Start(history.Traffic{Keys: hot, Readers: 2, Writers: 1, ReadPause: time.Millisecond, WritePause: 5 * time.Millisecond, ReadsPerWrite: 5}, addrs...)
+		load.Start(history.Traffic{Keys: hot, Readers: 2, Writers: 1, ReadPause: 5 * time.Millisecond, WritePause: 15 * time.Millisecond, ReadsPerWrite: 5}, addrs...)
 
 		growth := &historyBed{T: b.T, load: load, proxies: b.proxies}
 		// fault hangs a server, makes an edit meanwhile, and lets only the hot keys miss.

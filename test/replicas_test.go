@@ -38,10 +38,10 @@ func startReplicatedProxy(t *testing.T, policy, primary string, replicas ...stri
 
 func TestReplicaThatLagsOrIsUnlinkedIsLeftOut(t *testing.T) {
 	t.Parallel()
-	primary, stranger := testbed.Redis(t), testbed.Redis(t)
+	primary, unrelated := testbed.Redis(t), testbed.Redis(t)
 	link := testbed.StartRelay(t, primary.Addr)
 	replica := startReplica(t, link.Addr)
-	client := replicatedProxy(t, "{mode: prefer_replica, max_lag: 1s}", primary.Addr, stranger.Addr, replica.Addr)
+	client := replicatedProxy(t, "{mode: prefer_replica, max_lag: 1s}", primary.Addr, unrelated.Addr, replica.Addr)
 	awaitReadsFrom(t, client, "k", replica.Addr)
 
 	link.Stall()

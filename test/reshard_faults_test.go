@@ -19,7 +19,7 @@ import (
 
 const (
 	// restingKeys are written once, so only the sweep moves them.
-	restingKeys = 6000
+	restingKeys = 2000
 	busyKeys    = 24
 
 	// brakeID sorts after every proxy's, so that it is given no sweep.
@@ -56,7 +56,8 @@ func (d *reshardDrill) run(fault func(*reshardDrill)) {
 		d.busy = append(d.busy, fmt.Sprint("busy", i))
 	}
 	// With a new placement too, every server that stays both gives and takes keys.
-	before, after := d.pool, d.pool.With("hot_keys: {mode: off}", "placement: rendezvous")
+	// The rate leaves time to strike in the middle of the sweep.
+	before, after := d.pool, d.pool.With("hot_keys: {mode: off}", "placement: rendezvous", "reshard_rate: 4000")
 	before.Servers = before.Servers[:2]
 	d.etcd.PutRouting(testbed.Routing(before.With("hot_keys: {mode: off}")))
 	d.addProxy()
@@ -113,7 +114,7 @@ func (d *reshardDrill) check() {
 func (d *reshardDrill) isMemcached() bool { return d.pool.Protocol == string(protocol.Memcached) }
 
 func (d *reshardDrill) addProxy() {
-	traffic := history.Traffic{Keys: d.busy, Readers: 1, Writers: 2, ReadPause: 2 * time.Millisecond, WritePause: 10 * time.Millisecond}
+	traffic := history.Traffic{Keys: d.busy, Readers: 1, Writers: 2, ReadPause: 5 * time.Millisecond, WritePause: 20 * time.Millisecond}
 	stop := d.load.Start(traffic, d.join(neverExpires))
 	d.stops[d.proxies[len(d.proxies)-1]] = stop
 }

@@ -10,6 +10,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
@@ -45,6 +46,7 @@ func (b *reshardBed) keepDoing(addr string, work func(do func(args ...string) te
 				}
 				return reply
 			})
+			time.Sleep(loadPause)
 		}
 	})
 	stop = func() { stopped.Store(true); done.Wait() }

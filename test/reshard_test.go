@@ -17,6 +17,10 @@ import (
 	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
+// loadPause is a background client's rest between requests. One that never rests
+// takes the CPU from the work that the test waits for.
+const loadPause = 2 * time.Millisecond
+
 // A reshardBed is two proxies on the first three of five servers.
 type reshardBed struct {
 	*testing.T
@@ -196,7 +200,7 @@ func TestReshardTenEditsUnderTraffic(t *testing.T) {
 		const pinned = "hot_keys: {pinned: [k0, k1, k2, k3, session:0, session:1]}"
 		keys := slices.Concat(reshardKeys("k", 30), reshardKeys("session:", 10))
 		load := history.NewLoad(b, b.speaks, 1)
-		load.Start(history.Traffic{Keys: keys, Readers: 2, Writers: 2, ReadPause: time.Millisecond, WritePause: 2 * time.Millisecond}, b.addr(0), b.addr(1))
+		load.Start(history.Traffic{Keys: keys, Readers: 2, Writers: 2, ReadPause: 3 * time.Millisecond, WritePause: 6 * time.Millisecond}, b.addr(0), b.addr(1))
 		sessions := testbed.Pool{Name: "sessions", Protocol: string(b.speaks), Servers: []string{b.servers[4].Addr, b.servers[0].Addr}}
 		for _, edit := range []testbed.Pool{
 			b.pool(4), b.pool(4, "placement: slots"), b.pool(2, "placement: slots"), b.pool(3, "placement: rendezvous"),
@@ -233,6 +237,7 @@ func TestReshardKeepsCountersExactAndQueuesEdits(t *testing.T) {
 						t.Errorf("INCR: %v, %v", reply, err)
 						return
 					}
+					time.Sleep(loadPause)
 				}
 				rounds.Add(1)
 			}

@@ -203,14 +203,14 @@ func TestAFleetServesWithoutEtcdThroughFlushes(t *testing.T) {
 func TestANewcomerToAnEmptyEtcdGoesOnFromTheServers(t *testing.T) {
 	eachStoreBed(t, func(b *storeBed) {
 		b.put(b.pool(0, 1))
-		veteran := testbed.StartProxy(b, b.member(b.etcd.Addr))
-		b.write(veteran, "kept")
+		earlier := testbed.StartProxy(b, b.member(b.etcd.Addr))
+		b.write(earlier, "kept")
 		b.etcd.Kill()
 
 		b.etcd = nil
 		revision := b.put(b.pool(0, 1, 2))
 		newcomer := testbed.StartProxy(b, b.member(b.etcd.Addr))
-		b.wantAll("error", b.each(veteran.Addr("main"), "unseen"))
+		b.wantAll("error", b.each(earlier.Addr("main"), "unseen"))
 		b.wantAll("kept", b.read(newcomer))
 		testbed.Eventually(b, "the keys to move", func() bool { return newcomer.Status().Settled && strings.Contains(newcomer.Log(), "reshard over") })
 		newcomer.AwaitRevision(revision)

@@ -54,7 +54,7 @@ func (p nutcrackerPool) dial(t *testing.T) (set func(key string), has func(key s
 	c := testbed.DialRedis(t, p.listen)
 	if strings.Contains(settings, "redis_auth") {
 		if reply := c.Do("GET", "k"); !strings.HasPrefix(reply.Text, "NOAUTH") {
-			t.Errorf("%s let a stranger in: %v", p.name, reply)
+			t.Errorf("%s let an unauthenticated client in: %v", p.name, reply)
 		}
 		c.Want("OK", "AUTH", nutcrackerPassword)
 	}
