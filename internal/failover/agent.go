@@ -15,6 +15,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/platform/stats"
 	"github.com/cacheproxy/cacheproxy/internal/platform/wakeup"
 	"github.com/cacheproxy/cacheproxy/internal/pool"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
@@ -50,7 +51,7 @@ type agent struct {
 
 // newAgent returns an agent, whose run must be called to end its goroutines.
 func newAgent(host feature.Host) *agent {
-	a := &agent{Host: host, news: wakeup.New(), monitors: map[pool.Target]*monitor{}}
+	a := &agent{Host: host, view: &plan.View{Plan: &plan.Plan{}, Table: &routing.Table{}}, news: wakeup.New(), monitors: map[pool.Target]*monitor{}}
 	a.tracker = NewTracker(host.ID, a.news.Send)
 	a.monitoring, a.stop = context.WithCancel(context.Background())
 	return a
@@ -86,7 +87,7 @@ func (a *agent) monitor(target pool.Target) *monitor {
 func (a *agent) follow(view *plan.View, drained <-chan struct{}) <-chan struct{} {
 	a.tracker.Follow(view)
 	watched := map[pool.Target]bool{}
-	for _, target := range Watched(view) {
+	for _, target := range a.tracker.Watched() {
 		watched[target] = true
 	}
 	inUse := pool.TargetsIn(view)
@@ -101,17 +102,13 @@ func (a *agent) follow(view *plan.View, drained <-chan struct{}) <-chan struct{}
 			m.plans.Send()
 		}
 	}
-	a.logOutages(view.Plan)
+	a.logOutages(a.view.Plan, view.Plan)
 	a.view, a.drained = view, drained
 	a.news.Send()
 	return nil
 }
 
-func (a *agent) logOutages(after *plan.Plan) {
-	before := &plan.Plan{}
-	if a.view != nil {
-		before = a.view.Plan
-	}
+func (a *agent) logOutages(before, after *plan.Plan) {
 	for _, o := range after.Outages {
 		if slices.ContainsFunc(before.Outages, func(old plan.Outage) bool { return old.ID == o.ID && old.State == o.State }) {
 			continue
@@ -206,9 +203,6 @@ func (a *agent) stages() []stage.Feature { return []stage.Feature{a.tracker.Feat
 func (a *agent) metrics(sheet *stats.Sheet) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if a.view == nil {
-		return
-	}
 	for _, p := range a.view.Table.Pools {
 		for index, server := range p.Servers {
 			m, state, open := a.monitor(pool.TargetOf(p, index)), "up", 0.0

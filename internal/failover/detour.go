@@ -29,7 +29,7 @@ type detour struct {
 	// graceEnds is zero until there is something to wait for.
 	graceEnds time.Duration
 
-	ledger   *ledger
+	journal  *journal
 	written  *shard
 	enlisted bool // the plan lists this proxy as a writer
 
@@ -41,8 +41,8 @@ type detour struct {
 
 func (f *loopState) newDetour(env stage.Env, view *plan.View, at routing.Place, outage *plan.Outage, c *counters) *detour {
 	t, p := f.tracker, at.Pool
-	d := &detour{env: env, pool: p, counters: c, wake: t.wake, ledger: t.ledger(outage.ID), enlisted: slices.Contains(outage.Writers, t.self)}
-	d.written = d.ledger.written.shard(f.loop)
+	d := &detour{env: env, pool: p, counters: c, wake: t.wake, journal: t.journal(outage.ID), enlisted: slices.Contains(outage.Writers, t.self)}
+	d.written = d.journal.written.shard(f.loop)
 	d.refusal = &pool.Error{Failure: pool.Unavailable, Message: fmt.Sprintf("server %q is out of service (%s)", p.Servers[at.Server].Name, outage.State)}
 	if outage.State == plan.OutageRecovering {
 		d.graceEnds = env.Now() + graceTime
@@ -77,7 +77,7 @@ func (d *detour) worthWaiting(command *protocol.Command) bool {
 func (d *detour) enlist() {
 	if d.graceEnds == 0 {
 		d.graceEnds = d.env.Now() + max(graceTime, d.pool.Timeout)
-		d.ledger.writing.Store(true)
+		d.journal.writing.Store(true)
 		d.wake()
 	}
 }

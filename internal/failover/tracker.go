@@ -26,18 +26,18 @@ type Tracker struct {
 	self string // the proxy's member ID
 	wake func()
 
-	mu      sync.Mutex
-	loops   int
-	view    *plan.View
-	watched []pool.Target
-	stores  map[pool.Target]routing.ServerID // of the watched
-	ledgers map[string]*ledger               // by Outage.ID
+	mu       sync.Mutex
+	loops    int
+	plan     *plan.Plan
+	watched  []pool.Target
+	stores   map[pool.Target]routing.ServerID // of the watched
+	journals map[string]*journal              // by Outage.ID
 	// uncertain has the keys of writes whose outcome is unknown.
 	uncertain map[routing.ServerID]*keySet
 }
 
-// A ledger is this proxy's part in one outage.
-type ledger struct {
+// A journal is this proxy's part in one outage.
+type journal struct {
 	written keySet
 	writing atomic.Bool // a write was asked for
 
@@ -57,29 +57,31 @@ type ledger struct {
 // NewTracker returns a tracker. Event loops call wake, which must not block, when
 // Report has news that a request is waiting on.
 func NewTracker(self string, wake func()) *Tracker {
-	return &Tracker{self: self, wake: wake, ledgers: map[string]*ledger{}, uncertain: map[routing.ServerID]*keySet{}}
+	return &Tracker{self: self, wake: wake, plan: &plan.Plan{}, journals: map[string]*journal{}, uncertain: map[routing.ServerID]*keySet{}}
 }
 
 // Follow hears of each plan, before the data path is given the next.
 func (t *Tracker) Follow(view *plan.View) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.view, t.watched, t.stores = view, nil, map[pool.Target]routing.ServerID{}
+	t.plan, t.watched, t.stores = view.Plan, nil, map[pool.Target]routing.ServerID{}
 	inUse := map[routing.ServerID]bool{}
-	for _, place := range watchedPlaces(view) {
-		target, store := pool.TargetOf(place.Pool, place.Server), place.ID()
-		t.watched, t.stores[target], inUse[store] = append(t.watched, target), store, true
+	for _, place := range view.Table.Places() {
+		if isWatched(view, place) {
+			target, store := pool.TargetAt(place), place.ID()
+			t.watched, t.stores[target], inUse[store] = append(t.watched, target), store, true
+		}
 	}
 	for _, outage := range view.Plan.Outages {
-		l := t.ledger(outage.ID)
+		j := t.journal(outage.ID)
 		if place, found := outage.Name().In(view.Table); found {
-			l.via = pool.TargetOf(place.Pool, place.Server)
+			j.via = pool.TargetAt(place)
 		}
-		if l.uncertain == nil {
-			l.uncertain = t.uncertainOf(t.stores[l.via])
+		if j.uncertain == nil {
+			j.uncertain = t.uncertainOf(t.stores[j.via])
 		}
 	}
-	maps.DeleteFunc(t.ledgers, func(id string, _ *ledger) bool {
+	maps.DeleteFunc(t.journals, func(id string, _ *journal) bool {
 		return !slices.ContainsFunc(view.Plan.Outages, func(o plan.Outage) bool { return o.ID == id })
 	})
 	maps.DeleteFunc(t.uncertain, func(store routing.ServerID, _ *keySet) bool { return !inUse[store] })
@@ -90,33 +92,24 @@ func (t *Tracker) Drained(view *plan.View) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for _, outage := range view.Plan.Outages {
-		if l := t.ledgers[outage.ID]; l != nil {
-			l.drainedRound = outage.Round
+		if j := t.journals[outage.ID]; j != nil {
+			j.drainedRound = outage.Round
 		}
 	}
 }
 
 // Watched lists the servers that the fleet needs a verdict on, and that are
 // therefore probed even when no request fails.
-func Watched(view *plan.View) (targets []pool.Target) {
-	for _, place := range watchedPlaces(view) {
-		targets = append(targets, pool.TargetOf(place.Pool, place.Server))
-	}
-	return targets
+func (t *Tracker) Watched() []pool.Target {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.watched
 }
 
-func watchedPlaces(view *plan.View) (places []routing.Place) {
-	for _, p := range view.Table.Pools {
-		watched := p.Failover != nil || slices.ContainsFunc(view.Table.Pools, func(other *routing.Pool) bool {
-			return other.Failover != nil && other.Failover.Pool == p
-		})
-		for index, server := range p.Servers {
-			if watched || view.Plan.Outage(p.Name, server.Name) != nil {
-				places = append(places, routing.Place{Pool: p, Server: index})
-			}
-		}
-	}
-	return places
+func isWatched(view *plan.View, at routing.Place) bool {
+	name := plan.NameOf(at)
+	standsIn := func(other *routing.Pool) bool { return other.Failover != nil && other.Failover.Pool == at.Pool }
+	return at.Pool.Failover != nil || view.Plan.Outage(name.Pool, name.Server) != nil || slices.ContainsFunc(view.Table.Pools, standsIn)
 }
 
 func (t *Tracker) uncertainOf(store routing.ServerID) *keySet {
@@ -126,22 +119,15 @@ func (t *Tracker) uncertainOf(store routing.ServerID) *keySet {
 	return t.uncertain[store]
 }
 
-func (l *ledger) overflowed() bool {
-	return l.written.overflowed.Load() || l.uncertain.overflowed.Load()
+func (j *journal) overflowed() bool {
+	return j.written.overflowed.Load() || j.uncertain.overflowed.Load()
 }
 
-func (t *Tracker) outages() []plan.Outage {
-	if t.view == nil {
-		return nil
+func (t *Tracker) journal(id string) *journal {
+	if t.journals[id] == nil {
+		t.journals[id] = &journal{}
 	}
-	return t.view.Plan.Outages
-}
-
-func (t *Tracker) ledger(id string) *ledger {
-	if t.ledgers[id] == nil {
-		t.ledgers[id] = &ledger{}
-	}
-	return t.ledgers[id]
+	return t.journals[id]
 }
 
 // Report returns what the leader should know, given the proxy's verdicts.
@@ -154,15 +140,15 @@ func (t *Tracker) Report(verdictOn func(pool.Target) Verdict) plan.FailoverRepor
 			report.Down = append(report.Down, plan.ServerName{Pool: target.Pool, Server: target.Server})
 		}
 	}
-	for _, outage := range t.outages() {
-		l := t.ledger(outage.ID)
-		verdict := verdictOn(l.via)
+	for _, outage := range t.plan.Outages {
+		j := t.journal(outage.ID)
+		verdict := verdictOn(j.via)
 		if verdict == Down { // a proxy that cannot try again must not keep the server out
-			l.trouble = ""
+			j.trouble = ""
 		}
 		report.Outages = append(report.Outages, plan.OutageReport{
-			ID: outage.ID, Reachable: verdict == Healthy && l.trouble == "", Trouble: l.trouble,
-			Writing: l.writing.Load() || l.uncertain.keys.Load() > 0, Overflowed: l.overflowed(), Cleaned: l.cleanedRound, Handoff: l.handoff,
+			ID: outage.ID, Reachable: verdict == Healthy && j.trouble == "", Trouble: j.trouble,
+			Writing: j.writing.Load() || j.uncertain.keys.Load() > 0, Overflowed: j.overflowed(), Cleaned: j.cleanedRound, Handoff: j.handoff,
 		})
 	}
 	return report
@@ -173,7 +159,7 @@ func (t *Tracker) Report(verdictOn func(pool.Target) Verdict) plan.FailoverRepor
 func (t *Tracker) Cleared(target pool.Target) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if uncertain := t.uncertain[t.stores[target]]; uncertain != nil && t.view.Plan.Outage(target.Pool, target.Server) == nil {
+	if uncertain := t.uncertain[t.stores[target]]; uncertain != nil && t.plan.Outage(target.Pool, target.Server) == nil {
 		uncertain.drain()
 		uncertain.overflowed.Store(false)
 	}
@@ -184,9 +170,9 @@ type Cleanup struct {
 	Flush bool
 	Keys  []string
 
-	ledger *ledger
-	round  string // empty for a trial
-	number int    // of the ledger's cleanups that were done before it
+	journal *journal
+	round   string // empty for a trial
+	number  int    // of the journal's cleanups that were done before it
 }
 
 // NextCleanup returns the same work until that is Done. When it returns false,
@@ -194,9 +180,9 @@ type Cleanup struct {
 func (t *Tracker) NextCleanup(target pool.Target) (Cleanup, bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	outages := t.outages()
+	outages := t.plan.Outages
 	for i := range outages {
-		if t.ledger(outages[i].ID).via != target {
+		if t.journal(outages[i].ID).via != target {
 			continue
 		}
 		if cleanup, found := t.nextCleanup(&outages[i]); found {
@@ -207,63 +193,63 @@ func (t *Tracker) NextCleanup(target pool.Target) (Cleanup, bool) {
 }
 
 func (t *Tracker) nextCleanup(outage *plan.Outage) (Cleanup, bool) {
-	l, executes := t.ledger(outage.ID), outage.Executor == t.self
+	j, executes := t.journal(outage.ID), outage.Executor == t.self
 	if outage.State != plan.OutageRecovering {
-		return l.trial(outage)
+		return j.trial(outage)
 	}
-	cleanup := Cleanup{ledger: l, round: outage.Round, number: l.cleanups}
+	cleanup := Cleanup{journal: j, round: outage.Round, number: j.cleanups}
 	switch {
-	case l.drainedRound != outage.Round || l.cleanedRound == outage.Round:
+	case j.drainedRound != outage.Round || j.cleanedRound == outage.Round:
 		return Cleanup{}, false
 	case !executes && !slices.Contains(outage.Writers, t.self): // the fleet would not wait for it
 		return Cleanup{}, false
 	case outage.Remedy == plan.OrderFlush:
 		cleanup.Flush = true
 		return cleanup, executes
-	case l.loadedRound != outage.Round:
-		l.loadedRound = outage.Round
-		l.load()
+	case j.loadedRound != outage.Round:
+		j.loadedRound = outage.Round
+		j.load()
 		if executes {
-			l.takeOver(outage.Handoffs)
+			j.takeOver(outage.Handoffs)
 		}
 	}
-	if cleanup.Keys = l.backlog[:min(len(l.backlog), cleanupKeys)]; len(cleanup.Keys) > 0 {
+	if cleanup.Keys = j.backlog[:min(len(j.backlog), cleanupKeys)]; len(cleanup.Keys) > 0 {
 		return cleanup, true
 	}
-	l.written.release(l.counted)
-	l.backlog, l.counted, l.cleanedRound = nil, nil, outage.Round
-	l.writing.Store(false)
+	j.written.release(j.counted)
+	j.backlog, j.counted, j.cleanedRound = nil, nil, outage.Round
+	j.writing.Store(false)
 	return Cleanup{}, false
 }
 
 // trial repeats a failed cleanup while stand-ins serve the keys, which another
 // round would refuse and then start absent. It counts towards no round.
-func (l *ledger) trial(outage *plan.Outage) (Cleanup, bool) {
+func (j *journal) trial(outage *plan.Outage) (Cleanup, bool) {
 	switch {
-	case l.trouble == "":
+	case j.trouble == "":
 	case outage.Remedy == plan.OrderFlush:
-		return Cleanup{Flush: true, ledger: l}, true
-	case len(l.backlog) > 0:
-		return Cleanup{Keys: l.backlog[:min(len(l.backlog), cleanupKeys)], ledger: l}, true
+		return Cleanup{Flush: true, journal: j}, true
+	case len(j.backlog) > 0:
+		return Cleanup{Keys: j.backlog[:min(len(j.backlog), cleanupKeys)], journal: j}, true
 	}
-	l.trouble = "" // a release may have called off the flush
+	j.trouble = "" // a release may have called off the flush
 	return Cleanup{}, false
 }
 
 // load moves all that the loops remember to the backlog.
-func (l *ledger) load() {
-	written := l.written.take()
-	l.counted = append(l.counted, written...)
-	l.backlog = slices.Concat(l.backlog, written, l.uncertain.drain())
+func (j *journal) load() {
+	written := j.written.take()
+	j.counted = append(j.counted, written...)
+	j.backlog = slices.Concat(j.backlog, written, j.uncertain.drain())
 }
 
-func (l *ledger) takeOver(handoffs [][]byte) {
+func (j *journal) takeOver(handoffs [][]byte) {
 	for _, handoff := range handoffs {
 		keys, err := unpack(handoff)
 		if err != nil {
-			l.written.overflowed.Store(true)
+			j.written.overflowed.Store(true)
 		}
-		l.backlog = append(l.backlog, keys...)
+		j.backlog = append(j.backlog, keys...)
 	}
 }
 
@@ -272,15 +258,15 @@ func (l *ledger) takeOver(handoffs [][]byte) {
 func (t *Tracker) Done(cleanup Cleanup) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	l := cleanup.ledger
+	j := cleanup.journal
 	// After a rename, the monitors of both names may have taken the same cleanup.
-	if l.trouble = ""; cleanup.round == "" || cleanup.number != l.cleanups {
+	if j.trouble = ""; cleanup.round == "" || cleanup.number != j.cleanups {
 		return
 	}
-	l.cleanups++
-	l.backlog = l.backlog[len(cleanup.Keys):]
+	j.cleanups++
+	j.backlog = j.backlog[len(cleanup.Keys):]
 	if cleanup.Flush {
-		l.cleanedRound = cleanup.round
+		j.cleanedRound = cleanup.round
 	}
 }
 
@@ -293,7 +279,7 @@ func (t *Tracker) Failed(cleanup Cleanup, cause error) {
 	if cleanup.Flush {
 		work = "flush it"
 	}
-	cleanup.ledger.trouble = fmt.Sprintf("cannot %s: %.*s", work, maxCause, cause)
+	cleanup.journal.trouble = fmt.Sprintf("cannot %s: %.*s", work, maxCause, cause)
 }
 
 // HandOff offers the remembered keys to the fleet, through Report, where they
@@ -301,11 +287,11 @@ func (t *Tracker) Failed(cleanup Cleanup, cause error) {
 func (t *Tracker) HandOff() {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	for _, outage := range t.outages() {
-		l := t.ledger(outage.ID)
-		l.load()
-		if packed, err := pack(l.backlog); err == nil && len(packed) <= plan.MaxHandoffBytes && !l.overflowed() {
-			l.handoff = packed
+	for _, outage := range t.plan.Outages {
+		j := t.journal(outage.ID)
+		j.load()
+		if packed, err := pack(j.backlog); err == nil && len(packed) <= plan.MaxHandoffBytes && !j.overflowed() {
+			j.handoff = packed
 		}
 	}
 }
@@ -315,7 +301,7 @@ func (t *Tracker) Owes() []plan.ServerName {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	var names []plan.ServerName
-	for _, outage := range t.outages() {
+	for _, outage := range t.plan.Outages {
 		if slices.Contains(outage.Writers, t.self) {
 			names = append(names, outage.Name())
 		}

@@ -23,17 +23,17 @@ const (
 // A threshold is the load at which a key is hot, by either measure.
 type threshold struct{ requests, bytes float64 }
 
-// thresholdFor returns the threshold for one of so many equal parts of a fleet, given the
-// pool's total load on that part.
+// thresholdFor returns the threshold for one of so many equal parts of a fleet,
+// given the pool's total load on that part.
 func thresholdFor(pool *routing.Pool, total plan.Load, parts int) threshold {
 	share := max(hotShare/float64(len(pool.Servers)), minPoolShare)
 	minRate := float64(pool.HotKeys.MinRate) / float64(parts)
 	return threshold{max(minRate, share*total.Requests()), max(minRate*bytesPerRead, share*total.Bytes)}
 }
 
-// score is 1 for a load that is just hot.
-func (b threshold) score(load plan.Load) float64 {
-	return max(load.Requests()/b.requests, load.Bytes/b.bytes)
+// score says how hot a load is: 1 is just hot.
+func (t threshold) score(load plan.Load) float64 {
+	return max(load.Requests()/t.requests, load.Bytes/t.bytes)
 }
 
 // A Name identifies a key among all pools.

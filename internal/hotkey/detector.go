@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/platform/wakeup"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
@@ -25,7 +26,7 @@ const (
 type Detector struct {
 	seed      maphash.Seed
 	mailboxes []*mailbox
-	bell      bell
+	sleeper   sleeper
 	pools     map[string]*watch // those with recent load
 	harvested time.Time
 }
@@ -37,7 +38,7 @@ type watch struct {
 
 // NewDetector returns a detector whose first interval starts now.
 func NewDetector(now time.Time) *Detector {
-	return &Detector{seed: maphash.MakeSeed(), pools: map[string]*watch{}, harvested: now, bell: bell{rung: make(chan struct{}, 1)}}
+	return &Detector{seed: maphash.MakeSeed(), pools: map[string]*watch{}, harvested: now, sleeper: sleeper{wake: wakeup.New()}}
 }
 
 // Sampling returns the samplers of one more loop. Call it before any Harvest.
@@ -46,7 +47,7 @@ func (d *Detector) Sampling() stage.Sampling {
 }
 
 func (d *Detector) sampling(random *rand.Rand) stage.Sampling {
-	box := newMailbox(&d.bell)
+	box := newMailbox(&d.sleeper)
 	d.mailboxes = append(d.mailboxes, box)
 	// A sampler carries over to the next plan, which is often a hot key's doing.
 	var samplers []*sampler
@@ -100,9 +101,9 @@ func (d *Detector) awaitLoad(ctx context.Context) {
 	if len(d.pools) > 0 {
 		return
 	}
-	d.bell.armed.Store(true)
+	d.sleeper.asleep.Store(true)
 	select {
-	case <-d.bell.rung:
+	case <-d.sleeper.wake:
 		d.harvested = time.Now()
 	case <-ctx.Done():
 	}

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/platform/wakeup"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
@@ -170,7 +171,7 @@ func TestDistinctKeysAllocateNothingAndAreNotReported(t *testing.T) {
 }
 
 func TestMailboxLosesNothingToAConcurrentHarvest(t *testing.T) {
-	box, done := newMailbox(&bell{}), make(chan struct{})
+	box, done := newMailbox(&sleeper{}), make(chan struct{})
 	go func() {
 		defer close(done)
 		for i := range batchRecords {
@@ -216,7 +217,7 @@ func TestIdleDetectorSleepsUntilASample(t *testing.T) {
 	d := NewDetector(time.Now())
 	s := d.Sampling()(&routing.Pool{Name: "main"})
 	synctest.Test(t, func(t *testing.T) {
-		d.bell.rung = make(chan struct{}, 1) // only a channel of the bubble counts as blocking
+		d.sleeper.wake = wakeup.New() // only a channel of the bubble counts as blocking
 		for range 2 {
 			var woke atomic.Bool
 			go func() { d.awaitLoad(t.Context()); woke.Store(true) }()

@@ -15,9 +15,7 @@ const idleWeight = 0.01
 
 // serverLoads is the load that reported keys put on each server. The rest of a
 // pool's load is taken to follow the servers' weights.
-type serverLoads map[serverName]float64
-
-type serverName struct{ pool, server string }
+type serverLoads map[plan.ServerName]float64
 
 func newServerLoads(candidates []*candidate) serverLoads {
 	loads := serverLoads{}
@@ -25,10 +23,10 @@ func newServerLoads(candidates []*candidate) serverLoads {
 		if c.pool == nil {
 			continue
 		}
-		loads[serverName{c.Pool, owner(c.pool, c.Key).Name}] += c.portion()
+		loads[plan.ServerName{Pool: c.Pool, Server: owner(c.pool, c.Key).Name}] += c.portion()
 		for _, held := range c.Copies {
 			if held.State != plan.CopyRetiring {
-				loads[serverName{c.Pool, held.Server}] += c.portion()
+				loads[plan.ServerName{Pool: c.Pool, Server: held.Server}] += c.portion()
 			}
 		}
 	}
@@ -43,7 +41,7 @@ func (c *candidate) portion() float64 {
 // add gives a key one more copy.
 func (l serverLoads) add(c *candidate, held plan.Copy) {
 	c.Copies = append(c.Copies, held)
-	l[serverName{c.Pool, held.Server}] += c.portion()
+	l[plan.ServerName{Pool: c.Pool, Server: held.Server}] += c.portion()
 }
 
 // lightest returns the least loaded server that does not have the key yet.
@@ -53,7 +51,7 @@ func (l serverLoads) lightest(c *candidate) (name string, found bool) {
 	start := int(crc32.ChecksumIEEE(c.Key) % uint32(len(servers)))
 	for i := range servers {
 		server := servers[(start+i)%len(servers)]
-		load := (l[serverName{c.Pool, server.Name}] + idleWeight) / float64(server.Weight)
+		load := (l[plan.ServerName{Pool: c.Pool, Server: server.Name}] + idleWeight) / float64(server.Weight)
 		if load < least && server.Name != own.Name && !slices.Contains(c.out, server.Name) &&
 			!slices.ContainsFunc(c.Copies, func(held plan.Copy) bool { return held.Server == server.Name }) {
 			name, found, least = server.Name, true, load

@@ -6,6 +6,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/cacheproxy/cacheproxy/internal/platform/wakeup"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
@@ -54,25 +55,19 @@ func newBatch() *batch {
 // waits: it takes the open batch out while it adds to it, and the harvester
 // can swap only a batch that is in.
 type mailbox struct {
-	open  atomic.Pointer[batch]
-	spare *batch // the harvester's
-	bell  *bell
+	open      atomic.Pointer[batch]
+	spare     *batch // the harvester's
+	harvester *sleeper
 }
 
-// A bell lets the harvester sleep while there is no traffic.
-type bell struct {
-	armed atomic.Bool
-	rung  chan struct{}
+// A sleeper lets the harvester sleep while there is no traffic.
+type sleeper struct {
+	asleep atomic.Bool // spares the loops the channel's lock
+	wake   wakeup.Signal
 }
 
-func (b *bell) ring() {
-	if b.armed.Load() && b.armed.Swap(false) {
-		b.rung <- struct{}{} // it has room, as it is armed only when empty
-	}
-}
-
-func newMailbox(b *bell) *mailbox {
-	m := &mailbox{spare: newBatch(), bell: b}
+func newMailbox(harvester *sleeper) *mailbox {
+	m := &mailbox{spare: newBatch(), harvester: harvester}
 	m.open.Store(newBatch())
 	return m
 }
@@ -83,7 +78,9 @@ func (m *mailbox) put(r record, key []byte) {
 		b.records, b.keys = append(b.records, r), append(b.keys, key...)
 	}
 	m.open.Store(b)
-	m.bell.ring()
+	if h := m.harvester; h.asleep.Load() && h.asleep.Swap(false) {
+		h.wake.Send()
+	}
 }
 
 // collect visits the records put since the last call, or leaves them for the

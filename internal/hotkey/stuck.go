@@ -2,13 +2,14 @@ package hotkey
 
 import (
 	"context"
-	"slices"
+	"reflect"
 	"sync"
 	"time"
 
 	"go.uber.org/zap"
 
 	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/platform/wakeup"
 	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
@@ -18,17 +19,15 @@ const (
 	// proxy spends a write to etcd on saying that it has applied it.
 	slowDrain = 20 * time.Millisecond
 	// A server on which a copy was stuck gets copies again after so many good probes in a row.
-	copyProbes        = 3
-	copyProbeInterval = time.Second
+	goodProbes    = 3
+	probeInterval = time.Second
 )
 
 // reportStuckCopies tells the leader of copies that writes cannot clear, and probes their servers.
 func (a *agent) reportStuckCopies(ctx context.Context) {
-	passed := map[routing.ServerID]int{} // probes in a row
-	var nextProbe <-chan time.Time
-	probed := make(chan struct{}, 1)
 	var probes sync.WaitGroup
 	defer probes.Wait()
+	probing, recovered := map[routing.ServerID]bool{}, make(chan routing.ServerID)
 	var told plan.CopyReport
 	var awaited int64 // the number of the plan that the leader may be waiting to hear of
 	for {
@@ -38,58 +37,44 @@ func (a *agent) reportStuckCopies(ctx context.Context) {
 		case <-a.overdue:
 			awaited = a.view.Load().Plan.Generation.Number
 		case <-a.copies.Changed():
-		case <-nextProbe:
-			probes.Go(func() {
-				passed = a.probe(ctx, passed)
-				probed <- struct{}{}
-			})
-		case <-probed:
-			nextProbe = nil
+		case id := <-recovered:
+			delete(probing, id)
+			a.copies.Forgive(id)
 		}
 		report := a.copies.Report()
 		if report.Applied.Number != awaited {
 			report.Applied = told.Applied
 		}
 		for _, id := range report.Unreachable {
-			if !slices.Contains(told.Unreachable, id) {
+			if !probing[id] {
+				probing[id] = true
 				a.Log.Warn("a copy of a hot key could not be cleared; its server gets no copies until it answers", zap.String("server", string(id)))
+				probes.Go(func() { a.probe(ctx, id, recovered) })
 			}
 		}
-		if nextProbe == nil && len(report.Unreachable) > 0 {
-			nextProbe = time.After(copyProbeInterval)
-		}
-		if report.Applied != told.Applied || !slices.Equal(report.Stuck, told.Stuck) || !slices.Equal(report.Unreachable, told.Unreachable) {
+		if !reflect.DeepEqual(report, told) {
 			told = report
 			a.Report(func(m *plan.Member) { m.Copies = report })
 		}
 	}
 }
 
-// probe tries each unreachable server once. It takes and returns how many probes in
-// a row each has passed.
-func (a *agent) probe(ctx context.Context, before map[routing.ServerID]int) map[routing.ServerID]int {
-	ctx, cancel := context.WithTimeout(ctx, copyProbeInterval)
-	defer cancel()
-	servers, table := a.copies.Report().Unreachable, a.view.Load().Table
-	counts := make([]int, len(servers))
-	var probes sync.WaitGroup
-	for i, id := range servers {
-		probes.Go(func() {
-			if places := table.PlacesOf(id); len(places) == 0 {
-				counts[i] = copyProbes
-			} else if a.Answers(ctx, pool.TargetOf(places[0].Pool, places[0].Server)) {
-				counts[i] = before[id] + 1
-			}
-		})
-	}
-	probes.Wait()
-	passed := map[routing.ServerID]int{}
-	for i, id := range servers {
-		if counts[i] < copyProbes {
-			passed[id] = counts[i]
-		} else {
-			a.copies.Forgive(id)
+// probe sends id once the server answers steadily, or has left the table.
+func (a *agent) probe(ctx context.Context, id routing.ServerID, recovered chan<- routing.ServerID) {
+	for passed := 0; passed < goodProbes && ctx.Err() == nil; {
+		wakeup.Sleep(ctx, probeInterval)
+		places := a.view.Load().Table.PlacesOf(id)
+		if len(places) == 0 {
+			break
 		}
+		attempt, cancel := context.WithTimeout(ctx, probeInterval)
+		if passed++; !a.Answers(attempt, pool.TargetAt(places[0])) {
+			passed = 0
+		}
+		cancel()
 	}
-	return passed
+	select {
+	case recovered <- id:
+	case <-ctx.Done():
+	}
 }

@@ -59,7 +59,7 @@ type Copy struct {
 	// follows its slot, and Server only says where that last was.
 	Tag string `json:"tag,omitempty"`
 	// Promotion is unique to this copy's life and is part of its name, so a key
-	// that cools and heats again never meets an earlier copy.
+	// that is hot a second time never meets an earlier copy.
 	Promotion string    `json:"promotion"`
 	State     CopyState `json:"state"`
 }

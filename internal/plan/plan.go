@@ -55,20 +55,3 @@ type Plan struct {
 func Without[T comparable](list []T, items ...T) []T {
 	return slices.DeleteFunc(slices.Clone(list), func(item T) bool { return slices.Contains(items, item) })
 }
-
-// A Document is one version of the routing document. The zero Document stands
-// for none.
-type Document struct {
-	// Revision is etcd's mod revision, or counts the versions of a file.
-	Revision int64  `json:"revision"`
-	Text     string `json:"text"`
-}
-
-// Exists reports whether there is a document, even an empty one.
-func (d Document) Exists() bool { return d.Revision != 0 }
-
-// A Rejection says why a document was not put in force.
-type Rejection struct {
-	Source Source `json:"source"`
-	Cause  string `json:"cause"`
-}

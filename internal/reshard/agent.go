@@ -45,34 +45,22 @@ func newAgent(host feature.Host) *agent {
 	failures := &memcachemove.FillFailures{}
 	return &agent{
 		Host: host, failures: failures, news: wakeup.New(), replaced: make(chan struct{}), totals: map[string]totals{},
-		movers: Movers{protocol.Redis: redismove.New(), protocol.Memcached: memcachemove.New(failures.Note)},
+		view: &plan.View{Plan: &plan.Plan{}}, movers: Movers{protocol.Redis: redismove.New(), protocol.Memcached: memcachemove.New(failures.Note)},
 	}
-}
-
-// reshardOf takes a view that may be nil.
-func reshardOf(view *plan.View) *plan.Reshard {
-	if view == nil {
-		return nil
-	}
-	return view.Plan.Reshard
-}
-
-func assignment(view *plan.View) plan.Assignment {
-	return cmp.Or(reshardOf(view), &plan.Reshard{}).Sweep
 }
 
 // follow stops a sweep that the plan no longer calls for.
 func (a *agent) follow(view *plan.View, _ <-chan struct{}) (stopped <-chan struct{}) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	a.logChange(reshardOf(a.view), view.Plan.Reshard)
+	a.logChange(a.view.Plan.Reshard, view.Plan.Reshard)
 	close(a.replaced)
 	a.view, a.replaced = view, make(chan struct{})
 	if view.Change == nil {
 		maps.DeleteFunc(a.totals, func(pool string, _ totals) bool { return view.Table.Pool(pool) == nil })
 	}
 	a.news.Send()
-	if a.running == nil || a.running.id == assignment(view).ID {
+	if a.running == nil || a.running.id == a.reshard().Sweep.ID {
 		return nil
 	}
 	a.running.stop()
@@ -93,52 +81,49 @@ func (a *agent) logChange(before, after *plan.Reshard) {
 	}
 }
 
+// reshard returns that of the newest plan, which is zero if there is none.
+func (a *agent) reshard() *plan.Reshard { return cmp.Or(a.view.Plan.Reshard, &plan.Reshard{}) }
+
 // holding returns the state of the hold, and a channel that closes when it may have
 // changed. A sweep that the plan no longer calls for has been stopped by then.
-func (a *agent) holding() (held bool, seal string, changed <-chan struct{}) {
+func (a *agent) holding() (held bool, holdID string, changed <-chan struct{}) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if r := a.view.Plan.Reshard; r != nil {
-		held, seal = r.Phase == plan.PhaseHold, r.HoldID
-	}
-	return held, seal, a.replaced
+	r := a.reshard()
+	return r.Phase == plan.PhaseHold, r.HoldID, a.replaced
 }
 
-// run sweeps until ctx ends.
+// run sweeps, and answers polls, until ctx ends.
 func (a *agent) run(ctx context.Context) {
 	a.failures.ReportTo(func(failure plan.FillFailure) { a.Report(func(m *plan.Member) { m.FillFailure = failure }) })
-	last := ""
+	swept := "" // the ID of the last assignment
 	for {
 		select {
 		case <-ctx.Done():
 			return
 		case <-a.news:
 		}
-		a.mu.Lock()
-		view, sweep := a.view, assignment(a.view)
-		if sweep.ID == last || sweep.Member != a.ID {
-			report := a.report
-			a.mu.Unlock()
-			if poll := pollOf(view); poll.ID != "" && sweep.Member != a.ID {
-				if poll.ID != report.Poll {
-					a.publish(a.answer(ctx, view.Change, poll))
-				}
-			} else if report.Poll != "" || report.Sweep != "" && report.Sweep != sweep.ID {
-				a.publish(plan.ReshardReport{})
-			}
-			continue
-		}
 		work, stop := context.WithCancel(ctx)
-		current := &running{sweep.ID, stop, make(chan struct{})}
-		a.running, last = current, sweep.ID
-		a.mu.Unlock()
-
-		newSweeper(a, view).run(work, view.Plan.Reshard.Phase)
-		stop()
 		a.mu.Lock()
-		a.running = nil
+		view, r, report := a.view, a.reshard(), a.report
+		assigned := r.Sweep.Member == a.ID && r.Sweep.ID != swept
+		if assigned {
+			a.running, swept = &running{r.Sweep.ID, stop, make(chan struct{})}, r.Sweep.ID
+		}
 		a.mu.Unlock()
-		close(current.stopped)
+		switch polled := r.Poll.ID != "" && r.Sweep.Member != a.ID; {
+		case assigned:
+			newSweeper(a, view).run(work, r.Phase)
+			a.mu.Lock()
+			close(a.running.stopped)
+			a.running = nil
+			a.mu.Unlock()
+		case polled && r.Poll.ID != report.Poll:
+			a.publish(a.answer(work, view.Change, r.Poll))
+		case !polled && (report.Poll != "" || report.Sweep != "" && report.Sweep != r.Sweep.ID):
+			a.publish(plan.ReshardReport{})
+		}
+		stop()
 	}
 }
 
@@ -177,7 +162,7 @@ var (
 func (a *agent) metrics(sheet *stats.Sheet) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if a.view != nil && a.view.Plan.Reshard != nil {
+	if a.view.Plan.Reshard != nil {
 		sheet.Add(phaseMetric, 1, string(a.view.Plan.Reshard.Phase))
 		sheet.Add(pendingMetric, float64(a.report.Servers-a.report.ServersDone))
 		sheet.Add(heldUpMetric, 0)

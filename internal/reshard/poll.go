@@ -13,13 +13,6 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/routing/diff"
 )
 
-func pollOf(view *plan.View) plan.Poll {
-	if view == nil || view.Plan.Reshard == nil {
-		return plan.Poll{}
-	}
-	return view.Plan.Reshard.Poll
-}
-
 // answer tries the sources that another proxy's sweep takes for dead.
 func (a *agent) answer(ctx context.Context, change *diff.Change, poll plan.Poll) plan.ReshardReport {
 	ctx, cancel := context.WithTimeout(ctx, askTimeout)

@@ -48,7 +48,7 @@ func (f *fleet) do(c *command) {
 			f.Vanished = slices.DeleteFunc(f.Vanished, func(entry plan.RosterEntry) bool { return slices.ContainsFunc(claims, entry.Equal) })
 		}
 	case "reconnect":
-		f.Outage = leader.Outage{GraceEnds: f.Now.Add(c.duration("grace")), Roster: c.list("roster")}
+		f.Reconnection = leader.Reconnection{GraceEnds: f.Now.Add(c.duration("grace")), Roster: c.list("roster")}
 	case "overwrite":
 		stored := must(plan.Decode[plan.Plan]([]byte(plan.Encode(f.Plan))))
 		must(0, json.Unmarshal([]byte(strings.ReplaceAll(c.data.Input, "$DIGEST", stored.Routing.Source().Digest)), stored))
@@ -74,7 +74,7 @@ func (f *fleet) apply(c *command, text string) {
 	text += "# " + strings.Repeat(`"`, c.number("pad")<<9) // each takes two bytes in a plan
 	f.Newest = leader.Parse(plan.Document{Revision: cmp.Or(int64(c.number("revision")), f.Newest.Revision+1), Text: text})
 	if c.flag("preview") {
-		_, err := leader.Foresee(&f.Input)
+		_, err := leader.Preview(&f.Input)
 		c.printf("preview: %v", err)
 	}
 }

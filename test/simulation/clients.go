@@ -126,7 +126,7 @@ func (r *request) dispatch() {
 			r.heard(result.Reply)
 		}
 		if r.Kind != history.Read && result.Err != nil && result.Err.MayHaveRun() {
-			w.losses.doubtful[r.Key] = true
+			w.losses.uncertain[r.Key] = true
 			w.reviewLosses()
 			if verdict == stage.Pass {
 				e.tellObserver(op)

@@ -20,7 +20,7 @@ type cluster struct {
 	servers []*server
 	// parsed has the routing documents by text, since one costs more than a run.
 	parsed  map[string]leader.Parsed
-	parcels chan *parcel
+	packets chan *packet
 }
 
 // A server is one connection to a real one.
@@ -35,7 +35,7 @@ type server struct {
 }
 
 func startCluster(t testing.TB, d *dialect) *cluster {
-	c := &cluster{dialect: d, parsed: map[string]leader.Parsed{}, parcels: make(chan *parcel)}
+	c := &cluster{dialect: d, parsed: map[string]leader.Parsed{}, packets: make(chan *packet)}
 	for i := range overlapServers {
 		spec := localserver.Redis
 		if d.protocol == protocol.Memcached {

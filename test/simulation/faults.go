@@ -85,11 +85,11 @@ func killProxy(w *world) bool {
 
 func (w *world) remove(p *proxy) {
 	w.logf("%s is gone", p.id)
-	if p.sweep != nil && p.sweep.errand != nil {
-		if next := p.sweep.errand.next; next != nil {
+	if p.sweep != nil && p.sweep.routine != nil {
+		if next := p.sweep.routine.next; next != nil {
 			next.wire = w.datePlaceholders(next.wire)
 		}
-		w.orphans = append(w.orphans, p.sweep.errand)
+		w.orphans = append(w.orphans, p.sweep.routine)
 	}
 	w.proxies = slices.DeleteFunc(w.proxies, func(other *proxy) bool { return other == p })
 	for _, l := range p.links {

@@ -41,7 +41,7 @@ type store struct {
 // store, but is never older than its own last plan.
 type leadership struct {
 	members []plan.Member
-	outage  leader.Outage
+	outage  leader.Reconnection
 }
 
 // edit is the operator putting a routing document.
@@ -80,7 +80,7 @@ func (s *store) member(p *proxy) *plan.Member {
 
 func lead(w *world) bool {
 	in := &leader.Input{
-		Steps: leaderSteps, Newest: w.store.document, Members: slices.Clone(w.leader.members), Outage: w.leader.outage, Order: w.store.order,
+		Steps: leaderSteps, Newest: w.store.document, Members: slices.Clone(w.leader.members), Reconnection: w.leader.outage, Order: w.store.order,
 		Now: w.wallClock(), Nonce: fmt.Sprintf("%08x", w.random.Uint32()),
 	}
 	if previous := w.store.newest(); previous != nil {
@@ -186,10 +186,10 @@ func deliverPlan(w *world) bool {
 
 func reportDrain(w *world) bool {
 	p, ok := pick(w, w.proxies, func(p *proxy) bool {
-		return p.drained() != w.store.member(p).Drained || p.doubts() != w.store.member(p).FillFailure
+		return p.drained() != w.store.member(p).Drained || p.fillFailure() != w.store.member(p).FillFailure
 	})
 	if ok {
-		w.store.member(p).Drained, w.store.member(p).FillFailure = p.drained(), p.doubts()
+		w.store.member(p).Drained, w.store.member(p).FillFailure = p.drained(), p.fillFailure()
 		w.logf("%s reports plan %d drained", p.id, p.drained().Number)
 	}
 	return ok

@@ -24,42 +24,42 @@ type followerSabotage struct {
 
 // loseConnection has a Redis sweep start over. A batch on its way may yet arrive.
 func loseConnection(w *world) bool {
-	p, ok := pick(w, w.proxies, func(p *proxy) bool { return p.sweep != nil && p.sweep.follows && p.sweep.errand != nil })
-	if !ok || !p.sweep.errand.next.isBatch() && !w.oneIn(8) {
+	p, ok := pick(w, w.proxies, func(p *proxy) bool { return p.sweep != nil && p.sweep.follows && p.sweep.routine != nil })
+	if !ok || !p.sweep.routine.next.isBatch() && !w.oneIn(8) {
 		return false
 	}
 	w.logf("the sweep of %s loses a connection", p.id)
 	w.seen["copying started over"]++
-	w.orphans, p.sweep.errand = append(w.orphans, p.sweep.errand), nil
+	w.orphans, p.sweep.routine = append(w.orphans, p.sweep.routine), nil
 	p.sweep.StartOver()
 	w.store.member(p).Reshard = p.sweep.Report()
 	return true
 }
 
-func (p *parcel) isBatch() bool { return bytes.Contains(p.wire, []byte("RESTORE")) }
+func (p *packet) isBatch() bool { return bytes.Contains(p.wire, []byte("RESTORE")) }
 
 // stepFollower takes a Redis sweep some round trips on.
 func (p *proxy) stepFollower() {
 	w, s := p.world, p.sweep
-	if s.errand == nil && len(s.dead) == 0 {
-		s.errand = w.startErrand(func(ctx context.Context) error { return p.attempt(ctx, s) })
+	if s.routine == nil && len(s.dead) == 0 {
+		s.routine = w.startRoutine(func(ctx context.Context) error { return p.attempt(ctx, s) })
 	}
-	for trips := 1 + w.random.IntN(12); trips > 0 && s.errand != nil; trips-- {
-		next := s.errand.next
+	for trips := 1 + w.random.IntN(12); trips > 0 && s.routine != nil; trips-- {
+		next := s.routine.next
 		passes := next.wire == nil || p.reaches(next.server)
 		if next.wire != nil {
 			next.wire = bytes.ReplaceAll(next.wire, []byte(w.follower.word), []byte(w.follower.sentAs))
 			w.logf("the sweep of %s sends %s %s (arrives: %v)", p.id, next.server.name, brief(next.wire), passes)
 		}
-		if w.advance(s.errand, passes); s.errand.next != nil {
-			if s.errand.next.isBatch() {
+		if w.advance(s.routine, passes); s.routine.next != nil {
+			if s.routine.next.isBatch() {
 				break // so that it can be lost
 			}
 			continue
 		}
 		w.seen["copying started over"]++
-		w.logf("the sweep of %s starts over: %v", p.id, s.errand.err)
-		s.errand = nil
+		w.logf("the sweep of %s starts over: %v", p.id, s.routine.err)
+		s.routine = nil
 		s.StartOver()
 		isSource := func(source moving.Server) bool {
 			return source.Node.Address == next.server.addr && !source.Node.Destination
@@ -74,7 +74,7 @@ func (p *proxy) stepFollower() {
 	w.store.member(p).Reshard = report
 }
 
-// attempt is the errand of a Follow job. The world stands still while it runs.
+// attempt is the routine of a Follow job. The world stands still while it runs.
 func (p *proxy) attempt(ctx context.Context, s *sweep) error {
 	w, work := p.world, s.Work()
 	work.Sources, work.AtOnce, work.Batch = slices.Clone(work.Sources), 1, 100
@@ -122,9 +122,9 @@ func (p *proxy) attempt(ctx context.Context, s *sweep) error {
 	return errCutOff
 }
 
-// yield has an errand wait for its next turn, and reports false if it is cut off.
+// yield has a routine wait for its next turn, and reports false if it is cut off.
 func (c *cluster) yield() bool {
-	turn := &parcel{server: c.servers[0], passes: make(chan bool)}
-	c.parcels <- turn
+	turn := &packet{server: c.servers[0], passes: make(chan bool)}
+	c.packets <- turn
 	return <-turn.passes
 }

@@ -13,9 +13,9 @@ import (
 //   - The read was diverted. If the key has copies, they may keep that answer.
 //   - The key's server was flushed, or abandoned while the key was to leave it.
 type losses struct {
-	open     map[string]*history.Op
-	doubtful map[string]bool
-	ever     map[string]bool
+	open      map[string]*history.Op
+	uncertain map[string]bool
+	ever      map[string]bool
 }
 
 // mayLose excuses misses of a key until its server is in service, no reshard is
@@ -40,7 +40,7 @@ func (w *world) closeLoss(key string) {
 func (w *world) reviewLosses() {
 	view := w.store.newest()
 	for _, key := range storedKeys {
-		if w.losses.doubtful[key] && outageOf(view, w.owner(view, key)) != nil || leftBehind(view, key) {
+		if w.losses.uncertain[key] && outageOf(view, w.owner(view, key)) != nil || leftBehind(view, key) {
 			w.mayLose(key)
 		}
 		w.closeLoss(key)

@@ -133,7 +133,7 @@ func takeCleanup(w *world) bool {
 	if !ok {
 		return false
 	}
-	for _, target := range failover.Watched(p.current().view) {
+	for _, target := range p.tracker.Watched() {
 		s := w.serverOf(target)
 		if p.verdicts[s] != failover.Healthy || slices.ContainsFunc(p.cleanups, func(c *cleanup) bool { return c.server == s }) {
 			continue

@@ -21,7 +21,7 @@ const (
 func overlapScenario(faults bool) *scenario {
 	s := &scenario{
 		features: func(p *proxy) []stage.Feature {
-			return []stage.Feature{p.copyFeature(), moverFeature{movers}, p.tracker.Feature()}
+			return []stage.Feature{p.copyFeature(), movers(p), p.tracker.Feature()}
 		},
 		setUp: setUpOverlap,
 		steps: 5000,

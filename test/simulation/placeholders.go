@@ -81,15 +81,15 @@ func (p placeholder) isThere() bool {
 	return bytes.Equal(p.server.do("mg "+p.key+" u\r\n", protocol.Meta), []byte("HD Z\r\n"))
 }
 
-// doubt stands for memcachemove.FillFailures, and never has the edit rejected.
-func (p *proxy) doubt(error) {
-	p.world.seen["doubt"]++
-	p.doubtsUntil = p.world.now + plan.PlaceholderLife
+// noteFailedFill stands for memcachemove.FillFailures, and never has the edit rejected.
+func (p *proxy) noteFailedFill(error) {
+	p.world.seen["failed fill"]++
+	p.failedUntil = p.world.now + plan.PlaceholderLife
 }
 
-func (p *proxy) doubts() (doubt plan.FillFailure) {
-	if p.world.now < p.doubtsUntil {
-		doubt.Cause = "a fill failed"
+func (p *proxy) fillFailure() (failure plan.FillFailure) {
+	if p.world.now < p.failedUntil {
+		failure.Cause = "a fill failed"
 	}
-	return doubt
+	return failure
 }

@@ -120,7 +120,7 @@ func (w *world) strike(l *link) {
 }
 
 var fillSabotages = map[string]func(s *scenario){
-	"no wait for doubts":            func(s *scenario) { s.onLead = append(s.onLead, hideDoubts) },
+	"no wait for failed fills":      func(s *scenario) { s.onLead = append(s.onLead, hideFailedFills) },
 	"no wait for proxies that left": func(s *scenario) { s.onLead = append(s.onLead, hideDepartures) },
 	"no date on a placeholder":      func(s *scenario) { s.onSend = append(s.onSend, expireFromArrival) },
 	"no token":                      func(s *scenario) { s.onSend = append(s.onSend, swapBlindly) },
@@ -131,7 +131,7 @@ var fillSabotages = map[string]func(s *scenario){
 func TestMemcachedFills(t *testing.T) {
 	t.Parallel()
 	explore(t, startCluster(t, memcachedDialect), fillScenario(), *seeds/4,
-		"switch of tables", "doubt", "killed proxy", "late request")
+		"switch of tables", "failed fill", "killed proxy", "late request")
 }
 
 func TestBrokenFillsAreCaught(t *testing.T) {
@@ -144,7 +144,7 @@ func TestBrokenFillsAreCaught(t *testing.T) {
 	}
 }
 
-func hideDoubts(_ *world, in *leader.Input) {
+func hideFailedFills(_ *world, in *leader.Input) {
 	for i := range in.Members {
 		in.Members[i].FillFailure = plan.FillFailure{}
 	}

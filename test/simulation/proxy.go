@@ -22,7 +22,7 @@ type proxy struct {
 	timers      []*timer
 	iteration   uint64
 	sweep       *sweep
-	doubtsUntil time.Duration
+	failedUntil time.Duration
 	watch
 }
 

@@ -11,17 +11,17 @@ import (
 	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
-// An errand is blocking code, such as a mover's, that makes one round trip each
+// A routine is blocking code, such as a mover's, that makes one round trip each
 // time it is let. It reaches the servers through relays that hold its requests.
-type errand struct {
+type routine struct {
 	cancel context.CancelFunc
 	ended  chan error
-	next   *parcel // nil once it has ended
+	next   *packet // nil once it has ended
 	err    error
 }
 
-// A parcel is what an errand wrote before it waited for a reply.
-type parcel struct {
+// A packet is what a routine wrote before it waited for a reply.
+type packet struct {
 	server *server
 	wire   []byte
 	passes chan bool
@@ -54,15 +54,15 @@ func (c *cluster) relay(client net.Conn, s *server) {
 		if err != nil {
 			return
 		}
-		p := &parcel{s, slices.Clone(buffer[:n]), make(chan bool)}
-		if c.parcels <- p; !<-p.passes {
+		p := &packet{s, slices.Clone(buffer[:n]), make(chan bool)}
+		if c.packets <- p; !<-p.passes {
 			return
 		}
 		must(server.Write(p.wire))
 	}
 }
 
-// relayed returns a place as an errand must reach it.
+// relayed returns a place as a routine must reach it.
 func (c *cluster) relayed(place routing.Place) routing.Place {
 	pool := *place.Pool
 	pool.Servers = slices.Clone(pool.Servers)
@@ -70,30 +70,30 @@ func (c *cluster) relayed(place routing.Place) routing.Place {
 	return routing.Place{Pool: &pool, Server: place.Server}
 }
 
-func (c *cluster) startErrand(work func(context.Context) error) *errand {
+func (c *cluster) startRoutine(work func(context.Context) error) *routine {
 	ctx, cancel := context.WithCancel(context.Background())
-	e := &errand{cancel: cancel, ended: make(chan error, 1)}
+	e := &routine{cancel: cancel, ended: make(chan error, 1)}
 	go func() { e.ended <- work(ctx) }()
 	c.await(e)
 	return e
 }
 
-func (c *cluster) await(e *errand) {
+func (c *cluster) await(e *routine) {
 	select {
-	case e.next = <-c.parcels:
+	case e.next = <-c.packets:
 	case e.err = <-e.ended:
 		e.next = nil
 		e.cancel()
 	}
 }
 
-// advance lets an errand's next request through, or cuts its connection.
-func (c *cluster) advance(e *errand, passes bool) {
+// advance lets a routine's next request through, or cuts its connection.
+func (c *cluster) advance(e *routine, passes bool) {
 	e.next.passes <- passes
 	c.await(e)
 }
 
-func (c *cluster) cutOff(e *errand) {
+func (c *cluster) cutOff(e *routine) {
 	for e != nil && e.next != nil {
 		c.advance(e, false)
 	}

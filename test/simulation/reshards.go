@@ -7,28 +7,16 @@ import (
 	"strings"
 
 	"github.com/cacheproxy/cacheproxy/internal/plan"
-	"github.com/cacheproxy/cacheproxy/internal/platform/stats"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/reshard"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/memcachemove"
 	moving "github.com/cacheproxy/cacheproxy/internal/reshard/move"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/redismove"
-	"github.com/cacheproxy/cacheproxy/internal/routing"
-	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
 func movers(p *proxy) reshard.Movers {
-	return reshard.Movers{protocol.Redis: redismove.New(), protocol.Memcached: memcachemove.New(p.doubt)}
+	return reshard.Movers{protocol.Redis: redismove.New(), protocol.Memcached: memcachemove.New(p.noteFailedFill)}
 }
-
-// moverFeature is the reshard's side of an event loop.
-type moverFeature struct{ of func(*proxy) reshard.Movers }
-
-func (f moverFeature) Bind(e stage.Env, view *plan.View, pool *routing.Pool, next stage.Handler) stage.Stage {
-	return f.of(e.(*env).proxy).Bind(e, view, pool, next)
-}
-
-func (moverFeature) Report(*stats.Sheet) {}
 
 var reshardEdits = []move{
 	{weight: 1, play: editServers},
@@ -85,10 +73,10 @@ func abandonReshard(w *world) bool {
 // steps that move it are real. The scan and the report are modelled.
 type sweep struct {
 	*reshard.Sweep
-	id     string
-	tasks  []task
-	errand *errand // of the first task
-	dead   []string
+	id      string
+	tasks   []task
+	routine *routine // of the first task
+	dead    []string
 	// follows is set if a Follow job comes after the tasks.
 	follows bool
 }
@@ -118,7 +106,7 @@ func (w *world) newSweep(view *plan.View) *sweep {
 func (p *proxy) followSweep(view *plan.View) {
 	r := view.Plan.Reshard
 	if p.sweep != nil && (r == nil || r.Sweep.ID != p.sweep.id) {
-		p.world.cutOff(p.sweep.errand)
+		p.world.cutOff(p.sweep.routine)
 		p.sweep = nil
 	}
 	if p.sweep == nil && r != nil && r.Sweep.Member == p.id {
@@ -137,20 +125,20 @@ func stepSweep(w *world) bool {
 		p.stepFollower()
 	case len(s.tasks) == 0:
 		w.store.member(p).Reshard = plan.ReshardReport{Sweep: s.id, Done: true, Dead: s.dead, FinishedHold: view.Plan.Reshard.HoldID}
-	case s.errand == nil:
+	case s.routine == nil:
 		p.beginTask(view)
-	case s.errand.next != nil:
-		passes := p.reaches(s.errand.next.server)
-		w.logf("the sweep of %s sends %s %s (arrives: %v)", p.id, s.errand.next.server.name, brief(s.errand.next.wire), passes)
+	case s.routine.next != nil:
+		passes := p.reaches(s.routine.next.server)
+		w.logf("the sweep of %s sends %s %s (arrives: %v)", p.id, s.routine.next.server.name, brief(s.routine.next.wire), passes)
 		if passes {
-			s.errand.next.wire = w.arrive(s.errand.next.server, w.datePlaceholders(s.errand.next.wire))
+			s.routine.next.wire = w.arrive(s.routine.next.server, w.datePlaceholders(s.routine.next.wire))
 		}
-		w.advance(s.errand, passes)
+		w.advance(s.routine, passes)
 	default:
-		if s.errand.err == nil {
+		if s.routine.err == nil {
 			s.tasks = s.tasks[1:]
 		}
-		s.errand = nil
+		s.routine = nil
 	}
 	return true
 }
@@ -176,7 +164,7 @@ func (p *proxy) beginTask(view *plan.View) {
 		must(0, tidier.Tidy(context.Background(), t.Place))
 	}
 	use := func(work func(context.Context, moving.Source) error) {
-		s.errand = w.startErrand(func(ctx context.Context) error {
+		s.routine = w.startRoutine(func(ctx context.Context) error {
 			source, err := mover.Open(ctx, w.relayed(t.Place))
 			if err != nil {
 				return err
@@ -199,12 +187,12 @@ func (p *proxy) beginTask(view *plan.View) {
 			return err
 		})
 	}
-	if s.errand == nil {
+	if s.routine == nil {
 		s.tasks = s.tasks[1:]
 	}
 }
 
-// answerPoll has a proxy say which of the doubted sources it reaches.
+// answerPoll has a proxy say which of the polled sources it reaches.
 func answerPoll(w *world) bool {
 	p, ok := pick(w, w.proxies, func(p *proxy) bool {
 		if !p.started() || p.sweep != nil {
@@ -217,14 +205,14 @@ func answerPoll(w *world) bool {
 		poll := p.current().view.Plan.Reshard.Poll
 		reached := slices.DeleteFunc(slices.Clone(poll.Addresses), func(address string) bool { return !p.reaches(w.serverAt(address)) })
 		w.store.member(p).Reshard = plan.ReshardReport{Poll: poll.ID, Reached: reached}
-		w.logf("%s reaches %d of %d doubted sources", p.id, len(reached), len(poll.Addresses))
+		w.logf("%s reaches %d of %d polled sources", p.id, len(reached), len(poll.Addresses))
 	}
 	return ok
 }
 
 // endOrphan delivers the last request of a sweeper that has died.
 func endOrphan(w *world) bool {
-	e, ok := pick(w, w.orphans, func(e *errand) bool {
+	e, ok := pick(w, w.orphans, func(e *routine) bool {
 		// A batch does most harm after the switch.
 		return e.next != nil && !e.next.server.hung && (!e.next.isBatch() || w.store.newest().Change == nil || w.oneIn(20))
 	})

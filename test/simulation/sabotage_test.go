@@ -35,13 +35,13 @@ func TestBrokenProtocolsAreCaught(t *testing.T) {
 }
 
 func mustBreak(t *testing.T, c *cluster, name string, s *scenario) {
-	const patience = 500 // seeds
+	const maxSeeds = 500 // seeds
 	var err error
 	seed := luckySeeds[string(c.protocol)+": "+name]
 	if seed != 0 {
 		_, err = s.run(c, seed)
 	}
-	for next := uint64(1); err == nil && next <= patience; next++ {
+	for next := uint64(1); err == nil && next <= maxSeeds; next++ {
 		seed = next
 		_, err = s.run(c, seed)
 	}

@@ -3,6 +3,7 @@ package simulation
 import (
 	"flag"
 	"maps"
+	"runtime/debug"
 	"slices"
 	"testing"
 )
@@ -11,6 +12,11 @@ var (
 	seeds    = flag.Uint64("seeds", 25, "how many seeds each scenario runs for each protocol")
 	onlySeed = flag.Uint64("seed", 0, "run this seed alone, and print all its steps")
 )
+
+func TestMain(m *testing.M) {
+	debug.SetGCPercent(800) // runs keep little, and make much garbage
+	m.Run()
+}
 
 func eachProtocol(t *testing.T, test func(t *testing.T, c *cluster)) {
 	t.Parallel()

@@ -93,7 +93,7 @@ func (f twinFeature) Bind(env stage.Env, view *plan.View, _ *routing.Pool, next 
 	s := &twinStage{world: f.world, next: next}
 	for _, pool := range view.Table.Pools {
 		if pool.Name != "gutter" {
-			s.doors = append(s.doors, door{pool, f.Feature.Bind(env, f.seenBy(pool, view), pool, next)})
+			s.routes = append(s.routes, twinRoute{pool, f.Feature.Bind(env, f.seenBy(pool, view), pool, next)})
 		}
 	}
 	return s
@@ -114,17 +114,17 @@ func (f twinFeature) seenBy(pool *routing.Pool, view *plan.View) *plan.View {
 type twinStage struct {
 	world  *world
 	next   stage.Handler
-	doors  []door
-	chosen door // for the request that was screened last
+	routes []twinRoute
+	chosen twinRoute // for the request that was screened last
 }
 
-type door struct {
+type twinRoute struct {
 	pool  *routing.Pool
 	stage stage.Stage // nil if the pool needs none
 }
 
 func (s *twinStage) Screen(access *stage.Access) stage.Verdict {
-	if s.chosen, _ = pick(s.world, s.doors, nil); s.chosen.stage == nil {
+	if s.chosen, _ = pick(s.world, s.routes, nil); s.chosen.stage == nil {
 		return stage.Claim
 	}
 	return max(stage.Claim, s.chosen.stage.Screen(access))

@@ -74,7 +74,7 @@ type world struct {
 	proxies []*proxy // the live ones
 	joined  int
 	heardOf map[string]bool // by a leader
-	orphans []*errand       // of sweepers that died
+	orphans []*routine      // of sweepers that died
 	strays  []*link         // connections given up, whose requests may yet arrive
 
 	requests            []*request // unanswered
@@ -100,7 +100,7 @@ func (s *scenario) run(c *cluster, seed uint64) (w *world, err error) {
 	w.losses = losses{map[string]*history.Op{}, map[string]bool{}, map[string]bool{}}
 	w.heardOf = map[string]bool{}
 	w.counter.answered = map[int]bool{}
-	defer w.endErrands()
+	defer w.endRoutines()
 	defer func() {
 		if cause := recover(); cause != nil {
 			panic(fmt.Sprintf("seed %d: %v\n%s", seed, cause, w.stepsBefore(w.now, 40)))
@@ -118,7 +118,7 @@ func (s *scenario) run(c *cluster, seed uint64) (w *world, err error) {
 			if m.optional && w.oneIn(2) {
 				continue
 			}
-			// Each run has its own tempo, so that each kind of step is sometimes slow.
+			// Each run has its own weights, so that each kind of step is sometimes slow.
 			for range m.weight << w.random.IntN(3) {
 				deck = append(deck, m)
 			}
@@ -147,10 +147,10 @@ func (s *scenario) run(c *cluster, seed uint64) (w *world, err error) {
 	return w, w.counter.err
 }
 
-func (w *world) endErrands() {
+func (w *world) endRoutines() {
 	for _, p := range w.proxies {
 		if p.sweep != nil {
-			w.cutOff(p.sweep.errand)
+			w.cutOff(p.sweep.routine)
 		}
 	}
 	for _, e := range w.orphans {

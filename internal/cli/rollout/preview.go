@@ -83,7 +83,7 @@ func Compare(survey fleet.Survey, draft Draft) (Preview, error) {
 	if in.Newest.Err != nil {
 		return Preview{}, fmt.Errorf("%s: %w", draft.Name, in.Newest.Err)
 	}
-	change, err := leader.Foresee(in)
+	change, err := leader.Preview(in)
 	if err != nil {
 		return Preview{}, fmt.Errorf("%s: the fleet would reject it: %w", draft.Name, err)
 	}

@@ -3,7 +3,6 @@
 package admin
 
 import (
-	"context"
 	"fmt"
 	"net/http"
 	"net/http/pprof"
@@ -19,15 +18,9 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 )
 
-// Fleet is the part of a fleet.Node that is reported on.
-type Fleet interface {
-	State() fleet.State
-	Survey(ctx context.Context) (fleet.Survey, error)
-}
-
 // Options say what a server reports on.
 type Options struct {
-	Fleet Fleet
+	Fleet fleet.Node
 	// View is the plan in force with the topology filled in, or nil.
 	View func() *plan.View
 	// Ready returns why the proxy should get no traffic, or nil.

@@ -48,7 +48,7 @@ type Node struct {
 	path         *path
 	drainTimeout time.Duration
 
-	leave, stopAgents, stopTopology func()
+	leave, stopWork func()
 }
 
 // New returns a node that has yet to join its fleet.
@@ -95,16 +95,14 @@ func (n *Node) host(o Options) feature.Host {
 // Start joins the fleet.
 func (n *Node) Start() {
 	n.leave = background(n.Fleet.Run)
-	n.stopAgents = background(n.path.agents.run)
-	n.stopTopology = background(n.followTopology)
+	n.stopWork = background(append(n.path.agents, feature.Agent{Run: n.followTopology}).run)
 }
 
 // Stop answers what clients have sent, and stops the features. Only then does it
 // leave the fleet, since barriers must wait for both.
 func (n *Node) Stop() {
 	n.drain()
-	n.stopTopology()
-	n.stopAgents()
+	n.stopWork()
 	n.leave()
 	n.path.watcher.Close()
 }

@@ -82,7 +82,7 @@ func (l *leadership) askServers(ctx context.Context, in leader.Input) (found che
 			return found
 		}
 	}
-	past := leader.Recollect(stamps.Summaries(wanted.Table, servers), wanted)
+	past := leader.NewestPast(stamps.Summaries(wanted.Table, servers), wanted)
 	if past == nil && in.InForce.Table == nil {
 		// A stamp without a summary still shows that proxies may be serving.
 		if claim := stamps.Stamped(servers); claim.Epoch > 0 {
@@ -98,7 +98,7 @@ func (l *leadership) askServers(ctx context.Context, in leader.Input) (found che
 		return found
 	}
 	// Those proxies may have changed it meanwhile.
-	if newer := leader.Recollect(stamps.Summaries(wanted.Table, servers), wanted); newer != nil && newer.Epoch > past.Epoch {
+	if newer := leader.NewestPast(stamps.Summaries(wanted.Table, servers), wanted); newer != nil && newer.Epoch > past.Epoch {
 		past = newer
 	}
 	next, servers, err := l.Resume(in, past, wanted, max(found.epoch, stamps.Latest(past.Claim, servers)))

@@ -72,7 +72,7 @@ func (l *leadership) awaitUnlisted() {
 	if revision != 0 && revision != l.unlistedAt && !l.interrupted {
 		l.outage.GraceEnds = time.Now().Add(l.config.LeaseTTL)
 	}
-	l.unlistedAt, l.input.Outage = revision, l.outage
+	l.unlistedAt, l.input.Reconnection = revision, l.outage
 }
 
 // fence has the stamps follow the plan, and takes a vanished proxy off the roster

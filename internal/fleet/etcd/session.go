@@ -34,7 +34,7 @@ type session struct {
 	tasks   sync.WaitGroup
 	client  *clientv3.Client
 	leaseID clientv3.LeaseID
-	outage  leader.Outage
+	outage  leader.Reconnection
 	// othersBackAt is zero unless etcd was out of reach just before this session.
 	othersBackAt time.Time
 
@@ -72,7 +72,7 @@ func (n *node) runSession(ctx context.Context) (err error) {
 	}
 	s.leaseID = n.lease.current()
 	if n.interrupted {
-		s.outage = leader.Outage{GraceEnds: time.Now().Add(n.config.LeaseTTL), Roster: n.lastMembers}
+		s.outage = leader.Reconnection{GraceEnds: time.Now().Add(n.config.LeaseTTL), Roster: n.lastMembers}
 	}
 	s.start(s.keepLeaseAlive)
 	s.start(s.watchConnection)

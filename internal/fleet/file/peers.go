@@ -30,7 +30,7 @@ func (n *node) join(ctx context.Context) error {
 	servers := n.Links.To(in.Newest.Table)
 	answered, epoch := n.peers.Announce(servers)
 	n.missedSome = len(answered) < len(servers)
-	past := leader.Recollect(stamp.Files.Summaries(in.Newest.Table, answered), in.Newest)
+	past := leader.NewestPast(stamp.Files.Summaries(in.Newest.Table, answered), in.Newest)
 	if past == nil {
 		n.agree(epoch)
 		n.visited(asked, len(answered) > 0, epoch)

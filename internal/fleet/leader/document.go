@@ -102,10 +102,10 @@ func (in *Input) changeTable(d *feature.Draft) bool {
 	return true
 }
 
-// Foresee returns the reason that a leader would reject in.Newest on sight, or
+// Preview returns the reason that a leader would reject in.Newest on sight, or
 // else the change that it would make, which is nil with no table in force. What
 // the servers hold can still fail the edit later.
-func Foresee(in *Input) (*diff.Change, error) {
+func Preview(in *Input) (*diff.Change, error) {
 	if err := objection(in); err != nil || in.InForce.Table == nil {
 		return nil, err
 	}

@@ -29,8 +29,8 @@ type Input struct {
 	// Members must include everyone who registered before Plan was published.
 	Members []plan.Member
 	// Vanished has the roster's proxies that are not among Members.
-	Vanished []plan.RosterEntry
-	Outage   Outage
+	Vanished     []plan.RosterEntry
+	Reconnection Reconnection
 	// Findings is nil where no server is asked, and the plan then has no epoch.
 	Findings *Findings
 	// Order is the operator's newest, or nil.
@@ -129,9 +129,9 @@ func (in *Input) answerOrder(d *feature.Draft) bool {
 	return true
 }
 
-// An Outage is the leader's last loss of contact with the store. Others may
+// A Reconnection follows the leader's loss of contact with the store. Others may
 // have lost their leases too, and be serving without a member record.
-type Outage struct {
+type Reconnection struct {
 	// GraceEnds is when every live proxy has had time to register again.
 	GraceEnds time.Time
 	// Roster lists the members' IDs from just before, or is empty if unknown.
@@ -140,7 +140,7 @@ type Outage struct {
 
 // MembersTrusted reports whether Members can be taken for the whole fleet.
 func (in *Input) MembersTrusted() bool {
-	if !in.Now.Before(in.Outage.GraceEnds) {
+	if !in.Now.Before(in.Reconnection.GraceEnds) {
 		return true
 	}
 	present := make(map[string]bool, len(in.Members))
@@ -148,5 +148,5 @@ func (in *Input) MembersTrusted() bool {
 		present[in.Members[i].ID] = true
 	}
 	absent := func(id string) bool { return !present[id] }
-	return len(in.Outage.Roster) > 0 && !slices.ContainsFunc(in.Outage.Roster, absent)
+	return len(in.Reconnection.Roster) > 0 && !slices.ContainsFunc(in.Reconnection.Roster, absent)
 }

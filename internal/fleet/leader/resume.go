@@ -21,8 +21,8 @@ type Past struct {
 	byPool map[string]*plan.Summary
 }
 
-// Recollect returns the newest of the pools' summaries, or nil if there is none that it can read.
-func Recollect(byPool map[string]*plan.Summary, known ...Parsed) *Past {
+// NewestPast returns the newest of the pools' summaries, or nil if there is none that it can read.
+func NewestPast(byPool map[string]*plan.Summary, known ...Parsed) *Past {
 	var past *Past
 	for _, pool := range slices.Sorted(maps.Keys(byPool)) {
 		if summary := byPool[pool]; past == nil || summary.Supersedes(past.Summary) {

@@ -115,7 +115,7 @@ type Info map[string]string
 
 // Info reads such a reply.
 func (v Value) Info() Info {
-	info := Info{}
+	info := make(Info, bytes.Count(v, []byte{'\n'}))
 	for line := range strings.Lines(v.Text()) {
 		if name, value, found := strings.Cut(strings.TrimSpace(line), ":"); found {
 			info[name] = value
