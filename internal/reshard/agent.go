@@ -21,9 +21,8 @@ import (
 // An agent is one proxy's part in reshards. It runs the sweeps assigned to it.
 type agent struct {
 	feature.Host
-	movers   Movers
-	failures *memcachemove.FillFailures
-	news     wakeup.Signal
+	movers Movers
+	news   wakeup.Signal
 
 	mu       sync.Mutex
 	view     *plan.View
@@ -42,9 +41,11 @@ type running struct {
 type totals struct{ scanned, moved, deleted int }
 
 func newAgent(host feature.Host) *agent {
-	failures := &memcachemove.FillFailures{}
+	failures := &memcachemove.FillFailures{Report: func(failure plan.FillFailure) {
+		host.Report(func(m *plan.Member) { m.FillFailure = failure })
+	}}
 	return &agent{
-		Host: host, failures: failures, news: wakeup.New(), replaced: make(chan struct{}), totals: map[string]totals{},
+		Host: host, news: wakeup.New(), replaced: make(chan struct{}), totals: map[string]totals{},
 		view: &plan.View{Plan: &plan.Plan{}}, movers: Movers{protocol.Redis: redismove.New(), protocol.Memcached: memcachemove.New(failures.Note)},
 	}
 }
@@ -95,7 +96,6 @@ func (a *agent) holding() (held bool, holdID string, changed <-chan struct{}) {
 
 // run sweeps, and answers polls, until ctx ends.
 func (a *agent) run(ctx context.Context) {
-	a.failures.ReportTo(func(failure plan.FillFailure) { a.Report(func(m *plan.Member) { m.FillFailure = failure }) })
 	swept := "" // the ID of the last assignment
 	for {
 		select {

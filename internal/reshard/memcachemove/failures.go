@@ -12,20 +12,14 @@ import (
 // patience is how long fills may keep failing before the edit is rejected.
 const patience = 10 * time.Second
 
-// FillFailures turns a proxy's failed fills into its plan.FillFailure. The zero value is ready.
+// FillFailures turns a proxy's failed fills into its plan.FillFailure.
 type FillFailures struct {
+	// Report is called with each change, and must not block.
+	Report func(plan.FillFailure)
+
 	mu          sync.Mutex
-	report      func(plan.FillFailure)
 	failure     plan.FillFailure
 	first, last time.Time
-}
-
-// ReportTo has report, which must not block, called with each change.
-func (f *FillFailures) ReportTo(report func(plan.FillFailure)) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	f.report = report
-	f.set(f.failure)
 }
 
 // Note takes in a failed fill.
@@ -58,7 +52,6 @@ func (f *FillFailures) expire() {
 }
 
 func (f *FillFailures) set(failure plan.FillFailure) {
-	if f.failure = failure; f.report != nil {
-		f.report(failure)
-	}
+	f.failure = failure
+	f.Report(failure)
 }

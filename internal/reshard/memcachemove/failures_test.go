@@ -12,9 +12,8 @@ import (
 func TestFailuresOutlastPlaceholdersAndTurnFinalIfTheyGoOn(t *testing.T) {
 	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
-		var failures FillFailures
 		reports := make(chan plan.FillFailure, 8)
-		failures.ReportTo(func(failure plan.FillFailure) { reports <- failure })
+		failures := FillFailures{Report: func(failure plan.FillFailure) { reports <- failure }}
 		began := time.Now()
 		want := func(failure plan.FillFailure, at time.Duration) {
 			t.Helper()
@@ -22,7 +21,6 @@ func TestFailuresOutlastPlaceholdersAndTurnFinalIfTheyGoOn(t *testing.T) {
 				t.Fatalf("got %+v at %v, want %+v at %v", got, time.Since(began), failure, at)
 			}
 		}
-		want(plan.FillFailure{}, 0)
 		failures.Note(errors.New("cut"))
 		want(plan.FillFailure{Cause: "cut"}, 0)
 		for range patience / time.Second {

@@ -63,21 +63,17 @@ func (s *source) Delete(ctx context.Context, keys [][]byte) error {
 	})
 }
 
-// remove returns the keys that changed between its steps.
+// remove fills keys with nothing, and returns those that changed between its steps.
 func remove(at *batch, keys [][]byte) (changed [][]byte, err error) {
-	var items store.Items
+	nothing := func(put func(store.Reply)) { put(store.Reply{Outcome: store.Absent}) }
 	for _, key := range keys {
-		slot := store.Slot{Key: key}
-		items.Claim(slot).Run(at, func(version store.Reply) {
-			if at.note(version); version.Outcome > store.Found {
-				return
+		fill := &store.Fill{Target: at, Layout: store.Items{}, Slot: store.Slot{Key: key}, Over: store.Found, Read: nothing}
+		fill.Done = func(reply store.Reply) {
+			if at.note(reply); reply.Outcome == store.Conflict {
+				changed = append(changed, key)
 			}
-			items.Release(slot, version.Token).Run(at, func(reply store.Reply) {
-				if at.note(reply); reply.Outcome == store.Conflict {
-					changed = append(changed, key)
-				}
-			})
-		})
+		}
+		fill.Start()
 	}
 	err = at.flush()
 	return changed, err
