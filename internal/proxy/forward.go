@@ -30,8 +30,6 @@ func (s *session) route(req *protocol.Request, via command.Via) bool {
 		return false
 	case len(req.Keys) > 1 && req.Command.Split != protocol.NoSplit:
 		s.forwardSplit(req, a)
-	case a.server == nil:
-		s.reject(req, &crossServer)
 	default:
 		s.forward(req, a)
 	}
@@ -41,8 +39,7 @@ func (s *session) route(req *protocol.Request, via command.Via) bool {
 // An admission is where a request's keys are, and what the stages make of them.
 // A worker has one, which lasts until something is sent.
 type admission struct {
-	keys    []location
-	server  *serverRoute  // that of all the keys, or nil if they have several
+	keys    []location    // for a request with none, the first server of its pool
 	verdict stage.Verdict // the strongest
 	script  bool          // it may write claimed keys that it does not name
 	via     command.Via   // only if it is claimed
@@ -53,7 +50,22 @@ type location struct {
 	claimed bool
 }
 
-// admit is the one way in, for a client's requests and for those of a slow command.
+// server returns that of all the keys, or nil if they have several.
+func (a *admission) server() *serverRoute {
+	first := a.keys[0].server
+	for i := 1; i < len(a.keys); i++ {
+		if a.keys[i].server != first {
+			return nil
+		}
+	}
+	return first
+}
+
+// manyLookups in one iteration promise enough more to pay for fetching a whole ring.
+const manyLookups = 48
+
+// admit locates a request's keys and has them screened. It is the one way in, for a
+// client's requests and for those of a slow command.
 func (s *session) admit(req *protocol.Request, via command.Via) (*admission, *refusal) {
 	switch {
 	case s.home == nil:
@@ -64,46 +76,38 @@ func (s *session) admit(req *protocol.Request, via command.Via) (*admission, *re
 	a := &s.worker.admission
 	a.keys, a.verdict, a.script = a.keys[:0], stage.Pass, false
 	screened := via != nil
-	var common *serverRoute
-	for i, key := range req.Keys {
+	for _, key := range req.Keys {
 		if protocol.IsReserved(key) {
 			return nil, &reservedKey
 		}
-		server := s.routes.locate(s.home, key)
-		a.keys = append(a.keys, location{server: server})
-		screened = screened || len(server.pool.stages) > 0
-		if i == 0 {
-			common = server
-		} else if server != common {
-			common = nil
+		to := s.home
+		if table := to.table.Route(key); table != to.table {
+			to = s.routes.pools[table.Index]
 		}
+		if s.routes.lookups++; s.routes.lookups == manyLookups {
+			to.table.Prefetch()
+		}
+		if len(to.stages) > 0 {
+			screened = true
+		}
+		a.keys = append(a.keys, location{server: &to.servers[to.table.Place(key)]})
 	}
 	if len(req.Keys) == 0 {
-		common, screened = &s.home.servers[0], true
+		a.keys, screened = append(a.keys, location{server: &s.home.servers[0]}), true
 	}
-	if a.server = common; screened {
+	if screened {
 		s.screen(req, a, via)
 	}
 	return a, nil
 }
 
-// manyLookups in one iteration promise enough more to pay for fetching a whole ring.
-const manyLookups = 48
-
-// locate finds the server for a key sent to the pool home.
-func (r *routes) locate(home *poolRoutes, key []byte) *serverRoute {
-	if table := home.table.Route(key); table != home.table {
-		home = r.pools[table.Index]
-	}
-	if r.lookups++; r.lookups == manyLookups {
-		home.table.Prefetch()
-	}
-	return &home.servers[home.table.Place(key)]
-}
-
 // forward sends a request whole to its one server.
 func (s *session) forward(req *protocol.Request, a *admission) {
-	server, claimed := a.server, a.verdict == stage.Claim
+	server, claimed := a.server(), a.verdict == stage.Claim
+	if server == nil {
+		s.reject(req, &crossServer)
+		return
+	}
 	r := s.begin(req, server.pool)
 	r.pending = 1
 	p := &r.whole

@@ -73,14 +73,14 @@ func TestAFeatureOnOnePoolCostsTheOthersNothing(t *testing.T) {
 		request  []string
 		screened []string
 		mirrored uint64
-		lookups  int // one for each key, and one more for each that is mirrored
+		lookups  int // one for each key
 	}{
 		{[]string{"GET", "a"}, nil, 0, 1},
 		{[]string{"MSET", "a", "1", "b", "2"}, nil, 0, 2},
 		{[]string{"EVAL", "return 1", "1", "a"}, nil, 0, 1},
 		{[]string{"GET", "s:a"}, []string{"s:a"}, 0, 1},
-		{[]string{"SET", "m:a", "1"}, nil, 1, 2},
-		{[]string{"DEL", "a", "s:a", "m:a"}, []string{"s:a"}, 1, 4},
+		{[]string{"SET", "m:a", "1"}, nil, 1, 1},
+		{[]string{"DEL", "a", "s:a", "m:a"}, []string{"s:a"}, 1, 3},
 	} {
 		w.loop.Call(func() {
 			counters := w.routes.byName["mirrored"].stats

@@ -17,9 +17,9 @@ func (p *poolRoutes) mirrorWhole(req *protocol.Request) {
 	if len(req.Keys) == 0 || !p.mirrors(req.Command, req.Keys[0]) {
 		return
 	}
-	to := p.routes.locate(p.mirror, req.Keys[0])
+	to := p.mirror.locate(req.Keys[0])
 	for _, key := range req.Keys[1:] {
-		if p.routes.locate(p.mirror, key) != to {
+		if p.mirror.locate(key) != to {
 			p.stats.mirrorDrops++
 			return
 		}
@@ -30,7 +30,7 @@ func (p *poolRoutes) mirrorWhole(req *protocol.Request) {
 // mirrorKey mirrors one key of a split request.
 func (p *poolRoutes) mirrorKey(codec protocol.Codec, req *protocol.Request, position int) {
 	if key := req.Keys[position]; p.mirrors(req.Command, key) {
-		p.sendToMirror(p.routes.locate(p.mirror, key), req, req.Keys[position:position+1], codec.AppendSubset(nil, req, []int{position}))
+		p.sendToMirror(p.mirror.locate(key), req, req.Keys[position:position+1], codec.AppendSubset(nil, req, []int{position}))
 	}
 }
 

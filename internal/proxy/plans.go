@@ -47,6 +47,12 @@ type serverRoute struct {
 	part    *part         // while a request is being split, its part for this server
 }
 
+// locate finds the server of a key sent to the pool, for what is not admitted there.
+func (p *poolRoutes) locate(key []byte) *serverRoute {
+	table := p.table.Route(key)
+	return &p.routes.pools[table.Index].servers[table.Place(key)]
+}
+
 // poolFor returns a listener's pool, or nil if the table has none that suits.
 func (r *routes) poolFor(listener *config.Listener) *poolRoutes {
 	if home := r.byName[listener.Pool]; home != nil && home.table.Protocol == listener.Protocol {

@@ -25,7 +25,7 @@ func (s *session) runBy(deadline time.Duration, req *protocol.Request, client st
 	a, refused := s.admit(req, nil)
 	switch now := w.loop.Now(); {
 	case refused != nil:
-	case a.server == nil:
+	case a.server() == nil:
 		refused = &crossServer
 	case a.verdict == stage.Hold && now < deadline:
 		w.atNextPlan(min(deadline, now+holdRecheck), func() { s.runBy(deadline, req, client, done) })
@@ -37,12 +37,13 @@ func (s *session) runBy(deadline time.Duration, req *protocol.Request, client st
 		done(stage.Result{Reply: s.codec.AppendError(nil, refused.kind, refused.message), Failed: true})
 		return
 	}
-	if from := a.server.pool; from.mirror != nil && client.Private == nil && req.Prelude > 0 {
-		from.mirrorWhole(req) // a transaction that no watch can abort
+	server := a.server()
+	if server.pool.mirror != nil && client.Private == nil && req.Prelude > 0 {
+		server.pool.mirrorWhole(req) // a transaction that no watch can abort
 	}
 	// A blocking command keeps its reply, or what it popped would be lost.
 	mayBlock := client.Private != nil && req.Prelude == 0
-	s.runOn(a.server, req, client, func(result stage.Result) {
+	s.runOn(server, req, client, func(result stage.Result) {
 		if result.Err == nil && !mayBlock && w.detached() {
 			result = stage.Result{Err: errDetachedInFlight}
 		}
@@ -85,7 +86,7 @@ func (s *session) Settle(req *protocol.Request, answer stage.Result, done stage.
 		done(answer)
 		return nil
 	}
-	server := s.routes.locate(s.home, req.Keys[0])
+	server := s.home.locate(req.Keys[0])
 	s.runOn(server, req, client, func(result stage.Result) {
 		switch table := server.pool.table; {
 		case reached:

@@ -25,7 +25,7 @@ func (s *session) forwardSplit(req *protocol.Request, a *admission) {
 	w := s.worker
 	maxKeys := cmp.Or(req.Command.MaxKeys, len(req.Keys))
 	paced := req.Command.Split == protocol.SplitItems && len(req.Keys) > pacedKeys
-	whole := (paced || a.verdict == stage.Claim) && s.staysWhole(req.Keys, a.server)
+	whole := (paced || a.verdict == stage.Claim) && s.staysWhole(req.Keys, a.server())
 	if paced && !whole {
 		maxKeys = min(maxKeys, pacedPartKeys)
 	}
@@ -54,7 +54,7 @@ func (s *session) forwardSplit(req *protocol.Request, a *admission) {
 	}
 	if paced {
 		if s.flow.paced = r; whole {
-			r.weigh()
+			s.Go(r.sendIfItFits)
 		} else {
 			r.sendPaced()
 		}

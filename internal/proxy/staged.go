@@ -15,11 +15,7 @@ import (
 // screen completes an admission with the stages' verdicts. A request with a via
 // counts as claimed.
 func (s *session) screen(req *protocol.Request, a *admission, via command.Via) {
-	first := a.server
-	if first == nil {
-		first = a.keys[0].server
-	}
-	least := first.pool.screenScript(req)
+	least := a.keys[0].server.pool.screenScript(req)
 	if a.script = least == stage.Claim; via != nil {
 		least = max(least, stage.Claim)
 	}

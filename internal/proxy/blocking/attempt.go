@@ -30,7 +30,7 @@ var (
 // server. Its reply later passes the stages of the plan then in force, which clear
 // the copies that exist by then.
 type attempt struct {
-	*wait
+	*Blocker
 	sent   *protocol.Request
 	blocks time.Duration // at most
 
@@ -172,8 +172,9 @@ func (a *attempt) ended() bool { return a.result != nil }
 
 func (a *attempt) keep(in **stage.Result, result stage.Result) {
 	result.Reply = bytes.Clone(result.Reply)
-	*in = &result
-	a.task.Wake()
+	if *in = &result; a.attempt == a {
+		a.task.Wake()
+	}
 }
 
 func (a *attempt) finish(refusal *pool.Error) stage.Result {

@@ -34,43 +34,34 @@ type Session interface {
 // can also lapse with no new plan.
 const heldPause = 10 * time.Millisecond
 
-// Blocker is one connection's blocking command, if it has one.
+// Blocker runs one connection's blocking commands.
 type Blocker struct {
-	session Session
-	line    *Line
-	wait    *wait // nil unless one is running
-}
-
-// NewBlocker returns one that joins the process's line when it has to.
-func NewBlocker(session Session, line *Line) Blocker { return Blocker{session: session, line: line} }
-
-// A wait is a blocking command from its start to its answer.
-type wait struct {
 	Session
-	task    *command.Task
-	request request
 	line    *Line
-	ticket  uint64   // its place in the order of the process's blocking commands
-	turn    *turn    // nil unless it is in line
+	task    *command.Task
+	request *request // nil unless a command is running
+	turn    *turn    // nil unless that is in line
 	attempt *attempt // nil unless it is on its way to a server, or there
 }
 
+// NewBlocker returns one that joins the process's line when it has to.
+func NewBlocker(session Session, line *Line) Blocker { return Blocker{Session: session, line: line} }
+
 // Block is a command.Slow.
 func (b *Blocker) Block(t *command.Task, req *protocol.Request) stage.Result {
-	w := &wait{Session: b.session, task: t, request: newRequest(req, b.session.Routes().Env.Now()), line: b.line, ticket: b.line.tickets.Add(1)}
-	b.wait = w
+	b.task, b.request = t, newRequest(req, b.Routes().Env.Now(), b.line.tickets.Add(1))
 	defer func() {
-		w.leaveLine()
-		b.wait = nil
+		b.leaveLine()
+		b.task, b.request = nil, nil
 	}()
-	if failure := w.pinStreamEnds(); failure != nil {
+	if failure := b.pinStreamEnds(); failure != nil {
 		return *failure
 	}
-	if held := w.held(); held || w.line.hasOlder(req.Keys) {
-		w.joinLine(!held)
+	if held := b.held(); held || b.line.hasOlder(req.Keys) {
+		b.joinLine(!held)
 	}
-	for w.awaitTurn(); !t.Cancelled(); w.awaitTurn() {
-		a := &attempt{wait: w}
+	for b.awaitTurn(); !t.Cancelled(); b.awaitTurn() {
+		a := &attempt{Blocker: b}
 		if result := a.run(); !a.worthRepeating(result) {
 			return result
 		}
@@ -79,15 +70,15 @@ func (b *Blocker) Block(t *command.Task, req *protocol.Request) stage.Result {
 }
 
 // awaitTurn returns when the command may be sent, or has no more time to wait in line.
-func (w *wait) awaitTurn() {
-	for w.turn != nil {
-		switch left := w.left(); {
-		case left <= 0 || w.Leaving() || w.Routes().Detached:
-			w.leaveLine()
-		case !w.line.hasCome(w.turn):
-			w.task.Wait(left)
-		case w.held():
-			w.task.Wait(min(left, heldPause))
+func (b *Blocker) awaitTurn() {
+	for b.turn != nil {
+		switch left := b.left(); {
+		case left <= 0 || b.Leaving() || b.Routes().Detached:
+			b.leaveLine()
+		case !b.line.hasCome(b.turn):
+			b.task.Wait(left)
+		case b.held():
+			b.task.Wait(min(left, heldPause))
 		default:
 			return
 		}
@@ -103,37 +94,30 @@ func (a *attempt) worthRepeating(result stage.Result) bool {
 	return result.Err == errWithdrawn || cutShort || a.parked && command.Moved(a.at, result.Reply)
 }
 
-func (w *wait) left() time.Duration { return w.request.left(w.Routes().Env.Now()) }
+func (b *Blocker) left() time.Duration { return b.request.left(b.Routes().Env.Now()) }
 
-func (w *wait) held() bool { return w.Holds(w.request.Request) }
+func (b *Blocker) held() bool { return b.Holds(b.request.Request) }
 
-func (w *wait) joinLine(follows bool) {
-	if w.turn == nil {
-		w.turn = w.line.join(w.ticket, w.request.Keys, follows, w.task.PostWake)
+func (b *Blocker) joinLine(follows bool) {
+	if b.turn == nil {
+		b.turn = b.line.join(b.request.ticket, b.request.Keys, follows, b.task.PostWake)
 	}
 }
 
-func (w *wait) leaveLine() {
-	if w.turn != nil {
-		w.line.leave(w.turn)
-		w.turn = nil
+func (b *Blocker) leaveLine() {
+	if b.turn != nil {
+		b.line.leave(b.turn)
+		b.turn = nil
 	}
 }
 
 // Blocked reports whether the client waits in a blocking command.
-func (b *Blocker) Blocked() bool { return b.wait != nil }
-
-func (b *Blocker) attempt() *attempt {
-	if b.wait == nil {
-		return nil
-	}
-	return b.wait.attempt
-}
+func (b *Blocker) Blocked() bool { return b.request != nil }
 
 // Replan parks the command if its keys stay. If not, it takes it off its server before
 // the new plan's barrier passes.
 func (b *Blocker) Replan() {
-	a := b.attempt()
+	a := b.attempt
 	if a == nil || a.answered || a.park() {
 		return
 	}
@@ -146,25 +130,25 @@ func (b *Blocker) Replan() {
 
 // Detach takes the command off a server that the other proxies may have left.
 func (b *Blocker) Detach() {
-	if a := b.attempt(); a != nil {
-		a.joinLine(false)
+	if b.attempt != nil {
+		b.joinLine(false)
 	}
 	b.Hurry()
 }
 
 // Hurry ends the wait on a server or, for a client that is leaving, in line.
 func (b *Blocker) Hurry() {
-	if a := b.attempt(); a != nil {
-		a.interrupted = true
+	if b.attempt != nil {
+		b.attempt.interrupted = true
 	}
-	if b.wait != nil {
-		b.wait.task.Wake()
+	if b.request != nil {
+		b.task.Wake()
 	}
 }
 
 // Reset follows the client's leaving, after which the server must give it nothing.
 func (b *Blocker) Reset() {
-	if a := b.attempt(); a != nil {
+	if a := b.attempt; a != nil {
 		a.leaveLine()
 		if a.interrupted = true; a.backend != nil {
 			a.backend.Close()

@@ -26,10 +26,11 @@ type request struct {
 	limit      time.Duration // as asked
 	understood bool          // if not, the timeout is the server's to judge
 	began      time.Duration
+	ticket     uint64 // its place in the order of the process's blocking commands
 }
 
-func newRequest(req *protocol.Request, now time.Duration) request {
-	r := request{Request: req, timeoutAt: resp.TimeoutAt(req), limit: forever, began: now}
+func newRequest(req *protocol.Request, now time.Duration, ticket uint64) *request {
+	r := &request{ticket: ticket, Request: req, timeoutAt: resp.TimeoutAt(req), limit: forever, began: now}
 	word := string(r.Args[r.timeoutAt])
 	seconds, err := strconv.ParseFloat(word, 64)
 	if r.readsStreams() {
@@ -69,19 +70,19 @@ var xrevrange = &protocol.Command{Name: "xrevrange"}
 
 // pinStreamEnds replaces each $ of an XREAD by the ID that it stands for now. Sent
 // again later, $ would skip what was added in between.
-func (w *wait) pinStreamEnds() (failure *stage.Result) {
-	r := &w.request
+func (b *Blocker) pinStreamEnds() (failure *stage.Result) {
+	r := b.request
 	if !r.readsStreams() || r.Command.Is(protocol.Write) {
 		return nil
 	}
 	ids := r.Args[len(r.Args)-len(r.Keys):]
-	newest, failure := command.Values(w.task.All(len(ids), func(i int, done stage.Done) {
+	newest, failure := command.Values(b.task.All(len(ids), func(i int, done stage.Done) {
 		if string(ids[i]) != "$" {
 			done(stage.Result{})
 			return
 		}
 		wire := command.Array("XREVRANGE", string(r.Keys[i]), "+", "-", "COUNT", "1")
-		w.Run(&protocol.Request{Command: xrevrange, Keys: r.Keys[i : i+1], Wire: wire}, w.Client(), done)
+		b.Run(&protocol.Request{Command: xrevrange, Keys: r.Keys[i : i+1], Wire: wire}, b.Client(), done)
 	}))
 	for i, entries := range newest {
 		if entries != nil {

@@ -27,6 +27,7 @@ type Task struct {
 	AfterAnswer func()
 
 	session   Session
+	body      func(*Task)
 	loop      *netloop.Loop
 	timer     netloop.Timer
 	resume    func() (struct{}, bool)
@@ -36,35 +37,70 @@ type Task struct {
 	cancelled bool
 }
 
+// An ended task is kept for the next body, since growing a new stack costs more than
+// most commands do.
+const (
+	maxSpareTasks = 64
+	spareTaskLife = time.Second
+)
+
 // Tasks are those of one loop: one for each suspended session, and at most one for
 // each request in flight. iter.Pull ties a coroutine to its maker's thread if that is
 // locked, which a loop's never is.
 type Tasks struct {
-	loop *netloop.Loop
-	live map[*Task]struct{}
+	loop   *netloop.Loop
+	live   map[*Task]struct{}
+	spare  []*Task
+	expiry netloop.Timer
 }
 
 // NewTasks returns an empty set.
-func NewTasks(loop *netloop.Loop) *Tasks { return &Tasks{loop, map[*Task]struct{}{}} }
-
-var errStopped = errors.New("the loop has ended")
+func NewTasks(loop *netloop.Loop) *Tasks {
+	ts := &Tasks{loop: loop, live: map[*Task]struct{}{}}
+	ts.expiry.Fire = ts.stopSpare
+	return ts
+}
 
 // Go runs body until it first waits.
 func (ts *Tasks) Go(session Session, body func(*Task)) {
-	t := &Task{session: session, loop: ts.loop, parked: true}
-	t.timer.Fire = t.Wake
-	t.resume, t.stop = iter.Pull(func(yield func(struct{}) bool) {
-		defer func() {
-			delete(ts.live, t)
-			if cause := recover(); cause != nil && cause != any(errStopped) {
-				panic(fmt.Sprintf("%v\n\n%s", cause, debug.Stack())) // iter.Pull would lose this stack
-			}
-		}()
-		t.yield = yield
-		body(t)
-	})
-	ts.live[t] = struct{}{}
-	t.Wake()
+	var t *Task
+	if last := len(ts.spare) - 1; last >= 0 {
+		t, ts.spare = ts.spare[last], ts.spare[:last]
+	} else {
+		t = &Task{loop: ts.loop}
+		t.timer.Fire = t.Wake
+		t.resume, t.stop = iter.Pull(func(yield func(struct{}) bool) { ts.run(t, yield) })
+	}
+	t.session, t.body, ts.live[t] = session, body, struct{}{}
+	t.resume()
+}
+
+var errStopped = errors.New("the loop has ended")
+
+func (ts *Tasks) run(t *Task, yield func(struct{}) bool) {
+	defer func() {
+		if cause := recover(); cause != nil && cause != any(errStopped) {
+			panic(fmt.Sprintf("%v\n\n%s", cause, debug.Stack())) // iter.Pull would lose this stack
+		}
+	}()
+	t.yield = yield
+	for again := true; again; again = yield(struct{}{}) {
+		t.body(t)
+		delete(ts.live, t)
+		if len(ts.spare) == maxSpareTasks {
+			return
+		}
+		t.session, t.body, t.AfterAnswer, t.cancelled = nil, nil, nil, false
+		ts.spare = append(ts.spare, t)
+		ts.loop.ScheduleBy(&ts.expiry, ts.loop.Now()+spareTaskLife)
+	}
+}
+
+func (ts *Tasks) stopSpare() {
+	for _, t := range ts.spare {
+		t.stop()
+	}
+	ts.spare = nil
 }
 
 // WakeAll has every task look again, for the plan or the lease has changed.
@@ -80,10 +116,12 @@ func (ts *Tasks) Stop() {
 		t.parked = false
 		t.stop()
 	}
+	clear(ts.live)
+	ts.stopSpare()
 }
 
 // Wake has a task that waits look again at what it waits for. One that is running
-// will look before it next waits.
+// will look before it next waits. It does no harm to call it needlessly, or too late.
 func (t *Task) Wake() {
 	if t.parked {
 		t.parked = false

@@ -25,8 +25,8 @@ func onLoop(t *testing.T, test func(*Tasks)) {
 		go loop.Stop()
 	})
 	loop.Run(idleOwner{})
-	if tasks.Stop(); len(tasks.live) > 0 {
-		t.Errorf("%d tasks outlived their loop", len(tasks.live))
+	if tasks.Stop(); len(tasks.live)+len(tasks.spare) > 0 {
+		t.Error("tasks outlived their loop")
 	}
 }
 
@@ -72,6 +72,12 @@ func TestCancelEndsSleepsButNotWaitsForReplies(t *testing.T) {
 		if reply(OK); len(tasks.live) > 0 {
 			t.Error("it did not end")
 		}
+		running.Wake()
+		tasks.Go(nil, func(next *Task) {
+			if next != running || next.Cancelled() {
+				t.Error("it was not used again, as good as new")
+			}
+		})
 	})
 }
 
