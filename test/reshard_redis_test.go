@@ -140,7 +140,7 @@ func TestKeylessScriptsAndListingsWaitForTheSwitch(t *testing.T) {
 	holding, endHold := context.WithCancel(t.Context())
 	var rounds, heldRounds atomic.Int64
 	added := testbed.Rewrite(t, testbed.Redis(t).Addr, func(piece []byte) []byte {
-		if bytes.Equal(piece, check) {
+		if bytes.HasPrefix(piece, check) { // a mark follows
 			rounds.Add(1)
 			if <-copying.Done(); p.Metric("cacheproxy_reshard_phase", "phase="+string(plan.PhaseHold)) == 1 {
 				heldRounds.Add(1)
