@@ -35,7 +35,8 @@ func TestDemoLinesWorkAsPrinted(t *testing.T) {
 			"demo", "--redis", testbed.FreeAddr(t), "--admin", adminAddr,
 			"--memcached", testbed.FreeAddr(t), "--etcd", testbed.FreeAddr(t),
 		},
-		Env:   []string{"TMPDIR=" + tmp, "GORACE=atexit_sleep_ms=0"},
+		// The settings of some other etcd must not reach the demo's.
+		Env:   []string{"TMPDIR=" + tmp, "GORACE=atexit_sleep_ms=0", "ETCD_NAME=other", "ETCD_CONFIG_FILE=" + tmp + "/missing.yaml"},
 		Ready: localserver.ServesOK("http://" + adminAddr + "/readyz"),
 	})
 	demo.AwaitLogged("Ctrl-C")

@@ -16,6 +16,8 @@ import (
 	"os/exec"
 	"path/filepath"
 	"runtime"
+	"slices"
+	"strings"
 	"sync"
 	"syscall"
 	"time"
@@ -106,7 +108,9 @@ func (s *Server) spawn() error {
 
 	cmd := exec.Command(s.Program, s.Args...)
 	cmd.Dir = s.dir
-	cmd.Env = append(cmd.Environ(), s.Env...)
+	// etcd takes each ETCD_ variable for a flag: it would refuse to start, or open another etcd's data.
+	inherited := slices.DeleteFunc(cmd.Environ(), func(variable string) bool { return strings.HasPrefix(variable, "ETCD_") })
+	cmd.Env = append(inherited, s.Env...)
 	cmd.Stdout, cmd.Stderr = log, log
 	cmd.SysProcAttr = childAttributes()
 

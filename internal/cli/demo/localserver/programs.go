@@ -8,6 +8,7 @@ import (
 	"net/http"
 	"os"
 	"os/exec"
+	"runtime"
 	"strings"
 	"time"
 
@@ -77,7 +78,8 @@ func Etcd(addr, peerAddr string, args ...string) Spec {
 		"--initial-cluster", "local=" + peer,
 		"--heartbeat-interval", "10", "--election-timeout", "100",
 	}
-	return Spec{Program: "etcd", Args: append(own, args...), Addr: addr, Ready: ServesOK(client + "/health")}
+	env := []string{"ETCD_UNSUPPORTED_ARCH=" + runtime.GOARCH} // without which etcd 3.4 does not start on arm64
+	return Spec{Program: "etcd", Args: append(own, args...), Env: env, Addr: addr, Ready: ServesOK(client + "/health")}
 }
 
 // Answers returns a readiness check that sends a request and wants a line that
