@@ -4,6 +4,7 @@ import (
 	"context"
 	"os"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -63,10 +64,14 @@ func (s *Server) AwaitLogged(text string) {
 }
 
 // Pause freezes the server: it keeps its data and sockets and answers nothing.
-func (s *Server) Pause() { s.t.Helper(); must(s.t, s.Server.Pause()) }
+func (s *Server) Pause() {
+	s.t.Helper()
+	s.Signal(syscall.SIGSTOP)
+	must(s.t, awaitFrozen(s.Pid()))
+}
 
 // Resume undoes Pause.
-func (s *Server) Resume() { s.t.Helper(); must(s.t, s.Server.Resume()) }
+func (s *Server) Resume() { s.t.Helper(); s.Signal(syscall.SIGCONT) }
 
 // Restart kills the server if it is running and starts it on the same address.
 func (s *Server) Restart() { s.t.Helper(); must(s.t, s.Server.Restart()) }

@@ -12,11 +12,13 @@ import (
 	"path/filepath"
 	"time"
 
+	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
 
 	"github.com/cacheproxy/cacheproxy/internal/cli/demo/localserver"
 	"github.com/cacheproxy/cacheproxy/internal/config"
 	"github.com/cacheproxy/cacheproxy/internal/daemon"
+	"github.com/cacheproxy/cacheproxy/internal/platform/wakeup"
 	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
@@ -125,14 +127,40 @@ func (d *demo) startBackends(count int, describe func(addr string, args ...strin
 		if err != nil {
 			return nil, err
 		}
-		server, err := localserver.Start(describe(addr))
-		if err != nil {
+		if err := d.start(describe(addr)); err != nil {
 			return nil, err
 		}
-		d.servers = append(d.servers, server)
 		addrs = append(addrs, addr)
 	}
 	return addrs, nil
+}
+
+// startEtcd runs a one-member etcd that holds the first routing document.
+func (d *demo) startEtcd(ctx context.Context) error {
+	peerAddr, err := d.freeAddress()
+	if err != nil {
+		return err
+	}
+	if err := d.start(localserver.Etcd(d.Etcd, peerAddr)); err != nil {
+		return err
+	}
+	ctx, cancel := context.WithTimeout(ctx, startTimeout)
+	defer cancel()
+	client, err := clientv3.New(clientv3.Config{Endpoints: []string{d.Etcd}, Logger: zap.NewNop()})
+	if err != nil {
+		return err
+	}
+	defer client.Close()
+	_, err = client.Put(ctx, routingKey, d.firstRouting())
+	return err
+}
+
+func (d *demo) start(spec localserver.Spec) error {
+	server, err := localserver.Start(spec)
+	if err == nil {
+		d.servers = append(d.servers, server)
+	}
+	return err
 }
 
 func (d *demo) cleanUp() {
@@ -179,10 +207,8 @@ func (d *demo) selfCheck(ctx context.Context) error {
 	defer cancel()
 	ready := localserver.ServesOK("http://" + d.Admin + "/readyz")
 	for err := ready(); err != nil; err = ready() {
-		select {
-		case <-ctx.Done():
+		if wakeup.Sleep(ctx, pollInterval); ctx.Err() != nil {
 			return err
-		case <-time.After(pollInterval):
 		}
 	}
 	var client pool.Client

@@ -153,17 +153,6 @@ func (s *Server) Pid() int { return s.process.Pid }
 // Signal sends a signal to the server.
 func (s *Server) Signal(sig os.Signal) error { return s.process.Signal(sig) }
 
-// Pause freezes the server: it keeps its data and sockets and answers nothing.
-func (s *Server) Pause() error {
-	if err := s.Signal(syscall.SIGSTOP); err != nil {
-		return err
-	}
-	return awaitFrozen(s.Pid())
-}
-
-// Resume undoes Pause.
-func (s *Server) Resume() error { return s.Signal(syscall.SIGCONT) }
-
 // ErrStillRunning is returned by Wait when the time is up.
 var ErrStillRunning = errors.New("still running")
 
@@ -193,7 +182,7 @@ func (s *Server) Restart() error {
 // Stop asks the server to end, kills it if it does not, and removes its files.
 func (s *Server) Stop() {
 	_ = s.Signal(syscall.SIGTERM)
-	_ = s.Resume()
+	_ = s.Signal(syscall.SIGCONT) // in case it was paused
 	_ = s.Wait(stopTimeout)
 	s.Kill()
 	_ = os.RemoveAll(s.dir)
