@@ -2,6 +2,7 @@ package cli
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"os/signal"
@@ -11,6 +12,7 @@ import (
 	"go.uber.org/zap"
 	"go.uber.org/zap/zapcore"
 
+	"github.com/cacheproxy/cacheproxy/internal/cli/demo"
 	"github.com/cacheproxy/cacheproxy/internal/config"
 	"github.com/cacheproxy/cacheproxy/internal/daemon"
 )
@@ -63,4 +65,49 @@ func newServeLogger(level string) (*zap.Logger, error) {
 		return nil, err
 	}
 	return settings.Build()
+}
+
+func newDemoCommand() *cobra.Command {
+	var addresses demo.Addresses
+	cmd := &cobra.Command{
+		Use:   "demo",
+		Short: "Run etcd, backends and a proxy on this machine, and show what to try",
+		Long: "Run the installed etcd, redis-server and memcached with a proxy in front, and print\n" +
+			"the lines to paste to try them. A default port that is taken gives way to a free one.",
+		Example: "  cacheproxy demo\n  cacheproxy demo --redis 127.0.0.1:7380",
+		Args:    cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			log, err := newServeLogger("warn")
+			if err != nil {
+				return err
+			}
+			// SIGHUP too: a closed terminal must not leave servers running.
+			ctx, stop := untilInterrupted(cmd.Context(), syscall.SIGHUP)
+			defer stop()
+			return demo.Run(ctx, addresses, cmd.OutOrStdout(), log)
+		},
+	}
+	flags := cmd.Flags()
+	flags.StringVar(&addresses.Redis, "redis", "", "`HOST:PORT` for Redis clients (default "+demo.Defaults.Redis+")")
+	flags.StringVar(&addresses.Memcached, "memcached", "", "`HOST:PORT` for memcached clients (default "+demo.Defaults.Memcached+")")
+	flags.StringVar(&addresses.Admin, "admin", "", "`HOST:PORT` for metrics and status (default "+demo.Defaults.Admin+")")
+	flags.StringVar(&addresses.Etcd, "etcd", "", "`HOST:PORT` for etcd (default "+demo.Defaults.Etcd+")")
+	cmd.AddCommand(newViralCommand())
+	return cmd
+}
+
+func newViralCommand() *cobra.Command {
+	var redis, admin string
+	cmd := &cobra.Command{
+		Use:   "viral",
+		Short: "Make one key of a running demo go viral, and watch the servers even out",
+		Args:  cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			return demo.Viral(cmd.Context(), redis, admin, cmd.OutOrStdout())
+		},
+	}
+	cmd.Flags().StringVar(&redis, "redis", "", "the demo's loopback `IP:PORT` for Redis clients")
+	cmd.Flags().StringVar(&admin, "admin", "", "the demo's loopback `IP:PORT` for metrics")
+	cobra.CheckErr(errors.Join(cmd.MarkFlagRequired("redis"), cmd.MarkFlagRequired("admin")))
+	return cmd
 }

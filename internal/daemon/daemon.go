@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"go.uber.org/zap"
+	"go.uber.org/zap/zapcore"
 
 	"github.com/cacheproxy/cacheproxy/internal/config"
 	"github.com/cacheproxy/cacheproxy/internal/daemon/admin"
@@ -182,4 +183,21 @@ func (d *daemon) retire(ctx context.Context) {
 	retiring.Go(func() { d.adminPort.retire(ctx) })
 	d.node.Proxy.Retire(ctx)
 	retiring.Wait()
+}
+
+// logLinesPerSecond bounds the lines with any one message, so that a flood of
+// one kind neither fills the disk nor hides the others.
+const logLinesPerSecond = 100
+
+// limitRate drops all lines past the bound, where zap's usual sampling keeps a
+// fixed share of them, and so grows with the flood.
+func limitRate(log *zap.Logger, dropped func()) *zap.Logger {
+	count := zapcore.SamplerHook(func(_ zapcore.Entry, decision zapcore.SamplingDecision) {
+		if decision&zapcore.LogDropped != 0 {
+			dropped()
+		}
+	})
+	return log.WithOptions(zap.WrapCore(func(core zapcore.Core) zapcore.Core {
+		return zapcore.NewSamplerWithOptions(core, time.Second, logLinesPerSecond, 0, count)
+	}))
 }

@@ -121,10 +121,9 @@ func NameOf(place routing.Place) ServerName {
 
 // In finds the name in a table.
 func (n ServerName) In(table *routing.Table) (place routing.Place, found bool) {
-	if pool := table.Pool(n.Pool); pool != nil {
-		if i := slices.IndexFunc(pool.Servers, func(s routing.Server) bool { return s.Name == n.Server }); i >= 0 {
-			return routing.Place{Pool: pool, Server: i}, true
-		}
+	pool := table.Pool(n.Pool)
+	if i := pool.ServerNamed(n.Server); i >= 0 {
+		return routing.Place{Pool: pool, Server: i}, true
 	}
 	return place, false
 }

@@ -4,6 +4,8 @@
 package plan
 
 import (
+	"crypto/sha256"
+	"encoding/hex"
 	"slices"
 	"time"
 
@@ -54,4 +56,75 @@ type Plan struct {
 // since a published plan may share that.
 func Without[T comparable](list []T, items ...T) []T {
 	return slices.DeleteFunc(slices.Clone(list), func(item T) bool { return slices.Contains(items, item) })
+}
+
+// An Order is an operator's request to the leader. The fleet holds one at a
+// time, and the plan says what came of it.
+type Order struct {
+	ID     string    `json:"id"`
+	Kind   OrderKind `json:"kind"`
+	Pool   string    `json:"pool,omitempty"`
+	Server string    `json:"server,omitempty"`
+}
+
+// OrderKind says what an Order asks for.
+type OrderKind string
+
+const (
+	// OrderRelease readmits a held server with its data as it is.
+	OrderRelease OrderKind = "release"
+	// OrderFlush empties a held server and readmits it.
+	OrderFlush OrderKind = "flush"
+	// OrderAbandon gives up the reshard under way.
+	OrderAbandon OrderKind = "abandon"
+)
+
+// A Receipt is the leader's answer to the newest order.
+type Receipt struct {
+	ID      string `json:"id"`
+	Refusal string `json:"refusal,omitempty"` // empty if the order was taken up
+}
+
+// A Document is one version of the routing document. The zero Document stands
+// for none.
+type Document struct {
+	// Revision is etcd's mod revision, or counts the versions of a file.
+	Revision int64  `json:"revision"`
+	Text     string `json:"text"`
+}
+
+// Exists reports whether there is a document, even an empty one.
+func (d Document) Exists() bool { return d.Revision != 0 }
+
+// A Rejection says why a document was not put in force.
+type Rejection struct {
+	Source Source `json:"source"`
+	Cause  string `json:"cause"`
+}
+
+// A Source identifies a Document without its text. It includes a digest
+// because revisions repeat after a restore.
+type Source struct {
+	Revision int64  `json:"revision"`
+	Digest   string `json:"digest"`
+}
+
+// Source returns the document's identity.
+func (d Document) Source() Source {
+	sum := sha256.Sum256([]byte(d.Text))
+	return Source{Revision: d.Revision, Digest: hex.EncodeToString(sum[:16])}
+}
+
+// Handled reports whether the plan has put d in force or rejected it.
+func (p *Plan) Handled(d Document) bool {
+	if p.Rejection != nil {
+		return p.Rejection.Source == d.Source()
+	}
+	return p.Routing == d
+}
+
+// A Version is one entry in the history of the routing document.
+type Version struct {
+	Document
+	Recorded time.Time `json:"recorded"`
 }

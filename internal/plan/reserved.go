@@ -3,7 +3,6 @@ package plan
 import (
 	"crypto/sha256"
 	"fmt"
-	"slices"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
@@ -48,5 +47,5 @@ func (c Copy) Locate(pool *routing.Pool, key []byte) (name []byte, index int) {
 		name = fmt.Appendf(name, "{%s}", c.Tag)
 		return name, pool.Place(name)
 	}
-	return name, slices.IndexFunc(pool.Servers, func(server routing.Server) bool { return server.Name == c.Server })
+	return name, pool.ServerNamed(c.Server)
 }

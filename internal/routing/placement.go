@@ -68,11 +68,11 @@ func claimSlots(servers []serverSpec, list yamlfile.Position) (*placement.SlotTa
 			continue
 		}
 		for text := range strings.SplitSeq(*server.Slots, ",") {
-			first, last, err := parseSlotRange(text)
+			r, err := ParseSlotRange(text)
 			if err != nil {
 				return nil, at.Errorf("%v", err)
 			}
-			for slot := first; slot <= last; slot++ {
+			for slot := r.First; slot <= r.Last; slot++ {
 				if owner := table[slot]; owner != placement.Unowned {
 					return nil, at.Errorf("slot %d already belongs to %s", slot, servers[owner].Address)
 				}
@@ -99,7 +99,8 @@ func assignSlots(servers []serverSpec, list yamlfile.Position) (*placement.SlotT
 	return table, nil
 }
 
-func parseSlotRange(text string) (first, last int, err error) {
+// ParseSlotRange reads "5" or "5-9".
+func ParseSlotRange(text string) (SlotRange, error) {
 	from, to, isRange := strings.Cut(text, "-")
 	if !isRange {
 		to = from
@@ -107,7 +108,7 @@ func parseSlotRange(text string) (first, last int, err error) {
 	first, firstErr := strconv.Atoi(strings.TrimSpace(from))
 	last, lastErr := strconv.Atoi(strings.TrimSpace(to))
 	if firstErr != nil || lastErr != nil || first > last || last >= placement.SlotCount {
-		return 0, 0, fmt.Errorf("%.32q is not a slot or a rising range within 0-%d", text, placement.SlotCount-1)
+		return SlotRange{}, fmt.Errorf("%.32q is not a slot or a rising range within 0-%d", text, placement.SlotCount-1)
 	}
-	return first, last, nil
+	return SlotRange{first, last}, nil
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
 	"github.com/cacheproxy/cacheproxy/internal/fleet/etcd"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/platform/wakeup"
 )
 
 const (
@@ -67,10 +68,8 @@ func Wait(ctx context.Context, operator *etcd.Operator, document plan.Document, 
 			}
 			return fmt.Errorf("%w: %s", ErrUnsettled, progress)
 		}
-		select {
-		case <-ctx.Done():
+		if wakeup.Sleep(ctx, waitPoll); ctx.Err() != nil {
 			return fmt.Errorf("%w: %s", ErrUnsettled, progress)
-		case <-time.After(waitPoll):
 		}
 	}
 }

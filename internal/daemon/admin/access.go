@@ -1,6 +1,10 @@
 package admin
 
 import (
+	"crypto/hmac"
+	"crypto/rand"
+	"crypto/sha256"
+	"encoding/hex"
 	"net/http"
 	"time"
 
@@ -14,8 +18,6 @@ type guard struct {
 	logins  credentials.Throttle
 	started time.Time
 }
-
-func newGuard(o Options) *guard { return &guard{Options: o, started: time.Now()} }
 
 // authenticate answers a wrong login itself, and then reports that it is not ok.
 func (g *guard) authenticate(w http.ResponseWriter, r *http.Request) (trusted, ok bool) {
@@ -67,10 +69,41 @@ func (g *guard) private(serve http.HandlerFunc) http.HandlerFunc {
 	}
 }
 
-// serveLogin has a browser ask for the login, which it then sends with the page's requests.
-func (g *guard) serveLogin(w http.ResponseWriter, r *http.Request) {
-	g.private(func(w http.ResponseWriter, _ *http.Request) {
-		w.Header().Set("Location", "./") // relative, as the page may be behind a path prefix
-		w.WriteHeader(http.StatusSeeOther)
-	})(w, r)
+// serveLogin, being private, has a browser ask for the login, which it then sends with the page's requests.
+func serveLogin(w http.ResponseWriter, _ *http.Request) {
+	w.Header().Set("Location", "./") // relative, as the page may be behind a path prefix
+	w.WriteHeader(http.StatusSeeOther)
+}
+
+const hiddenCause = "hidden, since it may quote a key (see hide_keys and admin_login); see the log, or run cacheproxy status"
+
+// aliasSecret keeps a reader from testing guesses against an alias.
+var aliasSecret = []byte(rand.Text())
+
+// alias stands for a key for as long as the process runs.
+func alias(key []byte) string {
+	mac := hmac.New(sha256.New, aliasSecret)
+	mac.Write(key)
+	return "hidden:" + hex.EncodeToString(mac.Sum(nil)[:6])
+}
+
+// hideQuotes replaces the texts that may quote the routing document, which has
+// pinned keys, or a server's answer about a key.
+func (s *Status) hideQuotes() {
+	texts := []*string{&s.RoutingError}
+	if s.Reshard != nil {
+		texts = append(texts, &s.Reshard.Progress.Trouble, &s.Reshard.Progress.Refusal)
+	}
+	for i := range s.Outages {
+		texts = append(texts, &s.Outages[i].Trouble)
+	}
+	for i := range s.Members {
+		m := &s.Members[i]
+		texts = append(texts, &m.Fault, &m.FillFailure.Cause, &m.Reshard.Trouble, &m.Reshard.Refusal)
+	}
+	for _, text := range texts {
+		if *text != "" {
+			*text = hiddenCause
+		}
+	}
 }

@@ -47,9 +47,9 @@ func NewServer(o Options) *http.Server {
 		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 
 	mux := http.NewServeMux()
-	guard := newGuard(o)
+	guard := &guard{Options: o, started: time.Now()}
 	addPage(mux, guard, layouts)
-	mux.HandleFunc("GET /login", guard.serveLogin)
+	mux.HandleFunc("GET /login", guard.private(serveLogin))
 	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{ErrorLog: errorLog, MaxRequestsInFlight: 16}))
 	mux.HandleFunc("GET /v1/status", guard.handler(Options.serveStatus))
 	mux.HandleFunc("GET /v1/hotkeys", guard.handler(Options.serveHotKeys))

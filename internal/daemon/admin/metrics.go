@@ -1,12 +1,14 @@
 package admin
 
 import (
+	"sync"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/cacheproxy/cacheproxy/internal/platform/stats"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/routing/placement"
 )
 
 var (
@@ -52,16 +54,31 @@ func (c collector) Collect(out chan<- prometheus.Metric) {
 		sheet.Add(etcdContactAge, time.Since(state.LastContact).Seconds())
 	}
 	if view := c.View(); view != nil {
-		c.reportShares(sheet, view.Table)
+		layouts := c.layouts.of(view.Table)
+		for _, pool := range view.Table.Pools {
+			for i, share := range layouts[pool.Name].Shares {
+				sheet.Add(keyShare, share, pool.Name, pool.Servers[i].Name)
+			}
+		}
 	}
 	sheet.Collect(out)
 }
 
-func (c collector) reportShares(sheet *stats.Sheet, table *routing.Table) {
-	layouts := c.layouts.of(table)
-	for _, pool := range table.Pools {
-		for i, share := range layouts[pool.Name].Shares {
-			sheet.Add(keyShare, share, pool.Name, pool.Servers[i].Name)
+// layouts remembers those of the last table, since each takes a pass over a ring.
+type layouts struct {
+	mu     sync.Mutex
+	table  *routing.Table
+	byPool map[string]placement.Layout // replaced, never changed
+}
+
+func (l *layouts) of(table *routing.Table) map[string]placement.Layout {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if table != l.table {
+		l.table, l.byPool = table, map[string]placement.Layout{}
+		for _, pool := range table.Pools {
+			l.byPool[pool.Name] = pool.Layout()
 		}
 	}
+	return l.byPool
 }

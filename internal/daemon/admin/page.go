@@ -48,7 +48,6 @@ type page struct {
 	guard    *guard
 	layouts  *layouts
 	dataPath *prometheus.Registry
-	started  time.Time
 
 	mu            sync.Mutex
 	shown, hidden encodedSnapshot // with key names, and without
@@ -60,7 +59,7 @@ type encodedSnapshot struct {
 }
 
 func addPage(mux *http.ServeMux, guard *guard, layouts *layouts) {
-	p := &page{guard: guard, layouts: layouts, dataPath: prometheus.NewRegistry(), started: time.Now()}
+	p := &page{guard: guard, layouts: layouts, dataPath: prometheus.NewRegistry()}
 	p.dataPath.MustRegister(guard.DataPath)
 	mux.HandleFunc("GET /{$}", func(w http.ResponseWriter, r *http.Request) { serveAsset(w, r, "index.html") })
 	mux.HandleFunc("GET /assets/{name}", func(w http.ResponseWriter, r *http.Request) { serveAsset(w, r, r.PathValue("name")) })
@@ -106,7 +105,7 @@ func (p *page) recent(ctx context.Context, o Options) ([]byte, error) {
 
 func (p *page) take(ctx context.Context, o Options) (snapshot, error) {
 	survey, surveyErr := o.survey(ctx)
-	s := snapshot{Status: o.status(survey, surveyErr), HotKeys: []ownedKey{}, Clock: time.Since(p.started).Seconds()}
+	s := snapshot{Status: o.status(survey, surveyErr), HotKeys: []ownedKey{}, Clock: time.Since(p.guard.started).Seconds()}
 	s.OfferLogin = o.HideKeys && o.Login != nil && !p.guard.HideKeys
 	families, err := p.dataPath.Gather()
 	if err != nil {

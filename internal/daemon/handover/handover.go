@@ -12,13 +12,18 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"os"
+	"strings"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"github.com/cloudflare/tableflip"
 	systemd "github.com/coreos/go-systemd/v22/daemon"
 	"go.uber.org/zap"
+
+	"github.com/cacheproxy/cacheproxy/internal/platform/wakeup"
 )
 
 const (
@@ -69,12 +74,9 @@ func (p *Process) Restart(ctx context.Context) error {
 		return errors.New("this is process 1, whose exit would end its successor: replace the container instead")
 	}
 	err := p.upgrader.Upgrade()
-	for tooEarly(err) {
-		select {
-		case <-ctx.Done():
+	for ; tooEarly(err); err = p.upgrader.Upgrade() {
+		if wakeup.Sleep(ctx, retryDelay); ctx.Err() != nil {
 			return ctx.Err()
-		case <-time.After(retryDelay):
-			err = p.upgrader.Upgrade()
 		}
 	}
 	if err == nil {
@@ -139,5 +141,35 @@ func (p *Process) claimService(status string) {
 func (p *Process) notify(state string) {
 	if _, err := systemd.SdNotify(false, state); err != nil {
 		p.log.Warn("cannot notify systemd", zap.Error(err))
+	}
+}
+
+// Listen returns the predecessor's socket on the address, or else a new one.
+// Calls must not overlap.
+func (p *Process) Listen(network, address string) (net.Listener, error) {
+	name := address
+	if network == "tcp" && strings.HasSuffix(address, ":0") {
+		// Several can ask for any port, and each must get its own back.
+		p.anyPorts++
+		name = fmt.Sprint(address, " #", p.anyPorts)
+	}
+	return p.upgrader.ListenWithCallback(network, name, func(string, string) (net.Listener, error) {
+		if network == "unix" {
+			removeDeadSocket(address)
+		}
+		return new(net.ListenConfig).Listen(context.Background(), network, address)
+	})
+}
+
+// removeDeadSocket clears away the socket file of a process that was killed.
+func removeDeadSocket(path string) {
+	if info, err := os.Lstat(path); err != nil || info.Mode().Type() != os.ModeSocket {
+		return
+	}
+	conn, err := new(net.Dialer).DialContext(context.Background(), "unix", path)
+	if err == nil {
+		_ = conn.Close()
+	} else if errors.Is(err, syscall.ECONNREFUSED) {
+		_ = os.Remove(path)
 	}
 }

@@ -5,13 +5,10 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/prometheus/client_golang/prometheus"
-
 	"github.com/cacheproxy/cacheproxy/internal/failover"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/hotkey"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
-	"github.com/cacheproxy/cacheproxy/internal/platform/stats"
 	"github.com/cacheproxy/cacheproxy/internal/proxy"
 	"github.com/cacheproxy/cacheproxy/internal/reshard"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
@@ -99,14 +96,4 @@ func (all agents) run(ctx context.Context) {
 		}
 	}
 	running.Wait()
-}
-
-func (all agents) collect(out chan<- prometheus.Metric) {
-	sheet := stats.NewSheet()
-	for _, a := range all {
-		if a.Metrics != nil {
-			a.Metrics(sheet)
-		}
-	}
-	sheet.Collect(out)
 }

@@ -23,6 +23,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/fleet/file"
 	"github.com/cacheproxy/cacheproxy/internal/fleet/topology"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/platform/stats"
 	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/proxy"
 )
@@ -166,5 +167,11 @@ type collector struct {
 
 func (c collector) Collect(out chan<- prometheus.Metric) {
 	c.Collector.Collect(out)
-	c.agents.collect(out)
+	sheet := stats.NewSheet()
+	for _, a := range c.agents {
+		if a.Metrics != nil {
+			a.Metrics(sheet)
+		}
+	}
+	sheet.Collect(out)
 }

@@ -19,6 +19,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/config"
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
 	"github.com/cacheproxy/cacheproxy/internal/platform/credentials"
+	"github.com/cacheproxy/cacheproxy/internal/platform/wakeup"
 )
 
 const (
@@ -135,10 +136,8 @@ func withLeader(ctx context.Context, call func(context.Context) error) error {
 		if !errors.Is(rpctypes.Error(err), rpctypes.ErrNoLeader) && !errors.Is(err, io.EOF) {
 			return err
 		}
-		select {
-		case <-ctx.Done():
+		if wakeup.Sleep(ctx, noLeaderPause); ctx.Err() != nil {
 			return rpctypes.ErrNoLeader
-		case <-time.After(noLeaderPause):
 		}
 	}
 }

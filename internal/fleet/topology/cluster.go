@@ -8,7 +8,6 @@ import (
 	"net"
 	"net/netip"
 	"slices"
-	"strconv"
 	"strings"
 
 	"github.com/cacheproxy/cacheproxy/internal/routing"
@@ -134,8 +133,12 @@ func parseClusterNodes(text, asked string) (members []clusterNode, err error) {
 		if err := errors.Join(routing.CheckDialAddress(m.address), routing.CheckDialAddress(cmp.Or(m.named, m.address))); err != nil {
 			return nil, err
 		}
-		if m.slots, err = parseSlots(fields[firstSlot:]); err != nil {
-			return nil, err
+		for _, field := range fields[firstSlot:] {
+			if r, err := routing.ParseSlotRange(field); err == nil {
+				m.slots = append(m.slots, r)
+			} else if !strings.HasPrefix(field, "[") { // which is a migration under way
+				return nil, fmt.Errorf("%.32q is not a range of slots", field)
+			}
 		}
 		members = append(members, m)
 	}
@@ -144,22 +147,6 @@ func parseClusterNodes(text, asked string) (members []clusterNode, err error) {
 	}
 	slices.SortFunc(members, func(a, b clusterNode) int { return strings.Compare(a.address, b.address) })
 	return members, nil
-}
-
-func parseSlots(fields []string) (ranges []routing.SlotRange, err error) {
-	for _, field := range fields {
-		if strings.HasPrefix(field, "[") { // a migration under way
-			continue
-		}
-		from, to, _ := strings.Cut(field, "-")
-		first, firstErr := strconv.Atoi(from)
-		last, lastErr := strconv.Atoi(cmp.Or(to, from))
-		if firstErr != nil || lastErr != nil || first > last || last >= placement.SlotCount {
-			return nil, fmt.Errorf("%.32q is not a range of slots", field)
-		}
-		ranges = append(ranges, routing.SlotRange{First: first, Last: last})
-	}
-	return ranges, nil
 }
 
 // shardsOf includes healthy primaries with no slot, since ASK may lead to them.

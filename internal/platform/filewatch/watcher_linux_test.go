@@ -80,7 +80,7 @@ func TestOnlyAChangeOnThePathIsReported(t *testing.T) {
 	}
 }
 
-func TestWhatTheKernelCannotVouchForIsNotGuarded(t *testing.T) {
+func TestWhatTheKernelCannotReportIsNotWatched(t *testing.T) {
 	layOut(t)
 	if err := os.Symlink("loop", "loop"); err != nil {
 		t.Fatal(err)

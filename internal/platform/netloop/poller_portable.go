@@ -3,6 +3,7 @@
 package netloop
 
 import (
+	"errors"
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/platform/wakeup"
@@ -57,3 +58,12 @@ func (p *poller) nap(time.Duration) {}
 func (p *poller) wake() { p.woken.Send() }
 
 func (p *poller) close() { p.timer.Stop() }
+
+// batch takes nothing on: only Linux can share a system call between sockets.
+type batch struct{}
+
+func (batch) start() error     { return errors.ErrUnsupported }
+func (batch) read(*Conn) bool  { return false }
+func (batch) write(*Conn) bool { return false }
+func (batch) run()             {}
+func (batch) close()           {}
