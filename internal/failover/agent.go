@@ -37,7 +37,7 @@ var (
 type agent struct {
 	feature.Host
 	tracker *Tracker
-	news    wakeup.Signal
+	news    wakeup.Signal // the report may be out of date
 
 	monitoring context.Context
 	stop       context.CancelFunc
@@ -69,8 +69,7 @@ func (a *agent) monitor(target pool.Target) *monitor {
 	m := a.monitors[target]
 	if m == nil {
 		m = &monitor{
-			target: target, tracker: a.tracker, answers: a.Answers, attached: a.Attached,
-			changed: a.news.Send, failures: wakeup.New(), plans: wakeup.New(),
+			target: target, agent: a, failures: wakeup.New(), plans: wakeup.New(),
 			log: a.Log.With(zap.String("pool", target.Pool), zap.String("server", target.Server)),
 		}
 		m.timeout.Store(int64(defaultTimeout))

@@ -101,8 +101,10 @@ func (d *detour) handle(op *stage.Op, done stage.Done) {
 		done(stage.Result{Reply: dialect.AppendError(nil, protocol.ServerError, message), Failed: true})
 		return
 	}
-	if write {
-		d.remember(op.Keys)
+	for _, key := range op.Keys {
+		if write && d.written.add(key, d.pool.Failover.MaxKeys) {
+			d.wake()
+		}
 	}
 	d.counters.diverted++
 	d.servers[index].Forward(diverted, func(result stage.Result) { done(restore(result)) })
@@ -113,12 +115,4 @@ func (d *detour) handle(op *stage.Op, done stage.Done) {
 func (d *detour) divertedName(key []byte) []byte {
 	digest := sha256.Sum256(fmt.Appendf(nil, "%x %x %x", d.scope, d.generation, key))
 	return fmt.Appendf(nil, "%sdiverted:%x", protocol.ReservedPrefix, digest[:16])
-}
-
-func (d *detour) remember(keys [][]byte) {
-	for _, key := range keys {
-		if d.written.add(key, d.pool.Failover.MaxKeys) {
-			d.wake()
-		}
-	}
 }

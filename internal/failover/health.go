@@ -46,11 +46,6 @@ type Health struct {
 	probation        time.Duration
 }
 
-// probeTimeout is how long a probe may take in a pool with the given timeout.
-func probeTimeout(requestTimeout time.Duration) time.Duration {
-	return max(requestTimeout, minProbeTimeout)
-}
-
 // Passed notes a probe that was answered.
 func (h *Health) Passed(now time.Time) {
 	if h.passes == 0 {

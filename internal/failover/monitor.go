@@ -22,13 +22,10 @@ const (
 
 // A monitor is one server's breaker, and the goroutine that probes and cleans it.
 type monitor struct {
-	target   pool.Target
-	client   pool.Client
-	answers  pool.Pinger
-	attached func() bool
-	tracker  *Tracker
-	log      *zap.Logger
-	changed  func() // tells the agent that its report may be out of date
+	target pool.Target
+	client pool.Client
+	agent  *agent
+	log    *zap.Logger
 
 	stop    context.CancelFunc // nil while stopped; under the agent's lock
 	running sync.Mutex         // keeps a run from overlapping the one that was stopped
@@ -85,7 +82,7 @@ func (m *monitor) run(ctx context.Context) {
 		if health.Verdict() != Healthy || !m.watched.Load() || time.Since(cleanupFailed) < cleanupPause {
 			continue
 		}
-		m.tracker.Cleared(m.target)
+		m.agent.tracker.Cleared(m.target)
 		err := m.clean(ctx)
 		if err == nil || ctx.Err() != nil {
 			cleanupPause = 0
@@ -100,7 +97,7 @@ func (m *monitor) run(ctx context.Context) {
 
 func (m *monitor) probe(ctx context.Context, health *Health) {
 	before := health.Verdict()
-	timeout, began := probeTimeout(time.Duration(m.timeout.Load())), time.Now()
+	timeout, began := max(time.Duration(m.timeout.Load()), minProbeTimeout), time.Now()
 	err := m.ping(ctx, timeout)
 	switch {
 	case ctx.Err() != nil:
@@ -120,30 +117,30 @@ func (m *monitor) probe(ctx context.Context, health *Health) {
 	} else if before == Down {
 		m.log.Info("breaker closed: the server passes its probes")
 	}
-	m.changed()
+	m.agent.news.Send()
 }
 
 func (m *monitor) servesOthers(ctx context.Context, by time.Time) bool {
 	ctx, cancel := context.WithDeadline(ctx, by)
 	defer cancel()
-	return m.answers(ctx, m.target)
+	return m.agent.Answers(ctx, m.target)
 }
 
 func (m *monitor) clean(ctx context.Context) error {
-	defer m.changed()
-	for m.attached() { // first: a proxy is attached again only once it has the newest plan
-		cleanup, found := m.tracker.NextCleanup(m.target)
+	defer m.agent.news.Send()
+	for m.agent.Attached() { // first: a proxy is attached again only once it has the newest plan
+		cleanup, found := m.agent.tracker.NextCleanup(m.target)
 		if !found {
 			break
 		}
 		timeout := max(time.Duration(m.timeout.Load()), minCleanupTimeout)
 		if err := m.perform(ctx, cleanup, timeout); err != nil {
 			if ctx.Err() == nil {
-				m.tracker.Failed(cleanup, summarize(err))
+				m.agent.tracker.Failed(cleanup, summarize(err))
 			}
 			return err
 		}
-		m.tracker.Done(cleanup)
+		m.agent.tracker.Done(cleanup)
 		if cleanup.round != "" { // the round deletes a trial's keys again
 			m.cleaned.Add(uint64(len(cleanup.Keys)))
 		}

@@ -1,6 +1,7 @@
 package failover
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -12,8 +13,8 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
-	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
+	"github.com/cacheproxy/cacheproxy/internal/stage/store"
 )
 
 // ping takes most error replies for a sign of life: a server that has no room
@@ -25,7 +26,7 @@ func (m *monitor) ping(ctx context.Context, timeout time.Duration) error {
 		if m.target.Protocol == protocol.Redis {
 			_, err = conn.Command(ctx, "PING")
 		} else {
-			_, err = conn.Ping(ctx)
+			_, err = conn.Ping(ctx) // what a full memcached says is no valid reply
 		}
 		if reply, ok := errors.AsType[resp.Error](err); ok && !strings.HasPrefix(string(reply), "LOADING") {
 			return nil
@@ -37,37 +38,24 @@ func (m *monitor) ping(ctx context.Context, timeout time.Duration) error {
 func (m *monitor) perform(ctx context.Context, cleanup Cleanup, timeout time.Duration) error {
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	clean := cleanMemcached
-	if m.target.Protocol == protocol.Redis {
-		clean = cleanRedis
-	}
-	return m.client.Use(ctx, m.target, func(conn *pool.Conn) error { return explainTimeout(clean(ctx, conn, cleanup), timeout) })
-}
-
-func cleanRedis(ctx context.Context, conn *pool.Conn, cleanup Cleanup) error {
-	words := append([]string{"UNLINK"}, cleanup.Keys...)
+	dialect := store.For(m.target.Protocol)
+	requests := dialect.Purge(cleanup.Keys)
 	if cleanup.Flush {
-		words = []string{"FLUSHDB", "ASYNC"}
+		requests = []store.Request{dialect.Flush()}
 	}
-	_, err := conn.Command(ctx, words...)
-	return err
-}
-
-func cleanMemcached(ctx context.Context, conn *pool.Conn, cleanup Cleanup) error {
-	var requests []pool.Request
-	for _, key := range cleanup.Keys {
-		requests = append(requests, pool.Request{Wire: memcache.AppendMetaLine(nil, "md", []byte(key), ""), Shape: protocol.Meta})
-	}
-	if cleanup.Flush {
-		requests = []pool.Request{{Wire: []byte("flush_all\r\n")}}
-	}
-	replies, err := conn.Do(ctx, requests...)
-	for _, reply := range replies {
-		if line := strings.TrimSpace(string(reply)); line != "HD" && line != "NF" && line != "OK" {
-			return fmt.Errorf("the server answered %.80q", line)
+	return m.client.Use(ctx, m.target, func(conn *pool.Conn) (refusal error) {
+		batch := store.NewBatch(ctx, conn)
+		for _, request := range requests {
+			request.Run(batch, func(reply store.Reply) {
+				if reply.Outcome == store.Refused { // the operator needs the server's own words
+					reply.Err = errors.New(strings.TrimPrefix(string(reply.Value), "-"))
+				}
+				refusal = cmp.Or(refusal, reply.Err)
+			})
 		}
-	}
-	return err
+		err := batch.Flush()
+		return cmp.Or(refusal, explainTimeout(err, timeout))
+	})
 }
 
 func explainTimeout(err error, timeout time.Duration) error {

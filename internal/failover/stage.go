@@ -1,6 +1,7 @@
 package failover
 
 import (
+	"cmp"
 	"maps"
 	"slices"
 
@@ -42,13 +43,13 @@ func (f *loopState) Bind(env stage.Env, view *plan.View, p *routing.Pool, next s
 	t := f.tracker
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	s := &poolStage{next: next, maxUncertain: maxKeys(p), uncertain: make([]*shard, len(p.Servers)), detours: make([]*detour, len(p.Servers))}
+	s := &poolStage{next: next, uncertain: make([]*shard, len(p.Servers)), detours: make([]*detour, len(p.Servers))}
+	if p.Failover != nil {
+		s.maxUncertain = p.Failover.MaxKeys
+	}
 	f.counters[p.Name] = map[string]*counters{}
 	for index, server := range p.Servers {
-		c := before[server.Name]
-		if c == nil {
-			c = &counters{}
-		}
+		c := cmp.Or(before[server.Name], &counters{})
 		f.counters[p.Name][server.Name] = c
 		s.uncertain[index] = t.uncertainOf(p.ServerID(index)).shard(f.loop)
 		if outage := view.Plan.Outage(p.Name, server.Name); outage != nil {
@@ -56,14 +57,6 @@ func (f *loopState) Bind(env stage.Env, view *plan.View, p *routing.Pool, next s
 		}
 	}
 	return s
-}
-
-// maxKeys is 0 for a pool that does not fail over, and so remembers no key.
-func maxKeys(p *routing.Pool) int {
-	if p.Failover == nil {
-		return 0
-	}
-	return p.Failover.MaxKeys
 }
 
 // Report implements stage.Feature.
@@ -82,7 +75,7 @@ type poolStage struct {
 	uncertain []*shard  // as in the pool
 	detours   []*detour // likewise; nil for a server in service
 
-	maxUncertain int
+	maxUncertain int // 0 for a pool that does not fail over, and so remembers no key
 }
 
 // Screen implements stage.Stage.

@@ -25,10 +25,9 @@ func advance(d *feature.Draft) bool {
 	drained := d.BarrierPassed()
 	for _, outage := range s.relocate() {
 		s.updateWriters(&outage)
-		if drained && s.advanceOutage(&outage) {
-			continue
+		if over := drained && s.advanceOutage(&outage); !over {
+			outages = append(outages, outage)
 		}
-		outages = append(outages, outage)
 	}
 	if drained && !d.Plan.MovesKeys() && !d.Next.MovesKeys() && d.HasRoom(feature.High) {
 		outages = s.eject(outages)

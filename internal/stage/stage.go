@@ -111,6 +111,22 @@ func (op *Op) Parsed() *protocol.Request {
 	return &protocol.Request{Command: op.Command, Args: op.Args, Keys: op.Keys, Wire: op.Wire, Prelude: op.Prelude}
 }
 
+// Shareable reports whether a reply that was read for another op may answer this
+// one. It may not when the server has to see the request itself, as it does a
+// tracked read or a transaction.
+func (op *Op) Shareable() bool {
+	return op.Client.Private == nil && op.Prelude == 0 && len(op.Keys) == 1
+}
+
+// Request tells shareable ops apart: those with the same one draw the same reply.
+type Request struct {
+	Wire  string
+	RESP3 bool
+}
+
+// Request copies the op's wire form.
+func (op *Op) Request() Request { return Request{string(op.Wire), op.Client.RESP3} }
+
 // Client is what a backend needs to know of the client that a step is for.
 type Client struct {
 	Account pool.Account // pays for large replies; nil for the proxy's own work
@@ -169,4 +185,17 @@ type Server interface {
 	Connection() uint64
 	// Available is false while the server is known to be out of reach.
 	Available() bool
+}
+
+// Sampling belongs to one event loop. For each plan it gives each pool's
+// Sampler, or nil if the pool is not sampled.
+type Sampling func(pool *routing.Pool) Sampler
+
+// A Sampler sees some of the keys that clients ask a pool for. It is on the
+// request path, so it takes no shared lock and allocates nothing.
+type Sampler interface {
+	// Sample notes one use of a key, and says how many to skip before the next.
+	Sample(now time.Duration, key []byte, write bool) (ticket uint64, skip int)
+	// Weigh adds the size of the reply to the sampled read with that ticket.
+	Weigh(ticket uint64, bytes int)
 }

@@ -26,6 +26,11 @@ type Dialect interface {
 	TTL(key []byte) Request
 	// Delete gives Deleted.
 	Delete(key []byte) Request
+	// Purge returns the requests that delete clients' keys, whatever their names and
+	// sizes. Each gives Deleted.
+	Purge(keys []string) []Request
+	// Flush empties the store, and gives Deleted.
+	Flush() Request
 	// Records returns a way to keep replies for ttl, for one goroutine.
 	Records(ttl time.Duration) Records
 

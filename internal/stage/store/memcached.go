@@ -33,9 +33,10 @@ func metaSwap(key []byte, token Token, flags string, value []byte) Request {
 }
 
 var (
-	memcachedStored = oneOf(map[string]Outcome{"STORED\r\n": Stored, "NOT_STORED\r\n": Conflict, "EXISTS\r\n": Conflict, "NOT_FOUND\r\n": Conflict})
-	metaSwapped     = oneOf(map[string]Outcome{"HD\r\n": Stored, "EX\r\n": Conflict, "NF\r\n": Conflict})
-	metaDeleted     = oneOf(map[string]Outcome{"HD\r\n": Deleted, "NF\r\n": Deleted, "EX\r\n": Conflict})
+	memcachedStored  = oneOf(map[string]Outcome{"STORED\r\n": Stored, "NOT_STORED\r\n": Conflict, "EXISTS\r\n": Conflict, "NOT_FOUND\r\n": Conflict})
+	memcachedFlushed = oneOf(map[string]Outcome{"OK\r\n": Deleted})
+	metaSwapped      = oneOf(map[string]Outcome{"HD\r\n": Stored, "EX\r\n": Conflict, "NF\r\n": Conflict})
+	metaDeleted      = oneOf(map[string]Outcome{"HD\r\n": Deleted, "NF\r\n": Deleted, "EX\r\n": Conflict})
 )
 
 // metaItem reads the reply to an mg. A placeholder is one of memcached's leases.
@@ -102,6 +103,17 @@ func (memcached) TTL(key []byte) Request       { return metaRead(metaItem, key, 
 
 func (memcached) Delete(key []byte) Request {
 	return Request{Wire: slices.Concat([]byte("delete "), key, []byte("\r\n")), decode: deleted}
+}
+
+func (memcached) Purge(keys []string) (requests []Request) {
+	for _, key := range keys {
+		requests = append(requests, meta(metaDeleted, "md", []byte(key), ""))
+	}
+	return requests
+}
+
+func (memcached) Flush() Request {
+	return Request{Wire: []byte("flush_all\r\n"), decode: memcachedFlushed}
 }
 
 func (memcached) ShortenTTL(op *stage.Op, by protocol.Cut) []byte {

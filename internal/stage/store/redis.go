@@ -85,6 +85,12 @@ func redisTTL(reply []byte) Reply {
 
 func (redis) Delete(key []byte) Request { return redisCommand(deleted, []byte("DEL"), key) }
 
+func (redis) Purge(keys []string) []Request {
+	return []Request{{Wire: resp.AppendCommand(nil, append([]string{"UNLINK"}, keys...)...), decode: deleted}}
+}
+
+func (redis) Flush() Request { return redisCommand(deleted, []byte("FLUSHDB"), []byte("ASYNC")) }
+
 func (redis) ShortenTTL(op *stage.Op, by protocol.Cut) []byte {
 	return resp.ShortenTTL(op.Parsed(), by)
 }

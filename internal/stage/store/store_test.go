@@ -57,6 +57,22 @@ func (b bed) flush(batch *Batch) {
 
 var key = []byte("k")
 
+func TestPurgeDeletesItsKeysAndFlushTheRest(t *testing.T) {
+	eachProtocol(t, func(b bed) {
+		for _, name := range []string{"a", "b", "k"} {
+			b.want(b.AddNumber([]byte(name), 1, time.Hour), Stored)
+		}
+		for _, request := range b.Purge([]string{"a", "never\r\nset", "b"}) {
+			b.want(request, Deleted)
+		}
+		b.want(b.Get([]byte("a")), Absent)
+		b.want(b.Get([]byte("b")), Absent)
+		b.want(b.Get(key), Found)
+		b.want(b.Flush(), Deleted)
+		b.want(b.Get(key), Absent)
+	})
+}
+
 func TestPutIfNeedsTheItemThatGetGave(t *testing.T) {
 	eachProtocol(t, func(b bed) {
 		none := b.want(b.Get(key), Absent).Item
