@@ -45,11 +45,15 @@ func advance(d *feature.Draft) bool {
 	if !d.HasRoom(feature.Low) {
 		keys = withoutPromotions(keys, d.Next.HotKeys)
 	}
-	if slices.EqualFunc(keys, d.Next.HotKeys, plan.HotKey.SameTreatment) {
-		return false
+	return setHotKeys(d, keys)
+}
+
+// setHotKeys leaves the plan alone unless proxies would treat keys differently.
+func setHotKeys(d *feature.Draft, keys []plan.HotKey) (changed bool) {
+	if changed = !slices.EqualFunc(keys, d.Next.HotKeys, plan.HotKey.SameTreatment); changed {
+		d.Next.HotKeys = keys
 	}
-	d.Next.HotKeys = keys
-	return true
+	return changed
 }
 
 // editCopies has edit change or drop each copy of the next plan, and reports whether it did.
@@ -63,11 +67,7 @@ func editCopies(d *feature.Draft, edit func(key *plan.HotKey, c *plan.Copy) (kee
 			}
 		}
 	}
-	if slices.EqualFunc(keys, d.Next.HotKeys, plan.HotKey.SameTreatment) {
-		return false
-	}
-	d.Next.HotKeys = keys
-	return true
+	return setHotKeys(d, keys)
 }
 
 // vacate retires the copies that cannot stay when the table in force gives way to

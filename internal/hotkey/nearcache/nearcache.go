@@ -29,6 +29,7 @@
 package nearcache
 
 import (
+	"cmp"
 	"slices"
 
 	"github.com/cacheproxy/cacheproxy/internal/hotkey/reach"
@@ -87,11 +88,8 @@ func (f *feature) follow(env stage.Env, view *plan.View) {
 		if table.NearCache == nil {
 			continue
 		}
-		cache := previous[table.Name]
+		cache := cmp.Or(previous[table.Name], &poolCache{})
 		delete(previous, table.Name)
-		if cache == nil {
-			cache = &poolCache{}
-		}
 		if cache.table != table || endsDiversion(f.view.Plan, view.Plan, table.Name) { // keys may have other owners now
 			cache.table = table
 			cache.replies = newReplyCache(table.NearCache.MaxSize / int(f.shared.loops.Load()))
@@ -162,6 +160,6 @@ func (f *feature) Report(sheet *stats.Sheet) {
 		sheet.Add(hitsMetric, float64(cache.hits), name)
 		sheet.Add(missesMetric, float64(cache.misses), name)
 		sheet.Add(invalidationsMetric, float64(cache.invalidations), name)
-		sheet.Add(bytesMetric, float64(cache.replies.size()), name)
+		sheet.Add(bytesMetric, float64(cache.replies.entries.WeightedSize()), name)
 	}
 }

@@ -81,5 +81,3 @@ func (c *replyCache) dropStale(now time.Duration) {
 		}
 	}
 }
-
-func (c *replyCache) size() uint64 { return c.entries.WeightedSize() }

@@ -42,6 +42,7 @@
 package stampede
 
 import (
+	"cmp"
 	"math/rand/v2"
 	"slices"
 
@@ -104,9 +105,7 @@ func (f *feature) Bind(env stage.Env, view *plan.View, pool *routing.Pool, next 
 	if pool.Stampede == (routing.Stampede{}) {
 		return nil
 	}
-	if f.pools[pool.Name] == nil {
-		f.pools[pool.Name] = &counters{}
-	}
+	f.pools[pool.Name] = cmp.Or(f.pools[pool.Name], &counters{})
 	return &guard{
 		Stampede: pool.Stampede, loop: f, env: env, next: next, counters: f.pools[pool.Name],
 		dialect: store.For(pool.Protocol), queues: map[stage.Request]*queue{}, urgentPlans: f.urgentPlans,
