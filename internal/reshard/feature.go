@@ -3,8 +3,8 @@
 //
 // The leader's step takes an edit through the phases of plan.Reshard. In each
 // proxy, Movers give requests their stage, and the agent runs the sweeps that the
-// plan assigns to it: a Sweep decides, with no I/O, and a sweeper acts. A move.Mover
-// does what is particular to a protocol.
+// plan assigns to it: a Sweep decides, with no I/O, and a sweeper acts. Packages
+// redismove and memcachemove do what is particular to a protocol.
 //
 // A sweep is fenced like a request: it sends a batch only while the proxy's lease
 // is good, and barriers wait for the last one.

@@ -1,24 +1,27 @@
 package reshard
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/reshard/memcachemove"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
 	"github.com/cacheproxy/cacheproxy/internal/routing/diff"
 )
 
 const roomInterval = 500 * time.Millisecond
 
-// roomWatch follows the memory of the destinations of a move.Measurer. It looks
+// roomWatch follows the memory of memcached destinations. It looks
 // once before the copying, all through it, and last in the hold, when no write is
 // left that could push a copy out.
 type roomWatch struct {
-	measurer move.Measurer // nil if the sweep needs none
-	skipped  []string
+	needed  bool
+	skipped []string
 
 	// These are under the sweeper's lock.
 	fits      bool
@@ -26,42 +29,36 @@ type roomWatch struct {
 	trouble   string
 }
 
-func newRoomWatch(movers Movers, view *plan.View) (watch roomWatch) {
+func newRoomWatch(view *plan.View) roomWatch {
 	r := view.Plan.Reshard
-	for _, node := range view.Change.Nodes {
-		if measurer, ok := movers[node.Protocol].(move.Measurer); ok && node.Destination && r.Coming() {
-			watch.measurer, watch.skipped = measurer, r.Abandoned
-		}
-	}
-	return watch
+	getsKeys := func(node *diff.Node) bool { return node.Destination && node.Protocol == protocol.Memcached }
+	return roomWatch{needed: r.Coming() && slices.ContainsFunc(view.Change.Nodes, getsKeys), skipped: r.Abandoned}
 }
 
 // restrict holds back what the watch has not confirmed.
 func (watch *roomWatch) restrict(report plan.ReshardReport) plan.ReshardReport {
-	if watch.measurer == nil {
+	if !watch.needed {
 		return report
 	}
 	report.Done = report.Done && watch.fits
 	if report.FinishedHold != watch.checkedIn {
 		report.FinishedHold = ""
 	}
-	if report.Trouble == "" {
-		report.Trouble = watch.trouble
-	}
+	report.Trouble = cmp.Or(report.Trouble, watch.trouble)
 	return report
 }
 
 // measureRoom returns nil if there is nothing to watch, or the sweep is over.
-func (w *sweeper) measureRoom(ctx context.Context) (room move.Room) {
+func (w *sweeper) measureRoom(ctx context.Context) (room *memcachemove.Room) {
 	w.mu.Lock()
 	skipped, refused := slices.Concat(w.room.skipped, w.sweep.report.Dead), w.sweep.report.Refusal != ""
 	w.mu.Unlock()
 	skip := func(node *diff.Node) bool { return slices.Contains(skipped, node.Address) }
 	measure := func() (err error) {
-		room, err = w.room.measurer.Measure(ctx, w.sweep.change, skip)
+		room, err = memcachemove.Measure(ctx, w.sweep.change, skip)
 		return err
 	}
-	if w.room.measurer == nil || refused || !w.retryRoom(ctx, measure) {
+	if !w.room.needed || refused || !w.retryRoom(ctx, measure) {
 		return nil
 	}
 	return room
@@ -75,7 +72,7 @@ func (w *sweeper) estimateRoom(ctx context.Context) {
 }
 
 // watchRoom returns when the sweep is over.
-func (w *sweeper) watchRoom(ctx context.Context, room move.Room) {
+func (w *sweeper) watchRoom(ctx context.Context, room *memcachemove.Room) {
 	check := func() error {
 		ctx, cancel := context.WithTimeout(ctx, askTimeout)
 		defer cancel()
@@ -112,7 +109,7 @@ func (w *sweeper) retryRoom(ctx context.Context, try func() error) (succeeded bo
 		switch {
 		case errors.Is(err, move.ErrImpossible):
 			w.sweep.Refuse(err.Error())
-		case !w.attached(): // a proxy that has lost etcd may as well have lost the server
+		case !w.agent.Attached(): // a proxy that has lost etcd may as well have lost the server
 			since = time.Now()
 		case failures >= minFailures && time.Since(since) >= giveUpAfter:
 			w.sweep.Refuse("keys cannot be moved: " + err.Error())

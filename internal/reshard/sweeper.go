@@ -13,7 +13,10 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/platform/wakeup"
 	"github.com/cacheproxy/cacheproxy/internal/pool"
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/reshard/memcachemove"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
+	"github.com/cacheproxy/cacheproxy/internal/reshard/redismove"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
@@ -55,7 +58,7 @@ func newSweeper(agent *agent, view *plan.View) *sweeper {
 		agent: agent, started: time.Now(), sweep: NewSweep(view), batch: batch,
 		pace:  rate.NewLimiter(rate.Limit(perSecond*scansPerMove), batch*scansPerMove),
 		slots: make(chan struct{}, maxServersAtOnce), urgent: wakeup.New(),
-		room: newRoomWatch(agent.movers, view),
+		room: newRoomWatch(view),
 	}
 }
 
@@ -75,7 +78,7 @@ func (w *sweeper) run(ctx context.Context, phase plan.Phase) {
 				w.watchRoom(ctx, room)
 				stop()
 			})
-		} else if w.room.measurer != nil {
+		} else if w.room.needed {
 			stop()
 		}
 	}
@@ -137,12 +140,12 @@ func (w *sweeper) work(ctx context.Context, job *Job) (refused bool) {
 		}
 		w.mu.Lock()
 		// A proxy that has lost etcd may as well have lost the server.
-		if w.attached() {
+		if w.agent.Attached() {
 			w.sweep.Finish(job, pass, time.Since(w.started))
 		}
 		done, refused = job.done, w.sweep.report.Refusal != ""
 		w.mu.Unlock()
-		if !done && !refused && (pass.ScanErr != nil || pass.WorkErr != nil || !w.attached()) {
+		if !done && !refused && (pass.ScanErr != nil || pass.WorkErr != nil || !w.agent.Attached()) {
 			pause(ctx)
 		}
 	}
@@ -161,10 +164,8 @@ func (w *sweeper) confirmUnreachable(ctx context.Context, place routing.Place, e
 
 func pause(ctx context.Context) { wakeup.Sleep(ctx, retryPause) }
 
-func (w *sweeper) attached() bool { return w.agent.Attached() }
-
 func (w *sweeper) awaitAttached(ctx context.Context) {
-	for ctx.Err() == nil && !w.attached() {
+	for ctx.Err() == nil && !w.agent.Attached() {
 		pause(ctx)
 	}
 }
@@ -174,20 +175,16 @@ func (w *sweeper) pass(ctx context.Context, job *Job) (pass Pass) {
 	if err := ping(ctx, job.Place); err != nil {
 		return Pass{ScanErr: err}
 	}
-	mover := w.agent.movers[job.Node.Protocol]
-	if prober, ok := mover.(move.Prober); ok && job.Task == Probe {
-		pass.WorkErr = w.probe(ctx, job, prober)
-	}
-	if tidier, ok := mover.(move.Tidier); ok && (job.Task == Tidy || job.Task == Retract) {
-		pass.ScanErr = tidier.Tidy(ctx, job.Place)
+	switch {
+	case job.Task == Probe && job.Node.Protocol == protocol.Memcached:
+		pass.WorkErr = w.probe(ctx, job)
+	case job.Task == Tidy, job.Task == Retract && job.Node.Protocol == protocol.Redis:
+		pass.ScanErr = redismove.Tidy(ctx, job.Place)
 	}
 	if job.Task == Probe || job.Task == Tidy || pass.ScanErr != nil {
 		return pass
 	}
-	source, err := mover.Open(ctx, job.Place)
-	if err != nil {
-		return Pass{ScanErr: err}
-	}
+	source := w.agent.movers[job.Node.Protocol].Open(job.Place)
 	defer source.Close()
 	failures := map[routing.Place]int{}
 	pass.ScanErr = source.Scan(ctx, func(keys [][]byte) error {
@@ -214,9 +211,9 @@ func (w *sweeper) pass(ctx context.Context, job *Job) (pass Pass) {
 	return pass
 }
 
-func (w *sweeper) probe(ctx context.Context, job *Job, prober move.Prober) error {
+func (w *sweeper) probe(ctx context.Context, job *Job) error {
 	for _, to := range w.sweep.change.Destinations(job.Node) {
-		if err := prober.Probe(ctx, move.Path{From: job.Place, To: to}); err != nil {
+		if err := memcachemove.Probe(ctx, move.Path{From: job.Place, To: to}); err != nil {
 			return err
 		}
 	}

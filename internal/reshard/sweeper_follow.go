@@ -1,14 +1,13 @@
 package reshard
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"slices"
-	"sync"
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
+	"github.com/cacheproxy/cacheproxy/internal/reshard/redismove"
 	"github.com/cacheproxy/cacheproxy/internal/routing/diff"
 )
 
@@ -31,21 +30,21 @@ func (w *sweeper) update(change func(*Sweep)) {
 
 // follow makes attempts at the Follow job until ctx ends or the job fails for good.
 func (w *sweeper) follow(ctx context.Context, job *Job) (refused bool) {
-	follower, work := w.agent.movers[job.Node.Protocol].(move.Follower), w.sweep.Work()
+	work := w.sweep.Work()
 	work.AtOnce, work.Batch = maxServersAtOnce, 2*w.batch
 	work.Pace = func(ctx context.Context, source *diff.Node, scanned, copied int) error {
 		w.count(source.Old, scanned, copied, 0)
 		return w.spend(ctx, scanned+copied*(scansPerMove-1))
 	}
-	work.Entitled = func() error {
-		if !w.attached() {
+	work.CheckAttached = func() error {
+		if !w.agent.Attached() {
 			return errDetached
 		}
 		return ctx.Err() // in this order: a proxy is attached again only after it has seen the newest plan
 	}
 	for dead := false; !dead && !refused; pause(ctx) {
 		w.awaitAttached(ctx)
-		opened, err := w.attempt(ctx, follower, work)
+		opened, err := w.attempt(ctx, work)
 		if blamed, ok := errors.AsType[*move.ServerError](err); ok {
 			blamed.Err = w.confirmUnreachable(ctx, blamed.Place, blamed.Err)
 		}
@@ -54,7 +53,7 @@ func (w *sweeper) follow(ctx context.Context, job *Job) (refused bool) {
 		}
 		w.update(func(s *Sweep) {
 			// A proxy that has lost etcd may as well have lost the server.
-			if s.StartOver(); err != nil && w.attached() {
+			if s.StartOver(); err != nil && w.agent.Attached() {
 				s.FinishAttempt(err, opened, time.Since(w.started))
 			}
 			dead, refused = job.done, s.report.Refusal != ""
@@ -64,11 +63,11 @@ func (w *sweeper) follow(ctx context.Context, job *Job) (refused bool) {
 }
 
 // attempt returns no error only if the sweep has refused the edit.
-func (w *sweeper) attempt(ctx context.Context, follower move.Follower, work move.Work) (opened bool, err error) {
+func (w *sweeper) attempt(ctx context.Context, work move.Work) (opened bool, err error) {
 	if err := pingAll(ctx, slices.Concat(work.Destinations, work.Sources)); err != nil {
 		return false, err
 	}
-	attempt := follower.Follow(work)
+	attempt := redismove.New().Follow(work)
 	defer attempt.Close()
 	if err := attempt.Open(ctx); err != nil {
 		return false, err
@@ -117,19 +116,4 @@ func await(ctx context.Context, changed <-chan struct{}, due <-chan time.Time) {
 	case <-changed:
 	case <-due:
 	}
-}
-
-// pingAll blames the first in the list that fails, so that it stays the same one.
-func pingAll(ctx context.Context, servers []move.Server) error {
-	errs := make([]error, len(servers))
-	var pings sync.WaitGroup
-	for i, server := range servers {
-		pings.Go(func() {
-			if errs[i] = ping(ctx, server.Place); !errors.As(errs[i], new(*move.ServerError)) {
-				errs[i] = move.Blame(server.Place, errs[i])
-			}
-		})
-	}
-	pings.Wait()
-	return cmp.Or(errs...)
 }

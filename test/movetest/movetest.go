@@ -203,10 +203,7 @@ func (l link) Handle(op *stage.Op, done stage.Done) {
 
 // Sweep moves all of the old server's keys.
 func (r *Rig) Sweep() (moved int, err error) {
-	source, err := r.mover.Open(r.t.Context(), r.Path.From)
-	if err != nil {
-		return 0, err
-	}
+	source := r.mover.Open(r.Path.From)
 	defer source.Close()
 	err = source.Scan(r.t.Context(), func(keys [][]byte) error {
 		n, err := source.(move.Filler).Move(r.t.Context(), r.Path.To, keys)
@@ -233,11 +230,9 @@ func (r *Rig) MoveOnCue(key string, cue func() bool) error {
 	}
 	ended := make(chan error)
 	go func() {
-		source, err := r.mover.Open(r.t.Context(), routing.Place{Pool: &table})
-		if err == nil {
-			_, err = source.(move.Filler).Move(r.t.Context(), routing.Place{Pool: &table, Server: 1}, [][]byte{[]byte(key)})
-			source.Close()
-		}
+		source := r.mover.Open(routing.Place{Pool: &table})
+		_, err := source.(move.Filler).Move(r.t.Context(), routing.Place{Pool: &table, Server: 1}, [][]byte{[]byte(key)})
+		source.Close()
 		ended <- err
 	}()
 	for {

@@ -87,7 +87,7 @@ func (p *proxy) attempt(ctx context.Context, s *sweep) error {
 		w.seen["swept key"] += copied
 		return nil
 	}
-	work.Entitled = func() error {
+	work.CheckAttached = func() error {
 		if !slices.Contains(w.proxies, p) || p.sweep != s {
 			return errCutOff
 		}
@@ -96,7 +96,7 @@ func (p *proxy) attempt(ctx context.Context, s *sweep) error {
 	if w.follower.keepsCopies {
 		work.Arrives = func(*diff.Node, []byte) bool { return false }
 	}
-	attempt := redismove.New().(moving.Follower).Follow(work)
+	attempt := redismove.New().Follow(work)
 	defer attempt.Close()
 	if err := attempt.Open(ctx); err != nil {
 		return err

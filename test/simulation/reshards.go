@@ -160,22 +160,19 @@ func (p *proxy) beginTask(view *plan.View) {
 		}
 		return
 	}
-	if tidier, ok := mover.(moving.Tidier); ok && t.Task == reshard.Retract {
-		must(0, tidier.Tidy(context.Background(), t.Place))
+	if w.protocol == protocol.Redis && t.Task == reshard.Retract {
+		must(0, redismove.Tidy(context.Background(), t.Place))
 	}
 	use := func(work func(context.Context, moving.Source) error) {
 		s.routine = w.startRoutine(func(ctx context.Context) error {
-			source, err := mover.Open(ctx, w.relayed(t.Place))
-			if err != nil {
-				return err
-			}
+			source := mover.Open(w.relayed(t.Place))
 			defer source.Close()
 			return work(ctx, source)
 		})
 	}
 	switch sorted := s.Sort(t.Job, batch, &reshard.Pass{}); {
 	case t.Task == reshard.Tidy:
-		must(0, mover.(moving.Tidier).Tidy(context.Background(), t.Place))
+		must(0, redismove.Tidy(context.Background(), t.Place))
 	case t.Task == reshard.Probe, len(sorted) == 0, !w.stores(server, t.key):
 	case sorted[0].Delete:
 		w.seen["key deleted by a sweep"]++

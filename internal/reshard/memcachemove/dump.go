@@ -31,12 +31,12 @@ const (
 
 var errBusy = errors.New("its LRU crawler is busy")
 
-// scan visits a server's keys.
+// Scan implements move.Source.
 //
 // The list goes through a temporary file. A crawler that waits for a slow reader
 // holds a lock on some items, so reading it at the pace of a sweep would stall
 // the server's clients, and the sweep's own requests.
-func scan(ctx context.Context, place routing.Place, visit func(keys [][]byte) error) error {
+func (s *source) Scan(ctx context.Context, visit func(keys [][]byte) error) error {
 	spool, err := os.CreateTemp("", "cacheproxy-keys-")
 	if err != nil {
 		return fmt.Errorf("a memcached reshard needs a writable TMPDIR: %w", err)
@@ -46,7 +46,7 @@ func scan(ctx context.Context, place routing.Place, visit func(keys [][]byte) er
 		defer os.Remove(spool.Name())
 	}
 	out := bufio.NewWriter(spool)
-	err = list(ctx, place, func(key []byte, _ int) error {
+	err = list(ctx, s.place, func(key []byte, _ int) error {
 		if !memcache.IsNameable(key) || protocol.IsReserved(key) {
 			return nil
 		}

@@ -25,9 +25,8 @@ import (
 
 type mover struct{ noteFailure func(cause error) }
 
-// New returns the mover for memcached pools, which is also a move.Prober and a
-// move.Measurer. It calls noteFailure, from any goroutine, before it ends a fill that
-// failed at the new owner.
+// New returns the mover for memcached pools. It calls noteFailure, from any goroutine,
+// before it ends a fill that failed at the new owner.
 func New(noteFailure func(cause error)) move.Mover { return mover{noteFailure} }
 
 // Stage implements move.Mover.

@@ -128,10 +128,7 @@ func TestScanWaitsForTheCrawlerAndThenFreesIt(t *testing.T) {
 		fmt.Fprintf(&sets, "set %s%d 0 0 1 noreply\r\nv\r\n", strings.Repeat("%", 200), i)
 	}
 	b.from.Do(sets.String() + "version")
-	source, err := New(nil).Open(t.Context(), b.Path.From)
-	if err != nil {
-		t.Fatal(err)
-	}
+	source := New(nil).Open(b.Path.From)
 	defer source.Close()
 	hog := testbed.DialMemcached(t, b.Path.From.Pool.Servers[0].Address)
 	testbed.Eventually(t, "a dump to start", func() bool {
@@ -142,7 +139,7 @@ func TestScanWaitsForTheCrawlerAndThenFreesIt(t *testing.T) {
 	time.AfterFunc(3*busyPause, func() { _ = hog.Close() })
 
 	seen := map[string]bool{}
-	err = source.Scan(t.Context(), func(keys [][]byte) error {
+	err := source.Scan(t.Context(), func(keys [][]byte) error {
 		if len(seen) == 0 {
 			testbed.Eventually(t, "the crawler to be free during a visit", func() bool { return b.from.Do("lru_crawler crawl 1") == "OK" })
 		}
@@ -332,7 +329,7 @@ func TestProbe(t *testing.T) {
 		"-X":                testbed.Memcached(t, "-X").Addr,
 		"-o no_lru_crawler": testbed.Memcached(t, "-o", "no_lru_crawler").Addr,
 	} {
-		err := (mover{}).Probe(t.Context(), bedOver(t, from, to).Path)
+		err := Probe(t.Context(), bedOver(t, from, to).Path)
 		if (cause == "") != (err == nil) || err != nil && (!errors.Is(err, move.ErrImpossible) || !strings.Contains(err.Error(), cause)) {
 			t.Errorf("the probe gave %v, want %q", err, cause)
 		}

@@ -11,18 +11,17 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/stage/store"
 )
 
-// Probe implements move.Prober.
-func (mover) Probe(ctx context.Context, path move.Path) error {
+// Probe tries a path with a reserved key. An error that wraps move.ErrImpossible is a
+// reason to reject the edit; any other may pass.
+func Probe(ctx context.Context, path move.Path) error {
 	client := move.NewClient()
 	defer client.Close()
-	return use(ctx, client, path.From, func(from server) error {
-		return use(ctx, client, path.To, func(to server) error {
-			obstacle, err := findObstacle(ctx, from, to)
-			if obstacle != nil {
-				return fmt.Errorf("%w from %q to %q: %w", move.ErrImpossible, move.Name(path.From), move.Name(path.To), obstacle)
-			}
-			return err
-		})
+	return useBoth(ctx, client, path, func(from, to server) error {
+		obstacle, err := findObstacle(ctx, from, to)
+		if obstacle != nil {
+			return fmt.Errorf("%w from %q to %q: %w", move.ErrImpossible, move.Name(path.From), move.Name(path.To), obstacle)
+		}
+		return err
 	})
 }
 

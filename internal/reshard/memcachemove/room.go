@@ -1,7 +1,6 @@
 package memcachemove
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -22,13 +21,14 @@ const (
 
 var errEnough = errors.New("the sample is complete")
 
-// room implements move.Room.
-type room struct{ intakes []*Intake }
+// A Room is the destinations of one move, which may drop copies without a word, as they
+// were when it was measured. Its errors wrap move.ErrImpossible unless they may pass.
+type Room struct{ intakes []*Intake }
 
-// Measure implements move.Measurer. It also passes over a source that fails, which
-// the sweep finds for itself.
-func (mover) Measure(ctx context.Context, change *diff.Change, skip func(*diff.Node) bool) (move.Room, error) {
-	r, intakes := &room{}, map[*diff.Node]*Intake{}
+// Measure asks the memcached servers of a change. It passes over the sources to skip,
+// and one that fails, which the sweep finds for itself.
+func Measure(ctx context.Context, change *diff.Change, skip func(*diff.Node) bool) (*Room, error) {
+	r, intakes := &Room{}, map[*diff.Node]*Intake{}
 	var sources []*diff.Node
 	for _, node := range change.Nodes {
 		if node.Protocol == protocol.Memcached && node.Destination {
@@ -40,7 +40,7 @@ func (mover) Measure(ctx context.Context, change *diff.Change, skip func(*diff.N
 		}
 	}
 	var mu sync.Mutex
-	_ = each(sources, maxSampling, func(node *diff.Node) error {
+	_ = move.Each(sources, maxSampling, func(node *diff.Node) error {
 		shares, err := sample(ctx, change, node)
 		if err != nil {
 			return err
@@ -58,25 +58,10 @@ func (mover) Measure(ctx context.Context, change *diff.Change, skip func(*diff.N
 		}
 		return nil
 	})
-	return r, each(r.intakes, maxAsking, func(in *Intake) (err error) {
+	return r, move.Each(r.intakes, maxAsking, func(in *Intake) (err error) {
 		in.Memory, err = ReadMemory(ctx, in.Place)
 		return err
 	})
-}
-
-// each works on all items, and returns the error of the first that had one.
-func each[T any](items []T, atOnce int, work func(T) error) error {
-	errs, slots := make([]error, len(items)), make(chan struct{}, atOnce)
-	var working sync.WaitGroup
-	for i, item := range items {
-		slots <- struct{}{}
-		working.Go(func() {
-			errs[i] = work(item)
-			<-slots
-		})
-	}
-	working.Wait()
-	return cmp.Or(errs...)
 }
 
 // sample returns the part of a source's bytes that goes to each destination.
@@ -101,7 +86,8 @@ func sample(ctx context.Context, change *diff.Change, source *diff.Node) (map[*d
 	return shares, nil
 }
 
-func (r *room) Obstacle() error {
+// Obstacle fails if the keys will not fit, given that none was copied yet.
+func (r *Room) Obstacle() error {
 	for _, in := range r.intakes {
 		if err := in.Obstacle(); err != nil {
 			return fmt.Errorf("%w: %w", move.ErrImpossible, err)
@@ -110,8 +96,9 @@ func (r *room) Obstacle() error {
 	return nil
 }
 
-func (r *room) Check(ctx context.Context) error {
-	return each(r.intakes, maxAsking, func(in *Intake) error {
+// Check fails if a destination may have lost a copy since it was measured.
+func (r *Room) Check(ctx context.Context) error {
+	return move.Each(r.intakes, maxAsking, func(in *Intake) error {
 		now, err := ReadMemory(ctx, in.Place)
 		if err != nil {
 			return err

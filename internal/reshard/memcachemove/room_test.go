@@ -26,7 +26,7 @@ func storeItems(t *testing.T, server *testbed.Server, prefix string, hundreds in
 	}
 }
 
-func measure(t *testing.T, setting string, before, after []*testbed.Server) move.Room {
+func measure(t *testing.T, setting string, before, after []*testbed.Server) *Room {
 	table := func(servers []*testbed.Server) *routing.Table {
 		text := "pools: {main: {protocol: memcached, " + setting + " servers: ["
 		for _, server := range servers {
@@ -42,7 +42,7 @@ func measure(t *testing.T, setting string, before, after []*testbed.Server) move
 	if err != nil {
 		t.Fatal(err)
 	}
-	room, err := mover{}.Measure(t.Context(), change, func(*diff.Node) bool { return false })
+	room, err := Measure(t.Context(), change, func(*diff.Node) bool { return false })
 	if err != nil {
 		t.Fatal(err)
 	}

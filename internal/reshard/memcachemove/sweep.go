@@ -3,7 +3,9 @@ package memcachemove
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
@@ -21,18 +23,8 @@ type source struct {
 }
 
 // Open implements move.Mover.
-func (m mover) Open(ctx context.Context, place routing.Place) (move.Source, error) {
-	s := &source{move.NewClient(), place, m.noteFailure}
-	if err := use(ctx, s.Client, place, func(server) error { return nil }); err != nil {
-		s.Close()
-		return nil, err
-	}
-	return s, nil
-}
-
-// Scan implements move.Source.
-func (s *source) Scan(ctx context.Context, visit func(keys [][]byte) error) error {
-	return scan(ctx, s.place, visit)
+func (m mover) Open(place routing.Place) move.Source {
+	return &source{move.NewClient(), place, m.noteFailure}
 }
 
 // batch is a store.Batch whose flush also fails for a reply that was noted.
@@ -53,42 +45,52 @@ func (b *batch) flush() error {
 	return b.blame(cmp.Or(b.err, err))
 }
 
+// inRounds gives keys to step a few at a time, and again those that it returns.
+func (b *batch) inRounds(keys [][]byte, step func(keys [][]byte) (again [][]byte, err error)) (err error) {
+	for some := range slices.Chunk(keys, batchSize) {
+		for round := 0; len(some) > 0; round++ {
+			if round == maxRounds {
+				return b.blame(errors.New("it keeps evicting new keys"))
+			}
+			if some, err = step(some); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
 // Delete implements move.Source. It goes by tokens, so that a request that comes
 // late spares a key that has since been moved here.
 func (s *source) Delete(ctx context.Context, keys [][]byte) error {
 	return use(ctx, s.Client, s.place, func(at server) error {
-		return move.InRounds(s.place, keys, batchSize, maxRounds, func(keys [][]byte, _ bool) ([][]byte, error) {
-			return remove(at.newBatch(ctx), keys)
-		})
+		b := at.newBatch(ctx)
+		return b.inRounds(keys, b.remove)
 	})
 }
 
 // remove fills keys with nothing, and returns those that changed between its steps.
-func remove(at *batch, keys [][]byte) (changed [][]byte, err error) {
+func (b *batch) remove(keys [][]byte) (changed [][]byte, err error) {
 	nothing := func(put func(store.Reply)) { put(store.Reply{Outcome: store.Absent}) }
 	for _, key := range keys {
-		fill := &store.Fill{Target: at, Layout: store.Items{}, Slot: store.Slot{Key: key}, Over: store.Found, Read: nothing}
+		fill := &store.Fill{Target: b, Layout: store.Items{}, Slot: store.Slot{Key: key}, Over: store.Found, Read: nothing}
 		fill.Done = func(reply store.Reply) {
-			if at.note(reply); reply.Outcome == store.Conflict {
+			if b.note(reply); reply.Outcome == store.Conflict {
 				changed = append(changed, key)
 			}
 		}
 		fill.Start()
 	}
-	err = at.flush()
+	err = b.flush()
 	return changed, err
 }
 
 // Move implements move.Filler.
 func (s *source) Move(ctx context.Context, place routing.Place, keys [][]byte) (int, error) {
 	var f filler
-	err := use(ctx, s.Client, s.place, func(from server) error {
-		return use(ctx, s.Client, place, func(to server) error {
-			f.from, f.to = from.newBatch(ctx), to.newBatch(ctx)
-			return move.InRounds(place, keys, batchSize, maxRounds, func(keys [][]byte, _ bool) ([][]byte, error) {
-				return f.fill(ctx, keys)
-			})
-		})
+	err := useBoth(ctx, s.Client, move.Path{From: s.place, To: place}, func(from, to server) error {
+		f.from, f.to = from.newBatch(ctx), to.newBatch(ctx)
+		return f.to.inRounds(keys, func(keys [][]byte) ([][]byte, error) { return f.fill(ctx, keys) })
 	})
 	if f.claiming {
 		s.noteFailure(err)

@@ -2,11 +2,14 @@
 package move
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"sync"
 
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/routing/diff"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
@@ -27,11 +30,11 @@ type Mover interface {
 	// Stage returns what requests for one pool of the table in force must do in a
 	// phase, or nil for nothing.
 	Stage(env stage.Env, phase plan.Phase, moves Map, next stage.Handler) stage.Stage
-	// Open connects to a server for a sweep. It and the Source may block.
-	Open(ctx context.Context, place routing.Place) (Source, error)
+	// Open returns a server for a sweep, which connects as it needs to.
+	Open(place routing.Place) Source
 }
 
-// A Source is one server under a sweep, used by one goroutine.
+// A Source is one server under a sweep, used by one goroutine. It may block.
 type Source interface {
 	// Scan passes batches of keys to visit, in bounded memory: every key that is
 	// there throughout at least once, and no reserved one. visit may be slow, and
@@ -42,8 +45,7 @@ type Source interface {
 	Close()
 }
 
-// A Filler is the Source of a Mover that is no Follower. Its stage keeps the
-// copies up to date.
+// A Filler is the Source of a Mover whose stage keeps the copies up to date.
 type Filler interface {
 	Source
 	// Move brings keys to their new owner without overwriting anything newer, and
@@ -51,18 +53,58 @@ type Filler interface {
 	Move(ctx context.Context, to routing.Place, keys [][]byte) (moved int, err error)
 }
 
-// A Prober is a Mover that can tell beforehand whether keys can go a certain way.
-type Prober interface {
-	// Probe tries a path with a reserved key, and may block. An error that wraps
-	// ErrImpossible is a reason to reject the edit; any other may pass.
-	Probe(ctx context.Context, path Path) error
-}
-
 // ErrImpossible marks a path that no retry will open.
 var ErrImpossible = errors.New("keys cannot move")
 
-// A Tidier is a Mover that keeps state of its own on new owners.
-type Tidier interface {
-	// Tidy removes it from a server, and may block. No copy arrives there after it.
-	Tidy(ctx context.Context, place routing.Place) error
+// Each works on all items, so many at a time, and returns the error of the first in
+// the list that had one.
+func Each[T any](items []T, atOnce int, work func(T) error) error {
+	errs, slots := make([]error, len(items)), make(chan struct{}, atOnce)
+	var working sync.WaitGroup
+	for i, item := range items {
+		slots <- struct{}{}
+		working.Go(func() {
+			errs[i] = work(item)
+			<-slots
+		})
+	}
+	working.Wait()
+	return cmp.Or(errs...)
+}
+
+// Work is what a sweep has to copy from servers that report their own changes. Its
+// functions may be called concurrently.
+type Work struct {
+	Sources, Destinations []Server
+	// Leaves returns the index in Destinations for a key that leaves a source.
+	Leaves func(source *diff.Node, key []byte) (destination int, leaves bool)
+	// Arrives reports whether a destination will own a key, and does not yet.
+	Arrives func(destination *diff.Node, key []byte) bool
+
+	// AtOnce is how many servers to work on at a time, and Batch how many keys.
+	AtOnce, Batch int
+	// Pace waits until so many keys may be looked at and copied, and counts them.
+	Pace func(ctx context.Context, source *diff.Node, scanned, copied int) error
+	// CheckAttached fails if the fleet may have moved on without this proxy.
+	CheckAttached func() error
+}
+
+// A Server is a node and where to reach it.
+type Server struct {
+	Node  *diff.Node
+	Place routing.Place
+}
+
+// A Round is the outcome of copying the changes once.
+type Round struct {
+	// Whole means that the copies have every write that was answered before the round.
+	Whole bool
+	// ToFreeze has the large keys that can be copied only while their writes wait.
+	ToFreeze []Key
+}
+
+// A Key is a key on a source.
+type Key struct {
+	Source *diff.Node
+	Name   []byte
 }

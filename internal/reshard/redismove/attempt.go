@@ -19,7 +19,9 @@ const (
 	manyDirty      = 16 * maxBatch
 )
 
-type attempt struct {
+// An Attempt trusts no copy but its own, and is over at its first error. Whatever
+// it has sent can take effect only until the next attempt, or Tidy, begins.
+type Attempt struct {
 	move.Work
 	sizes         sizes
 	sources       []*source
@@ -27,11 +29,11 @@ type attempt struct {
 	reportsReadAt time.Time
 }
 
-// Follow implements move.Follower.
-func (m mover) Follow(work move.Work) move.Attempt {
-	a := &attempt{Work: work, sizes: m.sizes}
+// Follow prepares one attempt, and does no I/O.
+func (m Mover) Follow(work move.Work) *Attempt {
+	a := &Attempt{Work: work, sizes: m.sizes}
 	for _, to := range work.Destinations {
-		a.destinations = append(a.destinations, &destination{node: to.Node, entitled: work.Entitled, server: newServer(to.Place)})
+		a.destinations = append(a.destinations, &destination{node: to.Node, checkAttached: work.CheckAttached, server: newServer(to.Place)})
 	}
 	for _, from := range work.Sources {
 		a.sources = append(a.sources, &source{node: from.Node, server: newServer(from.Place), leaves: func(key []byte) *destination {
@@ -59,14 +61,14 @@ func each[S any](ctx context.Context, atOnce int, servers []S, work func(context
 	return group.Wait()
 }
 
-// Open implements move.Attempt.
-func (a *attempt) Open(ctx context.Context) error {
+// Open connects to every server, and shuts earlier attempts out.
+func (a *Attempt) Open(ctx context.Context) error {
 	err := each(ctx, a.AtOnce, a.destinations, func(ctx context.Context, d *destination) error { return d.open(ctx) })
 	if err != nil {
 		return classify(err)
 	}
 	// A successor starts only after this moment, so its fences will replace these.
-	if err := a.Entitled(); err != nil {
+	if err := a.CheckAttached(); err != nil {
 		return err
 	}
 	return classify(each(ctx, a.AtOnce, a.sources, a.trySource))
@@ -74,7 +76,7 @@ func (a *attempt) Open(ctx context.Context) error {
 
 // trySource makes sure that a source is no destination under another name, whose
 // keys would pass for copies, and that it can be purged.
-func (a *attempt) trySource(ctx context.Context, src *source) error {
+func (a *Attempt) trySource(ctx context.Context, src *source) error {
 	replies, err := src.ask(ctx, cmd("GET", fenceKey), cmd("EVAL", armScript, 1, deletionKey, ""), cmd("UNLINK", deletionKey))
 	if err != nil {
 		return err
@@ -87,14 +89,14 @@ func (a *attempt) trySource(ctx context.Context, src *source) error {
 	return nil
 }
 
-// Fill implements move.Attempt.
-func (a *attempt) Fill(ctx context.Context) error {
+// Fill deletes the copies of earlier attempts, and goes through every key once.
+func (a *Attempt) Fill(ctx context.Context) error {
 	return inOrder(ctx, a.clear, a.measure, a.watch, a.findEchoes, a.copyAll, a.copyLarge)
 }
 
-// CatchUp implements move.Attempt. A large key that it finds changed is left for
+// CatchUp copies what has changed. A large key that it finds changed is left for
 // the next round, so that a hold does not wait for it.
-func (a *attempt) CatchUp(ctx context.Context) (move.Round, error) {
+func (a *Attempt) CatchUp(ctx context.Context) (move.Round, error) {
 	if err := inOrder(ctx, a.copyLarge, a.copyChanges, a.updateStreams, a.checkDestinations); err != nil {
 		return move.Round{}, err
 	}
@@ -120,22 +122,22 @@ func inOrder(ctx context.Context, steps ...func(context.Context) error) error {
 	return nil
 }
 
-func (a *attempt) clear(ctx context.Context) error {
+func (a *Attempt) clear(ctx context.Context) error {
 	return each(ctx, a.AtOnce, a.destinations, func(ctx context.Context, d *destination) error {
 		return d.clear(ctx, func(key []byte) bool { return a.Arrives(d.node, key) })
 	})
 }
 
-func (a *attempt) watch(ctx context.Context) error {
+func (a *Attempt) watch(ctx context.Context) error {
 	return each(ctx, a.AtOnce, a.sources, func(ctx context.Context, src *source) error { return src.watch(ctx) })
 }
 
-func (a *attempt) checkDestinations(ctx context.Context) error {
+func (a *Attempt) checkDestinations(ctx context.Context) error {
 	return each(ctx, a.AtOnce, a.destinations, func(ctx context.Context, d *destination) error { return d.check(ctx, 0) })
 }
 
 // copyAll takes a page from each source in turn, so that no reports wait long.
-func (a *attempt) copyAll(ctx context.Context) error {
+func (a *Attempt) copyAll(ctx context.Context) error {
 	cursors := map[*source]*cursor{}
 	for _, src := range a.sources {
 		cursors[src] = &cursor{}
@@ -163,7 +165,7 @@ func (a *attempt) copyAll(ctx context.Context) error {
 	return nil
 }
 
-func (a *attempt) keepUp(ctx context.Context, src *source) error {
+func (a *Attempt) keepUp(ctx context.Context, src *source) error {
 	if err := src.readReports(ctx); err != nil || len(src.dirty.keys) < manyDirty {
 		return err
 	}
@@ -171,7 +173,7 @@ func (a *attempt) keepUp(ctx context.Context, src *source) error {
 }
 
 // keepUpWithAll is for between the pieces of a large key.
-func (a *attempt) keepUpWithAll(ctx context.Context) error {
+func (a *Attempt) keepUpWithAll(ctx context.Context) error {
 	if time.Since(a.reportsReadAt) < reportInterval {
 		return nil
 	}
@@ -179,7 +181,7 @@ func (a *attempt) keepUpWithAll(ctx context.Context) error {
 	return each(ctx, a.AtOnce, a.sources, a.keepUp)
 }
 
-func (a *attempt) copyChanges(ctx context.Context) error {
+func (a *Attempt) copyChanges(ctx context.Context) error {
 	return each(ctx, a.AtOnce, a.sources, func(ctx context.Context, src *source) error {
 		// The round trip of the first puts a turn of the server's loop before the second.
 		if err := src.findUnreported(ctx); err != nil {
@@ -193,7 +195,7 @@ func (a *attempt) copyChanges(ctx context.Context) error {
 }
 
 // copyDirty is not paced: it has to outrun the clients.
-func (a *attempt) copyDirty(ctx context.Context, src *source) error {
+func (a *Attempt) copyDirty(ctx context.Context, src *source) error {
 	keys := src.dirty.names()
 	src.dirty = keyList[struct{}]{}
 	for some := range slices.Chunk(keys, manyDirty) {
@@ -214,10 +216,12 @@ func changedUnderway(err error) bool {
 	return isReply(err, "WRONGTYPE", "ERR no such key", "NOGROUP") || errors.Is(err, errEvicted)
 }
 
-// Close implements move.Attempt.
-func (a *attempt) Close() {
+// Close ends the connections.
+func (a *Attempt) Close() {
 	for _, src := range a.sources {
-		src.close()
+		if src.Close(); src.tracking != nil {
+			src.tracking.Close()
+		}
 	}
 	for _, d := range a.destinations {
 		d.Close()

@@ -41,9 +41,9 @@ var (
 
 // A destination takes one write at a time, and only if it has room.
 type destination struct {
-	node     *diff.Node
-	token    string
-	entitled func() error // as in move.Work
+	node          *diff.Node
+	token         string
+	checkAttached func() error // as in move.Work
 	// colocated are the sources that are other databases of its process.
 	colocated []*source
 
@@ -132,7 +132,7 @@ func (d *destination) rearm(ctx context.Context, conn *pool.Conn) error {
 	if _, err := conn.Command(ctx, "SET", fenceKey, d.token, "NX"); err != nil {
 		return err
 	}
-	return d.entitled()
+	return d.checkAttached()
 }
 
 func (d *destination) check(ctx context.Context, size int64) error {

@@ -23,7 +23,7 @@ type digest struct {
 	expiry int64
 }
 
-func (a *attempt) findEchoes(context.Context) error {
+func (a *Attempt) findEchoes(context.Context) error {
 	for _, d := range a.destinations {
 		for _, src := range a.sources {
 			if id := src.info["run_id"]; id != "" && id == d.info["run_id"] && src.node != d.node {
@@ -53,7 +53,7 @@ func (src *source) isEcho(key, dump []byte, expiry int64) bool {
 }
 
 // tooLargeToEcho is for a key that cannot be read at one moment, and so has no digest.
-func (a *attempt) tooLargeToEcho(it item) error {
+func (a *Attempt) tooLargeToEcho(it item) error {
 	return fmt.Errorf("%w: it has a %s of %s, and a key over %s cannot move between databases of one server; "+
 		"move the keys by way of another server, or split that one", move.ErrImpossible,
 		it.kind, humanize.IBytes(uint64(it.size)), humanize.IBytes(uint64(a.sizes.whole)))

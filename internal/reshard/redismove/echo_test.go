@@ -18,7 +18,7 @@ func newSharedBed(t *testing.T) *bed {
 	address := testbed.Redis(t).Addr
 	pool := routing.Pool{Protocol: protocol.Redis, Servers: []routing.Server{{Name: "old", Address: address}, {Name: "new", Address: address}}}
 	other := routing.Pool{Protocol: pool.Protocol, Servers: pool.Servers, Access: routing.Access{Database: 1}}
-	b := &bed{T: t, from: testbed.DialRedis(t, address), to: testbed.DialRedis(t, address), pool: &pool, newPool: &other, mover: New().(mover)}
+	b := &bed{T: t, from: testbed.DialRedis(t, address), to: testbed.DialRedis(t, address), pool: &pool, newPool: &other, mover: New()}
 	b.to.Want("OK", "SELECT", "1")
 	return b
 }

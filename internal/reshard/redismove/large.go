@@ -24,7 +24,7 @@ type largeKey struct {
 }
 
 // eachStale works on one key at a time, so one partKey is enough.
-func (a *attempt) eachStale(work func(src *source, key []byte, large *largeKey) error) error {
+func (a *Attempt) eachStale(work func(src *source, key []byte, large *largeKey) error) error {
 	for _, src := range a.sources {
 		for _, key := range src.large.names() {
 			if large := src.large.keys[string(key)]; large.stale {
@@ -37,7 +37,7 @@ func (a *attempt) eachStale(work func(src *source, key []byte, large *largeKey) 
 	return nil
 }
 
-func (a *attempt) copyLarge(ctx context.Context) error {
+func (a *Attempt) copyLarge(ctx context.Context) error {
 	return a.eachStale(func(src *source, key []byte, large *largeKey) error {
 		if large.extensible {
 			return nil
@@ -70,7 +70,7 @@ func (a *attempt) copyLarge(ctx context.Context) error {
 	})
 }
 
-func (a *attempt) copyPieces(ctx context.Context, src *source, it item, large *largeKey) error {
+func (a *Attempt) copyPieces(ctx context.Context, src *source, it item, large *largeKey) error {
 	to, part := src.leaves(it.key), []byte(partKey)
 	if it.kind == kindStream {
 		if same, err := a.mirrorStream(ctx, src, it.key, part); !same || err != nil {
@@ -110,7 +110,7 @@ func (src *source) finish(ctx context.Context, key []byte, last ...pool.Request)
 }
 
 // updateStreams follows copyChanges, and settles which large keys are current.
-func (a *attempt) updateStreams(ctx context.Context) error {
+func (a *Attempt) updateStreams(ctx context.Context) error {
 	return a.eachStale(func(src *source, key []byte, large *largeKey) error {
 		if large.current = false; !large.extensible {
 			return nil

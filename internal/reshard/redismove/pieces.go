@@ -50,7 +50,7 @@ var readers = map[kind]func(*reader, context.Context) (write, error){
 	kindHash:      (*reader).readHash,
 }
 
-func (a *attempt) newReader(src *source, it item, name []byte) *reader {
+func (a *Attempt) newReader(src *source, it item, name []byte) *reader {
 	return &reader{item: it, pieceSize: pieceSize{firstPiece, a.sizes.batch}, from: src, name: name}
 }
 

@@ -39,10 +39,11 @@ type sizes struct {
 	batch int64
 }
 
-type mover struct{ sizes sizes }
+// Mover is a move.Mover with no stage: an Attempt does the copying.
+type Mover struct{ sizes sizes }
 
-// New returns the mover for Redis pools. It is also a move.Follower and a move.Tidier.
-func New() move.Mover { return mover{sizes{whole: 8 << 20, batch: 256 << 10}} }
+// New returns the mover for Redis pools.
+func New() Mover { return Mover{sizes{whole: 8 << 20, batch: 256 << 10}} }
 
 // Stage implements move.Mover.
-func (mover) Stage(stage.Env, plan.Phase, move.Map, stage.Handler) stage.Stage { return nil }
+func (Mover) Stage(stage.Env, plan.Phase, move.Map, stage.Handler) stage.Stage { return nil }

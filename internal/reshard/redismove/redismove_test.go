@@ -27,18 +27,18 @@ type bed struct {
 	from, to *testbed.RedisConn
 	pool     *routing.Pool
 	newPool  *routing.Pool // the destination's, if it has another
-	mover    mover
-	entitled error
+	mover    Mover
+	detached error
 }
 
 // inPieces makes a key of a few KiB a large one.
-var inPieces = mover{sizes{whole: 2 << 10, batch: 1 << 10}}
+var inPieces = Mover{sizes{whole: 2 << 10, batch: 1 << 10}}
 
 func newBed(t *testing.T, destinationArgs ...string) *bed {
 	t.Parallel()
 	from, to := testbed.Redis(t).Addr, testbed.Redis(t, destinationArgs...).Addr
 	pool := &routing.Pool{Protocol: protocol.Redis, Servers: []routing.Server{{Name: "old", Address: from}, {Name: "new", Address: to}}}
-	return &bed{T: t, from: testbed.DialRedis(t, from), to: testbed.DialRedis(t, to), pool: pool, mover: New().(mover)}
+	return &bed{T: t, from: testbed.DialRedis(t, from), to: testbed.DialRedis(t, to), pool: pool, mover: New()}
 }
 
 func (b *bed) place(server int) routing.Place {
@@ -53,16 +53,16 @@ func (b *bed) through(edit func(piece []byte) []byte) {
 	b.pool.Servers[1].Address = testbed.Rewrite(b, b.pool.Servers[1].Address, edit)
 }
 
-func (b *bed) try() (*attempt, error) {
+func (b *bed) try() (*Attempt, error) {
 	moves := func(_ *diff.Node, key []byte) bool { return !bytes.HasPrefix(key, []byte("stays")) }
 	a := b.mover.Follow(move.Work{
 		Sources:      []move.Server{{Node: &diff.Node{}, Place: b.place(0)}},
 		Destinations: []move.Server{{Node: &diff.Node{}, Place: b.place(1)}},
 		Leaves:       func(node *diff.Node, key []byte) (int, bool) { return 0, moves(node, key) },
 		Arrives:      moves, AtOnce: 1, Batch: maxBatch,
-		Pace:     func(context.Context, *diff.Node, int, int) error { return nil },
-		Entitled: func() error { return b.entitled },
-	}).(*attempt)
+		Pace:          func(context.Context, *diff.Node, int, int) error { return nil },
+		CheckAttached: func() error { return b.detached },
+	})
 	b.Cleanup(a.Close)
 	if err := a.Open(b.Context()); err != nil {
 		return nil, err
@@ -70,7 +70,7 @@ func (b *bed) try() (*attempt, error) {
 	return a, a.Fill(b.Context())
 }
 
-func (b *bed) fill() *attempt {
+func (b *bed) fill() *Attempt {
 	b.Helper()
 	a, err := b.try()
 	if err != nil {
@@ -79,7 +79,7 @@ func (b *bed) fill() *attempt {
 	return a
 }
 
-func (b *bed) round(a *attempt) move.Round {
+func (b *bed) round(a *Attempt) move.Round {
 	b.Helper()
 	round, err := a.CatchUp(b.Context())
 	if err != nil {
@@ -165,7 +165,7 @@ var changes = []string{
 
 func TestEveryChangeReachesTheCopy(t *testing.T) {
 	t.Parallel()
-	for name, m := range map[string]mover{"whole": New().(mover), "in pieces": inPieces} {
+	for name, m := range map[string]Mover{"whole": New(), "in pieces": inPieces} {
 		t.Run(name, func(t *testing.T) {
 			b := newBed(t)
 			b.mover = m
@@ -320,7 +320,7 @@ func TestNothingOfAnEarlierSweepLandsLate(t *testing.T) {
 	}
 	refill := func(b *bed) { b.run("SET k new"); b.fill() }
 	retract := func(b *bed) {
-		if err := b.mover.Tidy(b.Context(), b.place(1)); err != nil {
+		if err := Tidy(b.Context(), b.place(1)); err != nil {
 			b.Fatal(err)
 		}
 	}
@@ -360,9 +360,9 @@ func TestNothingOfAnEarlierSweepLandsLate(t *testing.T) {
 
 func TestASweeperThatWasPassedByWritesNoKey(t *testing.T) {
 	b := newBed(t)
-	b.entitled = errors.New("detached")
+	b.detached = errors.New("detached")
 	b.to.Want("OK", "SET", "k", "owned by now")
-	if _, err := b.try(); !errors.Is(err, b.entitled) {
+	if _, err := b.try(); !errors.Is(err, b.detached) {
 		t.Fatal(err)
 	}
 	b.to.Want("owned by now", "GET", "k")

@@ -10,7 +10,7 @@ import (
 
 // measure adds up what each destination with a limit is to get, before it gets
 // anything. Finding out by trial would evict its own keys.
-func (a *attempt) measure(ctx context.Context) error {
+func (a *Attempt) measure(ctx context.Context) error {
 	// Databases of one process share its memory.
 	processOf := map[*destination]string{}
 	for _, d := range a.destinations {

@@ -30,13 +30,10 @@ end
 return redis.call('UNLINK', unpack(KEYS))`
 
 // Open implements move.Mover.
-func (mover) Open(_ context.Context, place routing.Place) (move.Source, error) {
-	s := newServer(place)
-	return &s, nil
-}
+func (Mover) Open(place routing.Place) move.Source { return new(newServer(place)) }
 
-// Tidy implements move.Tidier. It shuts every attempt out.
-func (mover) Tidy(ctx context.Context, place routing.Place) error {
+// Tidy removes an attempt's own keys from a destination. No copy arrives there after it.
+func Tidy(ctx context.Context, place routing.Place) error {
 	s := newServer(place)
 	defer s.Close()
 	_, err := s.do(ctx, "UNLINK", fenceKey, partKey)

@@ -83,9 +83,3 @@ func (src *source) checkLists() error {
 	}
 	return nil
 }
-
-func (src *source) close() {
-	if src.Close(); src.tracking != nil {
-		src.tracking.Close()
-	}
-}

@@ -77,7 +77,7 @@ func (s *stream) entries(ctx context.Context, start string, end entryID, count i
 // A mirror brings a copy of a large stream up to date. Entries never change, so
 // that takes the new ones, the groups and the deletions, and not the whole stream.
 type mirror struct {
-	*attempt
+	*Attempt
 	from, copied *stream
 	to           *destination
 	// deleted are pending entries that were deleted. Each needs an entry on the
@@ -87,8 +87,8 @@ type mirror struct {
 
 // mirrorStream makes the stream name equal to the source's key, and creates it if
 // it is partKey. It reports false if it has to be copied anew.
-func (a *attempt) mirrorStream(ctx context.Context, src *source, key, name []byte) (same bool, err error) {
-	m := &mirror{attempt: a, to: src.leaves(key)}
+func (a *Attempt) mirrorStream(ctx context.Context, src *source, key, name []byte) (same bool, err error) {
+	m := &mirror{Attempt: a, to: src.leaves(key)}
 	if string(name) == partKey {
 		create := []pool.Request{cmd("XGROUP", "CREATE", name, partKey, "$", "MKSTREAM"), cmd("XGROUP", "DESTROY", name, partKey)}
 		if err := m.to.commit(ctx, write{commands: create}); err != nil {

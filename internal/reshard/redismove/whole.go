@@ -15,7 +15,6 @@ import (
 type kind string
 
 const (
-	kindNone      kind = "none"
 	kindString    kind = "string"
 	kindList      kind = "list"
 	kindSet       kind = "set"
@@ -53,13 +52,13 @@ func (src *source) describe(ctx context.Context, keys ...[]byte) ([]item, error)
 }
 
 // isLarge is false for a module's type, which has no pieces.
-func (a *attempt) isLarge(it item) bool {
+func (a *Attempt) isLarge(it item) bool {
 	return it.size > a.sizes.whole && (readers[it.kind] != nil || it.kind == kindStream)
 }
 
 // copyKeys makes the destinations equal to the source in some keys, and lists
 // those that are too large for that.
-func (a *attempt) copyKeys(ctx context.Context, src *source, keys [][]byte) error {
+func (a *Attempt) copyKeys(ctx context.Context, src *source, keys [][]byte) error {
 	for some := range slices.Chunk(keys, maxBatch) {
 		items, err := src.describe(ctx, some...)
 		if err != nil {
@@ -95,7 +94,7 @@ func (a *attempt) copyKeys(ctx context.Context, src *source, keys [][]byte) erro
 	return src.blame(src.checkLists())
 }
 
-func (a *attempt) copyWhole(ctx context.Context, src *source, items []item) error {
+func (a *Attempt) copyWhole(ctx context.Context, src *source, items []item) error {
 	var questions []pool.Request
 	for _, it := range items {
 		if it.kind == kindStream {
@@ -151,7 +150,7 @@ func (a *attempt) copyWhole(ctx context.Context, src *source, items []item) erro
 	return nil
 }
 
-func (a *attempt) rebuildHash(ctx context.Context, src *source, it item, w *write) error {
+func (a *Attempt) rebuildHash(ctx context.Context, src *source, it item, w *write) error {
 	for r := a.newReader(src, it, it.key); !r.ended; {
 		piece, err := r.next(ctx)
 		if changedUnderway(err) {
