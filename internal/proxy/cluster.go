@@ -24,11 +24,8 @@ func (s *serverRoute) takesTogether(keys [][]byte) bool {
 // slotParts has, while a request is being split, its part for each slot.
 type slotParts [placement.SlotCount]*part
 
-// openPart returns where the part that a key may join is noted while a request is split.
-func (w *worker) openPart(server *serverRoute, key []byte) **part {
-	if !server.pool.table.IsCluster() {
-		return &server.part
-	}
+// slotPart stands in for server.part: it is where the part that a key may join is noted.
+func (w *worker) slotPart(server *serverRoute, key []byte) **part {
 	if w.slotParts == nil {
 		w.slotParts = new(slotParts)
 	}

@@ -95,7 +95,7 @@ func (p *part) missInstead(failed pool.Reply) pool.Reply {
 	case exchange.Shape == protocol.Meta:
 		misses = p.metaMiss
 	case r.session.resp3:
-		misses = resp.AppendRESP3Misses(nil, exchange.Shape, exchange.Keys)
+		misses = resp.Version(3).Misses(nil, exchange.Shape, exchange.Keys)
 	default:
 		misses = codec.AppendMisses(nil, exchange.Shape, exchange.Keys)
 	}

@@ -76,6 +76,10 @@ func (s *session) admit(req *protocol.Request, via command.Via) (*admission, *re
 	a := &s.worker.admission
 	a.keys, a.verdict, a.script = a.keys[:0], stage.Pass, false
 	screened := via != nil
+	before := s.routes.lookups
+	if s.routes.lookups += len(req.Keys); before < manyLookups && s.routes.lookups >= manyLookups {
+		s.home.table.Route(req.Keys[0]).Prefetch()
+	}
 	for _, key := range req.Keys {
 		if protocol.IsReserved(key) {
 			return nil, &reservedKey
@@ -83,9 +87,6 @@ func (s *session) admit(req *protocol.Request, via command.Via) (*admission, *re
 		to := s.home
 		if table := to.table.Route(key); table != to.table {
 			to = s.routes.pools[table.Index]
-		}
-		if s.routes.lookups++; s.routes.lookups == manyLookups {
-			to.table.Prefetch()
 		}
 		if len(to.stages) > 0 {
 			screened = true

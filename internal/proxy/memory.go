@@ -88,12 +88,6 @@ func emptied[T *part | int32 | uint64](list []T) []T {
 	return list[:0]
 }
 
-func (w *worker) newPart() *part {
-	p := w.spare.parts.take()
-	p.reply = w.loop.Arena.NewQueue()
-	return p
-}
-
 func (w *worker) recyclePart(p *part) {
 	p.reply.Reset()
 	if p.observed {

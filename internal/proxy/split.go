@@ -101,11 +101,18 @@ func (r *request) divide(req *protocol.Request, a *admission, maxKeys int, whole
 		at := a.keys[position]
 		var p *part
 		if whole || !at.claimed {
-			open := s.worker.openPart(at.server, key)
-			p = r.partFor(at.server, *open, maxKeys)
-			*open, p.open = p, open
-		} else if p = r.partFor(at.server, written[string(key)], maxKeys); written != nil {
-			written[string(key)] = p
+			open := &at.server.part
+			if at.server.pool.table.IsCluster() {
+				open = s.worker.slotPart(at.server, key)
+			}
+			if p = *open; !p.hasRoom(maxKeys) {
+				p = r.addPart(at.server)
+				*open, p.open = p, open
+			}
+		} else if p = written[string(key)]; !p.hasRoom(maxKeys) {
+			if p = r.addPart(at.server); written != nil {
+				written[string(key)] = p
+			}
 		}
 		if at.claimed || claimedWhole {
 			p.claim(a)
@@ -124,12 +131,13 @@ func (r *request) divide(req *protocol.Request, a *admission, maxKeys int, whole
 	}
 }
 
-// partFor returns open if it has room for another key, and otherwise a new part.
-func (r *request) partFor(server *serverRoute, open *part, maxKeys int) *part {
-	if open != nil && len(open.positions) < maxKeys {
-		return open
-	}
-	p := r.session.worker.newPart()
+// hasRoom reports whether p, which may be nil, can take another key.
+func (p *part) hasRoom(maxKeys int) bool { return p != nil && len(p.positions) < maxKeys }
+
+func (r *request) addPart(server *serverRoute) *part {
+	w := r.session.worker
+	p := w.spare.parts.take()
+	p.reply = w.loop.Arena.NewQueue()
 	p.prepare(r, server, nil)
 	p.index = int32(len(r.parts))
 	r.split, r.parts = true, append(r.parts, p)
@@ -176,7 +184,7 @@ func (r *request) merge() {
 		for _, p := range r.parts {
 			total += p.call.Exchange.Count
 		}
-		w.scratch = resp.AppendCount(w.scratch[:0], total)
+		w.scratch = resp.AppendInt(w.scratch[:0], total)
 		r.keep(w.scratch)
 	default:
 		r.mergeItems()

@@ -3,11 +3,7 @@
 // answers in a server's place, it uses the server's words.
 package resp
 
-import (
-	"github.com/tidwall/redcon"
-
-	"github.com/cacheproxy/cacheproxy/internal/protocol"
-)
+import "github.com/cacheproxy/cacheproxy/internal/protocol"
 
 // Scratch space is at most a small multiple of the input, so it is only worth
 // a look after a large input buffer. Past these sizes it is given back.
@@ -80,12 +76,10 @@ func emptied[T any](scratch []T, kept int) []T {
 func (c *Codec) AppendSubset(dst []byte, req *protocol.Request, positions []int) []byte {
 	// The arguments of a command that splits are equal groups, each led by a key.
 	group := (len(req.Args) - 1) / len(req.Keys)
-	dst = redcon.AppendArray(dst, 1+group*len(positions))
-	dst = redcon.AppendBulk(dst, req.Args[0])
+	dst = AppendArray(dst, 1+group*len(positions))
+	dst = AppendBulk(dst, req.Args[0])
 	for _, position := range positions {
-		for _, arg := range req.Args[1+position*group:][:group] {
-			dst = redcon.AppendBulk(dst, arg)
-		}
+		dst = AppendBulk(dst, req.Args[1+position*group:][:group]...)
 	}
 	return dst
 }
@@ -93,19 +87,21 @@ func (c *Codec) AppendSubset(dst []byte, req *protocol.Request, positions []int)
 // AppendError implements protocol.Codec.
 func (c *Codec) AppendError(dst []byte, kind protocol.ErrorKind, message string) []byte {
 	if kind == protocol.CrossServer {
-		return redcon.AppendError(dst, "CROSSSLOT "+message)
+		return AppendError(dst, "CROSSSLOT "+message)
 	}
-	return redcon.AppendError(dst, "ERR "+message)
+	return AppendError(dst, "ERR "+message)
 }
 
 // AppendItemsHead implements protocol.Codec.
-func (c *Codec) AppendItemsHead(dst []byte, keys int) []byte { return redcon.AppendArray(dst, keys) }
+func (c *Codec) AppendItemsHead(dst []byte, keys int) []byte { return AppendArray(dst, keys) }
 
 // AppendItemsTail implements protocol.Codec. An array has no terminator.
 func (c *Codec) AppendItemsTail(dst []byte) []byte { return dst }
 
-// AppendCount appends the merged reply to a SplitCount command.
-func AppendCount(dst []byte, count int64) []byte { return redcon.AppendInt(dst, count) }
+// AppendMisses implements protocol.Codec.
+func (c *Codec) AppendMisses(dst []byte, shape protocol.Shape, keys int) []byte {
+	return Version(2).Misses(dst, shape, keys)
+}
 
 var heartbeat = AppendCommand(nil, "PING")
 
@@ -121,6 +117,6 @@ func (c *Codec) answer(req *protocol.Request, reply []byte) {
 
 // reject answers with an error. The connection lives on.
 func (c *Codec) reject(req *protocol.Request, message string) {
-	c.answer(req, redcon.AppendError(c.reply[:0], message))
+	c.answer(req, AppendError(c.reply[:0], message))
 	req.Rejected = true
 }

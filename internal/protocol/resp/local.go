@@ -1,10 +1,6 @@
 package resp
 
-import (
-	"github.com/tidwall/redcon"
-
-	"github.com/cacheproxy/cacheproxy/internal/protocol"
-)
+import "github.com/cacheproxy/cacheproxy/internal/protocol"
 
 func rejectWith(message string) handler {
 	return func(c *Codec, req *protocol.Request) { c.reject(req, message) }
@@ -13,7 +9,7 @@ func rejectWith(message string) handler {
 func ping(c *Codec, req *protocol.Request) {
 	switch len(req.Args) {
 	case 1:
-		c.answer(req, redcon.AppendString(c.reply[:0], "PONG"))
+		c.answer(req, append(c.reply[:0], "+PONG\r\n"...))
 	case 2:
 		echo(c, req)
 	default:
@@ -22,10 +18,10 @@ func ping(c *Codec, req *protocol.Request) {
 }
 
 func echo(c *Codec, req *protocol.Request) {
-	c.answer(req, redcon.AppendBulk(c.reply[:0], req.Args[1]))
+	c.answer(req, AppendBulk(c.reply[:0], req.Args[1]))
 }
 
-func agree(c *Codec, req *protocol.Request) { c.answer(req, redcon.AppendOK(c.reply[:0])) }
+func agree(c *Codec, req *protocol.Request) { c.answer(req, append(c.reply[:0], "+OK\r\n"...)) }
 
 func quit(c *Codec, req *protocol.Request) {
 	agree(c, req)

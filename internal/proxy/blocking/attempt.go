@@ -119,7 +119,7 @@ func (a *attempt) park() bool {
 	a.at, a.shared, a.parked = at, routes.Server(at), true
 	if stages := a.stages; stages != nil {
 		a.stages = nil
-		stages(command.VersionOf(a).NullArray())
+		stages(command.NullArray(a))
 	}
 	return true
 }

@@ -4,9 +4,8 @@ import (
 	"maps"
 	"slices"
 
-	"github.com/tidwall/redcon"
-
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
 	"github.com/cacheproxy/cacheproxy/internal/proxy/command"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
@@ -72,9 +71,9 @@ func (p *PubSub) CountSubscribers(t *command.Task, req *protocol.Request) stage.
 			counts[channel] = fields[swapDatabase(channel, servers[i])].Int()
 		}
 	}
-	merged := redcon.AppendArray(nil, 2*len(channels))
+	merged := resp.AppendArray(nil, 2*len(channels))
 	for _, channel := range channels {
-		merged = redcon.AppendInt(command.AppendBulks(merged, channel), counts[channel])
+		merged = resp.AppendInt(resp.AppendBulk(merged, channel), counts[channel])
 	}
 	return command.Reply(merged)
 }

@@ -6,11 +6,10 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/tidwall/redcon"
-
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
 	"github.com/cacheproxy/cacheproxy/internal/proxy/command"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
@@ -144,8 +143,8 @@ func (p *PubSub) Unsubscribe(task *command.Task, req *protocol.Request) stage.Re
 	}
 	word := topicWords[kind].unsubscribe
 	if version := command.VersionOf(s); len(asked) == 0 {
-		head := command.AppendBulks(version.Aggregate(nil, '>', 3), word)
-		return command.Reply(redcon.AppendInt(version.Null(head), s.count(kind)))
+		head := resp.AppendBulk(version.Aggregate(nil, '>', 3), word)
+		return command.Reply(resp.AppendInt(version.Null(head), s.count(kind)))
 	}
 	var confirmations []byte
 	for _, t := range asked {
@@ -159,7 +158,7 @@ func (p *PubSub) Unsubscribe(task *command.Task, req *protocol.Request) stage.Re
 }
 
 func (s *subscriptions) confirm(dst []byte, word string, t topic) []byte {
-	return redcon.AppendInt(command.AppendBulks(command.VersionOf(s).Aggregate(dst, '>', 3), word, t.name), s.count(t.kind))
+	return resp.AppendInt(resp.AppendBulk(command.VersionOf(s).Aggregate(dst, '>', 3), word, t.name), s.count(t.kind))
 }
 
 // count is as in Redis, which counts sharded channels apart from the rest.

@@ -4,8 +4,6 @@ import (
 	"cmp"
 	"slices"
 
-	"github.com/tidwall/redcon"
-
 	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
 	"github.com/cacheproxy/cacheproxy/internal/proxy/command"
@@ -208,11 +206,11 @@ func (s *subscriptions) pushed(f *topicFeed, push resp.Value) {
 	if kind == channelPattern && !isNotification(channel) && s.Routes().Relayed(channel, f.at) {
 		return
 	}
-	message := command.AppendBulks(command.VersionOf(s).Aggregate(make([]byte, 0, len(push)), '>', len(words)), topicWords[kind].message, t.name)
+	message := resp.AppendBulk(command.VersionOf(s).Aggregate(make([]byte, 0, len(push)), '>', len(words)), topicWords[kind].message, t.name)
 	if kind == channelPattern {
-		message = command.AppendBulks(message, channel)
+		message = resp.AppendBulk(message, channel)
 	}
-	message = redcon.AppendBulk(message, payload)
+	message = resp.AppendBulk(message, payload)
 	switch {
 	case s.joining == nil:
 		s.Push(message)

@@ -6,8 +6,6 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/tidwall/redcon"
-
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
 	"github.com/cacheproxy/cacheproxy/internal/proxy/command"
@@ -169,10 +167,10 @@ func (k *Tracking) TrackingInfo(req *protocol.Request) stage.Result {
 		}
 	}
 	version := command.VersionOf(k.client)
-	reply := command.AppendBulks(version.Map(nil, 3), "flags")
-	reply = command.AppendBulks(version.Aggregate(reply, '~', len(flags)), flags...)
-	reply = append(redcon.AppendBulkString(reply, "redirect"), k.GetRedir(req).Reply...)
-	return command.Reply(resp.AppendCommand(redcon.AppendBulkString(reply, "prefixes"), prefixes...))
+	reply := resp.AppendBulk(version.Map(nil, 3), "flags")
+	reply = resp.AppendBulk(version.Aggregate(reply, '~', len(flags)), flags...)
+	reply = append(resp.AppendBulk(reply, "redirect"), k.GetRedir(req).Reply...)
+	return command.Reply(resp.AppendCommand(resp.AppendBulk(reply, "prefixes"), prefixes...))
 }
 
 // Replan follows a change of plan.

@@ -4,8 +4,6 @@ import (
 	"bytes"
 	"slices"
 
-	"github.com/tidwall/redcon"
-
 	"github.com/cacheproxy/cacheproxy/internal/config"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
@@ -35,7 +33,7 @@ func (c *Client) exec(req *protocol.Request) command.Outcome {
 	case t.watch != nil && t.watch.failed:
 		answer = command.Error("EXECABORT Transaction discarded because WATCH failed.")
 	case t.watch != nil && !t.watch.intact():
-		answer = command.VersionOf(c).NullArray()
+		answer = command.NullArray(c)
 	case len(shares) > 1 && !c.Listener().Allows(config.AllowSplitTransactions):
 		answer = command.Error(refusalSpread)
 	case !divisible:
@@ -43,7 +41,7 @@ func (c *Client) exec(req *protocol.Request) command.Outcome {
 	case t.watch != nil || len(shares) > 1 || slices.ContainsFunc(t.queue, queuedCommand.needsSteps):
 		return c.Alone(req, func(task *command.Task, _ *protocol.Request) stage.Result { return c.execInSteps(task, shares) })
 	case len(shares) == 0:
-		answer = command.Reply(redcon.AppendArray(nil, 0))
+		answer = command.Reply(resp.AppendArray(nil, 0))
 	default:
 		outcome := c.forwardAnywhere(shares[0].request(), nil)
 		if outcome == command.Done {
@@ -132,7 +130,7 @@ func (c *Client) publishQueued(t *command.Task, queue []queuedCommand, replies e
 
 func replyOf(result stage.Result) []byte {
 	if result.Err != nil {
-		return redcon.AppendError(nil, "ERR "+result.Err.Message)
+		return resp.AppendError(nil, "ERR "+result.Err.Message)
 	}
 	return result.Reply
 }

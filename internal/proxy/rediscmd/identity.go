@@ -6,9 +6,8 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/tidwall/redcon"
-
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
 	"github.com/cacheproxy/cacheproxy/internal/proxy/command"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
@@ -34,7 +33,7 @@ func (c *Client) hello(t *command.Task, req *protocol.Request) stage.Result {
 		if asked != 2 && asked != 3 {
 			return command.Error("NOPROTO unsupported protocol version")
 		}
-		version, args = command.Version(asked), args[1:]
+		version, args = resp.Version(asked), args[1:]
 	}
 	var credentials [][]byte
 	name := c.identity.name
@@ -60,16 +59,16 @@ func (c *Client) hello(t *command.Task, req *protocol.Request) stage.Result {
 	c.identity.name = name
 	c.SetRESP3(version == 3)
 
-	reply := command.AppendBulks(version.Map(nil, 7), "server", "redis", "version", c.serverFacts(t, false).version, "proto")
-	reply = command.AppendBulks(redcon.AppendInt(reply, int64(version)), "id")
-	reply = command.AppendBulks(redcon.AppendInt(reply, c.id()), "mode", "standalone", "role", "master", "modules")
-	return command.Reply(redcon.AppendArray(reply, 0))
+	reply := resp.AppendBulk(version.Map(nil, 7), "server", "redis", "version", c.serverFacts(t, false).version, "proto")
+	reply = resp.AppendBulk(resp.AppendInt(reply, int64(version)), "id")
+	reply = resp.AppendBulk(resp.AppendInt(reply, c.id()), "mode", "standalone", "role", "master", "modules")
+	return command.Reply(resp.AppendArray(reply, 0))
 }
 
 func (c *Client) reset(*command.Task, *protocol.Request) stage.Result {
 	c.Reset()
 	c.SetRESP3(false)
-	return command.Reply(redcon.AppendString(nil, "RESET"))
+	return command.Reply([]byte("+RESET\r\n"))
 }
 
 // id is unique among the connections of this process.
@@ -85,15 +84,15 @@ func (c *Client) clientID(*protocol.Request) stage.Result { return command.Int(c
 // clientInfo uses only fields that Redis has, since go-redis fails on any other.
 func (c *Client) clientInfo(*protocol.Request) stage.Result {
 	version, i := command.VersionOf(c), &c.identity
-	return version.Text(fmt.Sprintf("id=%d addr=%s name=%s db=0 cmd=client|info user=%s resp=%d lib-name=%s lib-ver=%s\n",
-		c.id(), c.Peer(), i.name, c.access.user(), version, i.library, i.libraryVersion))
+	return command.Reply(version.Text(nil, fmt.Sprintf("id=%d addr=%s name=%s db=0 cmd=client|info user=%s resp=%d lib-name=%s lib-ver=%s\n",
+		c.id(), c.Peer(), i.name, c.access.user(), version, i.library, i.libraryVersion)))
 }
 
 func (c *Client) getName(*protocol.Request) stage.Result {
 	if c.identity.name == "" {
 		return command.Reply(command.VersionOf(c).Null(nil))
 	}
-	return command.Reply(redcon.AppendBulkString(nil, c.identity.name))
+	return command.Reply(resp.AppendBulk(nil, c.identity.name))
 }
 
 func (c *Client) setName(req *protocol.Request) stage.Result {

@@ -5,10 +5,9 @@ import (
 	"math/rand/v2"
 	"slices"
 
-	"github.com/tidwall/redcon"
-
 	"github.com/cacheproxy/cacheproxy/internal/config"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
 	"github.com/cacheproxy/cacheproxy/internal/proxy/command"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
@@ -98,12 +97,12 @@ func (c *Client) findScripts(t *command.Task, req *protocol.Request) stage.Resul
 			}
 		}
 	}
-	reply := redcon.AppendArray(nil, len(digests))
+	reply := resp.AppendArray(nil, len(digests))
 	for i, digest := range digests {
 		if missing[i] && c.knownScript(digest) == nil {
-			reply = redcon.AppendInt(reply, 0)
+			reply = resp.AppendInt(reply, 0)
 		} else {
-			reply = redcon.AppendInt(reply, 1)
+			reply = resp.AppendInt(reply, 1)
 		}
 	}
 	return command.Reply(reply)

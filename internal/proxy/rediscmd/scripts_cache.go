@@ -9,9 +9,9 @@ import (
 	"sync/atomic"
 
 	"github.com/maypok86/otter/v2"
-	"github.com/tidwall/redcon"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
 	"github.com/cacheproxy/cacheproxy/internal/proxy/command"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
@@ -112,10 +112,7 @@ func (s *script) appendEval(wire []byte, evalSHA *protocol.Command, args [][]byt
 	for _, arg := range args {
 		size += len(arg) + framing
 	}
-	wire = redcon.AppendArray(slices.Grow(wire, size), len(args))
-	wire = redcon.AppendBulk(redcon.AppendBulkString(wire, name), s.body)
-	for _, arg := range args[2:] {
-		wire = redcon.AppendBulk(wire, arg)
-	}
-	return wire
+	wire = resp.AppendArray(slices.Grow(wire, size), len(args))
+	wire = resp.AppendBulk(resp.AppendBulk(wire, name), s.body)
+	return resp.AppendBulk(wire, args[2:]...)
 }

@@ -5,10 +5,9 @@ import (
 	"maps"
 	"path"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
-
-	"github.com/tidwall/redcon"
 
 	"github.com/cacheproxy/cacheproxy/internal/platform/netloop"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
@@ -20,14 +19,13 @@ import (
 // These are what a client asks about the one server that the proxy appears to be.
 
 func (c *Client) role(*protocol.Request) stage.Result {
-	reply := redcon.AppendBulkString(redcon.AppendArray(nil, 3), "master")
-	return command.Reply(redcon.AppendArray(redcon.AppendInt(reply, 0), 0))
+	reply := resp.AppendBulk(resp.AppendArray(nil, 3), "master")
+	return command.Reply(resp.AppendArray(resp.AppendInt(reply, 0), 0))
 }
 
 func (c *Client) time(*protocol.Request) stage.Result {
 	now := time.Now()
-	reply := redcon.AppendBulkInt(redcon.AppendArray(nil, 2), now.Unix())
-	return command.Reply(redcon.AppendBulkInt(reply, int64(now.Nanosecond())/int64(time.Microsecond)))
+	return command.Reply(command.Array(strconv.FormatInt(now.Unix(), 10), strconv.Itoa(now.Nanosecond()/int(time.Microsecond))))
 }
 
 // info answers INFO. Nothing in it names an address, a path or a key.
@@ -42,7 +40,7 @@ func (c *Client) info(t *command.Task, req *protocol.Request) stage.Result {
 			texts = append(texts, "# "+section.title+"\r\n"+strings.Join(section.fields, "\r\n")+"\r\n")
 		}
 	}
-	return command.VersionOf(c).Text(strings.Join(texts, "\r\n"))
+	return command.Reply(command.VersionOf(c).Text(nil, strings.Join(texts, "\r\n")))
 }
 
 type infoSection struct {
@@ -96,7 +94,7 @@ func (c *Client) configGet(req *protocol.Request) command.Outcome {
 		own = append(own, name, ownParameters[name])
 	}
 	reply := func(pairs []string) stage.Result {
-		return command.Reply(command.AppendBulks(command.VersionOf(c).Map(nil, len(pairs)/2), pairs...))
+		return command.Reply(resp.AppendBulk(command.VersionOf(c).Map(nil, len(pairs)/2), pairs...))
 	}
 	asked := slices.DeleteFunc(slices.Clone(serverParameters), unwanted)
 	if len(asked) == 0 {

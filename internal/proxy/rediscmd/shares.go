@@ -4,8 +4,6 @@ import (
 	"bytes"
 	"slices"
 
-	"github.com/tidwall/redcon"
-
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
 	"github.com/cacheproxy/cacheproxy/internal/proxy/command"
@@ -182,7 +180,7 @@ func itemsOf(array resp.Value, count int) []resp.Value {
 	if items := array.Items(); len(items) == count {
 		return items
 	}
-	return slices.Repeat([]resp.Value{redcon.AppendError(nil, "ERR a server's reply to EXEC does not fit the transaction")}, count)
+	return slices.Repeat([]resp.Value{resp.AppendError(nil, "ERR a server's reply to EXEC does not fit the transaction")}, count)
 }
 
 // record keeps the reply to a piece. One failed piece fails its whole command.
@@ -205,15 +203,15 @@ func (replies execReplies) record(p piece, reply resp.Value) {
 
 // join returns the reply to EXEC.
 func (replies execReplies) join() []byte {
-	joined := redcon.AppendArray(nil, len(replies))
+	joined := resp.AppendArray(nil, len(replies))
 	for _, r := range replies {
 		switch {
 		case r.whole != nil:
 			joined = append(joined, r.whole...)
 		case r.items != nil:
-			joined = append(redcon.AppendArray(joined, r.keys), slices.Concat(r.items...)...)
+			joined = append(resp.AppendArray(joined, r.keys), slices.Concat(r.items...)...)
 		default:
-			joined = redcon.AppendInt(joined, r.count)
+			joined = resp.AppendInt(joined, r.count)
 		}
 	}
 	return joined

@@ -5,8 +5,6 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/tidwall/redcon"
-
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/verb"
 	"github.com/cacheproxy/cacheproxy/internal/proxy/command"
@@ -17,7 +15,7 @@ import (
 const maxTransactionBytes = 128 << 20
 
 var (
-	replyQueued = command.Reply(redcon.AppendString(nil, "QUEUED"))
+	replyQueued = command.Reply([]byte("+QUEUED\r\n"))
 	wireMulti   = command.Array("MULTI")
 	wireExec    = command.Array("EXEC")
 	wireUnwatch = command.Array("UNWATCH")

@@ -87,7 +87,7 @@ func (w *watch) exec(t *command.Task, req *protocol.Request) stage.Result {
 			return result
 		}
 	}
-	return command.VersionOf(w).NullArray()
+	return command.NullArray(w)
 }
 
 // run sends a request through the stages and then on the watch's connection.

@@ -7,8 +7,6 @@ import (
 	"slices"
 	"strconv"
 
-	"github.com/tidwall/redcon"
-
 	"github.com/cacheproxy/cacheproxy/internal/config"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
@@ -115,7 +113,7 @@ func (l *listing) scan() stage.Result {
 	case server+1 < servers:
 		next = (server+1)*cursorTags + tag
 	}
-	return command.Reply(resp.AppendCommand(redcon.AppendBulkUint(redcon.AppendArray(nil, 2), next), keys...))
+	return command.Reply(resp.AppendCommand(resp.AppendBulk(resp.AppendArray(nil, 2), strconv.FormatUint(next, 10)), keys...))
 }
 
 func (c *Client) keys(req *protocol.Request) command.Outcome {
@@ -165,7 +163,7 @@ func (l *listing) pick() stage.Result {
 	case failure != nil:
 		return *failure
 	case len(keys) > 0:
-		return command.Reply(redcon.AppendBulk(nil, keys[rand.IntN(len(keys))]))
+		return command.Reply(resp.AppendBulk(nil, keys[rand.IntN(len(keys))]))
 	case !complete:
 		return command.Error("ERR too few of the servers' keys are this client's to pick one; use SCAN")
 	}

@@ -6,8 +6,6 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/tidwall/redcon"
-
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
@@ -89,9 +87,7 @@ func (*redisRecords) Field(dst []byte, op *stage.Op) []byte {
 		dst = append(dst, '3')
 	}
 	dst = append(dst, op.Command.Name...)
-	for _, arg := range op.Args[2:] {
-		dst = redcon.AppendBulk(dst, arg)
-	}
+	dst = resp.AppendBulk(dst, op.Args[2:]...)
 	if len(dst)-start <= maxPlainField {
 		return dst
 	}
