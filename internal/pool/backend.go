@@ -44,13 +44,13 @@ type Backend struct {
 	target  Target
 	codec   protocol.Codec
 	log     *zap.Logger
-	breaker Breaker
+	breaker Breaker // may be nil
 	tripped *Error
 	stats   *counters
 	load    load
 
 	release  func() // set for a private backend
-	listener Listener
+	listener *Listener
 
 	link         *link        // nil while there is no connection
 	waiting      callQueue    // calls that wait for a link
@@ -98,7 +98,7 @@ func newBackend(options *Options, target Target, codec protocol.Codec, timeout t
 	if target.unresolved() {
 		b.fatalCause = noPrimary
 	}
-	b.breaker, b.tripped = neverOpen{}, b.failure(Unavailable, "is down")
+	b.tripped = b.failure(Unavailable, "is down")
 	if options.Breakers != nil {
 		target.RESP3 = false
 		b.breaker = options.Breakers(target)
@@ -169,14 +169,6 @@ func (b *Backend) refuse(call *Call, err *Error) {
 	b.loop.ScheduleBy(&b.deadlines, b.loop.Now())
 }
 
-func (b *Backend) failRefused() {
-	refused := b.refused
-	b.refused = nil
-	for _, r := range refused {
-		b.fail(r.call, r.err)
-	}
-}
-
 func (b *Backend) failWaiting(err *Error) {
 	b.unsent.Reset()
 	b.failAll(&b.waiting, err)
@@ -214,5 +206,5 @@ func (b *Backend) Connection() uint64 { return b.linksEnded }
 func (b *Backend) Available() bool { return b.down == nil && !b.isTripped() }
 
 func (b *Backend) isTripped() bool {
-	return b.breaker.Open() || b.options.AllDown && !b.target.Replica && !b.target.Cluster
+	return b.breaker != nil && b.breaker.Open() || b.options.AllDown && !b.target.Replica && !b.target.Cluster
 }

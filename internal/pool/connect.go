@@ -2,13 +2,25 @@ package pool
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
+	"fmt"
 	"net"
 	"net/netip"
+	"strconv"
+	"strings"
 	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/platform/netloop"
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
-const dialTimeout = 2 * time.Second
+const (
+	dialTimeout       = 2 * time.Second
+	maxHandshakeReply = 4 << 10
+)
 
 const noPrimary = "has no known primary: no sentinel that answers knows the name, or the server that they name is not a working primary"
 
@@ -23,11 +35,20 @@ type Resolver interface {
 // also returns the address that a host name led to.
 func connect(ctx context.Context, resolver Resolver, target Target) (net.Conn, netip.Addr, error) {
 	conn, peer, err := dialSocket(ctx, resolver, target)
+	if err != nil || !target.RESP3 && !target.Replica && target.Access == (routing.Access{}) {
+		return conn, peer, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
+	defer cancel()
+	ready, err := secure(ctx, conn, target)
+	if err == nil {
+		err = setUp(ctx, newConn(ready, target.Protocol, maxHandshakeReply), target)
+	}
 	if err != nil {
+		_ = conn.Close()
 		return nil, peer, err
 	}
-	conn, err = handshake(ctx, conn, target)
-	return conn, peer, err
+	return ready, peer, nil
 }
 
 func dialSocket(ctx context.Context, resolver Resolver, target Target) (net.Conn, netip.Addr, error) {
@@ -61,4 +82,74 @@ func resolve(ctx context.Context, resolver Resolver, host string) ([]netip.Addr,
 		peers[i] = peer.Unmap()
 	}
 	return peers, err
+}
+
+// A Refusal is a server's error reply to a command that sets up a connection.
+type Refusal struct{ Command, Reply string }
+
+func (r *Refusal) Error() string { return fmt.Sprintf("%s was refused: %q", r.Command, r.Reply) }
+
+func secure(ctx context.Context, conn net.Conn, target Target) (net.Conn, error) {
+	if !target.Access.Secure {
+		return conn, nil
+	}
+	host, _, _ := net.SplitHostPort(target.Address) // a unix socket has a server_name
+	config, err := target.Access.TLS.Config(host)
+	if err == nil {
+		conn, err = netloop.Secure(ctx, conn, tls.Client, config)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("TLS: %w", err)
+	}
+	return conn, nil
+}
+
+// setUp waits for each reply before the next command, so that a failed AUTH can
+// never leave a connection in the wrong database.
+func setUp(ctx context.Context, conn *Conn, target Target) error {
+	commands, err := setUpCommands(target)
+	if err != nil {
+		return err
+	}
+	if len(commands) == 0 && target.Access.Secure {
+		// In TLS 1.3 only a read shows that the server turned our certificate down.
+		if _, err := conn.Do(ctx, Request{Wire: conn.codec.Heartbeat(), Shape: protocol.Pong}); err != nil {
+			return fmt.Errorf("TLS: %w", err)
+		}
+	}
+	for _, words := range commands {
+		_, err := conn.Command(ctx, words...)
+		if reply, refused := errors.AsType[resp.Error](err); refused {
+			// A server that does not know AUTH quotes its arguments.
+			text, _, _ := strings.Cut(string(reply), ", with args")
+			return &Refusal{Command: words[0], Reply: text}
+		} else if err != nil {
+			return fmt.Errorf("%s: %w", words[0], err)
+		}
+	}
+	return conn.err // set if ctx ended with the last reply
+}
+
+func setUpCommands(target Target) (commands [][]string, err error) {
+	if auth := target.Access.Auth; auth != (routing.Auth{}) {
+		password, err := auth.Open()
+		if err != nil {
+			return nil, fmt.Errorf("AUTH: %w", err)
+		}
+		words := []string{"AUTH"}
+		if auth.Username != "" {
+			words = append(words, auth.Username)
+		}
+		commands = append(commands, append(words, password.Current().Reveal()))
+	}
+	if target.RESP3 {
+		commands = append(commands, []string{"HELLO", "3"})
+	}
+	if database := target.Access.Database; database != 0 {
+		commands = append(commands, []string{"SELECT", strconv.Itoa(database)})
+	}
+	if target.Cluster && target.Replica {
+		commands = append(commands, []string{"READONLY"})
+	}
+	return commands, nil
 }

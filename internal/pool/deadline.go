@@ -20,7 +20,11 @@ const (
 
 // checkDeadlines fails overdue calls. Queues are FIFO, so only heads need a look.
 func (b *Backend) checkDeadlines() {
-	b.failRefused()
+	refused := b.refused
+	b.refused = nil
+	for _, r := range refused {
+		b.fail(r.call, r.err)
+	}
 	now := b.loop.Now()
 	if head := b.waiting.head; head != nil && now >= head.queuedAt+b.Timeout {
 		b.failed()

@@ -56,3 +56,25 @@ func (b *Backend) failure(kind Failure, what string) *Error {
 	}
 	return &Error{Failure: kind, Message: fmt.Sprintf("server %q %s", b.target.Server, what)}
 }
+
+// A Breaker is the whole process's verdict on one server. Every event loop calls
+// it, so it must neither block nor take a lock.
+type Breaker interface {
+	// Failed notes one refused dial, one connection that broke with calls on it,
+	// or one round of timeouts, however many calls it cost. Idle closes, error
+	// replies and time spent waiting in the proxy are not failures.
+	Failed()
+	// Open makes calls fail at once.
+	Open() bool
+}
+
+// failed reports one failure of the server.
+func (b *Backend) failed() {
+	if b.breaker != nil {
+		b.breaker.Failed()
+	}
+	// With no address nothing was tried, so the failure is no news of the topology.
+	if b.options.Follower != nil && !b.target.unresolved() {
+		b.options.Follower.Suspect(b.target.Pool)
+	}
+}

@@ -16,16 +16,16 @@ func (b *Backend) Private(resp3 bool, onClose func()) *Backend {
 }
 
 // A Listener hears what a private backend says unasked.
-type Listener interface {
+type Listener struct {
 	// Pushed gets each RESP3 push, and any other reply that no call waits for.
 	// message is valid only until it returns.
-	Pushed(message []byte)
+	Pushed func(message []byte)
 	// Lost means that the connection failed, and the backend has closed.
-	Lost()
+	Lost func()
 }
 
 // Listen sets or, with nil, removes a private backend's listener.
-func (b *Backend) Listen(listener Listener) { b.listener = listener }
+func (b *Backend) Listen(listener *Listener) { b.listener = listener }
 
 // Write sends a request that draws no reply, only pushes, such as SUBSCRIBE.
 func (b *Backend) Write(wire []byte) {

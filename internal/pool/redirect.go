@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/platform/buffer"
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
 )
 
 // A Follower keeps up with servers whose roles Redis decides.
@@ -77,7 +78,7 @@ func (l *link) redirected(call *Call, last []byte) bool {
 	if b.options.Follower == nil {
 		return false
 	}
-	if hasPrefix(reply, "-READONLY ", "-LOADING ") {
+	if protocol.HasAnyPrefix(reply, "-READONLY ", "-LOADING ") {
 		b.options.Follower.Suspect(b.target.Pool)
 	}
 	if !call.kept {

@@ -2,6 +2,9 @@ package pool
 
 import (
 	"bytes"
+	"context"
+	"maps"
+	"sync"
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
@@ -40,21 +43,12 @@ func roleIn(reply []byte) role {
 		_, rest, _ = bytes.Cut(reply, []byte("\r\n"))
 	}
 	switch {
-	case hasPrefix(rest, "$6\r\nmaster\r\n"):
+	case protocol.HasAnyPrefix(rest, "$6\r\nmaster\r\n"):
 		return rolePrimary
-	case hasPrefix(rest, "$7\r\nreplica\r\n", "$5\r\nslave\r\n"):
+	case protocol.HasAnyPrefix(rest, "$7\r\nreplica\r\n", "$5\r\nslave\r\n"):
 		return roleReplica
 	}
 	return roleUnknown
-}
-
-func hasPrefix(reply []byte, prefixes ...string) bool {
-	for _, prefix := range prefixes {
-		if bytes.HasPrefix(reply, []byte(prefix)) {
-			return true
-		}
-	}
-	return false
 }
 
 // roleCheck is what a backend knows of the role of the server that it is connected to.
@@ -119,7 +113,7 @@ func (r *roleCheck) ask() {
 // the question.
 func (r *roleCheck) noteError(reply []byte) {
 	b := r.backend
-	if !b.target.needsPrimary() || !hasPrefix(reply, "-READONLY ", "-MASTERDOWN ") {
+	if !b.target.needsPrimary() || !protocol.HasAnyPrefix(reply, "-READONLY ", "-MASTERDOWN ") {
 		return
 	}
 	if r.sawReadOnly = true; b.loop.Now() >= r.nextAskAt {
@@ -147,7 +141,7 @@ func (r *roleCheck) Receive(outcome Reply) {
 		r.sawReadOnly, r.replicaSince = false, 0
 	case found == roleReplica, hidesRole && r.sawReadOnly:
 		r.foundReplica(hidesRole)
-	case !hidesRole && (!r.call.Exchange.Failed || hasPrefix(reply, "-ERR ", "-NOPERM ")):
+	case !hidesRole && (!r.call.Exchange.Failed || protocol.HasAnyPrefix(reply, "-ERR ", "-NOPERM ")):
 		r.question++
 		r.ask()
 	}
@@ -169,4 +163,71 @@ func (r *roleCheck) foundReplica(hidesRole bool) {
 		r.sawReadOnly, pause = false, 0
 	}
 	b.options.RoleFinder.check(b.target, pause, hidesRole)
+}
+
+// The time between two checks of one address.
+const (
+	minRoleCheckPause = roleInterval * 3 / 4
+	maxRoleCheckPause = 30 * time.Second
+)
+
+// A RoleFinder finds out, for all loops of a process, whether an address that led to a
+// replica now leads to a primary. Each check takes a connection of its own.
+type RoleFinder struct {
+	mu        sync.Mutex
+	loops     []*Options
+	checkedAt map[string]time.Time // by address, for maxRoleCheckPause
+}
+
+// Serve has a loop's backends use the finder, and hear what it finds.
+func (f *RoleFinder) Serve(loop *Options) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.loops, loop.RoleFinder = append(f.loops, loop), f
+}
+
+// check does nothing within pause of the last. With assumePrimary, a server that
+// does not tell its role counts as a primary.
+func (f *RoleFinder) check(target Target, pause time.Duration, assumePrimary bool) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if time.Since(f.checkedAt[target.Address]) < max(pause, minRoleCheckPause) {
+		return
+	}
+	if f.checkedAt == nil {
+		f.checkedAt = map[string]time.Time{}
+	}
+	maps.DeleteFunc(f.checkedAt, func(_ string, at time.Time) bool { return time.Since(at) > maxRoleCheckPause })
+	f.checkedAt[target.Address] = time.Now()
+	loops := f.loops
+	go func() {
+		found, err := roleAt(loops[0].Resolver, target)
+		if err != nil || found == roleReplica || found == roleUnknown && !assumePrimary {
+			return
+		}
+		for _, loop := range loops {
+			loop.Loop.Post(func() { loop.groups[target.Address].foundPrimary(loop.Loop.Now()) })
+		}
+	}()
+}
+
+func roleAt(resolver Resolver, target Target) (role, error) {
+	socket, _, err := connect(context.Background(), resolver, target)
+	if err != nil {
+		return roleUnknown, err
+	}
+	conn := newConn(socket, target.Protocol, maxHandshakeReply)
+	defer conn.Close()
+	ctx, cancel := context.WithTimeout(context.Background(), dialTimeout)
+	defer cancel()
+	for _, question := range roleQuestions[target.RESP3] {
+		replies, err := conn.Do(ctx, Request{Wire: question})
+		if err != nil {
+			return roleUnknown, err
+		}
+		if found := roleIn(replies[0]); found != roleUnknown {
+			return found, nil
+		}
+	}
+	return roleUnknown, nil
 }

@@ -89,3 +89,24 @@ func (x *Exchange) Usual(command *Command) bool {
 func (x *Exchange) Restart() {
 	*x = Exchange{Shape: x.Shape, Keys: x.Keys, Names: x.Names, Sizes: x.Sizes[:0]}
 }
+
+// Neither protocol says which request a reply answers. So each batch of requests
+// on a shared connection ends with a mark: a request with no effect, whose answer
+// is known beforehand and differs from that of the mark before. If it comes in its
+// place, the batch drew as many replies as it had requests.
+
+// MarkAnswer is what stands where a mark's answer should.
+type MarkAnswer uint8
+
+const (
+	// MarkMissing is some other reply.
+	MarkMissing MarkAnswer = iota
+	// MarkUnfinished needs more input.
+	MarkUnfinished
+	// MarkEchoed is the answer to this very mark.
+	MarkEchoed
+	// MarkUnnumbered is how a server that never echoes answers every mark.
+	MarkUnnumbered
+	// MarkRefused is an error with which a server turns marks down.
+	MarkRefused
+)

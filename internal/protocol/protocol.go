@@ -3,6 +3,8 @@
 // subpackages turn bytes into these types. Nothing here does I/O.
 package protocol
 
+import "slices"
+
 // Name identifies a wire protocol, as it is spelled in configuration.
 type Name string
 
@@ -55,7 +57,10 @@ type Codec interface {
 	// Heartbeat is a request with no effect, whose reply has the shape Pong.
 	Heartbeat() []byte
 
-	Marker
+	// AppendMark appends a mark. A connection numbers its marks from zero.
+	AppendMark(dst []byte, number uint64) []byte
+	// ScanMark reads its answer at the start of in, whole or not at all.
+	ScanMark(number uint64, in []byte) (consumed int, answer MarkAnswer)
 }
 
 // ErrorKind picks the prefix by which clients classify an error reply.
@@ -69,3 +74,19 @@ const (
 	// CrossServer refuses keys that live on different servers: CROSSSLOT.
 	CrossServer
 )
+
+// ReservedPrefix starts the name of every key that the proxy keeps on backends
+// for itself. Clients can neither use nor see such keys.
+const ReservedPrefix = "__cacheproxy:"
+
+// IsReserved reports whether key is one of the proxy's own.
+func IsReserved(key []byte) bool {
+	return len(key) >= len(ReservedPrefix) && string(key[:len(ReservedPrefix)]) == ReservedPrefix
+}
+
+// HasAnyPrefix reports whether text starts with one of the prefixes.
+func HasAnyPrefix(text []byte, prefixes ...string) bool {
+	return slices.ContainsFunc(prefixes, func(prefix string) bool {
+		return len(text) >= len(prefix) && string(text[:len(prefix)]) == prefix
+	})
+}

@@ -26,7 +26,7 @@ func (r *routes) After(delay time.Duration, task func()) {
 	}}, r.Now()+delay)
 }
 
-func (r *routes) AfterOlderPlans(task func()) { r.onAlone = append(r.onAlone, task) }
+func (r *routes) AfterOlderPlans(task func()) { r.afterOlder = append(r.afterOlder, task) }
 
 func (r *routes) Server(table *routing.Pool, index int) stage.Server {
 	return &r.bindPool(table).servers[index]

@@ -15,15 +15,15 @@ import (
 // routes binds one plan to one worker's backends, and counts the requests
 // admitted under it, which is what a barrier waits for.
 type routes struct {
-	worker   *worker
-	view     *plan.View
-	pools    []*poolRoutes // as in the table
-	byName   map[string]*poolRoutes
-	bound    map[*routing.Pool]*poolRoutes // those, and any of other tables that stages use
-	replicas []pool.Target
-	inFlight int
-	lookups  int      // in this iteration
-	onAlone  []func() // called once no older routes have requests in flight
+	worker     *worker
+	view       *plan.View
+	pools      []*poolRoutes // as in the table
+	byName     map[string]*poolRoutes
+	bound      map[*routing.Pool]*poolRoutes // those, and any of other tables that stages use
+	replicas   []pool.Target
+	inFlight   int
+	lookups    int      // in this iteration
+	afterOlder []func() // called once no older routes have requests in flight
 }
 
 type poolRoutes struct {
@@ -144,22 +144,22 @@ func (w *worker) backendFor(target pool.Target, timeout time.Duration) *pool.Bac
 func (w *worker) retireRoutes() {
 	for len(w.outgoing) > 0 {
 		oldest := w.outgoing[0]
-		oldest.announceAlone()
+		oldest.runAfterOlder()
 		if oldest.inFlight > 0 {
 			return
 		}
 		w.outgoing[0] = nil
 		w.outgoing = w.outgoing[1:]
 	}
-	w.routes.announceAlone()
+	w.routes.runAfterOlder()
 	w.closeUnusedBackends()
 }
 
-func (r *routes) announceAlone() {
-	for _, task := range r.onAlone {
+func (r *routes) runAfterOlder() {
+	for _, task := range r.afterOlder {
 		task()
 	}
-	r.onAlone = nil
+	r.afterOlder = nil
 }
 
 func (w *worker) closeUnusedBackends() {

@@ -162,7 +162,7 @@ func (c *Codec) parseFlags(cmd *command, req *protocol.Request, size int32) (wir
 	}
 
 	// An mg echoes a key unencoded unless ms stored it, and a line feed would split
-	// the reply in two. Package commands adds the echo instead.
+	// the reply in two. Package memcachecmd adds the echo instead.
 	ownEcho := cmd.Is(protocol.Lookup) && FindFlag(flags, 'k') >= 0 && bytes.IndexByte(keys[0], '\n') >= 0
 	for i, flag := range flags {
 		letter, start := flag[0], len(wire)

@@ -42,7 +42,7 @@ func (c *Codec) parseInline(state *protocol.ParseState, in []byte, req *protocol
 		req.Action = protocol.Answer
 	case len(c.args) > c.limits.MaxArguments:
 		c.rejectArgumentCount(req, len(c.args))
-	case !c.rejectOversize(req, longest(c.args), end+1):
+	case !c.rejectOversize(req, len(slices.MaxFunc(c.args, byLength)), end+1):
 		c.wire = AppendCommand(c.wire[:0], c.args...)
 		req.Args, req.Wire = c.args, c.wire
 		c.classify(req)
@@ -50,12 +50,7 @@ func (c *Codec) parseInline(state *protocol.ParseState, in []byte, req *protocol
 	return end + 1
 }
 
-func longest(words [][]byte) (size int) {
-	for _, word := range words {
-		size = max(size, len(word))
-	}
-	return size
-}
+func byLength(a, b []byte) int { return len(a) - len(b) }
 
 // splitWords fills c.args, and reports whether the line's quotes balance.
 func (c *Codec) splitWords(line []byte) bool {

@@ -26,7 +26,7 @@ var firstMark = rand.Uint64()
 // still runs other commands.
 var pingRefusals = []string{"-LOADING ", "-BUSY ", "-MISCONF ", "-MASTERDOWN ", "-NOAUTH "}
 
-// AppendMark implements protocol.Marker.
+// AppendMark implements protocol.Codec.
 func (c *Codec) AppendMark(dst []byte, number uint64) []byte {
 	return appendEcho(append(dst, markCommand...), number)
 }
@@ -37,7 +37,7 @@ func appendEcho(dst []byte, number uint64) []byte {
 	return append(hex.AppendEncode(append(dst, markHead...), token[:]), '\r', '\n')
 }
 
-// ScanMark implements protocol.Marker.
+// ScanMark implements protocol.Codec.
 func (c *Codec) ScanMark(number uint64, in []byte) (consumed int, answer protocol.MarkAnswer) {
 	if len(in) > 0 && in[0] != '$' {
 		return scanMarkLine(in)
@@ -62,21 +62,10 @@ func scanMarkLine(in []byte) (consumed int, answer protocol.MarkAnswer) {
 		return 0, protocol.MarkUnfinished
 	case string(line) == "+PONG\r\n":
 		return len(line), protocol.MarkUnnumbered
-	case refusesPing(line):
+	case protocol.HasAnyPrefix(line, pingRefusals...),
+		// It is denied by an ACL, renamed, or takes no argument. No client's PING is forwarded.
+		protocol.HasAnyPrefix(line, "-") && bytes.Contains(bytes.ToLower(line), []byte("'ping'")):
 		return len(line), protocol.MarkRefused
 	}
 	return 0, protocol.MarkMissing
-}
-
-func refusesPing(line []byte) bool {
-	if len(line) == 0 || line[0] != '-' {
-		return false
-	}
-	for _, prefix := range pingRefusals {
-		if bytes.HasPrefix(line, []byte(prefix)) {
-			return true
-		}
-	}
-	// It is denied by an ACL, renamed, or takes no argument. No client's PING is forwarded.
-	return bytes.Contains(bytes.ToLower(line), []byte("'ping'"))
 }

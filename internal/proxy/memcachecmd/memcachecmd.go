@@ -2,6 +2,13 @@
 package memcachecmd
 
 import (
+	"fmt"
+	"os"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/cacheproxy/cacheproxy/internal/platform/netloop"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/verb"
@@ -39,4 +46,103 @@ func echoKey(words [][]byte) command.Via {
 			done(result)
 		})
 	}
+}
+
+// stats merges the statistics of the servers that answer.
+func stats(s command.Session, t *command.Task, req *protocol.Request) stage.Result {
+	group := ""
+	if len(req.Args) > 1 {
+		group = string(req.Args[1])
+	}
+	routes := s.Routes()
+	servers := routes.Stores()
+	results := t.All(len(servers), func(i int, done stage.Done) {
+		routes.Server(servers[i]).Send(s.Client(), req.Wire, protocol.Statistics, done)
+	})
+	sheet, answering, reserved := statSheet{values: map[string]string{}}, 0, 0
+	for i, result := range results {
+		if command.Succeeded(result) {
+			sheet.merge(group, string(result.Reply))
+			answering++
+			reserved += len(routes.PermanentKeys(servers[i].ID()))
+		}
+	}
+	if answering == 0 {
+		return results[0]
+	}
+	if group == "" {
+		sheet.describeProxy(len(servers), answering)
+		sheet.leaveOut(uint64(reserved))
+	}
+	return command.Reply(sheet.reply())
+}
+
+// statSheet keeps statistics in the order first seen.
+type statSheet struct {
+	names  []string
+	values map[string]string
+}
+
+func (s *statSheet) set(name, value string) {
+	if _, known := s.values[name]; !known {
+		s.names = append(s.names, name)
+	}
+	s.values[name] = value
+}
+
+func (s *statSheet) merge(group, reply string) {
+	for line := range strings.SplitSeq(reply, "\r\n") {
+		line, isStat := strings.CutPrefix(line, "STAT ")
+		if !isStat {
+			continue
+		}
+		name, value, _ := strings.Cut(line, " ")
+		if earlier, known := s.values[name]; known {
+			value = mergeStat(group, name, earlier, value)
+		}
+		s.set(name, value)
+	}
+}
+
+// mergeStat adds up amounts, takes the greater of two levels, and otherwise keeps
+// the first server's value.
+func mergeStat(group, name, first, second string) string {
+	a, errA := strconv.ParseUint(first, 10, 64)
+	b, errB := strconv.ParseUint(second, 10, 64)
+	switch {
+	case strings.HasPrefix(name, "rusage_"):
+		x, _ := strconv.ParseFloat(first, 64)
+		y, _ := strconv.ParseFloat(second, 64)
+		return strconv.FormatFloat(x+y, 'f', 6, 64)
+	case errA != nil || errB != nil || group == "settings" && name != "maxbytes":
+		return first
+	}
+	switch name[strings.LastIndexByte(name, ':')+1:] {
+	case "pointer_size", "accepting_conns", "hash_power_level", "hash_is_expanding", "slab_reassign_running", "lru_crawler_running",
+		"chunk_size", "chunks_per_page", "active_slabs", "age", "age_hot", "age_warm", "evicted_time":
+		return strconv.FormatUint(max(a, b), 10)
+	}
+	return strconv.FormatUint(a+b, 10)
+}
+
+func (s *statSheet) describeProxy(servers, answering int) {
+	s.set("pid", strconv.Itoa(os.Getpid()))
+	s.set("uptime", strconv.Itoa(int(netloop.Clock().Seconds())))
+	s.set("time", strconv.FormatInt(time.Now().Unix(), 10))
+	s.set("version", memcache.Version)
+	s.set("servers", strconv.Itoa(servers))
+	s.set("servers_answering", strconv.Itoa(answering))
+}
+
+func (s *statSheet) leaveOut(items uint64) {
+	if stored, err := strconv.ParseUint(s.values["curr_items"], 10, 64); err == nil {
+		s.set("curr_items", strconv.FormatUint(stored-min(stored, items), 10))
+	}
+}
+
+func (s *statSheet) reply() (reply []byte) {
+	for _, name := range s.names {
+		reply = fmt.Appendf(reply, "STAT %s %s\r\n", name, s.values[name])
+	}
+	return append(reply, "END\r\n"...)
 }

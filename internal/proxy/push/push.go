@@ -32,29 +32,15 @@ type Conn struct {
 	MaySee func(key []byte) bool
 }
 
-// A feed is a borrowed connection on which a server pushes. It speaks RESP3
+// openFeed borrows a connection on which a server pushes. A feed speaks RESP3
 // whatever the client does, so that no push can be taken for a reply.
-type feed struct {
-	*pool.Backend
-	pushed func(message []byte)
-	lost   func()
-}
-
-func (c *Conn) openFeed(at routing.Place, pushed func(message []byte), lost func()) (*feed, *pool.Error) {
+func (c *Conn) openFeed(at routing.Place, pushed func(message []byte), lost func()) (*pool.Backend, *pool.Error) {
 	backend, err := c.Borrow(at, true)
-	if err != nil {
-		return nil, err
+	if err == nil {
+		backend.Listen(&pool.Listener{Pushed: pushed, Lost: lost})
 	}
-	f := &feed{backend, pushed, lost}
-	backend.Listen(f)
-	return f, nil
+	return backend, err
 }
-
-// Pushed implements pool.Listener.
-func (f *feed) Pushed(message []byte) { f.pushed(message) }
-
-// Lost implements pool.Listener.
-func (f *feed) Lost() { f.lost() }
 
 func errOutOfService(at routing.Place) *pool.Error {
 	return &pool.Error{Failure: pool.Unavailable, Message: fmt.Sprintf("server %q is out of service", at.Pool.Servers[at.Server].Name)}

@@ -12,7 +12,7 @@ import (
 )
 
 type topicFeed struct {
-	*feed
+	*pool.Backend
 	at      routing.Place
 	topics  map[topic]bool // as of the requests sent so far
 	pending int            // rounds of requests not yet confirmed
@@ -89,7 +89,7 @@ func (s *subscriptions) feedTo(at routing.Place) (*topicFeed, *pool.Error) {
 	}
 	f := &topicFeed{at: at, topics: map[topic]bool{}}
 	var err *pool.Error
-	if f.feed, err = s.openFeed(at, func(message []byte) { s.pushed(f, message) }, func() { s.lose(f) }); err != nil {
+	if f.Backend, err = s.openFeed(at, func(message []byte) { s.pushed(f, message) }, func() { s.lose(f) }); err != nil {
 		return nil, err
 	}
 	s.feeds[command.KeyspaceOf(at)] = f

@@ -50,7 +50,7 @@ type tracker struct {
 }
 
 type trackedFeed struct {
-	*feed
+	*pool.Backend
 	refusal *pool.Error // why the server would not track
 }
 
@@ -118,7 +118,7 @@ func (t *tracker) feedTo(at routing.Place, opened stage.Done) (*trackedFeed, *po
 		}
 	}
 	var err *pool.Error
-	if f.feed, err = t.openFeed(at, t.pushed, lost); err != nil {
+	if f.Backend, err = t.openFeed(at, t.pushed, lost); err != nil {
 		return nil, err
 	}
 	t.feeds[target] = f

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/proxy/command"
 )
 
@@ -86,9 +87,7 @@ func (o *trackingOptions) extend(current *trackingOptions) (refusal string) {
 
 // covers reports whether a change to key could concern the client.
 func (o *trackingOptions) covers(key []byte) bool {
-	return !o.broadcast || slices.ContainsFunc(o.prefixes, func(prefix string) bool {
-		return len(key) >= len(prefix) && string(key[:len(prefix)]) == prefix
-	})
+	return !o.broadcast || protocol.HasAnyPrefix(key, o.prefixes...)
 }
 
 // request leaves out OPTIN and OPTOUT, which the choice of connection settles.

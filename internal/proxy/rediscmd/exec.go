@@ -7,7 +7,6 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/config"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
-	"github.com/cacheproxy/cacheproxy/internal/protocol/verb"
 	"github.com/cacheproxy/cacheproxy/internal/proxy/command"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
@@ -25,7 +24,8 @@ func (c *Client) exec(req *protocol.Request) command.Outcome {
 	if !t.open {
 		return c.refuse("ERR EXEC without MULTI")
 	}
-	shares, divisible := c.divide(piecesOf(t.queue), t.watch)
+	pieces, messages := piecesOf(t.queue)
+	shares, divisible := c.divide(pieces, t.watch)
 	var answer stage.Result
 	switch {
 	case t.spoiled:
@@ -38,8 +38,10 @@ func (c *Client) exec(req *protocol.Request) command.Outcome {
 		answer = command.Error(refusalSpread)
 	case !divisible:
 		answer = command.Error(refusalIndivisible)
-	case t.watch != nil || len(shares) > 1 || slices.ContainsFunc(t.queue, queuedCommand.needsSteps):
-		return c.Alone(req, func(task *command.Task, _ *protocol.Request) stage.Result { return c.execInSteps(task, shares) })
+	case t.watch != nil || len(shares) > 1 || len(messages) > 0 || slices.ContainsFunc(pieces, piece.callsFunction):
+		return c.Alone(req, func(task *command.Task, _ *protocol.Request) stage.Result {
+			return c.execInSteps(task, shares, messages)
+		})
 	case len(shares) == 0:
 		answer = command.Reply(resp.AppendArray(nil, 0))
 	default:
@@ -53,14 +55,12 @@ func (c *Client) exec(req *protocol.Request) command.Outcome {
 	return c.Answer(answer)
 }
 
-func (q queuedCommand) needsSteps() bool { return q.function != "" || q.publishes() }
-
-func (q queuedCommand) publishes() bool { return q.command.Verb == verb.Publish }
+func (p piece) callsFunction() bool { return p.function != "" }
 
 // execInSteps runs the share that decides, if there is one, then the others, and
 // last publishes, so that a subscriber who hears of a write can read it. A share that
 // fails, unless it decides, gives its error as the reply to each of its commands.
-func (c *Client) execInSteps(t *command.Task, shares []*share) stage.Result {
+func (c *Client) execInSteps(t *command.Task, shares []*share, messages []piece) stage.Result {
 	queue, watch := c.transaction.queue, c.transaction.watch
 	c.transaction = transaction{watch: watch}
 	defer c.endTransaction()
@@ -90,7 +90,9 @@ func (c *Client) execInSteps(t *command.Task, shares []*share) stage.Result {
 			}
 		}
 	}
-	c.publishQueued(t, queue, replies)
+	for i, result := range t.All(len(messages), func(i int, done stage.Done) { c.Publish(resp.Value(messages[i].wire).Words(), done) }) {
+		replies.record(messages[i], replyOf(result))
+	}
 	return command.Reply(replies.join())
 }
 
@@ -113,19 +115,6 @@ func (c *Client) divideAgain(s *share, result stage.Result, before *routing.Tabl
 		}
 	}
 	return nil
-}
-
-// publishQueued sends the transaction's messages, in order, each to its channel's server.
-func (c *Client) publishQueued(t *command.Task, queue []queuedCommand, replies execReplies) {
-	var messages []piece
-	for index, q := range queue {
-		if q.publishes() {
-			messages = append(messages, piece{queuedCommand: q, index: index})
-		}
-	}
-	for i, result := range t.All(len(messages), func(i int, done stage.Done) { c.Publish(resp.Value(messages[i].wire).Words(), done) }) {
-		replies.record(messages[i], replyOf(result))
-	}
 }
 
 func replyOf(result stage.Result) []byte {

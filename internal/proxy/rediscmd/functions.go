@@ -66,7 +66,7 @@ func (c *Client) provideFunctions(t *command.Task, shares []*share) {
 	called := map[routing.Place]map[string]bool{}
 	for _, s := range shares {
 		for _, p := range s.pieces {
-			if p.function == "" {
+			if !p.callsFunction() {
 				continue
 			}
 			if called[s.at] == nil {

@@ -6,6 +6,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
+	"github.com/cacheproxy/cacheproxy/internal/protocol/verb"
 	"github.com/cacheproxy/cacheproxy/internal/proxy/command"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
@@ -25,15 +26,17 @@ type piece struct {
 	positions []int // of keys among the command's; nil for all of them
 }
 
-// piecesOf leaves out the messages to publish, which belong to no share.
-func piecesOf(queue []queuedCommand) []piece {
-	pieces := make([]piece, 0, len(queue))
+// piecesOf sets apart the messages to publish, which belong to no share.
+func piecesOf(queue []queuedCommand) (pieces, messages []piece) {
+	pieces = make([]piece, 0, len(queue))
 	for index, q := range queue {
-		if !q.publishes() {
-			pieces = append(pieces, piece{queuedCommand: q, index: index})
+		if p := (piece{queuedCommand: q, index: index}); q.command.Verb == verb.Publish {
+			messages = append(messages, p)
+		} else {
+			pieces = append(pieces, p)
 		}
 	}
-	return pieces
+	return pieces, messages
 }
 
 // divide groups a transaction under the newest plan. The watched keys' share

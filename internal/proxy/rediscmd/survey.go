@@ -21,8 +21,8 @@ const (
 	surveyInterval = time.Second
 	// greetingInterval is that time when only HELLO asks, as every new client does.
 	greetingInterval = time.Minute
-	// surveyPatience is how long a reply waits for a slow server.
-	surveyPatience = 200 * time.Millisecond
+	// surveyTimeout is how long a reply waits for a slow server.
+	surveyTimeout = 200 * time.Millisecond
 
 	// oldestRedis is the version to claim before any server has told its own.
 	oldestRedis = "7.0.0"
@@ -44,7 +44,7 @@ type survey struct {
 	began   time.Duration
 	pending int
 	heard   map[string]serverFacts // by address, the last word of each server that ever answered
-	waiting map[*command.Task]bool // of any loop; only those that came within surveyPatience
+	waiting map[*command.Task]bool // of any loop; only those that came within surveyTimeout
 }
 
 // serverFacts describe a server, or several as if they were one.
@@ -59,7 +59,7 @@ type serverFacts struct {
 // they said earlier will do.
 func (c *Client) serverFacts(t *command.Task, fresh bool) (facts serverFacts) {
 	lock, s, env := &c.shared.server.lock, c.latestSurvey(fresh), c.Routes().Env
-	deadline := s.began + surveyPatience
+	deadline := s.began + surveyTimeout
 	t.WaitFor(deadline-env.Now(), func() bool {
 		lock.Lock()
 		defer lock.Unlock()
