@@ -2,19 +2,22 @@ package proxy
 
 import (
 	"net"
+	"runtime"
 	"slices"
+	"strings"
 	"testing"
 
+	"github.com/cacheproxy/cacheproxy/test/testbed"
 	"go.uber.org/zap"
 
 	"github.com/cacheproxy/cacheproxy/internal/config"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/platform/credentials"
 	"github.com/cacheproxy/cacheproxy/internal/platform/stats"
 	"github.com/cacheproxy/cacheproxy/internal/platform/yamlfile"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
-	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
 // recorder is a feature of the pool "staged", which notes the keys that it is asked about.
@@ -38,19 +41,14 @@ func (r *recorder) Screen(access *stage.Access) stage.Verdict {
 
 func (*recorder) Report(*stats.Sheet) {}
 
-func TestAFeatureOnOnePoolCostsTheOthersNothing(t *testing.T) {
-	server := testbed.Redis(t).Addr
-	view, err := plan.Compile(&plan.Plan{Routing: plan.Document{Revision: 1, Text: testbed.Routing(
-		testbed.RedisPool("main", server).With(`prefixes: {"s:": staged, "m:": mirrored}`),
-		testbed.RedisPool("staged", server),
-		testbed.RedisPool("mirrored", server).With("mirror: {to: shadow}"),
-		testbed.RedisPool("shadow", testbed.Redis(t).Addr),
-	)}}, nil)
+// dialWorker runs a proxy of one worker, and connects to its pool "main".
+func dialWorker(t *testing.T, table string, users []config.User, features ...stage.Feature) (*testbed.RedisConn, *worker) {
+	t.Helper()
+	view, err := plan.Compile(&plan.Plan{Routing: plan.Document{Revision: 1, Text: table}}, nil)
 	if err != nil {
 		t.Fatal(err)
 	}
-	feature := &recorder{}
-	options := Options{Threads: 1, Log: zap.NewNop(), Features: func() []stage.Feature { return []stage.Feature{feature} }}
+	options := Options{Threads: 1, Log: zap.NewNop(), Features: func() []stage.Feature { return features }}
 	if _, err := yamlfile.Decode([]byte("{}"), &options.Limits); err != nil {
 		t.Fatal(err)
 	}
@@ -65,8 +63,20 @@ func TestAFeatureOnOnePoolCostsTheOthersNothing(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	p.Serve(socket, config.Listener{Protocol: protocol.Redis, Pool: "main"})
-	client, w := testbed.DialRedis(t, addr), p.workers[0]
+	p.Serve(socket, config.Listener{Protocol: protocol.Redis, Pool: "main", Users: users})
+	return testbed.DialRedis(t, addr), p.workers[0]
+}
+
+func TestAFeatureOnOnePoolCostsTheOthersNothing(t *testing.T) {
+	server := testbed.Redis(t).Addr
+	table := testbed.Routing(
+		testbed.RedisPool("main", server).With(`prefixes: {"s:": staged, "m:": mirrored}`),
+		testbed.RedisPool("staged", server),
+		testbed.RedisPool("mirrored", server).With("mirror: {to: shadow}"),
+		testbed.RedisPool("shadow", testbed.Redis(t).Addr),
+	)
+	feature := &recorder{}
+	client, w := dialWorker(t, table, nil, feature)
 	client.Want("PONG", "PING")
 
 	for _, c := range []struct {
@@ -94,5 +104,37 @@ func TestAFeatureOnOnePoolCostsTheOthersNothing(t *testing.T) {
 			}
 		})
 		client.Reply()
+	}
+}
+
+func TestAGuessIsNotKeptWhileItsRefusalIsDelayed(t *testing.T) {
+	t.Setenv("PASSWORD", "right")
+	password, err := credentials.Secret{PasswordEnv: "PASSWORD"}.Open()
+	if err != nil {
+		t.Fatal(err)
+	}
+	table := testbed.Routing(testbed.RedisPool("main", testbed.Redis(t).Addr))
+	heap := func() int {
+		var memory runtime.MemStats
+		runtime.GC()
+		runtime.ReadMemStats(&memory)
+		return int(memory.HeapAlloc)
+	}
+	const size = 8 << 20
+	for _, words := range [][]string{{"AUTH"}, {"HELLO", "3", "AUTH", "default"}} {
+		client, w := dialWorker(t, table, []config.User{{Name: "default", Password: password}})
+		client.Want("OK", "AUTH", "right")
+		guess := []byte(testbed.Command(append(words, strings.Repeat("x", size))...))
+		w.loop.Call(func() {
+			for s := range w.sessions {
+				before := heap()
+				for i := 0; i < 20 && s.state == reading; i++ { // the first few are refused at once
+					s.Receive(guess)
+				}
+				if kept := heap() - before; !s.state.inCommand() || kept > size/2 {
+					t.Errorf("%s: %d bytes kept, in state %d", words[0], kept, s.state)
+				}
+			}
+		})
 	}
 }

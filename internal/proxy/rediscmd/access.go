@@ -153,15 +153,15 @@ func (c *Client) auth(t *command.Task, req *protocol.Request) stage.Result {
 	case len(c.Listener().Users) == 0:
 		return command.Error(noPasswordSet)
 	}
-	if !c.logIn(t, name, args[len(args)-1]) {
+	if !c.logIn(t, req, name, args[len(args)-1]) {
 		return command.Error(wrongPassword)
 	}
 	return command.OK
 }
 
 // logIn serves AUTH and HELLO's AUTH option. As in Redis, a failure leaves an
-// earlier login in force.
-func (c *Client) logIn(t *command.Task, name string, attempt []byte) (right bool) {
+// earlier login in force. It empties req.
+func (c *Client) logIn(t *command.Task, req *protocol.Request, name string, attempt []byte) (right bool) {
 	users := c.Listener().Users
 	if len(users) == 0 {
 		return name == defaultUser
@@ -178,6 +178,7 @@ func (c *Client) logIn(t *command.Task, name string, attempt []byte) (right bool
 		c.access = as
 		c.SetAnonymous(false)
 	}
+	*req = protocol.Request{} // or an anonymous client could make the proxy keep it meanwhile
 	// This holds back the guesses in its pipeline too, and a half-close does not cut it short.
 	t.Sleep(c.shared.logins.Delay(fmt.Sprint(c.Peer()), right, c.Routes().Env.Now()))
 	return right

@@ -50,7 +50,7 @@ func (c *Client) hello(t *command.Task, req *protocol.Request) stage.Result {
 			return command.Error(fmt.Sprintf("ERR Syntax error in HELLO option '%.128s'", args[0]))
 		}
 	}
-	if credentials != nil && !c.logIn(t, string(credentials[0]), credentials[1]) {
+	if credentials != nil && !c.logIn(t, req, string(credentials[0]), credentials[1]) {
 		return command.Error(wrongPassword)
 	}
 	if c.access.anonymous {
