@@ -120,11 +120,15 @@ func (s *session) forward(req *protocol.Request, a *admission) {
 	if claimed {
 		p.claim(a)
 	}
-	for _, key := range req.Keys {
-		p.sample(key, 0)
-		p.rememberWrite(key)
-		if claimed || server.mayTryAgain(len(req.Keys)) {
-			r.guard(key)
+	if to := server.pool; len(req.Keys) == 1 && !claimed && to.observer == nil && to.stats.untilSample > 0 {
+		to.stats.untilSample-- // all that the loop would do, for most requests
+	} else {
+		for _, key := range req.Keys {
+			p.sample(key, 0)
+			p.rememberWrite(key)
+			if claimed || server.mayTryAgain(len(req.Keys)) {
+				r.guard(key)
+			}
 		}
 	}
 	p.send(req, req.Wire)
