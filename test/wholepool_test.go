@@ -73,7 +73,7 @@ func holdRounds(t *testing.T, server string) (addr string, release func()) {
 	check := []byte(testbed.Command("GET", protocol.ReservedPrefix+"move:fence") + testbed.Command("INFO"))
 	held, release := context.WithCancel(t.Context())
 	return testbed.Rewrite(t, server, func(piece []byte) []byte {
-		if bytes.Equal(piece, check) {
+		if bytes.HasPrefix(piece, check) { // a mark follows
 			<-held.Done()
 		}
 		return piece
