@@ -103,7 +103,7 @@ func (f *Follower) logRefusing() {
 	was := f.refusing
 	switch f.refusing = f.state.Refusing(); {
 	case f.refusing && !was:
-		f.Log.Error("refusing requests: nothing vouches for the plan in force")
+		f.Log.Error("refusing requests: neither etcd nor the servers confirm the plan in force")
 	case was && !f.refusing:
 		f.Log.Info("serving again")
 	}
