@@ -17,6 +17,19 @@ func TestClusterServesStatefulCommands(t *testing.T) {
 		})
 	}
 
+	// First, since a pattern is closed when the proxy learns that slots have moved.
+	run("a pattern hears each message once", func(t *testing.T, dial func() *testbed.RedisConn) {
+		subscriber, publisher := dial(), dial()
+		subscriber.Want("[psubscribe news* 1]", "PSUBSCRIBE", "news*")
+		for i := range 30 {
+			channel := keyOn(i%3, "news")
+			publisher.Want("1", "PUBLISH", channel, strconv.Itoa(i))
+			if got, want := subscriber.Reply().String(), "[pmessage news* "+channel+" "+strconv.Itoa(i)+"]"; got != want {
+				t.Fatalf("got %s, want %s", got, want)
+			}
+		}
+	})
+
 	run("a transaction is split by slot", func(_ *testing.T, dial func() *testbed.RedisConn) {
 		client, a, b, far := dial(), keyOn(0, "a"), keyOn(0, "b"), keyOn(1, "a")
 		client.Send(testbed.Command("MULTI") + testbed.Command("MSET", a, "1", b, "2", far, "3") + testbed.Command("INCR", b) + testbed.Command("EXEC"))
@@ -76,18 +89,6 @@ func TestClusterServesStatefulCommands(t *testing.T) {
 		dial().Want("1", "RPUSH", key, "job")
 		if got, want := client.Reply().String(), "["+key+" job]"; got != want {
 			t.Errorf("got %s, want %s", got, want)
-		}
-	})
-
-	run("a pattern hears each message once", func(t *testing.T, dial func() *testbed.RedisConn) {
-		subscriber, publisher := dial(), dial()
-		subscriber.Want("[psubscribe news* 1]", "PSUBSCRIBE", "news*")
-		for i := range 30 {
-			channel := keyOn(i%3, "news")
-			publisher.Want("1", "PUBLISH", channel, strconv.Itoa(i))
-			if got, want := subscriber.Reply().String(), "[pmessage news* "+channel+" "+strconv.Itoa(i)+"]"; got != want {
-				t.Fatalf("got %s, want %s", got, want)
-			}
 		}
 	})
 

@@ -6,6 +6,7 @@ import (
 	"context"
 	"fmt"
 	"net"
+	"slices"
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
@@ -209,12 +210,14 @@ func (c *Conn) writeWhile(wire []byte, read func() error) error {
 	return cmp.Or(err, <-written)
 }
 
-func (c *Conn) write(wire []byte) (err error) {
-	for n := 0; len(wire) > 0 && err == nil; wire = wire[n:] {
+func (c *Conn) write(wire []byte) error {
+	for piece := range slices.Chunk(wire, maxWrite) {
 		c.extendDeadline()
-		n, err = c.socket.Write(wire[:min(len(wire), maxWrite)])
+		if _, err := c.socket.Write(piece); err != nil {
+			return err
+		}
 	}
-	return err
+	return nil
 }
 
 // extendDeadline covers both directions, as progress in either is no silence.

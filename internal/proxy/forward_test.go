@@ -7,8 +7,9 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/cacheproxy/cacheproxy/test/testbed"
 	"go.uber.org/zap"
+
+	"github.com/cacheproxy/cacheproxy/test/testbed"
 
 	"github.com/cacheproxy/cacheproxy/internal/config"
 	"github.com/cacheproxy/cacheproxy/internal/plan"

@@ -60,7 +60,7 @@ func TestCancelEndsSleepsButNotWaitsForReplies(t *testing.T) {
 		var reply stage.Done
 		tasks.Go(nil, func(task *Task) {
 			running = task
-			if task.Sleep(time.Hour) || task.Sleep(time.Hour) {
+			if task.Sleep(time.Hour) || task.Sleep(2*time.Hour) {
 				t.Error("a sleep ran to its end")
 			}
 			task.Await(func(done stage.Done) { reply = done })
