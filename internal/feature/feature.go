@@ -55,8 +55,10 @@ type Agent struct {
 // goroutine, once NewAgent has returned.
 type Host struct {
 	// ID is the proxy's in the fleet.
-	ID  string
-	Log *zap.Logger
+	ID string
+	// Zone is the proxy's own, or empty.
+	Zone string
+	Log  *zap.Logger
 	// Report has edit replace the feature's part of the member record, which the
 	// leader reads. It does not block, and quick edits may be written as one.
 	Report func(edit func(*plan.Member))

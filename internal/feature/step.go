@@ -65,8 +65,8 @@ type Draft struct {
 	// Topology is the leader's own, so it may guide a choice but proves nothing.
 	Topology routing.Topology
 	// Alone is set for a proxy on a routing file, and Shared if others, which do not
-	// follow its plan, may be using its servers.
-	Alone, Shared bool
+	// follow its plan, may be using its servers. HasPeer is set once one is known to.
+	Alone, Shared, HasPeer bool
 
 	Now time.Time
 	// Nonce is random; it becomes part of the next plan's generation.

@@ -43,11 +43,12 @@ type FeatureReports struct {
 	Reshard     ReshardReport  `json:"reshard,omitzero"`
 	FillFailure FillFailure    `json:"doubt,omitzero"`
 	Copies      CopyReport     `json:"copies,omitzero"`
+	Replicas    ReplicaReport  `json:"replicas,omitzero"`
 }
 
 // Level counts the releases that added to what a member must honour. The first
-// had none, and level 1 brought stamps, server identities and Redis moves that
-// copy first. The leader uses nothing that a member's level lacks.
+// had none, and level 1 brought stamps, server identities, replicated pools and Redis
+// moves that copy first. The leader uses nothing that a member's level lacks.
 const Level = 1
 
 // Outdated returns a member of an earlier level, or nil.

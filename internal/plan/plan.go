@@ -50,6 +50,8 @@ type Plan struct {
 	Reshard   *Reshard  `json:"reshard,omitempty"`
 	Stability Stability `json:"calm,omitzero"`
 	Receipt   Receipt   `json:"receipt,omitzero"`
+
+	Replication Replication `json:"replication,omitzero"`
 }
 
 // Without returns a list that lacks some items. It leaves the old one as it is,

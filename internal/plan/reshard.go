@@ -56,8 +56,8 @@ type Reshard struct {
 	Abandoned []string `json:"abandoned,omitempty"`
 	// Revived has those that came back before the switch, which each may do once.
 	Revived []string `json:"revived,omitempty"`
-	// Out has the sources that are not swept because they are out of service, where
-	// another source has the same address and so that cannot stand for them.
+	// Out has the servers that are left alone because they are out of service: those of
+	// replicated pools, and sources whose address another has too, so that it cannot stand for them.
 	Out []routing.ServerID `json:"out,omitempty"`
 	// Abandoning is only set in PhaseMoving, for those about to be abandoned.
 	Abandoning []string `json:"abandoning,omitempty"`

@@ -40,9 +40,10 @@ type Summary struct {
 	Identities routing.Identities `json:"identities,omitempty"`
 	Homes      []string           `json:"homes,omitempty"`
 	// Leftovers includes the servers that a reshard has yet to tidy.
-	Leftovers []routing.ServerID `json:"leftovers,omitempty"`
-	Outages   []Outage           `json:"outages,omitempty"`
-	Moving    bool               `json:"moving,omitempty"`
+	Leftovers   []routing.ServerID `json:"leftovers,omitempty"`
+	Outages     []Outage           `json:"outages,omitempty"`
+	Replication Replication        `json:"replication,omitzero"`
+	Moving      bool               `json:"moving,omitempty"`
 	// Foreign marks one that was found under another pool's name.
 	Foreign bool `json:"-"`
 }
@@ -53,12 +54,13 @@ func (s *Summary) Supersedes(other *Summary) bool {
 }
 
 // Busy reports whether a proxy that is not part of the fleet would serve wrongly by Routing.
-func (s *Summary) Busy() bool { return s.Moving || len(s.Outages) > 0 }
+func (s *Summary) Busy() bool { return s.Moving || len(s.Outages)+len(s.Replication.Absences) > 0 }
 
 // Summary returns that of the view's plan.
 func (v *View) Summary() *Summary {
 	p := v.Plan
 	s := &Summary{Fleet: p.Fleet, Token: p.Token, Claim: p.Claim, Routing: p.Routing, Identities: p.Identities, Homes: p.Homes, Leftovers: p.Leftovers, Outages: p.Outages}
+	s.Replication = Replication{Absences: p.Replication.Absences, Processes: p.Replication.Processes, Unsynced: p.Replication.Unsynced}
 	if s.Moving = v.Change != nil; s.Moving && p.Reshard.Phase != PhaseChecking {
 		switched := p.Reshard.Switched()
 		s.Leftovers = WithLeftovers(s.Leftovers, v.Change.Stores(func(n *diff.Node) bool {

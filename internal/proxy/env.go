@@ -91,7 +91,7 @@ func (s *serverRoute) forwardUnder(r *routes, op *stage.Op, done stage.Done) {
 		s.pool.routes.After(0, func() { done(stage.Result{Err: err}) })
 		return
 	}
-	call := r.newStep(op.Client, done)
+	call := s.newStep(r, op.Client, done)
 	expect(call, op.Command, op.Keys)
 	call.Prelude = op.Prelude
 	backend.Send(call, op.Wire)
@@ -99,7 +99,7 @@ func (s *serverRoute) forwardUnder(r *routes, op *stage.Op, done stage.Done) {
 
 func (s *serverRoute) Send(client stage.Client, wire []byte, shape protocol.Shape, done stage.Done) {
 	client.Private = nil
-	call := s.pool.routes.newStep(client, done)
+	call := s.newStep(s.pool.routes, client, done)
 	call.Lookup, call.Prelude = false, 0
 	call.Exchange.Expect(shape)
 	s.backend.Send(call, wire)
@@ -111,11 +111,16 @@ type step struct {
 	routes  *routes
 	done    stage.Done
 	private func(*routing.Pool, int) (*pool.Backend, *pool.Error) // for following a redirect
+	lapses  uint64                                                // of the lease, when it was sent
+	waiting
 }
 
-func (r *routes) newStep(client stage.Client, done stage.Done) *pool.Call {
+func (s *serverRoute) newStep(r *routes, client stage.Client, done stage.Done) *pool.Call {
 	st := r.worker.spare.steps.take()
 	st.routes, st.done, st.private = r, done, client.Private
+	if st.lapses = r.worker.lease.lapses; client.Impatient {
+		s.limitWait(st)
+	}
 	st.call.To, st.call.Account = st, client.Account
 	r.inFlight++
 	return &st.call
@@ -124,6 +129,13 @@ func (r *routes) newStep(client stage.Client, done stage.Done) *pool.Call {
 // Receive implements pool.Receiver.
 func (st *step) Receive(reply pool.Reply) {
 	r := st.routes
+	if st.server != nil {
+		st.stopWaiting()
+	}
+	// The fleet may have moved on, and a fill must not go on to copy what this plan's servers hold.
+	if reply.Err == nil && (r.worker.detached() || st.lapses != r.worker.lease.lapses) {
+		reply = pool.NewReply(nil, errDetachedInFlight)
+	}
 	st.done(stage.Result{Reply: reply.Bytes(), Failed: reply.Err == nil && st.call.Exchange.Failed, Err: reply.Err})
 	st.routes, st.done, st.private, st.call.Account = nil, nil, nil, nil
 	r.worker.spare.steps.give(st)

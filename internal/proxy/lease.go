@@ -16,6 +16,7 @@ var errDetachedInFlight = &pool.Error{Failure: pool.Disconnected, Message: detac
 type lease struct {
 	until  time.Duration
 	expiry netloop.Timer
+	lapses uint64 // times that it was renewed too late
 	// graceEnds is set by the first request to find that the lease of expired is over.
 	expired, graceEnds time.Duration
 }
@@ -24,8 +25,10 @@ type lease struct {
 func (w *worker) detached() bool { return w.loop.Now() >= w.lease.until }
 
 func (w *worker) renewLease(until time.Duration) {
-	if w.detached() && w.lease.expiry.IsSet() { // after a pause, this may come before the timer
-		w.detachClients()
+	if w.detached() {
+		if w.lease.lapses++; w.lease.expiry.IsSet() { // after a pause, this may come before the timer
+			w.detachClients()
+		}
 	}
 	w.lease.until = until
 	w.loop.Schedule(&w.lease.expiry, until)

@@ -36,6 +36,8 @@ type poolRoutes struct {
 	sampler  stage.Sampler       // nil if the pool is not sampled
 	mirror   *poolRoutes         // nil if there is none
 	stats    *poolCounters
+
+	impatient waitList
 }
 
 type serverRoute struct {

@@ -14,6 +14,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/routing/diff"
+	"github.com/cacheproxy/cacheproxy/internal/stage/bulk"
 )
 
 // answer tries the sources that another proxy's sweep takes for dead.
@@ -61,7 +62,7 @@ func (w *sweeper) awaitReturn(ctx context.Context, source move.Server) {
 func ask(ctx context.Context, place routing.Place, request func(context.Context, *pool.Conn) error) error {
 	ctx, cancel := context.WithTimeout(ctx, askTimeout)
 	defer cancel()
-	conn, err := move.Connect(ctx, place)
+	conn, err := bulk.Connect(ctx, place)
 	if err != nil {
 		return err
 	}
@@ -82,12 +83,12 @@ func ping(ctx context.Context, place routing.Place) error {
 
 // pingAll blames the first in the list that fails, so that it stays the same one.
 func pingAll(ctx context.Context, servers []move.Server) error {
-	return move.Each(servers, len(servers), func(server move.Server) error {
+	return bulk.Each(servers, len(servers), func(server move.Server) error {
 		err := ping(ctx, server.Place)
-		if errors.As(err, new(*move.ServerError)) {
+		if errors.As(err, new(*bulk.ServerError)) {
 			return err
 		}
-		return move.Blame(server.Place, err)
+		return bulk.Blame(server.Place, err)
 	})
 }
 

@@ -22,6 +22,7 @@ func Feature() feature.Feature {
 			Blocks:  awaitsUpgrade,
 			Prepare: begin,
 			Reroute: advance,
+			Advance: skipAbsentReplicas,
 			Orders:  feature.Orders{plan.OrderAbandon: abandon},
 			Wait:    timeLeft,
 		},

@@ -54,8 +54,9 @@ func (w *sweeper) measureRoom(ctx context.Context) (room *memcachemove.Room) {
 	skipped, refused := slices.Concat(w.room.skipped, w.sweep.report.Dead), w.sweep.report.Refusal != ""
 	w.mu.Unlock()
 	skip := func(node *diff.Node) bool { return slices.Contains(skipped, node.Address) }
+	absent := func(node *diff.Node) bool { return slices.Contains(w.sweep.out, node.ID) }
 	measure := func() (err error) {
-		room, err = memcachemove.Measure(ctx, w.sweep.change, skip)
+		room, err = memcachemove.Measure(ctx, w.sweep.change, skip, absent)
 		return err
 	}
 	if !w.room.needed || refused || !w.retryRoom(ctx, measure) {

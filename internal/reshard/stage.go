@@ -63,12 +63,13 @@ func (f *freeze) Screen(access *stage.Access) stage.Verdict {
 type moves struct {
 	change   *diff.Change
 	switched bool
+	out      []routing.ServerID
 	servers  map[*routing.Pool][]stage.Server
 }
 
 func newMoves(env stage.Env, view *plan.View) *moves {
 	change := view.Change
-	m := &moves{change: change, switched: view.Plan.Reshard.Switched(), servers: map[*routing.Pool][]stage.Server{}}
+	m := &moves{change: change, switched: view.Plan.Reshard.Switched(), out: view.Plan.Reshard.Out, servers: map[*routing.Pool][]stage.Server{}}
 	for _, node := range change.Nodes {
 		if node.Source && node.New.Pool != nil {
 			m.bind(env, node.New.Pool)
@@ -98,6 +99,15 @@ func (m *moves) Path(home *routing.Pool, key []byte) (move.Path, bool) {
 		from = source.New
 	}
 	return move.Path{From: from, To: to}, true
+}
+
+func (m *moves) Recipients(home *routing.Pool, key []byte) []routing.Place {
+	return inService(m.change, m.out, m.change.Recipients(home.Name, key))
+}
+
+// inService leaves out the places of the servers that are out.
+func inService(change *diff.Change, out []routing.ServerID, places []routing.Place) []routing.Place {
+	return slices.DeleteFunc(places, func(place routing.Place) bool { return slices.Contains(out, change.Node(place).ID) })
 }
 
 func (m *moves) Server(place routing.Place) stage.Server { return m.servers[place.Pool][place.Server] }

@@ -46,7 +46,7 @@ func begin(d *feature.Draft, change *diff.Change) bool {
 	}
 	r := plan.Reshard{From: d.Next.Routing.Revision, To: d.Newest.Revision, Other: d.Newest, Homes: d.Homes, Level: plan.Level, HoldLimit: holdLimit(change)}
 	abandoned, out := skipOutages(d.Next, change)
-	r.Out = out
+	r.Out = append(out, absentReplicas(d.Next, change)...)
 	speaks := map[protocol.Name]bool{}
 	for _, node := range change.Nodes {
 		if node.Source {

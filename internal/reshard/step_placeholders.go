@@ -31,7 +31,7 @@ func (s *step) watchPlaceholders() bool {
 	default:
 		// An earlier leader's clock may have been ahead.
 		expired := stability.Since.IsZero() || s.Now.Sub(stability.Since).Abs() >= plan.PlaceholderLife
-		failed := slices.ContainsFunc(s.Members, func(m plan.Member) bool { return m.Fault == "" && m.FillFailure.Cause != "" })
+		failed := slices.ContainsFunc(s.Members, func(m plan.Member) bool { return m.Fault == "" && (m.FillFailure.Cause != "" || m.Replicas.FillFailed) })
 		s.drained = s.drained && expired && !failed
 		return false
 	}

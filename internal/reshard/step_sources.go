@@ -97,7 +97,7 @@ func (s *step) returnedSources() returned {
 	r := s.r
 	back := returned{
 		revived:    slices.DeleteFunc(slices.Clone(s.report.Revived), func(address string) bool { return !slices.Contains(r.Abandoned, address) }),
-		readmitted: slices.Clone(r.Out),
+		readmitted: slices.DeleteFunc(slices.Clone(r.Out), func(id routing.ServerID) bool { return s.Plan.Replication.Absence(id) != nil }),
 	}
 	if r.Phase != plan.PhaseCopying || !back.any() {
 		return returned{}

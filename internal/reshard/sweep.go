@@ -71,6 +71,7 @@ type Job struct {
 // reads no clock. Only Sort may be called concurrently.
 type Sweep struct {
 	change *diff.Change
+	out    []routing.ServerID
 	jobs   []*Job
 	report plan.ReshardReport
 	followState
@@ -79,9 +80,9 @@ type Sweep struct {
 // NewSweep returns the work that the view's reshard has assigned.
 func NewSweep(view *plan.View) *Sweep {
 	r := view.Plan.Reshard
-	s := &Sweep{change: view.Change, report: plan.ReshardReport{Sweep: r.Sweep.ID}}
+	s := &Sweep{change: view.Change, out: r.Out, report: plan.ReshardReport{Sweep: r.Sweep.ID}}
 	for _, node := range view.Change.Nodes {
-		if task, found := destinationTask(r.Phase, node.Protocol); found && node.Destination {
+		if task, found := destinationTask(r.Phase, node.Protocol); found && node.Destination && !slices.Contains(r.Out, node.ID) {
 			s.jobs = append(s.jobs, &Job{Task: task, Node: node, Place: node.New, leftovers: slices.Contains(view.Plan.Leftovers, node.ID)})
 		}
 		task, found := sourceTask(r.Phase, node.Protocol)
@@ -178,7 +179,22 @@ func (s *Sweep) Sort(job *Job, keys [][]byte, pass *Pass) (batches []Batch) {
 	if job.Task == Check || job.Task == Retract {
 		sought = diff.Stray
 	}
+	add := func(key []byte, to routing.Place) {
+		i := slices.IndexFunc(batches, func(b Batch) bool { return b.To == to })
+		if i < 0 {
+			i, batches = len(batches), append(batches, Batch{To: to, Delete: sought == diff.Stray || job.Task == Purge})
+		}
+		batches[i].Keys = append(batches[i].Keys, key)
+	}
 	for _, key := range keys {
+		// Each of a key's holders offers it, so it is enough that any has it.
+		if job.Task == Copy {
+			recipients, _ := s.change.RecipientsFrom(job.Node, key)
+			for _, to := range inService(s.change, s.out, recipients) {
+				add(key, to)
+			}
+			continue
+		}
 		fate, to := s.change.Fate(job.Node, key)
 		switch {
 		case job.Task == Check && fate == diff.Clashes:
@@ -186,11 +202,7 @@ func (s *Sweep) Sort(job *Job, keys [][]byte, pass *Pass) (batches []Batch) {
 		case job.Task == Check && fate == diff.Stray && !to.Pool.Reshard.Strays.Deletes(job.leftovers):
 			pass.Strays++
 		case fate == sought:
-			i := slices.IndexFunc(batches, func(b Batch) bool { return b.To == to })
-			if i < 0 {
-				i, batches = len(batches), append(batches, Batch{To: to, Delete: sought == diff.Stray || job.Task == Purge})
-			}
-			batches[i].Keys = append(batches[i].Keys, key)
+			add(key, to)
 		}
 	}
 	return batches

@@ -10,6 +10,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/routing/diff"
+	"github.com/cacheproxy/cacheproxy/internal/stage/bulk"
 )
 
 const (
@@ -116,7 +117,7 @@ func (s *Sweep) FinishAttempt(err error, opened bool, now time.Duration) {
 		job.failures = 0
 	}
 	pass := Pass{WorkErr: err}
-	if blamed, ok := errors.AsType[*move.ServerError](err); ok {
+	if blamed, ok := errors.AsType[*bulk.ServerError](err); ok {
 		node := s.change.Node(blamed.Place)
 		if node != job.Node {
 			job.failures = 0

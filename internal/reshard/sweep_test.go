@@ -13,6 +13,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/stage/bulk"
 )
 
 // replacing returns the sweep of a phase in which one server gives way to another.
@@ -99,7 +100,7 @@ func TestWhatFailedAttemptsLeadTo(t *testing.T) {
 			culprit = sweep.Work().Sources[0]
 		}
 		for ; now < time.Minute; now += time.Second {
-			if sweep.FinishAttempt(move.Blame(culprit.Place, test.err), test.opened, now); len(sweep.Pending()) == 0 {
+			if sweep.FinishAttempt(bulk.Blame(culprit.Place, test.err), test.opened, now); len(sweep.Pending()) == 0 {
 				break
 			}
 		}

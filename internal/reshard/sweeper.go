@@ -212,7 +212,7 @@ func (w *sweeper) pass(ctx context.Context, job *Job) (pass Pass) {
 }
 
 func (w *sweeper) probe(ctx context.Context, job *Job) error {
-	for _, to := range w.sweep.change.Destinations(job.Node) {
+	for _, to := range inService(w.sweep.change, w.sweep.out, w.sweep.change.Destinations(job.Node)) {
 		if err := memcachemove.Probe(ctx, move.Path{From: job.Place, To: to}); err != nil {
 			return err
 		}

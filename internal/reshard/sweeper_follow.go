@@ -9,6 +9,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/redismove"
 	"github.com/cacheproxy/cacheproxy/internal/routing/diff"
+	"github.com/cacheproxy/cacheproxy/internal/stage/bulk"
 )
 
 // roundPause is the rest between rounds once the copies have caught up.
@@ -45,7 +46,7 @@ func (w *sweeper) follow(ctx context.Context, job *Job) (refused bool) {
 	for dead := false; !dead && !refused; pause(ctx) {
 		w.awaitAttached(ctx)
 		opened, err := w.attempt(ctx, work)
-		if blamed, ok := errors.AsType[*move.ServerError](err); ok {
+		if blamed, ok := errors.AsType[*bulk.ServerError](err); ok {
 			blamed.Err = w.confirmUnreachable(ctx, blamed.Place, blamed.Err)
 		}
 		if ctx.Err() != nil {

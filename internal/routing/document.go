@@ -33,6 +33,7 @@ type poolSpec struct {
 	Cluster        []string            `yaml:"cluster"`
 	Sentinel       []string            `yaml:"sentinel"`
 	ReplicaReads   *ReplicaReads       `yaml:"replica_reads"`
+	Replication    *replicationSpec    `yaml:"replication"`
 	Mirror         *mirrorSpec         `yaml:"mirror"`
 	Prefixes       map[string]string   `yaml:"prefixes"`
 	HotKeys        HotKeys             `yaml:"hot_keys"`
@@ -52,6 +53,7 @@ type serverSpec struct {
 	Name     string   `yaml:"name"`
 	Address  string   `yaml:"address"`
 	Weight   int      `yaml:"weight" default:"1" min:"1" max:"1000000"`
+	Zone     string   `yaml:"zone"`
 	Slots    *string  `yaml:"slots"`
 	Replicas []string `yaml:"replicas"`
 }
@@ -94,6 +96,9 @@ func newTable(spec documentSpec, root yamlfile.Position) (*Table, error) {
 			return nil, err
 		}
 	}
+	if err := table.checkReplication(at); err != nil {
+		return nil, err
+	}
 	return table, nil
 }
 
@@ -128,6 +133,9 @@ func newPool(name string, spec poolSpec, at yamlfile.Position) (*Pool, error) {
 		return nil, err
 	}
 	if err := pool.setPlacement(scheme, spec.Servers, at.Key("servers")); err != nil {
+		return nil, err
+	}
+	if err := pool.setReplication(spec, at); err != nil {
 		return nil, err
 	}
 	if err := pool.setSentinelAccess(spec.SentinelAccess, at.Key("sentinel_access")); err != nil {

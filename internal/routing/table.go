@@ -46,6 +46,7 @@ type Pool struct {
 	Failover    *Failover // nil if keys are never diverted
 	OnReadError OnReadError
 	Reshard     Reshard
+	Replication *placement.Preference // nil if each key has one server
 
 	Cluster        []string // seed addresses, for a Redis Cluster
 	Sentinel       []string // addresses, for a pool of Sentinel masters
@@ -64,6 +65,7 @@ type Server struct {
 	Name     string // its identity in placement, so the address can change
 	Address  string // host:port or unix:/path
 	Weight   int
+	Zone     string
 	Replicas []Replica
 }
 

@@ -132,6 +132,8 @@ type Client struct {
 	Account pool.Account // pays for large replies; nil for the proxy's own work
 	// RESP3 has forwarded ops answered in RESP3. Server.Send always gets RESP2.
 	RESP3 bool
+	// Impatient has done told of a timeout early, by a stage that has somewhere else to ask.
+	Impatient bool
 	// Private, if set, gives the connection on which to forward an op, in place
 	// of the shared one.
 	Private func(pool *routing.Pool, index int) (*pool.Backend, *pool.Error)
@@ -171,8 +173,8 @@ type Env interface {
 	Derive(from *Op, wire []byte) *Op
 }
 
-// Server is this loop's connection to one server. Forwards for one client arrive
-// in order, and so do Sends, but one kind may pass the other. done is never called from within a send.
+// Server is this loop's connection to one server. Requests arrive in order, but
+// those forwarded for a RESP3 or Private client may pass others. done is never called from within a send.
 type Server interface {
 	// Forward sends an op as it is.
 	Forward(op *Op, done Done)

@@ -175,6 +175,11 @@ func (p paths) Path(_ *routing.Pool, key []byte) (move.Path, bool) {
 	return p.request.rig.Path, !bytes.HasPrefix(key, []byte("stays"))
 }
 
+func (p paths) Recipients(home *routing.Pool, key []byte) []routing.Place {
+	path, _ := p.Path(home, key)
+	return []routing.Place{path.To}
+}
+
 func (p paths) Server(place routing.Place) stage.Server {
 	return link{request: p.request, server: place.Server}
 }

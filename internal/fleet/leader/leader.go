@@ -84,7 +84,7 @@ func (in *Input) newDraft(floor feature.Priority) *feature.Draft {
 			return Parse(document, in.InForce, in.Newest).Table.Identify(published.Identities)
 		},
 		Members: in.Members, Complete: in.MembersTrusted() && len(in.Vanished) == 0, Homes: homesIn(in.InForce.Table, published.Homes, in.Members),
-		Topology: in.Topology, Alone: in.Alone, Shared: in.Findings != nil && in.Findings.Unsure,
+		Topology: in.Topology, Alone: in.Alone, Shared: in.Findings != nil && in.Findings.Unsure, HasPeer: in.Findings != nil && in.Findings.Peer != "",
 		Now: in.Now, Nonce: in.Nonce, Floor: floor,
 	}
 }

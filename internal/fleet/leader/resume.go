@@ -50,6 +50,7 @@ func Resume(in *Input, past *Past, wanted Parsed) (*plan.Plan, error) {
 		homes = nil // its pools are others, whatever their names
 	}
 	next := &plan.Plan{Published: in.Now.UTC(), Fleet: past.Fleet, Token: cmp.Or(past.Token, in.Nonce), Routing: wanted.Document, Identities: ids, Leftovers: past.Leftovers, Outages: past.Outages}
+	next.Replication = past.Replication
 	next.Generation = plan.Generation{Number: 1, Nonce: in.Nonce}
 	if in.Plan != nil {
 		next.Generation.Number += in.Plan.Generation.Number

@@ -51,7 +51,7 @@ func (in *Input) newIdentities() routing.Identities {
 	ids, seen, amended := routing.Identities{}, map[routing.Location]bool{}, false
 	for _, table := range []*routing.Table{in.InForce.Table, in.Newest.Table} {
 		// An outage names its store, so two that prove to be one wait for its end.
-		fixed := table == in.InForce.Table && len(current.Outages) > 0
+		fixed := table == in.InForce.Table && len(current.Outages)+len(current.Replication.Absences) > 0
 		for _, place := range table.Places() {
 			at := place.Location()
 			if seen[at] {
@@ -163,7 +163,7 @@ func sameSummary(a, b *plan.Plan) bool {
 	sameOutage := func(o, p plan.Outage) bool {
 		return o.ID == p.ID && o.Remedy == p.Remedy && slices.Equal(o.Writers, p.Writers) && len(o.Handoffs) == len(p.Handoffs)
 	}
-	return a.Routing == b.Routing && progressOf(a.Reshard) == progressOf(b.Reshard) && slices.Equal(a.Witnesses, b.Witnesses) &&
+	return a.Replication.SameSummary(&b.Replication) && a.Routing == b.Routing && progressOf(a.Reshard) == progressOf(b.Reshard) && slices.Equal(a.Witnesses, b.Witnesses) &&
 		a.Identities.Equal(b.Identities) && slices.Equal(a.Homes, b.Homes) && slices.Equal(a.Leftovers, b.Leftovers) && slices.EqualFunc(a.Outages, b.Outages, sameOutage)
 }
 

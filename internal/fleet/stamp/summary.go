@@ -94,8 +94,8 @@ func (f Fleet) summaryAt(store Store, pool string) (*plan.Summary, error) {
 	case own == nil:
 		other.Token, other.Homes, other.Leftovers, other.Foreign = "", nil, nil, true
 		return other, err
-	case other.Epoch > own.Epoch && len(other.Outages) > 0:
-		own.Claim, own.Outages = other.Claim, other.Outages
+	case other.Epoch > own.Epoch && len(other.Outages)+len(other.Replication.Absences) > 0:
+		own.Claim, own.Outages, own.Replication = other.Claim, other.Outages, other.Replication
 	}
 	return own, err
 }

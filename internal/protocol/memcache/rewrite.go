@@ -2,6 +2,7 @@ package memcache
 
 import (
 	"bytes"
+	"math"
 	"slices"
 	"strconv"
 	"time"
@@ -107,59 +108,82 @@ func RestoreKey(reply []byte, req *protocol.Request, name []byte) (restored []by
 	return append(restored, reply...)
 }
 
-// MapToken returns req with its CAS token changed, or nil if it has none or that stays.
-func MapToken(req *protocol.Request, change func(uint64) uint64) []byte {
-	at, prefix := len(req.Args)-1, ""
-	if cmd := lookup(req.Args[0]); cmd.meta != nil {
-		flags := MetaFlags(req.Args)
-		i := FindFlag(flags, 'C')
-		if i < 0 {
-			return nil
-		}
-		at, prefix = len(req.Args)-len(flags)+i, "C"
-	} else if cmd.syntax != checkedStorage {
-		return nil
+// Delays reports whether a flush_all is for later.
+func Delays(req *protocol.Request) bool {
+	if len(req.Args) < 2 {
+		return false
 	}
-	words := slices.Clone(req.Args)
-	if words[at] = mapToken(words[at], prefix, change); bytes.Equal(words[at], req.Args[at]) {
-		return nil
-	}
-	return reword(req, words)
+	_, delay := readExptime(req.Args[1])
+	return delay > 0
 }
 
-// MapReplyTokens changes those in a whole reply to a command that is protocol.ShowsTokens.
-func MapReplyTokens(reply []byte, change func(uint64) uint64) []byte {
-	mapped := make([]byte, 0, len(reply)+maxPlainLength)
-	for len(reply) > 0 {
-		line, rest, _ := bytes.Cut(reply, []byte(crlf))
-		words := bytes.Split(line, []byte(" "))
-		var size []byte
-		switch code := string(words[0]); {
-		case code == "VALUE" && len(words) == 5:
-			size, words[4] = words[3], mapToken(words[4], "", change)
-		case code == "VA" && len(words) > 1:
-			size = words[1]
-			fallthrough
-		case code == "HD":
-			for i, word := range words {
-				words[i] = mapToken(word, "c", change)
-			}
+// Stores returns the client flags that a write gives, or 0, and whether it chooses
+// its item's CAS token.
+func Stores(req *protocol.Request) (flags uint64, setsToken bool) {
+	switch cmd := lookup(req.Args[0]); {
+	case cmd.syntax == storage, cmd.syntax == checkedStorage:
+		flags, _ = parsePlain(req.Args[2], math.MaxUint32)
+	case cmd.meta != nil:
+		words := MetaFlags(req.Args)
+		if i := FindFlag(words, 'F'); i >= 0 {
+			flags, _ = parsePlain(words[i][1:], math.MaxUint32)
 		}
-		block := 0
-		if n, ok := parsePlain(size, uint64(len(rest))); ok {
-			block = min(int(n)+len(crlf), len(rest))
-		}
-		mapped = append(append(append(mapped, bytes.Join(words, []byte(" "))...), crlf...), rest[:block]...)
-		reply = rest[block:]
+		setsToken = FindFlag(words, 'E') >= 0
 	}
-	return mapped
+	return flags, setsToken
 }
 
-// mapToken leaves a word alone unless it is prefix and a number.
-func mapToken(word []byte, prefix string, change func(uint64) uint64) []byte {
-	digits, found := bytes.CutPrefix(word, []byte(prefix))
-	if token, err := strconv.ParseUint(string(digits), 10, 64); found && err == nil {
-		return strconv.AppendUint([]byte(prefix), change(token), 10)
+// Changed reports whether a write may have changed an item that was there, given its reply.
+func Changed(req *protocol.Request, reply []byte) bool {
+	for _, refusal := range [...]string{"NOT_STORED", "EX", "NS", "CLIENT_ERROR"} {
+		if hasPrefix(reply, refusal) {
+			return false
+		}
 	}
-	return word
+	cmd := lookup(req.Args[0])
+	return cmd.meta == nil || !cmd.Is(protocol.Lookup) || FindFlag(MetaFlags(req.Args), 'T') >= 0
+}
+
+// Miss returns the reply to a read of one key that is not there.
+func Miss(req *protocol.Request) []byte {
+	if req.Command.Shape == protocol.Meta {
+		return new(MetaItem).AppendMeta(nil, req.Args)
+	}
+	return []byte(replyEnd)
+}
+
+// AppendWithFlag appends a meta command that has no data, with one more flag.
+func AppendWithFlag(dst, wire []byte, letter byte) []byte {
+	return append(append(append(dst, wire[:len(wire)-len(crlf)]...), ' ', letter), crlf...)
+}
+
+// findReplyFlag returns where a flag lies in a meta reply, from the space before it.
+func findReplyFlag(reply []byte, letter byte) (start, end int, found bool) {
+	line := reply[:bytes.IndexByte(reply, '\n')-1]
+	if start = bytes.Index(line, []byte{' ', letter}); start < 0 || hasPrefix(line, "ME ") {
+		return 0, 0, false
+	}
+	word, _, _ := bytes.Cut(line[start+1:], []byte(" "))
+	return start, start + 1 + len(word), true
+}
+
+// CutFlag takes a flag out of a meta reply, in place.
+func CutFlag(reply []byte, letter byte) []byte {
+	start, end, _ := findReplyFlag(reply, letter)
+	return slices.Delete(reply, start, end)
+}
+
+// ReplyFlags takes the reply to a read of one key, and returns the item's client flags if it shows them.
+func ReplyFlags(reply []byte) (flags uint64, hit bool) {
+	var word []byte
+	if rest, isItem := bytes.CutPrefix(reply, []byte("VALUE ")); isItem {
+		_, rest, _ = bytes.Cut(rest, []byte(" "))
+		word, _, _ = bytes.Cut(rest, []byte(" "))
+	} else if hasPrefix(reply, "EN") {
+		return 0, false
+	} else if start, end, found := findReplyFlag(reply, 'f'); found {
+		word = reply[start+2 : end]
+	}
+	flags, _ = parsePlain(word, math.MaxUint32)
+	return flags, true
 }

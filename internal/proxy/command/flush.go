@@ -3,6 +3,7 @@ package command
 import (
 	"cmp"
 	"fmt"
+	"slices"
 
 	"github.com/cacheproxy/cacheproxy/internal/config"
 	"github.com/cacheproxy/cacheproxy/internal/pool"
@@ -44,6 +45,7 @@ type EmptyWrite func(key []byte) []byte
 //
 // Servers flush at different moments, so a copy on one that is done may be filled
 // from an owner that is not. Hence the second step, whatever came of the first.
+// A replica may be filled in the same way, so replicated pools are flushed twice.
 //
 // The first step is in flight for its plan's barrier, so the fleet gets at most one
 // plan further meanwhile. That plan moves and diverts no key yet, and still lists
@@ -58,8 +60,14 @@ func Flush(s PoolSession, t *Task, req *protocol.Request, emptyWrite EmptyWrite)
 	case why != "":
 		return Refused(s, req, why)
 	}
-	servers := routes.Stores()
+	servers := slices.DeleteFunc(routes.Stores(), func(at routing.Place) bool {
+		absence := routes.Plan.Replication.Absence(at.ID())
+		return absence != nil && !absence.State.Written() // it is emptied before it returns
+	})
 	result := Worst(t.AskAll(servers, req.Wire))
+	if routes.Replicated() && Succeeded(result) {
+		result = Worst(t.AskAll(servers, req.Wire))
+	}
 	if err := clearHotKeys(s, t, servers, emptyWrite); err != nil && Succeeded(result) {
 		return stage.Result{Err: err}
 	}

@@ -86,6 +86,11 @@ func (r Routes) OutOfService(at routing.Place) bool {
 // InService is Places, less those that are out of service.
 func (r Routes) InService() []routing.Place { return slices.DeleteFunc(r.Places(), r.OutOfService) }
 
+// Replicated reports whether some of the client's keys are in a replicated pool.
+func (r Routes) Replicated() bool {
+	return slices.ContainsFunc(r.Home.Reach(), func(pool *routing.Pool) bool { return pool.Replication != nil })
+}
+
 // StillAt reports whether all the keys are served from the server that they were at,
 // and gives its place in this table.
 func (r Routes) StillAt(was routing.Place, keys [][]byte) (at routing.Place, stays bool) {
@@ -146,6 +151,9 @@ func (r Routes) Obstacle() string {
 		}
 		if outages := outagesIn(r.View, reached); len(outages) > 0 {
 			return fmt.Sprintf("server %q is out of service", outages[0].Server)
+		}
+		if i := slices.Index(r.Plan.Replication.Service(reached).States, plan.Leaving); i >= 0 {
+			return fmt.Sprintf("server %q is leaving service; try again", reached.Servers[i].Name)
 		}
 	}
 	return ""

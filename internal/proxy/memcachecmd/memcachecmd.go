@@ -22,11 +22,18 @@ func Handle(s command.PoolSession, req *protocol.Request) command.Outcome {
 	case verb.Stats:
 		return s.Alone(req, func(t *command.Task, req *protocol.Request) stage.Result { return stats(s, t, req) })
 	case verb.Flush:
-		return s.Alone(req, func(t *command.Task, req *protocol.Request) stage.Result { return command.Flush(s, t, req, emptyWrite) })
+		return s.Alone(req, func(t *command.Task, req *protocol.Request) stage.Result { return flush(s, t, req) })
 	case verb.Meta:
 		return s.Forward(req, echoKey(protocol.CloneWords(req.Args)))
 	}
 	return command.Pass
+}
+
+func flush(s command.PoolSession, t *command.Task, req *protocol.Request) stage.Result {
+	if memcache.Delays(req) && s.Routes().Replicated() {
+		return command.Refused(s, req, "a replicated pool takes no delay, since its servers would not flush at the same moment")
+	}
+	return command.Flush(s, t, req, emptyWrite)
 }
 
 func emptyWrite(key []byte) []byte {

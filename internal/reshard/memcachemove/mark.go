@@ -4,9 +4,9 @@ import (
 	"github.com/cespare/xxhash/v2"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
-	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
+	"github.com/cacheproxy/cacheproxy/internal/stage/bulk"
 )
 
 // A mark is set in the CAS tokens that an old owner gives out for moving keys.
@@ -20,7 +20,7 @@ const markBits = 0x7fff << 48
 
 // markOf differs by server, so that a token is also useless in a later reshard.
 func markOf(place routing.Place) mark {
-	return mark(xxhash.Sum64String(place.Pool.Name+" "+move.Name(place))&markBits | 1<<62)
+	return mark(xxhash.Sum64String(place.Pool.Name+" "+bulk.Name(place))&markBits | 1<<62)
 }
 
 // strip gives a token as the old owner knows it, if it has this mark.
@@ -41,7 +41,7 @@ func (m mark) apply(token uint64) uint64 {
 func (m mark) onReplies(done stage.Done) stage.Done {
 	return func(result stage.Result) {
 		if result.Err == nil && !result.Failed {
-			result.Reply = memcache.MapReplyTokens(result.Reply, m.apply)
+			result.Reply = memcache.AppendMappedTokens(nil, result.Reply, m.apply)
 		}
 		done(result)
 	}

@@ -15,8 +15,6 @@
 package memcachemove
 
 import (
-	"time"
-
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
@@ -37,11 +35,5 @@ func (m mover) Stage(env stage.Env, phase plan.Phase, moves move.Map, next stage
 	return &mirror{env: env, moves: moves, next: next, noteFailure: m.noteFailure, creates: phase == plan.PhaseCopying, clocks: map[routing.Place]*clock{}}
 }
 
-const (
-	// placeholderTicks is how many seconds past a reading of the server's clock a
-	// placeholder lasts. That clock is set once a second, so this is one less than
-	// plan.PlaceholderLife.
-	placeholderTicks = int64(plan.PlaceholderLife/time.Second) - 1
-	// maxRounds bounds the tries at a key whose placeholder keeps vanishing.
-	maxRounds = 32
-)
+// maxRounds bounds the tries at a key whose placeholder keeps vanishing.
+const maxRounds = 32

@@ -136,7 +136,7 @@ func TestScanWaitsForTheCrawlerAndThenFreesIt(t *testing.T) {
 		line := hog.Line()
 		return line == "OK" || strings.HasPrefix(line, "key=")
 	})
-	time.AfterFunc(3*busyPause, func() { _ = hog.Close() })
+	time.AfterFunc(3*(50*time.Millisecond), func() { _ = hog.Close() })
 
 	seen := map[string]bool{}
 	err := source.Scan(t.Context(), func(keys [][]byte) error {
@@ -304,7 +304,7 @@ func TestOldTokenNeverMatchesAtTheNewOwner(t *testing.T) {
 
 func TestMarkLeavesValuesAlone(t *testing.T) {
 	const item = "VALUE c1 0 15 %d\r\nVALUE k 0 1 7\r\n\r\n"
-	got := memcache.MapReplyTokens(fmt.Appendf(nil, item+item+"END\r\n", 7, 7), mark(1<<62).apply)
+	got := memcache.AppendMappedTokens(nil, fmt.Appendf(nil, item+item+"END\r\n", 7, 7), mark(1<<62).apply)
 	if want := fmt.Sprintf(item+item+"END\r\n", int64(1<<62|7), int64(1<<62|7)); string(got) != want {
 		t.Errorf("got %q, want %q", got, want)
 	}

@@ -8,6 +8,7 @@ import (
 	"github.com/dustin/go-humanize"
 
 	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/stage/bulk"
 	"github.com/cacheproxy/cacheproxy/internal/stage/store"
 )
 
@@ -37,28 +38,28 @@ type class struct{ used, free int64 }
 
 // ReadMemory asks a server.
 func ReadMemory(ctx context.Context, place routing.Place) (m Memory, err error) {
-	s, err := connect(ctx, place)
+	s, err := bulk.Open(ctx, place)
 	if err != nil {
 		return m, err
 	}
-	defer s.conn.Close()
-	var general, settings, slabs, items stats
-	for form, into := range map[string]*stats{"": &general, "settings": &settings, "slabs": &slabs, "items": &items} {
-		if *into, err = s.stats(ctx, form); err != nil {
+	defer s.Conn.Close()
+	var general, settings, slabs, items store.Stats
+	for form, into := range map[string]*store.Stats{"": &general, "settings": &settings, "slabs": &slabs, "items": &items} {
+		if *into, err = s.Stats(ctx, form); err != nil {
 			return m, err
 		}
 	}
 	m = Memory{
-		limit: general.number("limit_maxbytes"), largestItem: settings.number("item_size_max"), evicts: settings["evictions"] != "off",
-		classes: map[int64]class{}, evictions: general.number("evictions"), refusals: general.number("store_no_memory"),
-		flushes: general.number("cmd_flush"), process: fmt.Sprint(general.number("pid"), general.number("time")-general.number("uptime")),
+		limit: general.Number("limit_maxbytes"), largestItem: settings.Number("item_size_max"), evicts: settings["evictions"] != "off",
+		classes: map[int64]class{}, evictions: general.Number("evictions"), refusals: general.Number("store_no_memory"),
+		flushes: general.Number("cmd_flush"), process: fmt.Sprint(general.Process()),
 	}
 	for name := range slabs {
 		if id, isClass := strings.CutSuffix(name, ":chunk_size"); isClass {
-			size := slabs.number(name)
-			m.classes[size] = class{size * slabs.number(id+":used_chunks"), size * slabs.number(id+":free_chunks")}
-			m.allocated += pageSize * slabs.number(id+":total_pages")
-			m.refusals += items.number("items:" + id + ":outofmemory")
+			size := slabs.Number(name)
+			m.classes[size] = class{size * slabs.Number(id+":used_chunks"), size * slabs.Number(id+":free_chunks")}
+			m.allocated += pageSize * slabs.Number(id+":total_pages")
+			m.refusals += items.Number("items:" + id + ":outofmemory")
 		}
 	}
 	return m, nil

@@ -2,6 +2,7 @@ package memcachemove
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"time"
@@ -12,6 +13,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
+	"github.com/cacheproxy/cacheproxy/internal/stage/bulk"
 	"github.com/cacheproxy/cacheproxy/internal/stage/store"
 )
 
@@ -58,57 +60,69 @@ func (m *mirror) Handle(op *stage.Op, done stage.Done) {
 		m.next.Handle(op, done)
 		return
 	}
-	w := &write{mirror: m, op: op, done: done, to: path.To, copy: m.moves.Server(path.To)}
-	if !w.copy.Available() {
-		w.noteFailure(move.Blame(w.to, errOutOfReach))
-		w.fail(pool.Unavailable, "which is out of reach; the request was not sent")
-		return
+	w := &write{mirror: m, op: op, done: done}
+	for _, to := range m.moves.Recipients(op.Home, op.Keys[0]) {
+		u := &update{write: w, to: to, copy: m.moves.Server(to)}
+		if w.updates = append(w.updates, u); !u.copy.Available() {
+			w.noteFailure(bulk.Blame(to, errOutOfReach))
+			u.fail(pool.Unavailable, "which is out of reach; the request was not sent")
+			return
+		}
 	}
 	m.next.Handle(op, w.heardOwner)
 }
 
 // write is one attempt to change a moving key.
 //
-//	at the old owner ─▶ fill ─▶ answer
+//	at the old owner ─▶ a fill of each copy ─▶ answer
 //	                    ▲──┘ another came first
 //
-// The copy is filled whatever the owner said, since a command that failed or timed
+// The copies are filled whatever the owner said, since a command that failed or timed
 // out may have changed something all the same.
 type write struct {
 	*mirror
-	op     *stage.Op
-	done   stage.Done // nil once the client is answered
-	to     routing.Place
-	copy   stage.Server
-	result stage.Result
-	round  int
+	op      *stage.Op
+	done    stage.Done // nil once the client is answered
+	result  stage.Result
+	updates []*update // one, unless a pool is replicated
+	updated int
+}
+
+// An update brings a write to one copy.
+type update struct {
+	*write
+	to    routing.Place
+	copy  stage.Server
+	round int
 }
 
 func (w *write) heardOwner(result stage.Result) {
 	w.result = result
 	w.result.Reply = bytes.Clone(result.Reply)
-	if result.Err != nil {
+	if result.Err != nil || len(w.updates) == 0 {
 		w.answer()
 	}
 	if result.Err == nil || result.Err.MayHaveRun() {
-		w.nextRound()
+		for _, u := range w.updates {
+			u.nextRound()
+		}
 	}
 }
 
-func (w *write) nextRound() {
-	switch w.round++; {
-	case w.round > maxRounds:
-		w.giveUp(errVanishing)
-	case !w.creates:
-		w.fill(store.Items{})
+func (u *update) nextRound() {
+	switch u.round++; {
+	case u.round > maxRounds:
+		u.giveUp(errVanishing)
+	case !u.creates:
+		u.fill(store.Items{})
 	default:
 		// A server that was paused gives an old time, and its placeholders are dead on arrival.
-		w.clockOf(w.to).read(w.round%4 == 0, func(now int64, err error) {
+		u.clockOf(u.to).read(u.round%4 == 0, func(now int64, err error) {
 			if err != nil {
-				w.giveUp(err)
+				u.giveUp(err)
 				return
 			}
-			w.fill(store.Items{Deadline: now + placeholderTicks})
+			u.fill(store.ItemsAt(now))
 		})
 	}
 }
@@ -117,16 +131,16 @@ func (w *write) nextRound() {
 // may have been read before it. Any value that follows was read after it.
 const freshRound = 3
 
-func (w *write) fill(items store.Items) {
-	key := w.op.Keys[0]
-	fill := &store.Fill{Target: w.copy, Layout: items, Slot: store.Slot{Key: key}, Over: store.Found, Done: w.heardFill}
-	if w.round >= freshRound {
+func (u *update) fill(items store.Items) {
+	key := u.op.Keys[0]
+	fill := &store.Fill{Target: u.copy, Layout: items, Slot: store.Slot{Key: key}, Over: store.Found, Done: u.heardFill}
+	if u.round >= freshRound {
 		fill.Over = store.Pending
 	}
 	fill.Read = func(put func(store.Reply)) {
-		items.Get(key).Run(store.Chain{Env: w.env, Next: w.next, Op: w.op}, func(item store.Reply) {
+		items.Get(key).Run(store.Chain{Env: u.env, Next: u.next, Op: u.op}, func(item store.Reply) {
 			if item.Err != nil {
-				w.fail(pool.Disconnected, "and could not be read for it; the request may have taken effect")
+				u.fail(pool.Disconnected, "and could not be read for it; the request may have taken effect")
 			}
 			put(item)
 		})
@@ -134,29 +148,31 @@ func (w *write) fill(items store.Items) {
 	fill.Start()
 }
 
-func (w *write) heardFill(reply store.Reply) {
+func (u *update) heardFill(reply store.Reply) {
 	switch {
 	case reply.Err != nil:
-		w.giveUp(reply.Err)
+		u.giveUp(reply.Err)
 	case reply.Outcome == store.Conflict:
-		w.nextRound()
+		u.nextRound()
 	default:
-		w.answer()
+		if u.updated++; u.updated == len(u.updates) {
+			u.answer()
+		}
 	}
 }
 
-func (w *write) giveUp(cause error) {
+func (u *update) giveUp(cause error) {
 	if silence, ok := errors.AsType[*pool.Error](cause); ok {
 		cause = fmt.Errorf("it did not answer (%s)", silence.Failure)
 	}
-	w.noteFailure(move.Blame(w.to, cause))
-	w.fail(pool.Disconnected, fmt.Sprintf("but %v; the request may have taken effect", cause))
+	u.noteFailure(bulk.Blame(u.to, cause))
+	u.fail(pool.Disconnected, fmt.Sprintf("but %v; the request may have taken effect", cause))
 }
 
-func (w *write) fail(kind pool.Failure, what string) {
-	message := fmt.Sprintf("the key is moving to server %q, %s", move.Name(w.to), what)
-	w.result = stage.Result{Err: &pool.Error{Failure: kind, Message: message}}
-	w.answer()
+func (u *update) fail(kind pool.Failure, what string) {
+	message := fmt.Sprintf("the key is moving to server %q, %s", bulk.Name(u.to), what)
+	u.result = stage.Result{Err: &pool.Error{Failure: kind, Message: message}}
+	u.answer()
 }
 
 func (w *write) answer() {
@@ -193,20 +209,13 @@ func (c *clock) read(anew bool, then func(now int64, err error)) {
 		return
 	}
 	if c.waiting = append(c.waiting, then); len(c.waiting) == 1 {
-		c.server.Send(stage.Client{}, statsRequest(""), protocol.Statistics, c.heard)
+		store.ReadStats().Run(c.server, c.heard)
 	}
 }
 
-func (c *clock) heard(result stage.Result) {
-	s := stats{}
-	for line := range bytes.Lines(result.Reply) {
-		s.add(line)
-	}
-	now, err := s.time()
-	if result.Err != nil {
-		err = result.Err
-	}
-	if err == nil {
+func (c *clock) heard(reply store.Reply) {
+	now, err := store.ParseStats(reply.Value).Time()
+	if err = cmp.Or(reply.Err, err); err == nil {
 		c.reading, c.until = now, c.env.Now()+readingLife
 	}
 	waiting := c.waiting

@@ -4,11 +4,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
 	"github.com/cacheproxy/cacheproxy/internal/routing/diff"
+	"github.com/cacheproxy/cacheproxy/internal/stage/bulk"
 )
 
 const (
@@ -25,22 +27,22 @@ var errEnough = errors.New("the sample is complete")
 // were when it was measured. Its errors wrap move.ErrImpossible unless they may pass.
 type Room struct{ intakes []*Intake }
 
-// Measure asks the memcached servers of a change. It passes over the sources to skip,
-// and one that fails, which the sweep finds for itself.
-func Measure(ctx context.Context, change *diff.Change, skip func(*diff.Node) bool) (*Room, error) {
+// Measure asks the memcached servers of a change. It passes over absent replicas, the
+// sources to skip, and one that fails, which the sweep finds for itself.
+func Measure(ctx context.Context, change *diff.Change, skip, absent func(*diff.Node) bool) (*Room, error) {
 	r, intakes := &Room{}, map[*diff.Node]*Intake{}
 	var sources []*diff.Node
 	for _, node := range change.Nodes {
-		if node.Protocol == protocol.Memcached && node.Destination {
+		if node.Protocol == protocol.Memcached && node.Destination && !absent(node) {
 			intakes[node] = &Intake{Place: node.New, Added: node.Old.Pool == nil}
 			r.intakes = append(r.intakes, intakes[node])
 		}
-		if node.Protocol == protocol.Memcached && node.Source && !skip(node) {
+		if node.Protocol == protocol.Memcached && node.Source && !skip(node) && !absent(node) {
 			sources = append(sources, node)
 		}
 	}
 	var mu sync.Mutex
-	_ = move.Each(sources, maxSampling, func(node *diff.Node) error {
+	_ = bulk.Each(sources, maxSampling, func(node *diff.Node) error {
 		shares, err := sample(ctx, change, node)
 		if err != nil {
 			return err
@@ -53,12 +55,19 @@ func Measure(ctx context.Context, change *diff.Change, skip func(*diff.Node) boo
 		defer mu.Unlock()
 		for _, place := range change.Destinations(node) {
 			to := change.Node(place)
-			intakes[to].Inflows = append(intakes[to].Inflows, Inflow{Memory: memory, Share: shares[to], Stays: node.New.Pool != nil})
+			if in := intakes[to]; in != nil {
+				in.Inflows = append(in.Inflows, Inflow{Memory: memory, Share: shares[to], Stays: node.New.Pool != nil})
+			}
 			delete(shares, to) // several pools may list it
 		}
 		return nil
 	})
-	return r, move.Each(r.intakes, maxAsking, func(in *Intake) (err error) {
+	// Every server of a replicated pool counts as a destination, though most may get nothing.
+	r.intakes = slices.DeleteFunc(r.intakes, func(in *Intake) bool {
+		replicated := in.Place.Pool.Replication != nil || !in.Added && change.Node(in.Place).Old.Pool.Replication != nil
+		return replicated && !in.Added && !slices.ContainsFunc(in.Inflows, func(flow Inflow) bool { return flow.Share > 0 })
+	})
+	return r, bulk.Each(r.intakes, maxAsking, func(in *Intake) (err error) {
 		in.Memory, err = ReadMemory(ctx, in.Place)
 		return err
 	})
@@ -67,9 +76,11 @@ func Measure(ctx context.Context, change *diff.Change, skip func(*diff.Node) boo
 // sample returns the part of a source's bytes that goes to each destination.
 func sample(ctx context.Context, change *diff.Change, source *diff.Node) (map[*diff.Node]float64, error) {
 	shares, items, total := map[*diff.Node]float64{}, 0, 0.0
-	err := list(ctx, source.Old, func(key []byte, size int) error {
-		if fate, to := change.Fate(source, key); fate == diff.Leaves && !protocol.IsReserved(key) {
-			shares[change.Node(to)] += float64(size)
+	err := bulk.List(ctx, source.Old, func(key []byte, size int) error {
+		if recipients, owns := change.RecipientsFrom(source, key); owns && !protocol.IsReserved(key) {
+			for _, to := range recipients {
+				shares[change.Node(to)] += float64(size)
+			}
 		}
 		total += float64(size)
 		if items++; items == sampleSize {
@@ -98,7 +109,7 @@ func (r *Room) Obstacle() error {
 
 // Check fails if a destination may have lost a copy since it was measured.
 func (r *Room) Check(ctx context.Context) error {
-	return move.Each(r.intakes, maxAsking, func(in *Intake) error {
+	return bulk.Each(r.intakes, maxAsking, func(in *Intake) error {
 		now, err := ReadMemory(ctx, in.Place)
 		if err != nil {
 			return err

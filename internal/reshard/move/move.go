@@ -2,10 +2,8 @@
 package move
 
 import (
-	"cmp"
 	"context"
 	"errors"
-	"sync"
 
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
@@ -16,10 +14,12 @@ import (
 // A Path is the way that one key moves.
 type Path struct{ From, To routing.Place }
 
-// A Map says which keys move. It allocates nothing.
+// A Map says which keys move.
 type Map interface {
-	// Path is for a key sent to the listener's pool home, of either table.
+	// Path is for a key sent to the listener's pool home, of either table. It allocates nothing.
 	Path(home *routing.Pool, key []byte) (path Path, moves bool)
+	// Recipients are the servers in service that get a copy of such a key.
+	Recipients(home *routing.Pool, key []byte) []routing.Place
 	// Server returns this loop's connection to a place on any Path.
 	Server(place routing.Place) stage.Server
 }
@@ -55,22 +55,6 @@ type Filler interface {
 
 // ErrImpossible marks a path that no retry will open.
 var ErrImpossible = errors.New("keys cannot move")
-
-// Each works on all items, so many at a time, and returns the error of the first in
-// the list that had one.
-func Each[T any](items []T, atOnce int, work func(T) error) error {
-	errs, slots := make([]error, len(items)), make(chan struct{}, atOnce)
-	var working sync.WaitGroup
-	for i, item := range items {
-		slots <- struct{}{}
-		working.Go(func() {
-			errs[i] = work(item)
-			<-slots
-		})
-	}
-	working.Wait()
-	return cmp.Or(errs...)
-}
 
 // Work is what a sweep has to copy from servers that report their own changes. Its
 // functions may be called concurrently.

@@ -12,6 +12,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/stage/bulk"
 )
 
 // cmd spells each argument as fmt does, but for bytes, lists of them, and the
@@ -77,7 +78,7 @@ type server struct {
 	client *pool.Client
 }
 
-func newServer(place routing.Place) server { return server{place, move.NewClient()} }
+func newServer(place routing.Place) server { return server{place, bulk.NewClient()} }
 
 // use keeps to one connection throughout work.
 func (s *server) use(ctx context.Context, work func(*pool.Conn) error) error {
@@ -85,7 +86,7 @@ func (s *server) use(ctx context.Context, work func(*pool.Conn) error) error {
 	return s.blame(cmp.Or(ctx.Err(), err))
 }
 
-func (s *server) blame(err error) error { return move.Blame(s.place, err) }
+func (s *server) blame(err error) error { return bulk.Blame(s.place, err) }
 
 func (s *server) ask(ctx context.Context, commands ...pool.Request) (replies []resp.Value, err error) {
 	err = s.use(ctx, func(conn *pool.Conn) error {

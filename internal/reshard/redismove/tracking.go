@@ -11,7 +11,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
-	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
+	"github.com/cacheproxy/cacheproxy/internal/stage/bulk"
 )
 
 var errReplaced = errors.New("a database was flushed or swapped")
@@ -24,7 +24,7 @@ var reportedOrHarmless = []string{"xadd", "xdel", "xtrim", "xlen", "xrange", "xr
 // watch has the server report every key that changes, in any database. That takes
 // RESP3, since RESP2 needs a subscription, which a full Redis 8 refuses.
 func (src *source) watch(ctx context.Context) (err error) {
-	if src.tracking, err = move.Connect(ctx, src.place); err != nil {
+	if src.tracking, err = bulk.Connect(ctx, src.place); err != nil {
 		return err
 	}
 	ignore := func(resp.Value) error { return nil } // nothing is copied yet

@@ -159,7 +159,11 @@ func (c *Change) shift(l leg) placement.Shift {
 	s, known := c.shifts[l]
 	if !known {
 		from, to := c.nodesOf(l.from), c.nodesOf(l.to)
-		s = placement.Compare(&l.from.Map, &l.to.Map, func(i, j int) bool { return from[i] == to[j] })
+		same := func(i, j int) bool { return from[i] == to[j] }
+		s = placement.Compare(&l.from.Map, &l.to.Map, same)
+		if l.replicated() && (!s.Empty() || !l.from.Replication.Equal(l.to.Replication, same)) {
+			s = placement.Shift{Losers: slices.Repeat([]bool{true}, len(from)), Gainers: slices.Repeat([]bool{true}, len(to))}
+		}
 		c.shifts[l] = s
 	}
 	return s
@@ -304,55 +308,4 @@ func (c *Change) Destinations(source *Node) (places []routing.Place) {
 		}
 	}
 	return places
-}
-
-// Path returns where each table has a key sent to the named home, and whether
-// it is moved from one to the other. It allocates nothing.
-func (c *Change) Path(home string, key []byte) (from, to routing.Place, moves bool) {
-	if h, found := c.homeNamed[home]; found {
-		return c.path(h, key)
-	}
-	return from, to, false
-}
-
-func (c *Change) path(home leg, key []byte) (from, to routing.Place, moves bool) {
-	l := home.follow(key)
-	from, to = routing.Place{Pool: l.from, Server: l.from.Place(key)}, routing.Place{Pool: l.to, Server: l.to.Place(key)}
-	return from, to, c.carries(home, l) && c.Node(from) != c.Node(to)
-}
-
-// A Fate is what a change means for a key that a node stores.
-type Fate uint8
-
-const (
-	// Stays is for a key that the change does not concern.
-	Stays Fate = iota
-	// Leaves is for a key that the node owns and must hand over.
-	Leaves
-	// Stray is for a key that the node will own and does not own yet.
-	Stray
-	// Clashes is for a key that the node owns for one home, while a key of the
-	// same name would be moved to it for another.
-	Clashes
-)
-
-// Fate returns what becomes of a key on a node and, unless it stays, its place
-// in the new table.
-func (c *Change) Fate(node *Node, key []byte) (fate Fate, place routing.Place) {
-	owned := false
-	for _, h := range c.homes {
-		from, to, moves := c.path(h, key)
-		switch {
-		case c.Node(from) == node && moves:
-			return Leaves, to
-		case c.Node(from) == node:
-			owned = true
-		case c.Node(to) == node && moves:
-			fate, place = Stray, to
-		}
-	}
-	if fate == Stray && owned {
-		fate = Clashes
-	}
-	return fate, place
 }

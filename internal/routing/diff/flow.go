@@ -1,6 +1,8 @@
 package diff
 
 import (
+	"strconv"
+
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/routing/placement"
 )
@@ -15,8 +17,10 @@ type Flow struct {
 
 	// Share is the part of the keys that change servers.
 	Share float64
+	// Copies is how many copies are made for each key that the pool holds.
+	Copies float64
 	// Before and After have each server's part, as in From.Servers and To.Servers.
-	// They are nil for a Cluster, where Redis decides.
+	// In a replicated pool they add up to its factor. They are nil for a Cluster, where Redis decides.
 	Before, After []float64
 	// Retagged means that keys with a hash tag move too, beyond Share.
 	Retagged bool
@@ -59,6 +63,10 @@ func (c *Change) measure(l leg) Flow {
 	flow := Flow{From: l.from, To: l.to, Retagged: l.from.Tag != l.to.Tag}
 	flow.Before, flow.After = make([]float64, len(l.from.Servers)), make([]float64, len(l.to.Servers))
 	before, after := c.nodesOf(l.from), c.nodesOf(l.to)
+	if l.replicated() {
+		c.measureHolders(l, &flow)
+		return flow
+	}
 	placement.Measure(&l.from.Map, &l.to.Map, func(i, j int, share float64) {
 		flow.Before[i] += share
 		flow.After[j] += share
@@ -72,7 +80,28 @@ func (c *Change) measure(l leg) Flow {
 	if l.to.IsCluster() {
 		flow.After, flow.Share = nil, 1
 	}
+	flow.Copies = flow.Share
 	return flow
+}
+
+// measureHolders places made-up keys.
+func (c *Change) measureHolders(l leg, flow *Flow) {
+	const samples = 1 << 16
+	var holders []int
+	for n := range samples {
+		key := strconv.AppendInt(nil, int64(n)*0x9e3779b9, 32)
+		holders = l.from.Holders(holders, key)
+		for _, i := range holders {
+			flow.Before[i] += 1.0 / samples
+		}
+		holders = l.to.Holders(holders, key)
+		for _, j := range holders {
+			flow.After[j] += 1.0 / samples
+		}
+		copies := len(c.recipients(l, key))
+		flow.Share += float64(min(copies, 1)) / samples
+		flow.Copies += float64(copies) / samples
+	}
 }
 
 // Readdressed names the servers that keep their name at another address.

@@ -2,7 +2,9 @@ package store
 
 import (
 	"fmt"
+	"time"
 
+	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
 )
 
@@ -15,6 +17,10 @@ type Items struct {
 	// so that one that comes late is dead on arrival. With none, Claim puts none.
 	Deadline int64
 }
+
+// ItemsAt takes the time on the server's clock. That is set once a second, so placeholders
+// get a second less than plan.PlaceholderLife.
+func ItemsAt(now int64) Items { return Items{now + int64(plan.PlaceholderLife/time.Second) - 1} }
 
 // Claim implements Layout.
 func (i Items) Claim(at Slot) Request {
@@ -51,13 +57,13 @@ func (Items) Get(key []byte) Request { return metaRead(metaOriginal, key, " v f 
 // Peek is a Get that does not count as a use.
 func (Items) Peek(key []byte) Request { return metaRead(metaOriginal, key, " v f t c u") }
 
-// metaOriginal leaves out a client's lease, which would turn into an empty value. An
-// item that a client is refreshing ahead of its expiry has a good value.
+// metaOriginal leaves out a placeholder or a client's lease, which would turn into an empty
+// value. An item that a client is refreshing ahead of its expiry has a good value.
 func metaOriginal(reply []byte) Reply {
 	r := metaItem(reply)
 	switch item, _ := memcache.ParseMetaItem(reply); {
 	case r.Err != nil:
-	case r.TTL > 0 && item.Found && (!item.Leased || !item.Stale && len(item.Value) > 0):
+	case r.TTL > 0 && item.Found && item.Flags != PlaceholderFlags && (!item.Leased || !item.Stale && len(item.Value) > 0):
 		r.Outcome = Found
 	default:
 		r.Outcome = Absent

@@ -14,6 +14,15 @@ type Sender interface {
 	Send(client stage.Client, wire []byte, shape protocol.Shape, done stage.Done)
 }
 
+// Impatient is a Sender whose requests soon time out: see stage.Client.
+type Impatient struct{ Sender }
+
+// Send implements Sender.
+func (i Impatient) Send(client stage.Client, wire []byte, shape protocol.Shape, done stage.Done) {
+	client.Impatient = true
+	i.Sender.Send(client, wire, shape, done)
+}
+
 // A Chain is the way to an op's key through the stages below, since a reshard or an
 // outage may have it elsewhere than on its owner.
 type Chain struct {

@@ -109,6 +109,7 @@ type Request struct {
 	Shape protocol.Shape
 
 	keys   [][]byte // for a shape that needs them
+	first  []byte   // a meta command to send ahead, whose reply does not matter
 	decode decoder
 	// clientKey is set for a read that memcached may answer with a client's lease.
 	clientKey []byte
@@ -169,6 +170,9 @@ func (r Request) Run(on Sender, then func(Reply)) {
 
 // send gives back a lease that was meant for a client before it calls done.
 func (r Request) send(client stage.Client, on Sender, done stage.Done) {
+	if r.first != nil {
+		on.Send(client, r.first, protocol.Meta, func(stage.Result) {})
+	}
 	key := r.clientKey
 	if key == nil {
 		on.Send(client, r.Wire, r.Shape, done)

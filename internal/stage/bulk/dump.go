@@ -1,4 +1,4 @@
-package memcachemove
+package bulk
 
 import (
 	"bufio"
@@ -31,22 +31,23 @@ const (
 
 var errBusy = errors.New("its LRU crawler is busy")
 
-// Scan implements move.Source.
+// Scan passes batches of a memcached's keys to visit, in bounded memory: every key that
+// is there throughout at least once, and no reserved one.
 //
 // The list goes through a temporary file. A crawler that waits for a slow reader
 // holds a lock on some items, so reading it at the pace of a sweep would stall
 // the server's clients, and the sweep's own requests.
-func (s *source) Scan(ctx context.Context, visit func(keys [][]byte) error) error {
+func Scan(ctx context.Context, place routing.Place, visit func(keys [][]byte) error) error {
 	spool, err := os.CreateTemp("", "cacheproxy-keys-")
 	if err != nil {
-		return fmt.Errorf("a memcached reshard needs a writable TMPDIR: %w", err)
+		return fmt.Errorf("listing a memcached's keys needs a writable TMPDIR: %w", err)
 	}
 	defer spool.Close()
 	if os.Remove(spool.Name()) != nil { // at once where possible, so that a crash leaves nothing
 		defer os.Remove(spool.Name())
 	}
 	out := bufio.NewWriter(spool)
-	err = list(ctx, s.place, func(key []byte, _ int) error {
+	err = List(ctx, place, func(key []byte, _ int) error {
 		if !memcache.IsNameable(key) || protocol.IsReserved(key) {
 			return nil
 		}
@@ -65,8 +66,8 @@ func (s *source) Scan(ctx context.Context, visit func(keys [][]byte) error) erro
 	return replay(ctx, bufio.NewScanner(spool), visit)
 }
 
-// list tells hear, which must be quick, of each item's key and size.
-func list(ctx context.Context, place routing.Place, hear func(key []byte, size int) error) error {
+// List tells hear, which must be quick, of each item's key and size.
+func List(ctx context.Context, place routing.Place, hear func(key []byte, size int) error) error {
 	for began := time.Now(); ; {
 		if err := dump(ctx, place, hear); !errors.Is(err, errBusy) || time.Since(began) > busyPatience {
 			return cmp.Or(ctx.Err(), err)
@@ -77,15 +78,15 @@ func list(ctx context.Context, place routing.Place, hear func(key []byte, size i
 
 // dump has a connection of its own, which the server hands to its crawler.
 func dump(ctx context.Context, place routing.Place, hear func(key []byte, size int) error) error {
-	s, err := connect(ctx, place)
+	s, err := Open(ctx, place)
 	if err != nil {
 		return err
 	}
-	defer s.conn.Close()
+	defer s.Conn.Close()
 	var stopped error
 	lines := 0
 	// Walking the LRUs instead would miss items that are used meanwhile.
-	err = s.conn.Lines(ctx, []byte("lru_crawler metadump hash\r\n"), func(line []byte) (more bool) {
+	err = s.Conn.Lines(ctx, []byte("lru_crawler metadump hash\r\n"), func(line []byte) (more bool) {
 		lines++
 		switch key, size, ok := parseDumpLine(line); {
 		case ok:
@@ -94,13 +95,13 @@ func dump(ctx context.Context, place routing.Place, hear func(key []byte, size i
 		case string(line) == "END\r\n":
 			return false
 		case bytes.HasPrefix(line, []byte("BUSY")), bytes.HasPrefix(line, []byte("ERROR locked")):
-			stopped = s.blame(errBusy)
+			stopped = s.Blame(errBusy)
 		default:
-			stopped = s.blame(fmt.Errorf("cannot list its keys with lru_crawler metadump: %w", unexpected(line)))
+			stopped = s.Blame(fmt.Errorf("cannot list its keys with lru_crawler metadump: %w", unexpected(line)))
 		}
 		return stopped == nil
 	})
-	return cmp.Or(stopped, s.blame(err))
+	return cmp.Or(stopped, s.Blame(err))
 }
 
 // parseDumpLine reads "key=a%2Fb exp=-1 ... size=63".

@@ -1,4 +1,4 @@
-package memcachemove
+package bulk
 
 import (
 	"errors"
@@ -6,7 +6,7 @@ import (
 	"testing"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
-	"github.com/cacheproxy/cacheproxy/test/movetest"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
@@ -16,7 +16,6 @@ func TestDumpReadsOldAndNewServers(t *testing.T) {
 		oldItem = "key=a%2Fb exp=-1 la=1 cas=2 fetch=no cls=1 size=63\n"
 		newItem = "key=a%2Fb exp=-1 la=1 cas=2 fetch=no cls=1 size=63 flags=0 \n"
 	)
-	other := testbed.Memcached(t).Addr
 	for reply, want := range map[string]struct {
 		keys string
 		err  error
@@ -27,13 +26,13 @@ func TestDumpReadsOldAndNewServers(t *testing.T) {
 		"OK\r\nERROR locked try again later\r\n": {err: errBusy},
 	} {
 		server := testbed.ScriptedMemcached(t, func([]string) string { return reply })
-		rig := movetest.New(t, New(nil), protocol.Memcached, server, other)
+		pool := &routing.Pool{Protocol: protocol.Memcached, Servers: []routing.Server{{Address: server}}}
 		var keys strings.Builder
 		hear := func(key []byte, _ int) error {
 			_, err := keys.Write(key)
 			return err
 		}
-		if err := dump(t.Context(), rig.Path.From, hear); !errors.Is(err, want.err) || keys.String() != want.keys {
+		if err := dump(t.Context(), routing.Place{Pool: pool}, hear); !errors.Is(err, want.err) || keys.String() != want.keys {
 			t.Errorf("%q gave the keys %q and the error %v", reply, keys.String(), err)
 		}
 	}

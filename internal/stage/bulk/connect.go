@@ -1,9 +1,13 @@
-package move
+// Package bulk works on many keys at a time over blocking connections, for the sweeps
+// that features run off the event loops.
+package bulk
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"math"
+	"sync"
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/pool"
@@ -44,3 +48,19 @@ type ServerError struct {
 
 func (e *ServerError) Error() string { return fmt.Sprintf("server %q: %v", Name(e.Place), e.Err) }
 func (e *ServerError) Unwrap() error { return e.Err }
+
+// Each works on all items, so many at a time, and returns the error of the first in
+// the list that had one.
+func Each[T any](items []T, atOnce int, work func(T) error) error {
+	errs, slots := make([]error, len(items)), make(chan struct{}, atOnce)
+	var working sync.WaitGroup
+	for i, item := range items {
+		slots <- struct{}{}
+		working.Go(func() {
+			errs[i] = work(item)
+			<-slots
+		})
+	}
+	working.Wait()
+	return cmp.Or(errs...)
+}

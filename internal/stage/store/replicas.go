@@ -1,0 +1,63 @@
+package store
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
+)
+
+// PlaceholderFlags are the client flags of the empty item that Replicas puts as a placeholder.
+const PlaceholderFlags = 0xcac4e9f1
+
+// Replicas is Items for a server that clients read while it is filled. Its placeholders
+// can be told from every client's item, and its copies never outlast their source.
+type Replicas struct {
+	Items
+	// WithValue has Claim and Inspect give the value that they find.
+	WithValue bool
+}
+
+// ReplicasAt is as ItemsAt.
+func ReplicasAt(now int64) Replicas { return Replicas{Items: ItemsAt(now)} }
+
+// Claim implements Layout. It gives Pending for any placeholder, and Absent if the server kept none.
+func (r Replicas) Claim(at Slot) Request {
+	request := r.Inspect(at)
+	request.first = slices.Concat(memcache.AppendMetaLine(nil, "ms", at.Key, fmt.Sprintf(" 0 ME F%d T%d", PlaceholderFlags, r.Deadline)), []byte("\r\n"))
+	return request
+}
+
+// Inspect is a Claim that puts no placeholder.
+func (r Replicas) Inspect(at Slot) Request {
+	if r.WithValue {
+		return metaRead(metaReplica, at.Key, " v f c u")
+	}
+	return metaRead(metaReplica, at.Key, " f c u")
+}
+
+func metaReplica(reply []byte) Reply {
+	switch r := metaItem(reply); {
+	case r.Err != nil || r.Outcome == Absent:
+		return r
+	case r.Token == 0:
+		return Reply{Outcome: Unexpected, Err: ErrNoTokens}
+	case r.Flags == PlaceholderFlags:
+		r.Outcome = Pending
+		return r
+	default:
+		r.Outcome = Found // even with a client's lease on it
+		return r
+	}
+}
+
+// Peek gives Found only for an item that is worth copying, with the life that it is sure to have.
+func (Replicas) Peek(key []byte) Request { return metaRead(metaLasting, key, " v f t c u") }
+
+func metaLasting(reply []byte) Reply {
+	r := metaOriginal(reply)
+	if r.TTL = r.MinLife(); r.Outcome == Found && r.TTL == 0 {
+		r.Outcome = Absent
+	}
+	return r
+}
