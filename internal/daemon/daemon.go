@@ -160,7 +160,7 @@ func (d *daemon) restartOnRequest(ctx context.Context, requests <-chan os.Signal
 		}
 		d.log.Info("restarting")
 		var err error
-		if p := d.node.Fleet.State().Plan; d.cfg.Etcd == nil && p != nil && (p.Reshard != nil || len(p.Outages) > 0) {
+		if p := d.node.Fleet.State().Plan; d.cfg.Etcd == nil && p != nil && (p.Reshard != nil || len(p.Outages)+len(p.Replication.Absences) > 0) {
 			err = errors.New("a reshard or failover is under way, which without etcd a successor would not know of")
 		} else {
 			err = d.process.Restart(ctx)

@@ -31,7 +31,7 @@ func Feature() feature.Feature {
 			Advance: advance,
 		},
 		NewAgent: func(host feature.Host) feature.Agent {
-			a := &agent{Host: host, detector: NewDetector(time.Now()), copies: copies.NewTracker(), near: nearcache.NewShared(), overdue: wakeup.New()}
+			a := &agent{Host: host, detector: NewDetector(time.Now()), copies: copies.NewTracker(host.Zone), near: nearcache.NewShared(), overdue: wakeup.New()}
 			return feature.Agent{Stages: a.stages, Sampling: a.detector.Sampling, Follow: a.follow, Run: a.run, Metrics: a.counters.report}
 		},
 	}

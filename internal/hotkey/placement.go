@@ -44,17 +44,25 @@ func (l serverLoads) add(c *candidate, held plan.Copy) {
 	l[plan.ServerName{Pool: c.Pool, Server: held.Server}] += c.portion()
 }
 
-// lightest returns the least loaded server that does not have the key yet.
+// lightest returns the least loaded server that does not have the key yet. Reads
+// of a replicated pool stay in their zone, so there it takes the zones in turn.
 func (l serverLoads) lightest(c *candidate) (name string, found bool) {
-	servers, own, least := c.pool.Servers, owner(c.pool, c.Key), math.Inf(1)
+	servers, holders, least, fewest := c.pool.Servers, c.pool.Holders(nil, c.Key), math.Inf(1), math.MaxInt
+	perZone := map[string]int{}
+	for _, held := range c.Copies {
+		if i := c.pool.ServerNamed(held.Server); i >= 0 && c.pool.Replication != nil {
+			perZone[servers[i].Zone]++
+		}
+	}
 	// Each key starts its search elsewhere, so that ties favour no server.
 	start := int(crc32.ChecksumIEEE(c.Key) % uint32(len(servers)))
 	for i := range servers {
-		server := servers[(start+i)%len(servers)]
-		load := (l[plan.ServerName{Pool: c.Pool, Server: server.Name}] + idleWeight) / float64(server.Weight)
-		if load < least && server.Name != own.Name && !slices.Contains(c.out, server.Name) &&
+		index := (start + i) % len(servers)
+		server := servers[index]
+		load, inZone := (l[plan.ServerName{Pool: c.Pool, Server: server.Name}]+idleWeight)/float64(server.Weight), perZone[server.Zone]
+		if (inZone < fewest || inZone == fewest && load < least) && !slices.Contains(holders, index) && !slices.Contains(c.out, server.Name) &&
 			!slices.ContainsFunc(c.Copies, func(held plan.Copy) bool { return held.Server == server.Name }) {
-			name, found, least = server.Name, true, load
+			name, found, least, fewest = server.Name, true, load, inZone
 		}
 	}
 	return name, found

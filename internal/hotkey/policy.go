@@ -45,6 +45,8 @@ type policy struct {
 	DefaultMode routing.HotKeyMode
 	// Outages are the servers that are out of service, where a copy is no use.
 	Outages []plan.Outage
+	// Absent are those of replicated pools.
+	Absent []routing.ServerID
 	// Unreachable are the servers on which some proxy could not clear a copy.
 	Unreachable []routing.ServerID
 	// Nonce is unique to the next plan.
@@ -157,10 +159,10 @@ func (p *policy) candidates(current []plan.HotKey) []*candidate {
 	return all
 }
 
-// unreachableServers names the Unreachable in each pool that has them.
+// unreachableServers names the Unreachable and the Absent in each pool that has them.
 func (p *policy) unreachableServers() map[string][]string {
 	names := map[string][]string{}
-	for _, id := range p.Unreachable {
+	for _, id := range slices.Concat(p.Unreachable, p.Absent) {
 		for _, place := range p.Table.PlacesOf(id) {
 			names[place.Pool.Name] = append(names[place.Pool.Name], place.Pool.Servers[place.Server].Name)
 		}

@@ -16,6 +16,9 @@ func newPolicy(d *feature.Draft, table *routing.Table) *policy {
 	for i := range d.Members {
 		p.Unreachable = append(p.Unreachable, d.Members[i].Copies.Unreachable...)
 	}
+	for _, absence := range d.Next.Replication.Absences {
+		p.Absent = append(p.Absent, absence.Store)
+	}
 	slices.Sort(p.Unreachable)
 	p.Unreachable = slices.Compact(p.Unreachable)
 	return p

@@ -63,7 +63,7 @@ func (p *proxy) copyFeature() stage.Feature {
 	if h.trackers == nil {
 		h.trackers = map[*proxy]*copies.Tracker{}
 	}
-	h.trackers[p] = copies.NewTracker()
+	h.trackers[p] = copies.NewTracker("")
 	return h.trackers[p].Feature()
 }
 

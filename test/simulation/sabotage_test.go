@@ -121,7 +121,7 @@ func (r reordered) Bind(env stage.Env, view *plan.View, pool *routing.Pool, next
 	return rerouted{genuine, func(op *stage.Op, done stage.Done) {
 		if op.Command.Is(protocol.Write) {
 			r.order(op, done, next, func(owner handlerFunc) stage.Handler {
-				return copies.NewTracker().Feature().Bind(env, view, pool, owner)
+				return copies.NewTracker("").Feature().Bind(env, view, pool, owner)
 			})
 		} else {
 			genuine.Handle(op, done)

@@ -15,8 +15,8 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/memcachemove"
-	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/stage/bulk"
 )
 
 const (
@@ -80,7 +80,7 @@ func (p *Preview) CheckRoom(ctx context.Context) {
 }
 
 func sameName(a, b routing.Place) bool {
-	return move.Name(a) == move.Name(b) && a.Pool.Access.Database == b.Pool.Access.Database
+	return bulk.Name(a) == bulk.Name(b) && a.Pool.Access.Database == b.Pool.Access.Database
 }
 
 func (p *Preview) checkFit(in destination, readings map[routing.Location]*reading) error {
@@ -180,7 +180,7 @@ type redisMemory struct {
 }
 
 func readRedisMemory(ctx context.Context, place routing.Place) (m redisMemory, err error) {
-	conn, err := move.Connect(ctx, place)
+	conn, err := bulk.Connect(ctx, place)
 	if err != nil {
 		return m, err
 	}
@@ -189,7 +189,7 @@ func readRedisMemory(ctx context.Context, place routing.Place) (m redisMemory, e
 	if reply.Err() != nil {
 		err = fmt.Errorf("it answered INFO with %.100q", bytes.TrimSpace(reply))
 	}
-	return redisMemoryIn(reply.Info(), place.Pool.Access.Database), move.Blame(place, err)
+	return redisMemoryIn(reply.Info(), place.Pool.Access.Database), bulk.Blame(place, err)
 }
 
 func redisMemoryIn(info resp.Info, database int) redisMemory {

@@ -10,6 +10,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/hotkey"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/proxy"
+	"github.com/cacheproxy/cacheproxy/internal/replica"
 	"github.com/cacheproxy/cacheproxy/internal/reshard"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
@@ -20,6 +21,7 @@ func features() []feature.Feature {
 		hotkey.Feature(),
 		reshard.Feature(),
 		failover.Feature(),
+		replica.Feature(),
 	}
 }
 

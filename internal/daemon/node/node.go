@@ -85,7 +85,7 @@ func New(o Options) (*Node, error) {
 // host is made before Proxy and Fleet, which need the agents.
 func (n *Node) host(o Options) feature.Host {
 	return feature.Host{
-		ID: o.Self.ID, Log: o.Log,
+		ID: o.Self.ID, Zone: o.Config.Zone, Log: o.Log,
 		Report:        func(edit func(*plan.Member)) { n.Fleet.Report(edit) },
 		Proxies:       func() int { return n.Fleet.State().Proxies },
 		AttachedUntil: func() time.Time { return n.Fleet.State().AttachedUntil },

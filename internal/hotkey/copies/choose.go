@@ -2,6 +2,7 @@ package copies
 
 import (
 	"math"
+	"slices"
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
@@ -20,7 +21,8 @@ const (
 type host struct {
 	stage.Server
 	*health
-	place routing.Place
+	place  routing.Place
+	remote bool // in another zone of a replicated pool that has the proxy's too
 }
 
 // health keeps reads away from a server that failed, until a pause has passed
@@ -35,12 +37,18 @@ func (h *health) avoid(until time.Duration) {
 	h.suspect, h.probeAt = true, max(h.probeAt, until)
 }
 
+// nearestHolder returns the server that the stages below would read a key from.
+func (s *holder) nearestHolder(key []byte) *host {
+	holders := s.pool.Holders(nil, key)
+	return &s.hosts[holders[max(slices.IndexFunc(holders, func(i int) bool { return !s.hosts[i].remote }), 0)]]
+}
+
 // choose returns the least loaded place to read a key from, or nil for its owner.
-func (key *hotKey) choose(owner *host) *replica {
+func (key *hotKey) choose() *replica {
 	var best *replica
-	least := uint64(math.MaxUint64)
+	least, owner, staysInZone := uint64(math.MaxUint64), key.owner, false
 	if owner.Available() {
-		least = owner.Load()
+		least, staysInZone = owner.Load(), !owner.remote
 	}
 	key.turn = (key.turn + 1) % len(key.active)
 	at := key.turn
@@ -50,7 +58,7 @@ func (key *hotKey) choose(owner *host) *replica {
 			at = 0
 		}
 		switch h := c.host; {
-		case c.filling || c.stuck || h == owner || !h.Available():
+		case c.filling || c.stuck || h == owner || h.remote && staysInZone || !h.Available():
 		case h.suspect:
 			key.probe(h)
 		default:

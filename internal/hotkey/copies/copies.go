@@ -15,6 +15,7 @@ package copies
 import (
 	"cmp"
 	"maps"
+	"slices"
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/hotkey/reach"
@@ -120,12 +121,13 @@ func (f *feature) newHolder(env stage.Env, pool *routing.Pool) *holder {
 	s := &holder{env: env, pool: pool, tracker: f.tracker, counters: &state.counters, since: env.Now(), staleness: 2*ttl + time.Second}
 	s.dialect = store.For(pool.Protocol)
 	s.records = s.dialect.Records(ttl)
+	zoned := pool.Replication != nil && slices.ContainsFunc(pool.Servers, func(s routing.Server) bool { return s.Zone == f.tracker.zone })
 	known := state.health
 	state.health = map[string]*health{}
 	for index, server := range pool.Servers {
 		h := cmp.Or(known[server.Address], &health{})
 		state.health[server.Address] = h
-		s.hosts = append(s.hosts, host{env.Server(pool, index), h, routing.Place{Pool: pool, Server: index}})
+		s.hosts = append(s.hosts, host{env.Server(pool, index), h, routing.Place{Pool: pool, Server: index}, zoned && server.Zone != f.tracker.zone})
 	}
 	return s
 }

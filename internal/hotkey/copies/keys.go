@@ -21,6 +21,7 @@ type hotKey struct {
 	*holder
 	copies []*replica // in any state
 	active []*replica
+	owner  *host // or in a replicated pool, the nearest that holds it
 	turn   int   // where the next choice starts, so that ties rotate
 	newest *read // the read that others may join, if it is still unsent
 
@@ -53,7 +54,7 @@ type question struct {
 
 // newHotKey takes each copy's life from lives.
 func (h *holder) newHotKey(p *plan.Plan, planned plan.HotKey, lives map[string]*life) *hotKey {
-	key := &hotKey{holder: h}
+	key := &hotKey{holder: h, owner: h.nearestHolder(planned.Key)}
 	for _, c := range planned.Copies {
 		name, index := c.Locate(h.pool, planned.Key)
 		if index < 0 {

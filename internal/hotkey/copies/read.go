@@ -34,14 +34,16 @@ func (r *read) start() {
 	r.question = r.records.Field(r.question[:0], r.op)
 	r.fingerprint = xxhash.Sum64(r.question)
 	if r.key.worthCopying(r.fingerprint, r.env.Now()) {
-		r.replica = r.key.choose(&r.hosts[r.op.Owner])
+		r.replica = r.key.choose()
 	}
 	if r.replica == nil {
 		r.askOwner()
 		return
 	}
 	r.lookUp = r.records.LookUp(r.slot())
-	r.replica.host.Send(r.op.Client, r.lookUp.Wire, r.lookUp.Shape, r.onCopy)
+	client := r.op.Client
+	client.Impatient = r.pool.Replication != nil // whose readers need wait for no one server
+	r.replica.host.Send(client, r.lookUp.Wire, r.lookUp.Shape, r.onCopy)
 }
 
 func (r *read) slot() store.Slot { return store.Slot{Key: r.replica.name, Field: r.question} }

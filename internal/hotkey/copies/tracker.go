@@ -18,6 +18,7 @@ const maxReported = 256
 // A Tracker gathers what the event loops of a process have to tell the leader. It
 // does no I/O. A loop takes its lock once for each plan and each stuck copy.
 type Tracker struct {
+	zone    string // the proxy's
 	changed wakeup.Signal
 
 	mu      sync.Mutex
@@ -29,8 +30,8 @@ type Tracker struct {
 }
 
 // NewTracker returns the state for one process.
-func NewTracker() *Tracker {
-	return &Tracker{changed: wakeup.New(), stuck: map[string]bool{}, unreachable: map[routing.ServerID]bool{}}
+func NewTracker(zone string) *Tracker {
+	return &Tracker{zone: zone, changed: wakeup.New(), stuck: map[string]bool{}, unreachable: map[routing.ServerID]bool{}}
 }
 
 // Feature returns one event loop's copies. Every loop must have its own before any

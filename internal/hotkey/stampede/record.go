@@ -32,7 +32,7 @@ func (e leaseEnd) left(now time.Time) time.Duration {
 // because memcached's plain get would see a placeholder under the key as a hit.
 type record struct {
 	dialect store.Dialect
-	owner   stage.Server
+	owner   store.Sender
 	name    string
 }
 
@@ -42,7 +42,13 @@ func (g *guard) record(op *stage.Op, key []byte) record {
 	if op.Pool.IsCluster() { // where a server takes only the names of its own slots
 		owner = op.Pool.Place([]byte(name))
 	}
-	return record{g.dialect, g.env.Server(op.Pool, owner), name}
+	if op.Pool.Replication == nil {
+		return record{g.dialect, g.env.Server(op.Pool, owner), name}
+	}
+	if primary := g.service.Primary(op.Pool.Holders(nil, key)); primary >= 0 {
+		owner = primary
+	}
+	return record{g.dialect, store.Impatient{Sender: g.env.Server(op.Pool, owner)}, name}
 }
 
 // take tries for a lease of the given length, and reports whichever is in force: a new

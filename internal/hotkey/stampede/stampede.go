@@ -108,7 +108,7 @@ func (f *feature) Bind(env stage.Env, view *plan.View, pool *routing.Pool, next 
 	f.pools[pool.Name] = cmp.Or(f.pools[pool.Name], &counters{})
 	return &guard{
 		Stampede: pool.Stampede, loop: f, env: env, next: next, counters: f.pools[pool.Name],
-		dialect: store.For(pool.Protocol), queues: map[stage.Request]*queue{}, urgentPlans: f.urgentPlans,
+		dialect: store.For(pool.Protocol), queues: map[stage.Request]*queue{}, urgentPlans: f.urgentPlans, service: view.Plan.Replication.Service(pool),
 	}
 }
 
@@ -118,7 +118,7 @@ func isUrgent(p *plan.Plan) bool {
 	if r := p.Reshard; r != nil && r.Phase == plan.PhaseHold {
 		return true
 	}
-	return slices.ContainsFunc(p.Outages, plan.Outage.Changing)
+	return slices.ContainsFunc(p.Outages, plan.Outage.Changing) || p.Replication.HoldsWrites()
 }
 
 // Report implements stage.Feature.
@@ -137,6 +137,7 @@ type guard struct {
 	routing.Stampede
 	loop     *feature
 	env      stage.Env
+	service  plan.Service
 	next     stage.Handler
 	dialect  store.Dialect
 	counters *counters

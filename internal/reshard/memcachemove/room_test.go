@@ -42,7 +42,7 @@ func measure(t *testing.T, setting string, before, after []*testbed.Server) *Roo
 	if err != nil {
 		t.Fatal(err)
 	}
-	room, err := Measure(t.Context(), change, func(*diff.Node) bool { return false })
+	room, err := Measure(t.Context(), change, func(*diff.Node) bool { return false }, func(*diff.Node) bool { return false })
 	if err != nil {
 		t.Fatal(err)
 	}
