@@ -3,10 +3,12 @@ package cli
 import (
 	"cmp"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
 
+	"github.com/cacheproxy/cacheproxy/internal/cli/rollout"
 	"github.com/cacheproxy/cacheproxy/internal/cli/terminal"
 	"github.com/cacheproxy/cacheproxy/internal/config"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
@@ -70,12 +72,29 @@ func check(cmd *cobra.Command, configPath, routingPath string) (report string, e
 		report += fmt.Sprintf("  %s: protocol %s, placement %s, timeout %s, %s\n",
 			pool.Name, pool.Protocol, pool.Algorithm, pool.Timeout, countServers(pool))
 	}
-	return report, nil
+	return report + zoneNotes(cfg, table), nil
+}
+
+// zoneNotes tells of what is valid, but may not be meant. cfg may be nil.
+func zoneNotes(cfg *config.Config, table *routing.Table) (notes string) {
+	for _, pool := range table.ReplicatedPools() {
+		if note := rollout.ZoneNote(pool); note != "" {
+			notes += "Note: " + note + "\n"
+		}
+		leadsThere := func(l config.Listener) bool { return slices.Contains(table.Pool(l.Pool).Reach(), pool) }
+		if zones := rollout.Zones(pool); cfg != nil && len(zones) > 0 && !slices.Contains(zones, cfg.Zone) && slices.ContainsFunc(cfg.Listeners, leadsThere) {
+			notes += fmt.Sprintf("Note: the process file's zone is not one of pool %q's (%s), so this proxy reads from every zone\n", pool.Name, strings.Join(zones, ", "))
+		}
+	}
+	return notes
 }
 
 func countServers(pool *routing.Pool) string {
 	if pool.IsCluster() {
 		return fmt.Sprint("cluster seeds ", len(pool.Cluster))
+	}
+	if r := pool.Replication; r != nil {
+		return fmt.Sprintf("servers %d, factor %d, zones %d", len(pool.Servers), r.Factor, len(rollout.Zones(pool)))
 	}
 	return fmt.Sprint("servers ", len(pool.Servers))
 }

@@ -2,6 +2,7 @@ package cli
 
 import (
 	"bufio"
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -9,7 +10,11 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/cacheproxy/cacheproxy/internal/cli/overview"
 	"github.com/cacheproxy/cacheproxy/internal/cli/terminal"
+	"github.com/cacheproxy/cacheproxy/internal/fleet"
+	"github.com/cacheproxy/cacheproxy/internal/fleet/etcd"
+	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/routing/placement"
 )
@@ -22,43 +27,102 @@ func newLocateCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "locate --routing ROUTING --pool NAME [KEY...]",
 		Short: "Print the server that holds each key",
-		Long: "Print one line a key: the key, a tab and the name of its server, after following prefixes.\n" +
-			"With no keys, read one a line from standard input. No server is contacted.",
+		Long: "Print one line a key: the key, a tab and the name of its owner, after following prefixes.\n" +
+			"With --replicas, a key of a replicated pool gets all its servers, with their zones.\n" +
+			"With --etcd or --config in place of --routing, use the fleet's document, and mark each primary.\n" +
+			"With no keys, read one a line from standard input. No cache server is contacted.",
 		Example: "  cacheproxy locate --routing routing.yaml --pool main user:1 user:2\n" +
+			"  cacheproxy locate --etcd 127.0.0.1:2379 --pool pages --replicas home\n" +
 			"  redis-cli -p 7001 --scan | cacheproxy locate --routing routing.yaml --pool main",
 		ValidArgsFunction: cobra.NoFileCompletions,
-		RunE: func(cmd *cobra.Command, keys []string) error {
-			table, err := loadRoutingTable(path)
-			if err != nil {
-				return err
-			}
-			if poolName == "" {
-				return fmt.Errorf("%w: locate needs --pool, one of %s", errUsage, strings.Join(table.Names(), ", "))
-			}
-			pool := table.Pool(poolName)
-			if pool == nil {
-				return fmt.Errorf("--pool must be one of %s, not %.64q", strings.Join(table.Names(), ", "), poolName)
-			}
-			return locateKeys(pool, keys, cmd.InOrStdin(), cmd.OutOrStdout())
-		},
 	}
+	flags := addFleetFlags(cmd)
+	replicas := cmd.Flags().Bool("replicas", false, "list all of a key's servers")
 	cmd.Flags().StringVar(&path, "routing", "", "the routing document's `file`")
 	cmd.Flags().StringVar(&poolName, "pool", "", "`name` of the pool that the keys are sent to")
-	cobra.CheckErr(errors.Join(cmd.MarkFlagRequired("routing"), cmd.MarkFlagFilename("routing", documentExtensions...),
+	cmd.MarkFlagsOneRequired("routing", "config", "etcd", "prefix")
+	for _, other := range []string{"config", "etcd", "prefix"} {
+		cmd.MarkFlagsMutuallyExclusive("routing", other)
+	}
+	cobra.CheckErr(errors.Join(cmd.MarkFlagFilename("routing", documentExtensions...),
 		cmd.RegisterFlagCompletionFunc("pool", func(*cobra.Command, []string, string) ([]string, cobra.ShellCompDirective) {
 			return completePools(path)
 		})))
+	cmd.RunE = func(cmd *cobra.Command, keys []string) (err error) {
+		l := &locator{replicas: *replicas, services: map[*routing.Pool]plan.Service{}}
+		if cmd.Flags().Changed("routing") {
+			l.table, err = loadRoutingTable(path)
+		} else {
+			err = flags.withSurvey(cmd.Context(), l.useFleet)
+		}
+		if err != nil {
+			return err
+		}
+		if poolName == "" {
+			return fmt.Errorf("%w: locate needs --pool, one of %s", errUsage, strings.Join(l.table.Names(), ", "))
+		}
+		pool := l.table.Pool(poolName)
+		if pool == nil {
+			return fmt.Errorf("--pool must be one of %s, not %.64q", strings.Join(l.table.Names(), ", "), poolName)
+		}
+		return l.locateKeys(pool, keys, cmd.InOrStdin(), cmd.OutOrStdout())
+	}
 	return cmd
 }
 
-func locateKeys(pool *routing.Pool, keys []string, in io.Reader, out io.Writer) error {
+// A locator says where keys are.
+type locator struct {
+	table    *routing.Table
+	replicas bool
+	services map[*routing.Pool]plan.Service // of the replicated pools, if a fleet was asked
+}
+
+func (l *locator) useFleet(_ *etcd.Operator, survey fleet.Survey) error {
+	if l.table = overview.TableOf(survey); l.table == nil {
+		return errors.New("the fleet has no valid routing document")
+	}
+	for _, pool := range l.table.ReplicatedPools() {
+		l.services[pool] = cmp.Or(survey.Plan, &plan.Plan{}).Replication.Service(pool)
+	}
+	return nil
+}
+
+// describe takes the pool that holds the key.
+func (l *locator) describe(pool *routing.Pool, key []byte) string {
+	switch {
+	case pool.IsCluster():
+		return fmt.Sprint("slot ", placement.Slot(key)) // only the Cluster knows who has it
+	case !l.replicas || pool.Replication == nil:
+		return pool.Servers[pool.Place(key)].Name
+	}
+	var columns []string
+	holders := pool.Holders(nil, key)
+	for _, i := range holders {
+		var facts []string
+		if zone := pool.Servers[i].Zone; zone != "" {
+			facts = append(facts, "zone "+zone)
+		}
+		if service, known := l.services[pool]; known {
+			if service.Absent(i) {
+				facts = append(facts, terminal.Line(string(service.States[i])))
+			}
+			if service.Primary(holders) == i {
+				facts = append(facts, "primary")
+			}
+		}
+		column := pool.Servers[i].Name
+		if len(facts) > 0 {
+			column += " (" + strings.Join(facts, ", ") + ")"
+		}
+		columns = append(columns, column)
+	}
+	return strings.Join(columns, "\t")
+}
+
+func (l *locator) locateKeys(pool *routing.Pool, keys []string, in io.Reader, out io.Writer) error {
 	buffered, onTerminal := bufio.NewWriter(out), terminal.Is(out)
 	locate := func(key []byte) error {
-		holder := pool.Route(key)
-		server := holder.Servers[holder.Place(key)].Name
-		if holder.IsCluster() {
-			server = fmt.Sprint("slot ", placement.Slot(key)) // only the Cluster knows who has it
-		}
+		server := l.describe(pool.Route(key), key)
 		if onTerminal {
 			key = []byte(terminal.Key(key))
 		}
@@ -126,6 +190,9 @@ func newRebalanceCommand() *cobra.Command {
 			return err
 		}
 		fmt.Fprintf(cmd.ErrOrStderr(), "%d of %d slots move (%s).\n", moved, placement.SlotCount, terminal.Percent(float64(moved)/placement.SlotCount))
+		if table, err := routing.Parse(balanced); err == nil && moved > 0 && table.Pool(*pool).Replication != nil {
+			fmt.Fprintln(cmd.ErrOrStderr(), "Slots choose only each key's owner. cacheproxy plan shows what is copied, with the replicas.")
+		}
 		return nil
 	}
 	return cmd

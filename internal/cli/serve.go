@@ -92,7 +92,21 @@ func newDemoCommand() *cobra.Command {
 	flags.StringVar(&addresses.Memcached, "memcached", "", "`HOST:PORT` for memcached clients (default "+demo.Defaults.Memcached+")")
 	flags.StringVar(&addresses.Admin, "admin", "", "`HOST:PORT` for metrics and status (default "+demo.Defaults.Admin+")")
 	flags.StringVar(&addresses.Etcd, "etcd", "", "`HOST:PORT` for etcd (default "+demo.Defaults.Etcd+")")
-	cmd.AddCommand(newViralCommand())
+	cmd.AddCommand(newViralCommand(), newZoneCommand())
+	return cmd
+}
+
+func newZoneCommand() *cobra.Command {
+	var etcd string
+	cmd := &cobra.Command{
+		Use:   "zone",
+		Short: "Have a running demo lose a zone of memcached servers, and watch the hit ratio",
+		Args:  cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			return demo.Zone(cmd.Context(), etcd, cmd.OutOrStdout())
+		},
+	}
+	cmd.Flags().StringVar(&etcd, "etcd", demo.Defaults.Etcd, "the demo's loopback `IP:PORT` for etcd")
 	return cmd
 }
 

@@ -27,7 +27,7 @@ const (
 )
 
 var (
-	stateMetric   = stats.Gauge("server_state", "1 for a server's state in the fleet's plan: up, down, diverted, held or recovering.", "pool", "server", "state")
+	stateMetric   = stats.Gauge("server_state", "1 for a server's state in the fleet's plan: up, or that of its outage or its absence from a replicated pool.", "pool", "server", "zone", "state")
 	openMetric    = stats.Gauge("server_breaker_open", "1 while this proxy fails a server's requests at once.", "pool", "server")
 	tripsMetric   = stats.Counter("server_breaker_trips_total", "Times that this proxy's breaker for a server opened.", "pool", "server")
 	cleanedMetric = stats.Counter("failover_cleaned_keys_total", "Keys that this proxy deleted from a server before its return.", "pool", "server")
@@ -203,15 +203,18 @@ func (a *agent) metrics(sheet *stats.Sheet) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	for _, p := range a.view.Table.Pools {
+		service := a.view.Plan.Replication.Service(p)
 		for index, server := range p.Servers {
 			m, state, open := a.monitor(pool.TargetOf(p, index)), "up", 0.0
 			if outage := a.view.Plan.Outage(p.Name, server.Name); outage != nil {
 				state = string(outage.State)
+			} else if service.Absent(index) {
+				state = string(service.States[index])
 			}
 			if m.Open() {
 				open = 1
 			}
-			sheet.Add(stateMetric, 1, p.Name, server.Name, state)
+			sheet.Add(stateMetric, 1, p.Name, server.Name, server.Zone, state)
 			sheet.Add(openMetric, open, p.Name, server.Name)
 			sheet.Add(tripsMetric, float64(m.trips.Load()), p.Name, server.Name)
 			sheet.Add(cleanedMetric, float64(m.cleaned.Load()), p.Name, server.Name)

@@ -18,8 +18,8 @@ import (
 )
 
 var (
-	shortMetric    = stats.Gauge("replica_short_keys_ratio", "The share of a replicated pool's keys that have a server out of service.", "pool")
-	lostMetric     = stats.Gauge("replica_lost_keys_ratio", "The share of a replicated pool's keys that have no server in service.", "pool")
+	shortMetric    = stats.Gauge("replica_short_keys_ratio", "The share of a replicated pool's keys that have a server down or out of service.", "pool")
+	lostMetric     = stats.Gauge("replica_lost_keys_ratio", "The share of a replicated pool's keys that have no server up and in service.", "pool")
 	progressMetric = stats.Gauge("replica_refill_progress_ratio", "How far this proxy has come with a refill, while it runs one.")
 	heldUpMetric   = stats.Gauge("replica_refill_held_up", "1 while this proxy's refill is retrying after a failure.")
 	copiedMetric   = stats.Counter("replica_refill_keys_total", "Keys that this proxy's refills copied.")
@@ -157,16 +157,20 @@ func (a *agent) metrics(sheet *stats.Sheet) {
 	if len(pools) == 0 {
 		return
 	}
+	a.mu.Lock()
+	report := a.report
+	a.mu.Unlock()
+	if view.Plan.Replication.Monitor != a.ID { // it may be this proxy that is cut off
+		report.Down = nil
+	}
 	for _, pool := range pools {
-		short, lost := view.Plan.Replication.Service(pool).Shortfall()
+		short, lost := Shortfall(&view.Plan.Replication, pool, report.Down)
 		sheet.Add(shortMetric, short, pool.Name)
 		sheet.Add(lostMetric, lost, pool.Name)
 	}
 	sheet.Add(copiedMetric, float64(a.copied.Load()))
 	sheet.Add(heldUpMetric, 0)
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	if refill := a.report.Refill; refill.Sweep != "" && refill.Sweep == view.Plan.Replication.Sweep {
+	if refill := report.Refill; refill.Sweep != "" && refill.Sweep == view.Plan.Replication.Sweep {
 		sheet.Add(progressMetric, refill.Share())
 		if refill.Trouble != "" {
 			sheet.Add(heldUpMetric, 1)

@@ -73,17 +73,8 @@ func resume(d *feature.Draft) {
 	}
 }
 
-// awaitsReturn keeps an edit from a server that it cannot do without, and from the
-// keys of one that is being refilled.
 func awaitsReturn(d *feature.Draft, change *diff.Change) bool {
-	r := &d.Next.Replication
-	if len(change.New.ReplicatedPools()) > 0 && plan.Outdated(d.Members) != nil || r.Strands(change.Old, change.New) {
-		return true
-	}
-	return slices.ContainsFunc(change.Nodes, func(node *diff.Node) bool {
-		absence := r.Absence(node.ID)
-		return absence != nil && absence.State.Written() && node.New.Pool != nil && change.Affects(node.New.Pool.Name)
-	})
+	return WhyWait(&d.Next.Replication, d.Members, change) != ""
 }
 
 // followEdit lists the pools whose keys have got servers that no move has filled.

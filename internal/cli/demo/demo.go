@@ -10,6 +10,7 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"sync"
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -25,10 +26,11 @@ import (
 )
 
 const (
-	redisServers     = 4 // the last waits outside the pool, for the user to add
-	memcachedServers = 2
+	redisServers   = 4 // the last waits outside the pool, for the user to add
+	serversPerZone = 2 // of memcached, in each of two
 
-	routingKey   = "/cacheproxy/routing"
+	prefix       = "/cacheproxy"
+	routingKey   = prefix + "/routing"
 	startTimeout = 30 * time.Second
 	pollInterval = 20 * time.Millisecond
 )
@@ -50,6 +52,7 @@ type demo struct {
 	redis, memcached []string // the backends' addresses
 	ports            []*localserver.Port
 	servers          []*localserver.Server
+	client           *clientv3.Client
 }
 
 // Run starts everything, prints what to try, and stops it all when ctx ends.
@@ -73,15 +76,21 @@ func Run(ctx context.Context, addresses Addresses, out io.Writer, log *zap.Logge
 	if d.redis, err = d.startBackends(redisServers, localserver.Redis); err != nil {
 		return err
 	}
-	if d.memcached, err = d.startBackends(memcachedServers, localserver.Memcached); err != nil {
+	if d.memcached, err = d.startBackends(2*serversPerZone, localserver.Memcached); err != nil {
 		return err
 	}
+	ownZone := d.servers[redisServers:][:serversPerZone]
 	if err := d.writeFiles(); err != nil {
 		return err
 	}
 	if err := d.startEtcd(context.WithoutCancel(ctx)); err != nil {
 		return fmt.Errorf("etcd: %w", err)
 	}
+	ctx, stop := context.WithCancel(ctx)
+	var staging sync.WaitGroup
+	defer staging.Wait()
+	defer stop()
+	staging.Go(func() { stageOutages(ctx, d.client, ownZone, log) })
 	return d.serve(ctx, log)
 }
 
@@ -146,13 +155,15 @@ func (d *demo) startEtcd(ctx context.Context) error {
 	}
 	ctx, cancel := context.WithTimeout(ctx, startTimeout)
 	defer cancel()
-	client, err := clientv3.New(clientv3.Config{Endpoints: []string{d.Etcd}, Logger: zap.NewNop()})
-	if err != nil {
+	if d.client, err = dialEtcd(d.Etcd); err != nil {
 		return err
 	}
-	defer client.Close()
-	_, err = client.Put(ctx, routingKey, d.firstRouting())
+	_, err = d.client.Txn(ctx).Then(clientv3.OpPut(routingKey, d.firstRouting()), clientv3.OpPut(listenerKey, dialAddress(d.Memcached))).Commit()
 	return err
+}
+
+func dialEtcd(addr string) (*clientv3.Client, error) {
+	return clientv3.New(clientv3.Config{Endpoints: []string{addr}, Logger: zap.NewNop()})
 }
 
 func (d *demo) start(spec localserver.Spec) error {
@@ -164,6 +175,9 @@ func (d *demo) start(spec localserver.Spec) error {
 }
 
 func (d *demo) cleanUp() {
+	if d.client != nil {
+		_ = d.client.Close()
+	}
 	for _, server := range d.servers {
 		server.Kill() // they have nothing to save
 		server.Stop()

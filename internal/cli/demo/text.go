@@ -17,11 +17,12 @@ const (
 func (d *demo) writeFiles() error {
 	process := fmt.Sprintf(`admin: %q
 threads: 2
+zone: %s
 etcd: {endpoints: [%q]}
 listeners:
   - {protocol: redis, address: %q, pool: main}
   - {protocol: memcached, address: %q, pool: pages}
-`, d.Admin, d.Etcd, d.Redis, d.Memcached)
+`, d.Admin, proxyZone, d.Etcd, d.Redis, d.Memcached)
 
 	return errors.Join(
 		os.WriteFile(d.path(processFile), []byte(process), 0o600),
@@ -33,14 +34,16 @@ listeners:
 func (d *demo) firstRouting() string { return d.routing(d.redis[:redisServers-1]) }
 
 func (d *demo) routing(redis []string) string {
-	return "pools:\n" + poolText("main", "redis", redis) + poolText("pages", "memcached", d.memcached)
-}
-
-func poolText(name, protocol string, addrs []string) string {
 	var text strings.Builder
-	fmt.Fprintf(&text, "  %s:\n    protocol: %s\n    servers:\n", name, protocol)
-	for i, addr := range addrs {
-		fmt.Fprintf(&text, "      - {name: %s-%d, address: %s}\n", protocol, i+1, addr)
+	text.WriteString("pools:\n  main:\n    protocol: redis\n    servers:\n")
+	for i, addr := range redis {
+		fmt.Fprintf(&text, "      - {name: redis-%d, address: %s}\n", i+1, addr)
+	}
+	fmt.Fprintf(&text, "  %s:\n    protocol: memcached\n    replication: {factor: 2}\n", replicatedPool)
+	text.WriteString("    reshard_rate: 1000 # slow enough to watch a refill\n    servers:\n")
+	for i, addr := range d.memcached {
+		zone := []string{proxyZone, otherZone}[i/serversPerZone]
+		fmt.Fprintf(&text, "      - {name: %s%d, address: %s, zone: %[1]s}\n", zone, i%serversPerZone+1, addr)
 	}
 	return text.String()
 }
@@ -50,7 +53,7 @@ const instructions = `
 cacheproxy is running, and a request in each protocol went through.
 
   Redis      {redis listener} -> {redis backends}
-  memcached  {memcached listener} -> {memcached backends}
+  memcached  {memcached listener} -> {memcached backends}, replicated over two zones
   admin      http://{admin listener}
   etcd       {etcd listener}
   files      {dir}
@@ -69,6 +72,10 @@ Make one key go viral, and watch the servers even out:
 
 {viral}
     curl -s http://{admin}/v1/hotkeys
+
+Kill a zone of memcached servers, and watch the hit ratio stay flat while it heals:
+
+{zone}
 
 Add one more Redis server ({spare}), even while that runs:
 
@@ -108,9 +115,13 @@ func (d *demo) printInstructions(program string) {
 	if checkLoopback(redis, admin) != nil {
 		viral = "  (demo viral needs --redis and --admin on loopback, so read one key with redis-benchmark instead)"
 	}
+	zone := fmt.Sprintf("    '%s' demo zone --etcd %s", program, dialAddress(d.Etcd))
+	if checkLoopback(dialAddress(d.Etcd), dialAddress(d.Memcached)) != nil {
+		zone = "  (demo zone needs --etcd and --memcached on loopback)"
+	}
 	fmt.Fprint(d.out, strings.NewReplacer(
 		"{redis listener}", d.Redis, "{memcached listener}", d.Memcached, "{admin listener}", d.Admin, "{etcd listener}", d.Etcd,
-		"{memcached}", dialAddress(d.Memcached), "{admin}", admin, "{etcd}", dialAddress(d.Etcd), "{viral}", viral,
+		"{memcached}", dialAddress(d.Memcached), "{admin}", admin, "{etcd}", dialAddress(d.Etcd), "{viral}", viral, "{zone}", zone,
 		"{redis backends}", strings.Join(d.redis[:redisServers-1], ", "),
 		"{memcached backends}", strings.Join(d.memcached, ", "),
 		"{spare}", d.redis[redisServers-1], "{redis flags}", redisFlags,

@@ -32,7 +32,7 @@ func CheckPool(survey fleet.Survey, pool string) error {
 	if pool == "" {
 		return nil
 	}
-	if table := tableOf(survey); table != nil && table.Pool(pool) == nil {
+	if table := TableOf(survey); table != nil && table.Pool(pool) == nil {
 		return fmt.Errorf("there is no pool %q; the nearest is %q", pool, yamlfile.Nearest(pool, table.Names()))
 	}
 	return nil

@@ -28,6 +28,10 @@ type Status struct {
 	Reshard *admin.Reshard `json:"reshard,omitempty"`
 	Proxies []Proxy        `json:"proxies"`
 	Servers []Server       `json:"servers"`
+
+	Replicated []ReplicatedPool `json:"replicated,omitempty"`
+	Refill     *admin.Refill    `json:"refill,omitempty"`
+
 	// Problems is empty if all is well.
 	Problems []string `json:"problems"`
 }
@@ -52,7 +56,8 @@ type Server struct {
 	Name string `json:"name"`
 	// Address is empty if the proxies find it out for themselves.
 	Address string `json:"address"`
-	// State is up, unknown, failing, or the state of its outage.
+	Zone    string `json:"zone,omitempty"`
+	// State is up, unknown, failing, or the state of its outage or absence.
 	State string `json:"state"`
 	// Load is summed over the proxies that were measured, and nil if none was.
 	Load *Load `json:"load"`
@@ -75,7 +80,7 @@ func StatusOf(ctx context.Context, survey fleet.Survey, window time.Duration) St
 	p := cmp.Or(survey.Plan, &plan.Plan{})
 	s := Status{
 		RoutingRevision: p.Routing.Revision, StoredRevision: survey.Document.Revision, Plan: p.Generation.Number,
-		Settled: survey.Settled(), Reshard: admin.DescribeReshard(p, survey.Members),
+		Settled: survey.Settled(), Reshard: admin.DescribeReshard(p, survey.Members), Refill: admin.DescribeRefill(p, survey.Members),
 		Proxies: []Proxy{}, Servers: []Server{}, Problems: []string{},
 	}
 	if len(survey.Members) == 0 {
@@ -91,6 +96,9 @@ func StatusOf(ctx context.Context, survey fleet.Survey, window time.Duration) St
 	if s.Reshard != nil && s.Reshard.Progress.Trouble != "" {
 		s.problem("the reshard is held up: %s", s.Reshard.Progress.Trouble)
 	}
+	if s.Refill != nil && s.Refill.Trouble != "" {
+		s.problem("the refill is held up: %s", s.Refill.Trouble)
+	}
 	for _, entry := range survey.Unfenced() {
 		s.problem("proxy %s has vanished, and the plan waits until half of these servers have a stamp that stops it: %v. "+
 			"If they are gone and it is not running, use: cacheproxy forget %[1]s", entry.ID, entry.Witnesses)
@@ -103,18 +111,20 @@ func StatusOf(ctx context.Context, survey fleet.Survey, window time.Duration) St
 		member := &survey.Members[i]
 		s.addProxy(member, member.ID == survey.Leader, p, measurements[i])
 	}
-	if table := tableOf(survey); table != nil {
-		seen := observe(survey.Members, measurements)
+	if table := TableOf(survey); table != nil {
+		seen := observe(table, survey.Members, measurements)
 		for _, pool := range table.Pools {
+			s.addReplication(pool, p, survey.Members)
 			s.addServers(pool, p, seen[pool.Name])
 		}
 	}
 	return s
 }
 
-// tableOf returns the table in force, or else the stored one, or else nil.
-func tableOf(survey fleet.Survey) *routing.Table {
-	return leader.Parse(cmp.Or(cmp.Or(survey.Plan, &plan.Plan{}).Routing, survey.Document)).Table
+// TableOf returns the table in force, or else the stored one, or else nil.
+func TableOf(survey fleet.Survey) *routing.Table {
+	p := cmp.Or(survey.Plan, &plan.Plan{})
+	return leader.Parse(cmp.Or(p.Routing, survey.Document)).Table.Identify(p.Identities)
 }
 
 func (s *Status) problem(format string, args ...any) {
@@ -148,7 +158,7 @@ type observation struct {
 }
 
 // observe groups by pool, then by server.
-func observe(members []plan.Member, measurements []measurement) map[string]map[string]observation {
+func observe(table *routing.Table, members []plan.Member, measurements []measurement) map[string]map[string]observation {
 	pools := map[string]map[string]observation{}
 	note := func(name plan.ServerName, edit func(*observation)) {
 		if pools[name.Pool] == nil {
@@ -167,7 +177,7 @@ func observe(members []plan.Member, measurements []measurement) map[string]map[s
 			})
 		}
 		if m.servers == nil {
-			for _, name := range members[i].Failover.Down {
+			for _, name := range downIn(table, &members[i]) {
 				note(name, func(s *observation) { s.failing++ })
 			}
 		}
@@ -185,7 +195,7 @@ func (s *Status) addServers(pool *routing.Pool, p *plan.Plan, seen map[string]ob
 			if pool.Managed() {
 				server.Address = ""
 			}
-			servers = append(servers, Server{Name: server.Name, Address: server.Address})
+			servers = append(servers, Server{Name: server.Name, Address: server.Address, Zone: server.Zone})
 			delete(others, server.Name)
 		}
 	}
@@ -195,7 +205,14 @@ func (s *Status) addServers(pool *routing.Pool, p *plan.Plan, seen map[string]ob
 	for _, server := range servers {
 		observed := seen[server.Name]
 		server.Pool, server.Load = pool.Name, observed.load
+		var absence *plan.Absence
+		if i := pool.ServerNamed(server.Name); i >= 0 {
+			absence = p.Replication.Absence(pool.ServerID(i))
+		}
 		switch outage := p.Outage(pool.Name, server.Name); {
+		case absence != nil:
+			server.State = string(absence.State)
+			s.problem("server %s of pool %s is %s; it left service at %s", server.Name, pool.Name, absence.State, absence.Since.Format(time.RFC3339))
 		case outage != nil:
 			server.State = string(outage.State)
 			s.problem("server %s of pool %s is %s since %s%s%s", server.Name, pool.Name, outage.State,
@@ -203,7 +220,7 @@ func (s *Status) addServers(pool *routing.Pool, p *plan.Plan, seen map[string]ob
 		case observed.failing > 0:
 			server.State = "failing"
 			s.problem("server %s of pool %s fails for %d of %d proxies", server.Name, pool.Name, observed.failing, len(s.Proxies))
-		case observed.load != nil, pool.Failover != nil && len(s.Proxies) > 0: // such a pool reports failures to etcd
+		case observed.load != nil, (pool.Failover != nil || pool.Replication != nil) && len(s.Proxies) > 0: // such a pool reports failures to etcd
 			server.State = "up"
 		default:
 			server.State = "unknown"

@@ -38,7 +38,7 @@ func (s Status) summary() string {
 		text += fmt.Sprintf("Reshard from revision %d to %d: %s, %d/%d servers, %d keys moved.\n",
 			r.FromRevision, r.ToRevision, terminal.Line(string(r.Phase)), r.Progress.ServersDone, r.Progress.Servers, r.Progress.Moved)
 	}
-	return text
+	return text + s.replicaSummary()
 }
 
 func (s Status) proxyTable() string {
@@ -60,15 +60,15 @@ func (s Status) serverTable() string {
 			totals[server.Pool] += server.Load.Requests
 		}
 	}
-	rows := [][]string{{"POOL", "SERVER", "ADDRESS", "STATE", "SHARE", "REQ/S", "ERR/S"}}
+	rows := [][]string{{"POOL", "SERVER", "ADDRESS", "ZONE", "STATE", "SHARE", "REQ/S", "ERR/S"}}
 	for _, server := range s.Servers {
 		share := "-"
 		if total := totals[server.Pool]; server.Load != nil && total > 0 {
 			share = terminal.Percent(server.Load.Requests / total)
 		}
-		rows = append(rows, append([]string{server.Pool, server.Name, cmp.Or(server.Address, "-"), server.State, share}, server.Load.cells()...))
+		rows = append(rows, append([]string{server.Pool, server.Name, cmp.Or(server.Address, "-"), cmp.Or(server.Zone, "-"), server.State, share}, server.Load.cells()...))
 	}
-	return terminal.Table(rows)
+	return terminal.Table(terminal.WithoutBlank(rows, "ZONE"))
 }
 
 func (s Status) remarks() (text string) {

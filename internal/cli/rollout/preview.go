@@ -3,6 +3,7 @@
 package rollout
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"strings"
@@ -10,6 +11,7 @@ import (
 	"github.com/aymanbagabas/go-udiff"
 
 	"github.com/cacheproxy/cacheproxy/internal/cli/terminal"
+	"github.com/cacheproxy/cacheproxy/internal/daemon/admin"
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
 	"github.com/cacheproxy/cacheproxy/internal/fleet/leader"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
@@ -61,7 +63,13 @@ type Move struct {
 	FromPool string `json:"from_pool,omitempty"`
 	ToPool   string `json:"to_pool,omitempty"`
 
-	Share float64 `json:"share"`
+	// Share is the part of the keys that get a new server, and Copies how many
+	// copies that takes for each key of the pool.
+	Share  float64 `json:"share"`
+	Copies float64 `json:"copies"`
+	// Each key is on so many servers, and the servers' shares add up to that.
+	FactorBefore int `json:"factor_before"`
+	FactorAfter  int `json:"factor_after"`
 	// Carried is false if those keys start cold.
 	Carried bool          `json:"carried"`
 	Servers []ServerShare `json:"servers"`
@@ -71,6 +79,7 @@ type Move struct {
 type ServerShare struct {
 	Pool   string  `json:"pool"`
 	Server string  `json:"server"`
+	Zone   string  `json:"zone,omitempty"`
 	Before float64 `json:"before"`
 	After  float64 `json:"after"`
 }
@@ -95,6 +104,9 @@ func Compare(survey fleet.Survey, draft Draft) (Preview, error) {
 		Moves:    []Move{}, Warnings: []string{},
 	}
 	p.warnOfFleet(survey, base)
+	if why := admin.DescribeReplicaWait(survey, in.Newest.Document); why != "" && p.Changed {
+		p.warn("this edit waits: %s", why)
+	}
 	from, to := in.InForce.Table, in.Newest.Table
 	if from == nil {
 		return p, nil
@@ -108,6 +120,9 @@ func Compare(survey fleet.Survey, draft Draft) (Preview, error) {
 		// A fleet moves only the keys that its listeners lead to.
 		flow.Carried = flow.Carried && (len(survey.Members) == 0 || change.MovesIn(flow.From))
 		p.addMove(flow)
+		if note := ZoneNote(flow.To); note != "" && !slices.Contains(p.Notes, note) {
+			p.Notes = append(p.Notes, note)
+		}
 		if flow.Carried {
 			p.noteHolds(flow.To)
 		}
@@ -209,7 +224,10 @@ func (p *Preview) noteHolds(pool *routing.Pool) {
 }
 
 func (p *Preview) addMove(flow diff.Flow) {
-	move := Move{Pool: flow.To.Name, Share: flow.Share, Carried: flow.Carried, Servers: []ServerShare{}}
+	move := Move{
+		Pool: flow.To.Name, Share: flow.Share, Copies: flow.Copies, FactorBefore: factorOf(flow.From), FactorAfter: factorOf(flow.To),
+		Carried: flow.Carried, Servers: []ServerShare{},
+	}
 	if flow.Prefix != "" {
 		move.Pool, move.Prefix, move.FromPool, move.ToPool = flow.Home, flow.Prefix, flow.From.Name, flow.To.Name
 	}
@@ -219,6 +237,7 @@ func (p *Preview) addMove(flow diff.Flow) {
 		if _, listed := rows[name]; !listed {
 			rows[name], move.Servers = len(move.Servers), append(move.Servers, ServerShare{Pool: name.Pool, Server: name.Server})
 		}
+		move.Servers[rows[name]].Zone = pool.Servers[i].Zone
 		return &move.Servers[rows[name]]
 	}
 	for i, share := range flow.Before {
@@ -261,20 +280,35 @@ func (p Preview) String() string {
 }
 
 func (m Move) String() string {
-	subject, fate := "Pool "+m.Pool, "they start cold"
+	subject := "Pool " + m.Pool
 	if m.Prefix != "" {
 		subject += fmt.Sprintf(", prefix %q, from pool %s to pool %s", m.Prefix, m.FromPool, m.ToPool)
 	}
-	if m.Carried {
-		fate = "the fleet carries them over"
+	if m.FactorBefore != m.FactorAfter {
+		subject += fmt.Sprintf(", from factor %d to %d", m.FactorBefore, m.FactorAfter)
 	}
-	text := fmt.Sprintf("%s: %s of keys move; %s.\n", subject, terminal.Percent(m.Share), fate)
+	text := fmt.Sprintf("%s: %s.\n", subject, m.effect())
 	if len(m.Servers) == 0 {
 		return text
 	}
-	rows := [][]string{{"  POOL", "SERVER", "BEFORE", "AFTER"}}
+	rows := [][]string{{"  POOL", "SERVER", "ZONE", "BEFORE", "AFTER"}}
 	for _, s := range m.Servers {
-		rows = append(rows, []string{"  " + s.Pool, s.Server, terminal.Percent(s.Before), terminal.Percent(s.After)})
+		rows = append(rows, []string{"  " + s.Pool, s.Server, cmp.Or(s.Zone, "-"), terminal.Percent(s.Before), terminal.Percent(s.After)})
 	}
-	return text + terminal.Table(rows)
+	return text + terminal.Table(terminal.WithoutBlank(rows, "ZONE"))
+}
+
+func (m Move) effect() string {
+	switch share, replicated := terminal.Percent(m.Share), max(m.FactorBefore, m.FactorAfter) > 1; {
+	case !replicated && m.Carried:
+		return share + " of keys move; the fleet carries them over"
+	case !replicated:
+		return share + " of keys move; they start cold"
+	case !m.Carried:
+		return share + " of keys get a new server; those whose primary is new start cold"
+	case m.Copies == 0:
+		return "no key gets a new server, so nothing is copied"
+	default:
+		return fmt.Sprintf("%s of keys get a new server; the fleet makes %.1f copies for every 100 keys", share, 100*m.Copies)
+	}
 }

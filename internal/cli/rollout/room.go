@@ -6,6 +6,7 @@ import (
 	"context"
 	"fmt"
 	"math/rand/v2"
+	"slices"
 	"strconv"
 	"time"
 
@@ -101,23 +102,44 @@ func (p *Preview) checkFit(in destination, readings map[routing.Location]*readin
 	return whole.Obstacle()
 }
 
-// destinationsOf places the same made-up keys by both pools of each transfer.
+// sample places the same made-up keys by both pools. It counts those that each old
+// server holds, and for each new server those that it gets from each old one.
+func (t transfer) sample() (held []float64, passed []map[int]float64) {
+	held, passed = make([]float64, len(t.from.Servers)), make([]map[int]float64, len(t.to.Servers))
+	// Each new server's index in the old pool, by location or else by name.
+	was, located := make([]int, len(t.to.Servers)), map[routing.Location]int{}
+	for i := range t.from.Servers {
+		located[t.from.Location(i)] = i
+	}
+	for j, server := range t.to.Servers {
+		i, found := located[t.to.Location(j)]
+		if !found {
+			i = t.from.ServerNamed(server.Name)
+		}
+		was[j], passed[j] = i, map[int]float64{}
+	}
+	var before, after []int
+	random, key := rand.NewPCG(1, 1), make([]byte, 0, 16)
+	for range samplesPerServer * max(len(t.from.Servers), len(t.to.Servers)) {
+		key = strconv.AppendUint(key[:0], random.Uint64(), 32)
+		before, after = t.from.Holders(before, key), t.to.Holders(after, key)
+		for _, i := range before {
+			held[i]++
+		}
+		for _, j := range after {
+			// From its former self if that has the key, and otherwise from the owner.
+			passed[j][before[max(slices.Index(before, was[j]), 0)]]++
+		}
+	}
+	return held, passed
+}
+
 func destinationsOf(transfers []transfer) (destinations []*destination) {
 	byLocation, seen := map[routing.Location]*destination{}, map[[2]routing.Location]bool{}
 	for _, t := range transfers {
-		owned, passed := make([]float64, len(t.from.Servers)), make([]map[int]float64, len(t.to.Servers))
-		random, key := rand.NewPCG(1, 1), make([]byte, 0, 16)
-		for range samplesPerServer * max(len(t.from.Servers), len(t.to.Servers)) {
-			key = strconv.AppendUint(key[:0], random.Uint64(), 32)
-			i, j := t.from.Place(key), t.to.Place(key)
-			if passed[j] == nil {
-				passed[j] = map[int]float64{}
-			}
-			owned[i]++
-			passed[j][i]++
-		}
+		held, passed := t.sample()
 		for j := range passed {
-			for i := range owned {
+			for i := range held {
 				if passed[j][i] == 0 {
 					continue
 				}
@@ -131,7 +153,7 @@ func destinationsOf(transfers []transfer) (destinations []*destination) {
 					byLocation[pair[1]] = &destination{to: to}
 					destinations = append(destinations, byLocation[pair[1]])
 				}
-				byLocation[pair[1]].inflows = append(byLocation[pair[1]].inflows, inflow{from, passed[j][i] / owned[i]})
+				byLocation[pair[1]].inflows = append(byLocation[pair[1]].inflows, inflow{from, passed[j][i] / held[i]})
 			}
 		}
 	}

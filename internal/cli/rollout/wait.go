@@ -93,7 +93,16 @@ func progressOf(survey fleet.Survey) Progress {
 	case !p.Handled(survey.Document) && len(p.Outages) > 0:
 		return Progress{Step: "waiting for the leader", Detail: fmt.Sprintf("server %s is %s", p.Outages[0].Server, p.Outages[0].State)}
 	case !p.Handled(survey.Document):
-		return Progress{Step: "waiting for the leader", Detail: admin.DescribeWait(survey)}
+		why := admin.DescribeWait(survey)
+		if why == "" {
+			return Progress{Step: "waiting for the leader"}
+		}
+		if refill := describeRefill(survey); refill != "" {
+			why += " (" + refill + ")"
+		}
+		return Progress{Step: "waiting", Detail: why}
+	case p.Replication.Sweep != "":
+		return Progress{Done: lastStep, Step: "refilling replicas", Detail: describeRefill(survey)}
 	}
 	switched := 0
 	for _, member := range survey.Members {
@@ -102,6 +111,17 @@ func progressOf(survey fleet.Survey) Progress {
 		}
 	}
 	return Progress{Done: lastStep, Step: "switching", Detail: fmt.Sprintf("%d/%d proxies", switched, len(survey.Members))}
+}
+
+func describeRefill(survey fleet.Survey) string {
+	switch refill := admin.DescribeRefill(survey.Plan, survey.Members); {
+	case refill == nil:
+		return ""
+	case refill.Trouble != "":
+		return "the refill is held up: " + refill.Trouble
+	default:
+		return fmt.Sprintf("%.0f%% done, %d keys copied", 100*refill.Progress, refill.Copied)
+	}
 }
 
 // shareOf weighs a phase that goes through every key far above one that does not.

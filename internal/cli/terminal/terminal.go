@@ -9,6 +9,7 @@ import (
 	"io"
 	"os"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"text/tabwriter"
@@ -83,6 +84,18 @@ func Table(rows [][]string) string {
 	}
 	columns.Flush()
 	return padding.ReplaceAllString(out.String(), "")
+}
+
+// WithoutBlank removes the column with a heading, if each of its cells is a dash.
+func WithoutBlank(rows [][]string, heading string) [][]string {
+	column := slices.Index(rows[0], heading)
+	if slices.ContainsFunc(rows[1:], func(row []string) bool { return row[column] != "-" }) {
+		return rows
+	}
+	for i := range rows {
+		rows[i] = slices.Delete(rows[i], column, column+1)
+	}
+	return rows
 }
 
 var padding = regexp.MustCompile(`(?m) +$`)

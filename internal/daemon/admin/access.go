@@ -94,12 +94,15 @@ func (s *Status) hideQuotes() {
 	if s.Reshard != nil {
 		texts = append(texts, &s.Reshard.Progress.Trouble, &s.Reshard.Progress.Refusal)
 	}
+	if s.Refill != nil {
+		texts = append(texts, &s.Refill.Trouble)
+	}
 	for i := range s.Outages {
 		texts = append(texts, &s.Outages[i].Trouble)
 	}
 	for i := range s.Members {
 		m := &s.Members[i]
-		texts = append(texts, &m.Fault, &m.FillFailure.Cause, &m.Reshard.Trouble, &m.Reshard.Refusal)
+		texts = append(texts, &m.Fault, &m.FillFailure.Cause, &m.Reshard.Trouble, &m.Reshard.Refusal, &m.Replicas.Refill.Trouble)
 	}
 	for _, text := range texts {
 		if *text != "" {

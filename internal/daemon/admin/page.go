@@ -117,7 +117,7 @@ func (p *page) take(ctx context.Context, o Options) (snapshot, error) {
 	if view == nil {
 		return s, nil
 	}
-	s.Pools, s.Layouts = pools(view), p.layouts.of(view.Table) // of one table, so that their indexes agree
+	s.Pools, s.Layouts = pools(view, survey.Members), p.layouts.of(view.Table) // of one table, so that their indexes agree
 	for _, key := range o.hotKeys(survey, surveyErr) {
 		if pool := view.Table.Pool(key.Pool); pool != nil {
 			s.HotKeys = append(s.HotKeys, ownedKey{o.showHotKey(key), pool.Servers[pool.Place(key.Key)].Name})

@@ -23,7 +23,7 @@ type Status struct {
 	RoutingRevision int64  `json:"routing_revision"`
 	Settled         bool   `json:"settled"`
 	RoutingError    string `json:"routing_error"`
-	// RoutingWaits says why the stored document waits for the operator.
+	// RoutingWaits says why the stored document is not in force yet.
 	RoutingWaits string `json:"routing_waits,omitempty"`
 
 	ID       string          `json:"id"`
@@ -35,6 +35,7 @@ type Status struct {
 
 	Outages []plan.Outage `json:"outages"`
 	Reshard *Reshard      `json:"reshard,omitempty"`
+	Refill  *Refill       `json:"refill,omitempty"`
 
 	Leader  string        `json:"leader"`
 	Members []plan.Member `json:"members"`
@@ -58,11 +59,14 @@ type Reshard struct {
 	Progress plan.ReshardReport `json:"progress"`
 }
 
-// DescribeWait is empty unless an edit waits for an upgrade.
+// DescribeWait is empty unless an edit waits for an upgrade, or for a server of a replicated pool.
 func DescribeWait(survey fleet.Survey) string {
 	p, outdated := survey.Plan, plan.Outdated(survey.Members)
-	if p == nil || outdated == nil || p.Reshard != nil || p.Handled(survey.Document) {
+	if p == nil || p.Reshard != nil || p.Handled(survey.Document) {
 		return ""
+	}
+	if why := DescribeReplicaWait(survey, survey.Document); why != "" || outdated == nil {
+		return why
 	}
 	return "no keys move while proxy " + outdated.ID + " runs an earlier release; upgrade it"
 }
@@ -99,6 +103,8 @@ type Pool struct {
 	Name     string        `json:"name"`
 	Protocol protocol.Name `json:"protocol"`
 	Servers  []Server      `json:"servers"`
+
+	Replication *Replication `json:"replication,omitempty"`
 }
 
 // Server is one backend of a Pool.
@@ -107,6 +113,10 @@ type Server struct {
 	Address  string            `json:"address"`
 	Weight   int               `json:"weight"`
 	Replicas []routing.Replica `json:"replicas,omitempty"`
+	Zone     string            `json:"zone,omitempty"`
+	// State is up, or that of the server's outage or absence, which began at Since.
+	State string    `json:"state"`
+	Since time.Time `json:"since,omitzero"`
 }
 
 func (o Options) serveStatus(w http.ResponseWriter, r *http.Request) {
@@ -124,7 +134,7 @@ func (o Options) status(survey fleet.Survey, err error) Status {
 	state := o.Fleet.State()
 
 	status := localStatus(state)
-	status.Pools = pools(o.View())
+	status.Pools = pools(o.View(), survey.Members)
 	status.Leader, status.Members = survey.Leader, append([]plan.Member{}, survey.Members...)
 	for i := range status.Members {
 		status.Members[i].Reports = nil // /v1/hotkeys has their sum
@@ -132,7 +142,7 @@ func (o Options) status(survey fleet.Survey, err error) Status {
 	}
 	status.Vanished, status.Shared = survey.Vanished, state.Shared
 	status.Outages, status.Reshard = describeOutages(state.Plan), DescribeReshard(state.Plan, survey.Members)
-	status.RoutingWaits = DescribeWait(survey)
+	status.Refill, status.RoutingWaits = DescribeRefill(state.Plan, survey.Members), DescribeWait(survey)
 	status.Settled = survey.Settled() && survey.Plan.Generation == status.Plan
 	if err != nil {
 		status.FleetError = err.Error()
@@ -171,15 +181,17 @@ func localStatus(state fleet.State) Status {
 	return status
 }
 
-func pools(view *plan.View) []Pool {
+func pools(view *plan.View, members []plan.Member) []Pool {
 	pools := []Pool{}
 	if view == nil {
 		return pools
 	}
 	for _, p := range view.Table.Pools {
-		pool := Pool{Name: p.Name, Protocol: p.Protocol}
-		for _, s := range p.Servers {
-			pool.Servers = append(pool.Servers, Server{Name: s.Name, Address: s.Address, Weight: s.Weight, Replicas: s.Replicas})
+		pool := Pool{Name: p.Name, Protocol: p.Protocol, Replication: DescribeReplication(view.Plan, members, p)}
+		for i, s := range p.Servers {
+			server := Server{Name: s.Name, Address: s.Address, Weight: s.Weight, Replicas: s.Replicas, Zone: s.Zone}
+			server.State, server.Since = stateOf(view.Plan, routing.Place{Pool: p, Server: i})
+			pool.Servers = append(pool.Servers, server)
 		}
 		pools = append(pools, pool)
 	}

@@ -10,7 +10,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 )
 
-const maxLabels = 3
+const maxLabels = 4
 
 // Metric describes a family of series.
 type Metric struct {

@@ -2,7 +2,7 @@
 
 import { bar } from "./charts.js";
 import { badge, fold, html, table, withAttributes } from "./dom.js";
-import { count, moment, plural } from "./format.js";
+import { count, moment, percent, plural } from "./format.js";
 
 const shownMembers = 12;
 
@@ -11,7 +11,10 @@ function state(snapshot) {
   if (snapshot.detached) return badge("bad", "Detached");
   if (snapshot.fleet_error) return badge("warn", "Fleet unknown");
   if (snapshot.routing_error) return badge("bad", "Edit rejected");
+  if (snapshot.pools.some((pool) => pool.replication?.lost > 0)) return badge("bad", "Keys without a server");
   if (snapshot.reshard) return badge("busy", "Resharding");
+  if (snapshot.refill) return badge("busy", "Refilling");
+  if (snapshot.pools.some((pool) => pool.replication?.short > 0)) return badge("warn", "Short of replicas");
   const breakerOpen = Object.values(snapshot.loads).some((pool) => Object.values(pool.servers).some((s) => s.breaker_open));
   if (snapshot.outages.length > 0 || breakerOpen) return badge("warn", "Server down");
   return snapshot.settled ? badge("good", "Settled") : badge("busy", "Changing");
@@ -26,11 +29,12 @@ export function summary(snapshot, failure) {
 
 export const notice = (tone, title, text) => html(`p.notice.${tone}`, html("strong", title), " ", text);
 
-export function notices({ not_ready, detached, fleet_error, routing_error, offer_login }) {
+export function notices({ not_ready, detached, fleet_error, routing_error, routing_waits, offer_login }) {
   return [
     not_ready && notice("bad", "This proxy is not ready.", not_ready),
     detached && notice("bad", "This proxy is detached.", "The fleet may be changing plans without it."),
     routing_error && notice("bad", "The newest routing document is not in force.", routing_error),
+    routing_waits && notice("warn", "The newest routing document waits.", routing_waits),
     fleet_error && notice("warn", "etcd could not be asked about the fleet.", fleet_error),
     offer_login && html("p.quiet", withAttributes(html("a", "Log in"), { href: "login" }), " to see the names of keys."),
   ];
@@ -70,6 +74,34 @@ export function failoverCard({ outages }) {
       outage.lost_track && notice("warn", "The fleet lost track of its writes.", outage.lost_track),
       outage.trouble && notice("warn", "It stays out until it can be cleaned.", outage.trouble),
       outage.state === "held" && html("p", "It waits for ", html("code", "cacheproxy flush"), " or ", html("code", "cacheproxy release"), "."))));
+}
+
+// The steps of a server's absence. Those left out last only for a barrier.
+const absenceSteps = ["out", "cleaning", "refilling", "up"];
+const shownAs = { leaving: "out", refilled: "refilling", joining: "refilling" };
+const shownAbsences = 8;
+
+export function replicasCard({ pools, refill }) {
+  const troubled = pools.filter(({ replication }) => replication?.short > 0 || replication?.unsynced);
+  if (troubled.length === 0 && !refill) return null;
+  const absences = troubled.flatMap((pool) => pool.servers.filter(({ state }) => state !== "up").map((server) => ({ ...server, pool: pool.name })));
+  const [shown, more] = fold("absences", absences, shownAbsences);
+  return html("section.card.replicas",
+    html("div.heading", html("h2", "Replicas")),
+    troubled.map(({ name, replication: { short, lost, unsynced } }) => [
+      lost > 0 && notice("bad", name, `${percent(lost)} of keys have no server in service.`),
+      short > 0 && notice("warn", name, `${percent(short)} of keys are short of replicas.`),
+      unsynced && notice("busy", name, "Its first keys are being copied to their replicas."),
+    ]),
+    shown.map(({ pool, name, zone, state, since }) => html("div.outage",
+      html("p", html("strong", `${pool} / ${name}`), html("span.quiet", zone && ` in zone ${zone},`, ` out since ${moment(since)}`)),
+      steps(absenceSteps, shownAs[state] ?? state))),
+    more,
+    refill && [
+      bar("c0", refill.progress),
+      html("p.refill", `Refill ${percent(refill.progress)} done · ${count(refill.keys_scanned)} keys scanned, ${count(refill.keys_copied)} copied`),
+      refill.trouble && notice("warn", "The refill is held up.", refill.trouble),
+    ]);
 }
 
 export function membersCard({ id, leader, members, plan }) {

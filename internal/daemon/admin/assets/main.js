@@ -1,7 +1,7 @@
 // Asks the proxy for a snapshot every second while the page is visible, and draws it.
 
 import { fold, html, toggleFold, update } from "./dom.js";
-import { failoverCard, membersCard, notice, notices, reshardCard, summary } from "./fleet.js";
+import { failoverCard, membersCard, notice, notices, replicasCard, reshardCard, summary } from "./fleet.js";
 import { poolCard } from "./pool.js";
 import { Traffic } from "./traffic.js";
 
@@ -16,7 +16,7 @@ let failure; // why no newer one has
 function cards() {
   const [pools, more] = fold("pools", snapshot.pools, shownPools);
   return [
-    html("div.stack", notices(snapshot), failoverCard(snapshot), reshardCard(snapshot)),
+    html("div.stack", notices(snapshot), failoverCard(snapshot), replicasCard(snapshot), reshardCard(snapshot)),
     pools.map((pool) => poolCard(pool, snapshot, traffic)),
     more,
     membersCard(snapshot),

@@ -14,17 +14,17 @@ export function poolCard(pool, snapshot, traffic) {
     ...traffic.now(pool.name, server.name),
     colour: colourOf(i),
     share: layout.shares[i],
-    outage: snapshot.outages.find((o) => o.pool === pool.name && o.server === server.name),
   }));
   const total = servers.reduce((sum, server) => sum + (server.requests || 0), 0);
-  const urgency = (server) => (server.outage || server.breakerOpen ? Number.MAX_VALUE : server.requests || 0);
+  const urgency = (server) => (server.state !== "up" || server.breakerOpen ? Number.MAX_VALUE : server.requests || 0);
   const [shown, more] = fold(`servers ${pool.name}`, servers, shownServers, urgency);
 
   return html("section.card.pool",
     html("div.heading",
       html("div",
         html("h2", pool.name),
-        html("span.quiet", `${pool.protocol} · ${layout.placement} · ${plural(servers.length, "server", "servers")}`)),
+        html("span.quiet", `${pool.protocol} · ${layout.placement} · ${plural(servers.length, "server", "servers")}`,
+          pool.replication && ` · factor ${pool.replication.factor}`)),
       figures(traffic.now(pool.name))),
     html("div.body",
       picture(layout, servers, total),
@@ -57,8 +57,8 @@ function picture(layout, servers, total) {
     html("figcaption", html("span", `Outer: ${outer}`), html("span", "Inner: share of requests")));
 }
 
-function health({ outage, breakerOpen }) {
-  if (outage) return badge(outage.state === "diverted" || outage.state === "recovering" ? "warn" : "bad", outage.state);
+function health({ state, breakerOpen }) {
+  if (state !== "up") return badge(["down", "held", "leaving", "out"].includes(state) ? "bad" : "warn", state);
   return breakerOpen && badge("bad", "down");
 }
 
@@ -67,7 +67,7 @@ function serverTable(servers, total, ratesOf) {
   const numbers = ({ requests, latency, errors }) => [rate(requests), duration(latency), html(errors > 0 ? "span.alarming" : "span", rate(errors))];
   const rows = servers.flatMap((server) => [
     [
-      [html(`span.server.${server.colour}`, server.name), health(server)],
+      [html(`span.server.${server.colour}`, server.name), server.zone && badge("plain", `zone ${server.zone}`), health(server)],
       server.address !== server.name && server.address,
       percent(server.share),
       bar(server.colour, server.requests / scale, (server.share * total) / scale),
