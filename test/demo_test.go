@@ -47,7 +47,8 @@ func TestDemoLinesWorkAsPrinted(t *testing.T) {
 		output.WriteString(pasteIntoShell(t, strings.Replace(line[1], "-n 100000", "-n 1000", 1)))
 	}
 	for _, want := range []string{
-		"the servers evened out", "of keys move", "Routing revision", `"demo:viral"`,
+		"the servers evened out", "a1 out, a2 out", "The pool healed", " 0 missed", " 0 were stale",
+		"of keys move", "Routing revision", `"demo:viral"`,
 		"OK\nhello\n", "GET: ", "requests per second", "VALUE greeting 0 5\r\nhello", "routing_revision", "cacheproxy_server_requests_total",
 	} {
 		if !strings.Contains(output.String(), want) {
@@ -78,6 +79,14 @@ func TestDemoViralTakesOnlyLoopbackAddresses(t *testing.T) {
 			t.Errorf("%v: got %v and %q, want a refusal", addrs, err, out)
 		}
 	}
+}
+
+func TestDemoZoneTakesOnlyADemo(t *testing.T) {
+	t.Parallel()
+	etcd := testbed.Etcd(t)
+	runCLI(t, "", "demo", "zone", "--etcd", etcd.Addr).want(1, "that etcd is not a demo's")
+	// Even if it were let through, the wildcard would lead to this test's own etcd.
+	runCLI(t, "", "demo", "zone", "--etcd", strings.Replace(etcd.Addr, "127.0.0.1", "0.0.0.0", 1)).want(1, "not a loopback address")
 }
 
 func TestDemoNamesWhatStopsIt(t *testing.T) {

@@ -36,12 +36,12 @@ groups:
           summary: 'The 99th percentile latency of {{ $labels.pool }} is over 50 ms.'
           runbook_url: https://github.com/cacheproxy/cacheproxy/blob/main/docs/runbook.md#cacheproxylatency
 
-      # A held server has its own alert.
+      # A held server has its own alert, and so has a replica on its way back.
       - alert: CacheproxyServerDown
         expr: |
           (
             max by (job, pool, server) (cacheproxy_server_breaker_open) == 1
-            or max by (job, pool, server) (cacheproxy_server_state{state!="up"})
+            or max by (job, pool, server) (cacheproxy_server_state{state!~"up|cleaning|refilling|refilled|joining"})
           ) unless max by (job, pool, server) (cacheproxy_server_state{state="held"})
         for: 1m
         labels: {severity: critical}
@@ -108,3 +108,28 @@ groups:
         annotations:
           summary: 'A reshard is making no progress.'
           runbook_url: https://github.com/cacheproxy/cacheproxy/blob/main/docs/runbook.md#cacheproxyreshardstuck
+
+      # A restarted server is usually refilled sooner.
+      - alert: CacheproxyReplicasShort
+        expr: max by (job, pool) (cacheproxy_replica_short_keys_ratio) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: '{{ $value | humanizePercentage }} of the keys of {{ $labels.pool }} are short of replicas.'
+          runbook_url: https://github.com/cacheproxy/cacheproxy/blob/main/docs/runbook.md#cacheproxyreplicasshort
+
+      - alert: CacheproxyKeysWithoutServer
+        expr: max by (job, pool) (cacheproxy_replica_lost_keys_ratio) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: '{{ $value | humanizePercentage }} of the keys of {{ $labels.pool }} have no server in service.'
+          runbook_url: https://github.com/cacheproxy/cacheproxy/blob/main/docs/runbook.md#cacheproxykeyswithoutserver
+
+      - alert: CacheproxyRefillStuck
+        expr: max by (job) (cacheproxy_replica_refill_held_up) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: 'A refill of replicas keeps failing.'
+          runbook_url: https://github.com/cacheproxy/cacheproxy/blob/main/docs/runbook.md#cacheproxyrefillstuck

@@ -142,3 +142,43 @@ tests:
         exp_samples:
           - {labels: '{alertname="CacheproxyReshardStuck",job="still"}', value: 1}
           - {labels: '{alertname="CacheproxyReshardStuck",job="retrying"}', value: 1}
+
+  - name: keys short of replicas, but not through a quick refill
+    interval: 1m
+    input_series:
+      - {series: 'cacheproxy_replica_short_keys_ratio{pool="short"}', values: 0.5x20}
+      - {series: 'cacheproxy_replica_lost_keys_ratio{pool="short"}', values: 0x20}
+      - {series: 'cacheproxy_server_state{pool="short",server="a1",zone="a",state="refilling"}', values: 1x20}
+      - {series: 'cacheproxy_replica_short_keys_ratio{pool="healed"}', values: 0.5x8 0x12}
+    promql_expr_test:
+      - expr: count without (alertstate, severity) (ALERTS{alertstate="firing"})
+        eval_time: 7m
+        exp_samples: []
+      - expr: count without (alertstate, severity) (ALERTS{alertstate="firing"})
+        eval_time: 18m
+        exp_samples:
+          - {labels: '{alertname="CacheproxyReplicasShort",pool="short"}', value: 1}
+
+  - name: keys with no server, which only one proxy may know
+    interval: 1m
+    input_series:
+      - {series: 'cacheproxy_replica_lost_keys_ratio{pool="pages",instance="monitor"}', values: 0.25x5}
+      - {series: 'cacheproxy_replica_lost_keys_ratio{pool="pages",instance="other"}', values: 0x5}
+      - {series: 'cacheproxy_server_state{pool="pages",server="a1",zone="a",state="out"}', values: 1x5}
+    promql_expr_test:
+      - expr: count without (alertstate, severity) (ALERTS{alertstate="firing"})
+        eval_time: 3m
+        exp_samples:
+          - {labels: '{alertname="CacheproxyKeysWithoutServer",pool="pages"}', value: 1}
+          - {labels: '{alertname="CacheproxyServerDown",pool="pages",server="a1"}', value: 1}
+
+  - name: a refill that keeps failing, but not one that gets past it
+    interval: 1m
+    input_series:
+      - {series: 'cacheproxy_replica_refill_held_up{job="stuck"}', values: 1x10}
+      - {series: 'cacheproxy_replica_refill_held_up{job="passing"}', values: 0x5 1x2 0x3}
+    promql_expr_test:
+      - expr: count without (alertstate, severity) (ALERTS{alertstate="firing"})
+        eval_time: 8m
+        exp_samples:
+          - {labels: '{alertname="CacheproxyRefillStuck",job="stuck"}', value: 1}

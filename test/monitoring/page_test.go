@@ -102,7 +102,7 @@ func TestPageFollowsTroubleAndChange(t *testing.T) {
 	b.await(stateBadge, "Settled")
 
 	etcd.PutRouting(testbed.Routing(pool(addrs...)))
-	b.await(".reshard [aria-current]", "moving")
+	b.await(".reshard [aria-current]", "copying")
 	b.await(".reshard", "of 3 servers swept")
 	b.await(".servers td.name", "s3")
 	b.inspect("reshard")
@@ -143,4 +143,32 @@ func TestPageFoldsALargePool(t *testing.T) {
 		t.Errorf("%d servers, then %d", before, after)
 	}
 	b.inspect("large")
+}
+
+func TestPageFollowsAReplicaOutAndBack(t *testing.T) {
+	servers := []*testbed.Server{testbed.Memcached(t), testbed.Memcached(t)}
+	proxy := testbed.StartProxy(t, testbed.ProxyConfig{
+		Routing: fmt.Sprintf(`pools: {pages: {protocol: memcached, replication: {factor: 2}, reshard_rate: 10, servers: [
+  {name: a1, address: %q, zone: eu-west-1a}, {name: b1, address: %q, zone: eu-west-1b}]}}`, servers[0].Addr, servers[1].Addr),
+		Extra: "zone: eu-west-1a",
+	})
+	b := startBrowser(t)
+	b.open(proxy.Admin)
+	b.await(stateBadge, "Settled")
+	b.await(".pool .heading", "factor 2")
+	c := testbed.DialMemcached(t, proxy.Addr("pages"))
+	for i := range 100 {
+		c.Set(fmt.Sprint("item:", i), "value")
+	}
+	repeat(t, proxy.Addr("pages"), "get item:1 item:2\r\n")
+
+	servers[0].Kill()
+	b.await(stateBadge, "Short of replicas")
+	b.await(".servers td.name", "a1zone eu-west-1aout")
+	b.await(".replicas", "100% of keys are short of replicas")
+	servers[0].Restart()
+	b.await(".replicas [aria-current]", "refilling")
+	b.await(".replicas .refill", "copied")
+	b.inspect("refill")
+	b.await(stateBadge, "Settled")
 }

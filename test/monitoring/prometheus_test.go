@@ -62,14 +62,16 @@ func TestEachAlertIsTestedAndInTheRunbook(t *testing.T) {
 // cache, and has moved keys.
 func startBusyDemo(t *testing.T) (admin string) {
 	admin, redis, etcd, tmp := testbed.FreeAddr(t), testbed.FreeAddr(t), testbed.FreeAddr(t), t.TempDir()
+	memcached := testbed.FreeAddr(t)
 	testbed.StartChecked(t, localserver.Spec{
 		Program: testbed.Binary(t),
-		Args:    []string{"demo", "--redis", redis, "--admin", admin, "--memcached", testbed.FreeAddr(t), "--etcd", etcd},
+		Args:    []string{"demo", "--redis", redis, "--admin", admin, "--memcached", memcached, "--etcd", etcd},
 		Env:     []string{"TMPDIR=" + tmp, "GORACE=atexit_sleep_ms=0"},
 		Ready:   localserver.ServesOK("http://" + admin + "/readyz"),
 	})
 	store(t, redis, 100)
 	repeat(t, redis, forKeys(120, "GET"))
+	repeat(t, memcached, "set item 0 0 1\r\nv\r\nget item\r\n")
 
 	found, err := filepath.Glob(tmp + "/*/routing-grown.yaml")
 	if err != nil || len(found) != 1 {

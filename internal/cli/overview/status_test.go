@@ -50,3 +50,35 @@ Problem: server c of pool main fails for 1 of 3 proxies
 		t.Errorf("got\n%s\nwant\n%s", got, want)
 	}
 }
+
+func TestStatusOfAReplicatedPool(t *testing.T) {
+	document := plan.Document{Revision: 4, Text: `pools:
+  pages: {protocol: memcached, replication: {factor: 2}, servers: [{name: a1, address: "a:1", zone: a}, {name: b1, address: "b:1", zone: b}]}`}
+	pool := TableOf(fleet.Survey{Document: document}).Pools[0]
+	p := &plan.Plan{Routing: document, Replication: plan.Replication{
+		Monitor: "p1", Sweep: "x", Absences: []plan.Absence{{Store: pool.ServerID(0), State: plan.Refilling, Since: time.Unix(0, 0).UTC()}},
+	}}
+	member := plan.Member{ID: "p1", Level: plan.Level}
+	member.Replicas.Down = append(member.Replicas.Down, pool.ServerID(1))
+	member.Replicas.Refill = plan.RefillReport{Sweep: "x", Scanned: 50, Expected: 200, Copied: 40, Trouble: "b1 is silent"}
+	const want = `Routing revision 4, plan 0, not settled.
+Pool pages has factor 2: 100.0% of keys are short of replicas.
+Refill: 25% done, 40 keys copied.
+
+PROXY  ADMIN  ROLE    PLAN  STATE    REQ/S  ERR/S
+p1            leader  0     current  -      -
+
+POOL   SERVER  ADDRESS  ZONE  STATE      SHARE  REQ/S  ERR/S
+pages  a1      a:1      a     refilling  -      -      -
+pages  b1      b:1      b     failing    -      -      -
+
+Problem: the refill is held up: b1 is silent
+Problem: 100.0% of the keys of pool pages have no server in service
+Problem: 100.0% of the keys of pool pages are short of replicas
+Problem: server a1 of pool pages is refilling; it left service at 1970-01-01T00:00:00Z
+Problem: server b1 of pool pages fails for 1 of 1 proxies
+`
+	if got := StatusOf(t.Context(), fleet.Survey{Document: document, Plan: p, Leader: "p1", Members: []plan.Member{member}}, 0).String(); got != want {
+		t.Errorf("got\n%s\nwant\n%s", got, want)
+	}
+}
