@@ -46,7 +46,8 @@ func manualPages(t *testing.T) map[string]string {
 	return checkoutFiles(t, `\.md$`, "README.md", "CHANGELOG.md", "CONTRIBUTING.md", "docs")
 }
 
-// A process file is checked with the routing document of Getting started, as a reader would use it.
+// A process file is checked as a reader would use it: with the routing document above it
+// on its page, or else with that of Getting started.
 func TestManualExamplesPassCheck(t *testing.T) {
 	t.Parallel()
 	pages, blocks := manualPages(t), regexp.MustCompile("(?s)```ya?ml\n(.*?)```")
@@ -62,12 +63,13 @@ func TestManualExamplesPassCheck(t *testing.T) {
 			t.Fatal(err)
 		}
 	}
-	write("routing.yaml", first[usual][1])
 	for path, page := range pages {
+		write("routing.yaml", first[usual][1])
 		for _, block := range blocks.FindAllStringSubmatch(page, -1) {
 			write("example.yaml", block[1])
 			args := []string{"check", "--config", "example.yaml", "routing.yaml"}
 			if isRouting(block) {
+				write("routing.yaml", block[1])
 				args = []string{"check", "example.yaml"}
 			}
 			check := exec.CommandContext(t.Context(), testbed.Binary(t), args...)
