@@ -47,6 +47,7 @@ func (s study) String() string { return s.name }
 var studies = []study{
 	{"cpu", printCPUHeading, (*lab).compareCPU},
 	{"features", printFeaturesHeading, (*lab).compareFeatures},
+	{"replication", printReplicationHeading, (*lab).compareReplication},
 	{"latency", printLatencyHeading, (*lab).compareLatency},
 	{"memory", printMemoryHeading, (*lab).compareMemory},
 	{"light", printLightHeading, (*lab).compareLight},

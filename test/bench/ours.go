@@ -27,6 +27,7 @@ type ours struct {
 	hotKeys  string
 	cluster  bool
 	baseline bool
+	zoned    bool // the servers are in two zones, and the proxy in the first
 }
 
 func (o ours) named(name string) peer { return peer{name, o.configure, o.manners} }
@@ -36,6 +37,12 @@ func (o ours) configure(l *lab, at site) (localserver.Spec, error) {
 	servers := "servers:\n" + at.each("      - {name: s%[1]d, address: %[2]q}\n")
 	if o.cluster {
 		servers = "cluster:\n" + at.each("      - %[2]q\n")
+	}
+	if o.zoned {
+		servers, o.process = "servers:\n", "zone: z0\n"+o.process
+		for i, addr := range at.backends {
+			servers += fmt.Sprintf("      - {name: s%d, address: %q, zone: z%d}\n", i, addr, i%2)
+		}
 	}
 	routingFile, routingErr := at.writeFile("routing.yaml", fmt.Sprintf(`pools:
   main:

@@ -21,7 +21,16 @@ type workload struct {
 	keys        int
 	connections int // 0 for -connections
 	hotPercent  int // of reads that start with key 0, which the mix never writes
+	only        only
 }
+
+// only narrows a workload to one half of the mix.
+type only uint8
+
+const (
+	onlyReads only = iota + 1
+	onlyWrites
+)
 
 var (
 	plain       = workload{name: "plain", pipeline: 1, keysPerRead: 1, valueSize: 100, keys: 10_000}
@@ -144,7 +153,7 @@ func (s *script) mix(seed uint64) source {
 	return func(b *batch) {
 		for range s.pipeline {
 			key := random.IntN(s.keys)
-			if random.IntN(100) >= readPercent {
+			if random.IntN(100) >= readPercent && s.only != onlyReads || s.only == onlyWrites {
 				b.add(s.writes[max(key, 1)])
 				continue
 			}
