@@ -46,8 +46,10 @@ type admission struct {
 }
 
 type location struct {
-	server  *serverRoute
-	claimed bool
+	server    *serverRoute // the owner
+	claimed   bool
+	steered   bool
+	steeredTo int32 // among the pool's servers
 }
 
 // server returns that of all the keys, or nil if they have several.
@@ -119,6 +121,9 @@ func (s *session) forward(req *protocol.Request, a *admission) {
 	}
 	if claimed {
 		p.claim(a)
+	} else if at := a.keys[0]; at.steered {
+		p.server, p.claimed, p.steered = at.asked(), true, true
+		r.guard(req.Keys[0])
 	}
 	if to := server.pool; len(req.Keys) == 1 && !claimed && to.observer == nil && to.stats.untilSample > 0 {
 		to.stats.untilSample-- // all that the loop would do, for most requests

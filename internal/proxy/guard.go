@@ -30,6 +30,11 @@ func (s *session) guardKey(key []byte) guardKey { return guardKey{s, maphash.Byt
 
 // overtakes reports whether req could pass a guarded request on the same key.
 func (s *session) overtakes(req *protocol.Request, a *admission) bool {
+	if a.script || req.Command.Is(protocol.Write) {
+		s.enterGuards()
+	} else if s.entered == 0 {
+		return false
+	}
 	if a.script || a.verdict == stage.Claim && s.worker.guards[s.guardKey(anyClaimedKey)].written {
 		return true
 	}
@@ -39,26 +44,51 @@ func (s *session) overtakes(req *protocol.Request, a *admission) bool {
 	})
 }
 
+// guard makes later requests on the key wait. Reads do not wait for each other, so
+// theirs stay out of the worker's map until a write follows them.
 func (r *request) guard(key []byte) {
 	s := r.session
 	id := s.guardKey(key)
-	s.worker.guards[id] = guard{holders: s.worker.guards[id].holders + 1, written: r.command.Is(protocol.Write)}
 	r.guarding, r.guarded = true, append(r.guarded, id.hash)
 	s.guards++
+	if r.command.Is(protocol.Write) {
+		r.enter(id)
+	}
+}
+
+func (r *request) enter(id guardKey) {
+	s := r.session
+	s.worker.guards[id] = guard{holders: s.worker.guards[id].holders + 1, written: r.command.Is(protocol.Write)}
+	r.entered = true
+	s.entered++
+}
+
+// enterGuards puts those of the session's reads in the map.
+func (s *session) enterGuards() {
+	for r := s.head; r != nil && s.entered < s.guards; r = r.next {
+		if r.guarding && !r.entered {
+			for _, hash := range r.guarded {
+				r.enter(guardKey{s, hash})
+			}
+		}
+	}
 }
 
 func (r *request) releaseGuards() {
 	s := r.session
-	for _, hash := range r.guarded {
-		id := guardKey{s, hash}
-		g := s.worker.guards[id]
-		if g.holders--; g.holders == 0 {
-			delete(s.worker.guards, id)
-			s.endWait(awaitingKey)
-		} else {
-			s.worker.guards[id] = g
+	if r.entered {
+		for _, hash := range r.guarded {
+			id := guardKey{s, hash}
+			g := s.worker.guards[id]
+			if g.holders--; g.holders == 0 {
+				delete(s.worker.guards, id)
+				s.endWait(awaitingKey)
+			} else {
+				s.worker.guards[id] = g
+			}
 		}
+		s.entered -= len(r.guarded)
 	}
 	s.guards -= len(r.guarded)
-	r.guarding, r.guarded = false, emptied(r.guarded)
+	r.guarding, r.entered, r.guarded = false, false, emptied(r.guarded)
 }

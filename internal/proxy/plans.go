@@ -30,7 +30,8 @@ type poolRoutes struct {
 	routes   *routes
 	table    *routing.Pool
 	servers  []serverRoute // as in the table
-	stages   []stage.Stage
+	stages   []stage.Stage // the last of the chain first
+	steerer  stage.Steerer // nil unless that is one
 	chain    stage.Handler
 	observer stage.WriteObserver // nil unless a stage is one
 	sampler  stage.Sampler       // nil if the pool is not sampled
@@ -122,6 +123,9 @@ func (p *poolRoutes) chainStages(view *plan.View) {
 				p.observer = observer
 			}
 		}
+	}
+	if len(p.stages) > 0 {
+		p.steerer, _ = p.stages[0].(stage.Steerer)
 	}
 }
 

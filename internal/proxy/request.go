@@ -30,6 +30,7 @@ type request struct {
 	finished  bool
 	split     bool         // it has parts
 	guarding  bool         // it has guarded
+	entered   bool         // those are in the worker's guards
 	reply     buffer.Queue // kept here until earlier requests have finished
 
 	whole part // the only part, unless the request is split
@@ -53,12 +54,14 @@ type part struct {
 	request  *request
 	server   *serverRoute
 	claimed  bool
+	steered  bool // if it is claimed: by the short cut
 	sampled  bool // it has samples
 	observed bool // it has written
 	call     pool.Call
 
 	via      command.Via // while it is claimed and unsent
 	onResult stage.Done  // receiveResult, bound once
+	steering *steering   // nil until it is first steered
 	samples  []sample
 	written  writtenKeys
 	metaMiss []byte // only under on_read_error: miss

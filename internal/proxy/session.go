@@ -82,6 +82,7 @@ type session struct {
 	head, tail *request // not yet delivered, in the order asked
 	queued     int
 	guards     int // keys of its requests in flight that later ones must wait for
+	entered    int // of those, in the worker's guards
 	flow       flow
 
 	timer  netloop.Timer

@@ -103,12 +103,13 @@ func (r *request) divide(req *protocol.Request, a *admission, maxKeys int, whole
 		at := a.keys[position]
 		var p *part
 		if whole || !at.claimed {
-			open := &at.server.part
-			if at.server.pool.table.IsCluster() {
-				open = s.worker.slotPart(at.server, key)
+			server := at.asked()
+			open := &server.part
+			if server.pool.table.IsCluster() {
+				open = s.worker.slotPart(server, key)
 			}
 			if p = *open; !p.hasRoom(maxKeys) {
-				p = r.addPart(at.server)
+				p = r.addPart(server)
 				*open, p.open = p, open
 			}
 		} else if p = written[string(key)]; !p.hasRoom(maxKeys) {
@@ -118,6 +119,9 @@ func (r *request) divide(req *protocol.Request, a *admission, maxKeys int, whole
 		}
 		if at.claimed || claimedWhole {
 			p.claim(a)
+			r.guard(key)
+		} else if at.steered {
+			p.claimed, p.steered = true, true
 			r.guard(key)
 		}
 		p.sample(key, len(p.positions))

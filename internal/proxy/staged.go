@@ -24,6 +24,9 @@ func (s *session) screen(req *protocol.Request, a *admission, via command.Via) {
 	for i, key := range req.Keys {
 		at, verdict := &a.keys[i], least
 		*access = stage.Access{Route: s.routeTo(at.server), Command: req.Command, Key: key}
+		if least == stage.Pass && at.steer(req, access) {
+			continue
+		}
 		for _, st := range at.server.pool.stages {
 			verdict = max(verdict, st.Screen(access))
 		}
@@ -88,7 +91,7 @@ func (w *worker) retryHeld() {
 
 // claim sends the part by way of the stages.
 func (p *part) claim(a *admission) {
-	p.claimed, p.via = true, a.via
+	p.claimed, p.steered, p.via = true, false, a.via
 	if a.script {
 		p.request.guard(anyClaimedKey)
 	}
@@ -96,6 +99,10 @@ func (p *part) claim(a *admission) {
 
 // runStages sends a part down its pool's chain.
 func (p *part) runStages(req *protocol.Request, wire []byte) {
+	if p.steered {
+		p.sendSteered(wire)
+		return
+	}
 	s, via := p.request.session, p.via
 	if p.via = nil; p.onResult == nil {
 		p.onResult = p.receiveResult

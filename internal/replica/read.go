@@ -41,6 +41,10 @@ type read struct {
 }
 
 func (g *group) read(op *stage.Op, holders []int, primary *server, done stage.Done) {
+	g.newRead(op, holders, primary, done).askNext()
+}
+
+func (g *group) newRead(op *stage.Op, holders []int, primary *server, done stage.Done) *read {
 	var r *read
 	if last := len(g.spare) - 1; last >= 0 {
 		r, g.spare = g.spare[last], g.spare[:last]
@@ -56,7 +60,7 @@ func (g *group) read(op *stage.Op, holders []int, primary *server, done stage.Do
 			r.consider(s)
 		}
 	}
-	r.askNext()
+	return r
 }
 
 func (r *read) consider(s *server) {

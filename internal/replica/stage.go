@@ -54,6 +54,7 @@ type poolState struct {
 	fallbacks, repairs uint64
 	repairing          int
 	spare              []*read
+	mapped             []byte // the last reply whose tokens Accept changed
 }
 
 type traffic struct{ reads, readBytes, writeBytes uint64 }

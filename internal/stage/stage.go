@@ -61,6 +61,21 @@ type ScriptScreener interface {
 	ScreenScript(script *protocol.Command, keys [][]byte) Verdict
 }
 
+// A Steerer is the last Stage of a memcached pool, and has most reads answered by one
+// server of its choice. If no other stage wants a read's key, the proxy asks that server
+// by itself, with no Op, and as an Impatient client.
+type Steerer interface {
+	// Steer returns an index in the pool's Servers, or false to be asked to Screen.
+	Steer(read *protocol.Request, access *Access) (server int, ok bool)
+	// Accept takes hits from that server: a meta reply, or one that starts with items
+	// of the given sizes. It returns what the client gets in their place, which is
+	// valid until the next call, or nil if they will not do.
+	Accept(server int, command *protocol.Command, reply []byte, sizes []int) []byte
+	// Resume is Handle for a key that got no further: first is the server's miss or
+	// failure, or a hit that was not accepted.
+	Resume(op *Op, server int, first Result, done Done)
+}
+
 // A Handler runs an op and calls done exactly once, perhaps before it returns.
 type Handler interface {
 	Handle(op *Op, done Done)

@@ -314,7 +314,9 @@ func AppendMetaLine(dst []byte, name string, key []byte, rest string) []byte {
 	return append(append(base64.StdEncoding.AppendEncode(dst, key), rest...), " b\r\n"...)
 }
 
-func isText(key []byte) bool { return !bytes.ContainsAny(key, " \n\x00") }
+func isText(key []byte) bool {
+	return bytes.IndexByte(key, ' ') < 0 && bytes.IndexByte(key, '\n') < 0 && bytes.IndexByte(key, 0) < 0
+}
 
 // IsNameable is false for a key that only the binary protocol can name.
 func IsNameable(key []byte) bool {

@@ -175,6 +175,9 @@ func IsLeased(reply []byte) bool {
 // that was the proxy, the request returned makes a client the first again. It is
 // otherwise nil.
 func ReturnLease(key, reply []byte) []byte {
+	if line, _, _ := bytes.Cut(reply, []byte("\n")); bytes.IndexByte(line, 'W') < 0 { // most need no parsing
+		return nil
+	}
 	item, _ := ParseMetaItem(reply)
 	if !item.Won {
 		return nil

@@ -43,12 +43,13 @@ func metaClaim(reply []byte) Reply {
 
 // Swap implements Layout.
 func (Items) Swap(at Slot, token Token, item Item) Request {
-	return metaSwap(at.Key, token, fmt.Sprintf(" F%d T%d", item.Flags, exptime(item.TTL)), item.Value)
+	flags := make(metaWords, 0, usualMetaWords).signed(" F", int64(item.Flags)).signed(" T", exptime(item.TTL))
+	return metaSwap(at.Key, token, string(flags), item.Value)
 }
 
 // Release implements Layout.
 func (Items) Release(at Slot, token Token) Request {
-	return meta(metaDeleted, "md", at.Key, fmt.Sprintf(" C%d", token))
+	return meta(metaDeleted, "md", at.Key, string(make(metaWords, 0, usualMetaWords).token(token)))
 }
 
 // Get gives Found only for an item that is worth copying.
@@ -60,9 +61,11 @@ func (Items) Peek(key []byte) Request { return metaRead(metaOriginal, key, " v f
 // metaOriginal leaves out a placeholder or a client's lease, which would turn into an empty
 // value. An item that a client is refreshing ahead of its expiry has a good value.
 func metaOriginal(reply []byte) Reply {
-	r := metaItem(reply)
-	switch item, _ := memcache.ParseMetaItem(reply); {
-	case r.Err != nil:
+	item, ok := memcache.ParseMetaItem(reply)
+	r := replyOf(&item)
+	switch {
+	case !ok:
+		return unexpected(reply)
 	case r.TTL > 0 && item.Found && item.Flags != PlaceholderFlags && (!item.Leased || !item.Stale && len(item.Value) > 0):
 		r.Outcome = Found
 	default:

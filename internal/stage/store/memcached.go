@@ -16,7 +16,27 @@ import (
 type memcached struct{ *memcache.Codec }
 
 func meta(decode decoder, command string, key []byte, flags string) Request {
-	return Request{Wire: memcache.AppendMetaLine(nil, command, key, flags), Shape: protocol.Meta, decode: decode}
+	return Request{Wire: metaLine(command, key, flags, 0), Shape: protocol.Meta, decode: decode}
+}
+
+// metaLine leaves room for a data block of the given size.
+func metaLine(command string, key []byte, flags string, size int) []byte {
+	room := make([]byte, 0, len(command)+len(key)+len(flags)+size+len(" \r\n\r\n"))
+	return memcache.AppendMetaLine(room, command, key, flags)
+}
+
+// metaWords builds the end of a meta command's line. Every write of a replicated pool
+// needs several, so it does without fmt.
+type metaWords []byte
+
+const usualMetaWords = 64
+
+func (w metaWords) signed(prefix string, n int64) metaWords {
+	return strconv.AppendInt(append(w, prefix...), n, 10)
+}
+
+func (w metaWords) token(token Token) metaWords {
+	return strconv.AppendUint(append(w, " C"...), uint64(token), 10)
 }
 
 // metaRead is an mg of a client's key. Its flags must include c.
@@ -27,9 +47,9 @@ func metaRead(decode decoder, key []byte, flags string) Request {
 }
 
 func metaSwap(key []byte, token Token, flags string, value []byte) Request {
-	request := meta(metaSwapped, "ms", key, fmt.Sprintf(" %d C%d%s", len(value), token, flags))
-	request.Wire = slices.Concat(request.Wire, value, []byte("\r\n"))
-	return request
+	words := make(metaWords, 0, usualMetaWords).signed(" ", int64(len(value))).token(token)
+	line := metaLine("ms", key, string(append(words, flags...)), len(value))
+	return Request{Wire: append(append(line, value...), "\r\n"...), Shape: protocol.Meta, decode: metaSwapped}
 }
 
 var (
@@ -42,10 +62,15 @@ var (
 // metaItem reads the reply to an mg. A placeholder is one of memcached's leases.
 func metaItem(reply []byte) Reply {
 	item, ok := memcache.ParseMetaItem(reply)
+	if !ok {
+		return unexpected(reply)
+	}
+	return replyOf(&item)
+}
+
+func replyOf(item *memcache.MetaItem) Reply {
 	r := Reply{Outcome: Found, Item: Item{Value: item.Value, Flags: uint32(item.Flags), Token: Token(item.CAS)}}
 	switch {
-	case !ok:
-		return unexpected(reply)
 	case !item.Found:
 		r.Outcome = Absent
 	case item.Won:

@@ -1,12 +1,5 @@
 package store
 
-import (
-	"fmt"
-	"slices"
-
-	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
-)
-
 // PlaceholderFlags are the client flags of the empty item that Replicas puts as a placeholder.
 const PlaceholderFlags = 0xcac4e9f1
 
@@ -24,7 +17,8 @@ func ReplicasAt(now int64) Replicas { return Replicas{Items: ItemsAt(now)} }
 // Claim implements Layout. It gives Pending for any placeholder, and Absent if the server kept none.
 func (r Replicas) Claim(at Slot) Request {
 	request := r.Inspect(at)
-	request.first = slices.Concat(memcache.AppendMetaLine(nil, "ms", at.Key, fmt.Sprintf(" 0 ME F%d T%d", PlaceholderFlags, r.Deadline)), []byte("\r\n"))
+	words := make(metaWords, 0, usualMetaWords).signed(" 0 ME F", PlaceholderFlags).signed(" T", r.Deadline)
+	request.first = append(metaLine("ms", at.Key, string(words), 0), "\r\n"...)
 	return request
 }
 
