@@ -116,18 +116,18 @@ func TestStockMemccapable(t *testing.T) {
 	t.Parallel()
 	clients.OnMemcached(t, func(t *testing.T, addr string) {
 		host, port, _ := net.SplitHostPort(addr)
-		out, err := exec.CommandContext(t.Context(), "memccapable", "-a", "-h", host, "-p", port, "-t", "30").CombinedOutput()
+		out, err := exec.CommandContext(t.Context(), "memccapable", "-h", host, "-p", port, "-t", "30").CombinedOutput()
 		passed := strings.Count(string(out), "[pass]")
-		if passed == 25 && hasNewParser(t, addr) {
+		if passed == 52 && hasNewParser(t, addr) {
 			return // such a server itself fails two, since it ignores a delete's surplus words
 		}
-		if err != nil || passed != 27 {
-			t.Errorf("passed %d of 27 (%v):\n%s", passed, err, out)
+		if err != nil || passed != 54 {
+			t.Errorf("passed %d of 54 (%v):\n%s", passed, err, out)
 		}
 	}, "flush")
 }
 
-func TestMemcachedStatsAndBinaryClients(t *testing.T) {
+func TestMemcachedStatsAndRefusals(t *testing.T) {
 	t.Parallel()
 	p := startOpenPool(t, testbed.MemcachedPool, testbed.Memcached)
 	c := testbed.DialMemcached(t, p.proxy.Addr("main"))
@@ -143,11 +143,6 @@ func TestMemcachedStatsAndBinaryClients(t *testing.T) {
 	wantPrefix(t, testbed.DialMemcached(t, p.closed).Do("flush_all"), "CLIENT_ERROR flush_all is refused: it needs allow: [flush]")
 	wantPrefix(t, c.Do("stats cachedump 1 0"), "CLIENT_ERROR this proxy serves only")
 	wantPrefix(t, c.Do("mg "+encodeKey("__cacheproxy:x")+" b v"), "CLIENT_ERROR keys that start with")
-
-	binary := testbed.Dial(t, p.proxy.Addr("main"))
-	binary.Send("\x80")
-	binary.ExpectClosed()
-	p.proxy.AwaitLogged("binary protocol")
 }
 
 func TestMetaWritesAndFlushesAreNeverStale(t *testing.T) {

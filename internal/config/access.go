@@ -8,7 +8,6 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/platform/credentials"
 	"github.com/cacheproxy/cacheproxy/internal/platform/yamlfile"
-	"github.com/cacheproxy/cacheproxy/internal/protocol"
 )
 
 const maxUserName = 255
@@ -22,6 +21,21 @@ type User struct {
 
 	// Password is set by OpenCredentials.
 	Password *credentials.Source[credentials.Password]
+}
+
+// Authenticate returns the listener's user with a name and password, or nil. An unknown
+// name takes as long as a wrong password.
+func (l *Listener) Authenticate(name string, attempt []byte) (user *User) {
+	var password credentials.Password
+	for i := range l.Users {
+		if l.Users[i].Name == name {
+			user, password = &l.Users[i], l.Users[i].Password.Current()
+		}
+	}
+	if !password.Matches(attempt) {
+		return nil
+	}
+	return user
 }
 
 // AdminLogin is who may see key names and profiles on the admin port.
@@ -67,8 +81,6 @@ func (l *Listener) resolveAccess(at yamlfile.Position, dir string) error {
 	switch at = at.Key("users"); {
 	case !at.Present():
 		return nil
-	case l.Protocol != protocol.Redis:
-		return at.Errorf("only a redis listener takes users; to restrict a memcached one, use tls with client_ca_file")
 	case len(l.Users) == 0:
 		return at.Errorf("there must be at least one user; to admit everyone, leave the key out")
 	}

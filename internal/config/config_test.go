@@ -47,7 +47,6 @@ func TestAccessFaults(t *testing.T) {
 		"redis, tls: ":               "tls: a value is required",
 		"redis, tls: {cert_file: c}": "key_file: a value is required",
 		"redis, tls: {cert_file: c, key_file: k, client_ca_file: ''}": "must name a file",
-		"memcached, users: [{password_env: P}]":                       "only a redis listener",
 		"redis, users: [{name: a}]":                                   "either password_file or password_env",
 		"redis, users: [{password: x}]":                               "unknown key",
 		"redis, users: [{password_env: $P}]":                          "with no $",

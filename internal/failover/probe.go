@@ -69,7 +69,7 @@ func explainTimeout(err error, timeout time.Duration) error {
 // picks a database, and so said it before ping could.
 func isFull(err error) bool {
 	refusal, ok := errors.AsType[*pool.Refusal](err)
-	return ok && strings.HasPrefix(refusal.Reply, "ERR max number of clients")
+	return ok && protocol.HasAnyPrefix([]byte(refusal.Reply), "ERR max number of clients", "ERROR Too many open connections")
 }
 
 // hungUp reports that a server took a TLS connection and closed it.

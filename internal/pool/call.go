@@ -1,6 +1,7 @@
 package pool
 
 import (
+	"slices"
 	"time"
 	"unsafe"
 
@@ -75,6 +76,15 @@ func (r Reply) Bytes() []byte {
 		return r.last
 	}
 	return append(r.earlier.AppendTo(make([]byte, 0, r.Len())), r.last...)
+}
+
+// Join is Bytes, with *buffer as the room for a reply that came in pieces.
+func (r Reply) Join(buffer *[]byte) []byte {
+	if r.earlier == nil {
+		return r.last
+	}
+	*buffer = append(r.earlier.AppendTo(slices.Grow((*buffer)[:0], r.Len())), r.last...)
+	return *buffer
 }
 
 // Len is the size of the reply.

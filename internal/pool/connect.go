@@ -107,6 +107,9 @@ func secure(ctx context.Context, conn net.Conn, target Target) (net.Conn, error)
 // setUp waits for each reply before the next command, so that a failed AUTH can
 // never leave a connection in the wrong database.
 func setUp(ctx context.Context, conn *Conn, target Target) error {
+	if auth := target.Access.Auth; target.Protocol == protocol.Memcached && auth != (routing.Auth{}) {
+		return logInToMemcached(ctx, conn, auth)
+	}
 	commands, err := setUpCommands(target)
 	if err != nil {
 		return err

@@ -50,6 +50,9 @@ type Request struct {
 	// replaces the backend's.
 	Reply []byte
 
+	// Echo is the key as the client wrote it, if the response to a binary request repeats it.
+	Echo []byte
+
 	// Quiet means the client wants no reply, even if the request fails.
 	Quiet bool
 
@@ -65,6 +68,7 @@ type Request struct {
 func (r *Request) Clone() *Request {
 	clone := *r
 	clone.Args, clone.Keys, clone.Wire, clone.Reply = CloneWords(r.Args), CloneWords(r.Keys), slices.Clone(r.Wire), slices.Clone(r.Reply)
+	clone.Echo = slices.Clone(r.Echo)
 	return &clone
 }
 
@@ -106,7 +110,11 @@ type ParseState struct {
 
 	// Begun is set once the first byte, which tells memcached's text protocol
 	// from its binary one, has been seen.
-	Begun bool
+	Begun  bool
+	Binary bool
+	// The response to the latest binary request repeats these.
+	Opcode byte
+	Opaque uint32
 }
 
 // Command is what the proxy knows about a command, whatever the protocol.

@@ -54,3 +54,24 @@ func TestMemcachedGetAndSetAllocateNothing(t *testing.T) {
 		t.Errorf("%d allocations a round", n)
 	}
 }
+
+func TestBinaryGetAndSetAllocateNothing(t *testing.T) {
+	// Without CAS tokens, every round draws the same bytes.
+	pool := testbed.MemcachedPool("pages", testbed.Memcached(t, "-C").Addr, testbed.Memcached(t, "-C").Addr)
+	conn := testbed.Dial(t, serve(t, pool, proxy.SlowLog{}))
+	const flags = "\x00\x00\x00\x07"
+	request := testbed.Packets(testbed.Store(testbed.OpSet, "a", "1", 7, 1000), testbed.Packet{Opcode: testbed.OpGet, Key: "a"},
+		testbed.Packet{Opcode: testbed.OpGetKQ, Key: "b"}, testbed.Packet{Opcode: testbed.OpGetKQ, Key: "a"}, testbed.Packet{Opcode: testbed.OpNoOp})
+	var want []byte
+	for _, response := range []testbed.Packet{
+		{Opcode: testbed.OpSet},
+		{Opcode: testbed.OpGet, Extras: flags, Value: "1"},
+		{Opcode: testbed.OpGetKQ, Extras: flags, Key: "a", Value: "1"},
+		{Opcode: testbed.OpNoOp},
+	} {
+		want = append(append(want, 0x81), testbed.Packets(response)[1:]...)
+	}
+	if n := allocationsPerRound(t, conn, request, string(want)); n > 0 {
+		t.Errorf("%d allocations a round", n)
+	}
+}

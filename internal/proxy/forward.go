@@ -148,8 +148,11 @@ func (s *session) begin(req *protocol.Request, to *poolRoutes) *request {
 	r := s.enqueue()
 	r.command, r.stats, r.since = req.Command, to.stats, s.worker.loop.Now()
 	r.silent = req.Quiet || len(req.Reply) > 0
+	if s.parser.Binary {
+		r.keepTicket(req)
+	}
 	if r.silent && !req.Quiet {
-		r.keep(req.Reply)
+		r.say(req.Reply)
 	}
 	if req.Rejected {
 		to.stats.rejected++

@@ -64,6 +64,8 @@ func FuzzMemcachedClient(f *testing.F) {
 		"add a 1 2 3 noreply\r\nabc\r\ncas a 0 0 1 7\r\nxy\r\nappend a 0 0 -1\r\nversion\r\n",
 		"ms a 2 T9 F1 q O1\r\nhi\r\nmg a v k t c N9 R3\r\nmg YQ== b v k q\r\nma n N0 J1 v\r\nmd a I q\r\nme a\r\nmn\r\n",
 		"stats\r\nstats items\r\nverbosity 1\r\nflush_all\r\n",
-		"\x80\x00\x00\x01",
+		testbed.Packets(testbed.Store(testbed.OpSet, "a b", "1", 7, 9), testbed.Packet{Opcode: testbed.OpGetKQ, Key: "a b"},
+			testbed.Count(testbed.OpIncrement, "n", 1, 2, 3), testbed.Packet{Opcode: testbed.OpAppend, Key: "n", Value: "x", CAS: 1},
+			testbed.Touch(testbed.OpGATK, "n", 9), testbed.Packet{Opcode: testbed.OpStat}, testbed.Packet{Opcode: testbed.OpNoOp}),
 	)
 }

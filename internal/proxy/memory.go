@@ -157,7 +157,7 @@ func (w *worker) trimMemory() {
 	w.memory.trimmed += released
 	idle := w.atRest()
 	if idle {
-		w.spare, w.admission = spares{}, admission{}
+		w.spare, w.admission, w.packets = spares{}, admission{}, packetSpace{}
 		w.forgetParsed()
 	}
 	if released >= worthReturningBusy || idle && w.memory.trimmed >= worthReturningIdle {

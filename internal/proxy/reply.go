@@ -50,6 +50,8 @@ func (p *part) Receive(reply pool.Reply) {
 	if reply.Err == nil && !r.silent && s.phase != closed {
 		s.flow.noteSize(reply.Len() / values)
 		switch {
+		case s.parser.Binary:
+			r.receiveInBinary(reply)
 		case p != &r.whole:
 			s.flow.buffered += reply.Len()
 			reply.MoveTo(&p.reply)
@@ -79,7 +81,7 @@ func (r *request) finish() {
 	switch {
 	case r.silent || s.phase == closed:
 	case r.failure != nil:
-		r.keep(s.errorReply(protocol.ServerError, r.failure.Message))
+		r.say(s.errorReply(protocol.ServerError, r.failure.Message))
 	case r.split:
 		r.merge()
 	}
@@ -168,6 +170,9 @@ func (s *session) onTimer() {
 
 // answer queues a reply of the proxy's own behind those asked for earlier.
 func (s *session) answer(reply []byte) {
+	if s.parser.Binary && len(reply) > 0 {
+		reply = s.inBinary(reply)
+	}
 	switch {
 	case s.phase == closed:
 	case s.head == nil || len(reply) == 0:
@@ -175,6 +180,15 @@ func (s *session) answer(reply []byte) {
 	default:
 		r := s.enqueue()
 		r.finished = true
+		r.keep(reply)
+	}
+}
+
+// say keeps a whole reply of the proxy's own for a forwarded request.
+func (r *request) say(reply []byte) {
+	if s := r.session; s.parser.Binary {
+		s.flow.buffered += r.respond(&r.reply, reply)
+	} else {
 		r.keep(reply)
 	}
 }

@@ -7,6 +7,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/platform/buffer"
 	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
 	"github.com/cacheproxy/cacheproxy/internal/proxy/command"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
@@ -40,6 +41,8 @@ type request struct {
 	unsent  [][]byte // the requests of the last parts, while they are paced
 	sending bool     // inside sendPaced
 	guarded []uint64 // hashes of the keys that later requests must wait for
+
+	ticket memcache.Ticket // only in the binary protocol
 }
 
 // The bytes at the front of a request that a plain one uses: to be delivered,

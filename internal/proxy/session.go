@@ -10,6 +10,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/platform/netloop"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/proxy/command"
+	"github.com/cacheproxy/cacheproxy/internal/proxy/memcachecmd"
 	"github.com/cacheproxy/cacheproxy/internal/proxy/rediscmd"
 )
 
@@ -74,10 +75,11 @@ type session struct {
 	home     *poolRoutes // the listener's pool in those routes, or nil
 	lastHome *poolRoutes // the latest that it had
 
-	redis       *rediscmd.Client // nil until a special command comes
-	task        *command.Task    // the slow command, if there is one
-	intercepted bool             // redis sees plain requests too
-	kept        int              // bytes that redis holds
+	redis       *rediscmd.Client    // nil until a special command comes
+	access      *memcachecmd.Access // nil but on a memcached listener with users
+	task        *command.Task       // the slow command, if there is one
+	intercepted bool                // redis or access sees plain requests too
+	kept        int                 // bytes that redis holds
 
 	head, tail *request // not yet delivered, in the order asked
 	queued     int
@@ -101,7 +103,11 @@ func (w *worker) openSession(socket *netloop.Socket, listener *config.Listener, 
 		return
 	}
 	w.sessions[s] = struct{}{}
-	if len(listener.Users) > 0 {
+	switch {
+	case len(listener.Users) == 0:
+	case listener.Protocol == protocol.Memcached:
+		s.intercepted, s.access = true, memcachecmd.NewAccess(s, &w.proxy.shared.Logins)
+	default:
 		s.intercepted, s.redis = true, rediscmd.NewClient(s, &w.proxy.shared)
 	}
 }

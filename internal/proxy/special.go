@@ -18,9 +18,12 @@ import (
 
 // offer lets the handlers have a request before it is routed.
 func (s *session) offer(req *protocol.Request) (outcome command.Outcome) {
-	if s.listener.Protocol == protocol.Memcached {
+	switch {
+	case s.access != nil:
+		outcome = s.access.Handle(req)
+	case s.listener.Protocol == protocol.Memcached:
 		outcome = memcachecmd.Handle(s, req)
-	} else {
+	default:
 		if s.redis == nil {
 			s.redis = rediscmd.NewClient(s, &s.worker.proxy.shared)
 		}
@@ -34,6 +37,9 @@ func (s *session) offer(req *protocol.Request) (outcome command.Outcome) {
 }
 
 func (s *session) noteCommandState() {
+	if s.access != nil {
+		s.intercepted = s.access.Intercepts()
+	}
 	if s.redis != nil {
 		kept := s.redis.Footprint()
 		s.worker.memory.kept += kept - s.kept

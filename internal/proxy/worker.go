@@ -55,6 +55,7 @@ type worker struct {
 	parsed    protocol.Request // the request being dispatched
 	admission admission        // its own
 	scratch   []byte           // for a message that is copied at once
+	packets   packetSpace
 	spare     spares
 	memory    memoryWatch
 	closes    [closeReasons]uint64

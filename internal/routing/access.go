@@ -14,12 +14,12 @@ import (
 // secrets and holds none. The zero Access is a plain connection to database 0.
 type Access struct {
 	Database int
-	Auth     Auth // zero if there is no AUTH
+	Auth     Auth // zero if there is no login
 	Secure   bool // TLS applies
 	TLS      credentials.PoolTLS
 }
 
-// Auth is a Redis login. With no username it is the default user's.
+// Auth is a login. With no username it is that of Redis's default user.
 type Auth struct {
 	Username string `yaml:"username"`
 	credentials.PoolSecret
@@ -38,8 +38,8 @@ func (s accessSpec) access(name protocol.Name, servers []Server, at yamlfile.Pos
 	switch {
 	case name != protocol.Redis && s.Database != 0:
 		return access, at.Key("database").Errorf("memcached has no databases")
-	case name != protocol.Redis && s.Auth != nil:
-		return access, at.Key("auth").Errorf("only redis pools take auth; for memcached, use tls with a client certificate")
+	case name != protocol.Redis && s.Auth != nil && (s.Auth.Username == "" || strings.Contains(s.Auth.Username, " ")):
+		return access, at.Key("auth").Errorf("memcached's login needs a username, with no space")
 	}
 	if s.Auth != nil {
 		if access.Auth = *s.Auth; !printable(s.Auth.Username) {

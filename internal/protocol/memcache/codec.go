@@ -1,4 +1,5 @@
-// Package memcache is the codec for memcached's text protocol.
+// Package memcache is the codec for memcached's text protocol, into which it also
+// translates the binary one.
 //
 // memcached answers some malformed requests twice and others not at all, which
 // on a shared connection would hand one client's reply to another. So the codec
@@ -124,7 +125,7 @@ func (c *Codec) ScanMark(number uint64, in []byte) (consumed int, answer protoco
 	case hasPrefix(line, marks[number%2].answer):
 		return len(line), protocol.MarkEchoed
 	case string(line) == "ERROR\r\n", // it has no meta commands
-		string(line) == "CLIENT_ERROR unauthenticated\r\n":
+		string(line) == Unauthenticated:
 		return len(line), protocol.MarkRefused
 	}
 	return 0, protocol.MarkMissing

@@ -22,6 +22,10 @@ const (
 	// With one of these its reply depends on more than the item's value, or it asks
 	// not to count as a use.
 	unrepeatableFlags = "Chltu"
+	// cacheTTLFlag marks an ms that stands for a binary set or replace, whose TTL may be
+	// shortened as a text one's is. memcached leaves the flag to proxies, and a client's
+	// own is never passed on.
+	cacheTTLFlag = "P"
 )
 
 // Replies in memcached's own words.
@@ -54,7 +58,7 @@ type metaRules struct {
 
 func metaRow(name string, syntax syntax, heeded string, traits protocol.Traits) command {
 	rules := &metaRules{heeded: heeded}
-	for _, added := range []protocol.Traits{0, protocol.Repeatable, protocol.Write} {
+	for _, added := range []protocol.Traits{0, protocol.Repeatable, protocol.Write, protocol.CacheTTL} {
 		variant := protocol.Command{Name: name, Traits: traits | added | protocol.ShowsTokens, Shape: protocol.Meta, Verb: verb.Meta}
 		terse := variant
 		terse.Traits |= protocol.Terse
@@ -74,6 +78,9 @@ func (cmd *command) variant(flags [][]byte) *protocol.Command {
 	}
 	if traits&protocol.Write == 0 && !has(unrepeatableFlags) {
 		traits |= protocol.Repeatable
+	}
+	if cmd.syntax == metaStorage && has(cacheTTLFlag) && has("T") {
+		traits |= protocol.CacheTTL
 	}
 	if has("q") {
 		traits |= protocol.Terse

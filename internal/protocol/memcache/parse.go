@@ -7,9 +7,6 @@ import (
 )
 
 const (
-	// binaryMagic opens every request of memcached's binary protocol.
-	binaryMagic = 0x80
-
 	// maxLineLength bounds every line but a retrieval's. It is the size of
 	// memcached's read buffer.
 	maxLineLength = 16 << 10
@@ -57,11 +54,10 @@ func (c *Codec) Parse(state *protocol.ParseState, in []byte, req *protocol.Reque
 		return dropped
 	}
 	if !state.Begun {
-		state.Begun = true
-		if in[0] == binaryMagic {
-			hangUp(req, nil, "the client speaks memcached's binary protocol; configure it for the text protocol")
-			return len(in)
-		}
+		state.Begun, state.Binary = true, in[0] == requestMagic
+	}
+	if state.Binary {
+		return dropped + c.parseBinary(state, in, req)
 	}
 
 	length := len(in) + 1 // the least that an unfinished line can come to

@@ -162,7 +162,6 @@ var parseCases = map[string][]outcome{
 	"quit\r\nget a\r\n":                       {{action: protocol.Close}},
 	"stats \r\n":                              {{action: protocol.Special, wire: "stats\r\n"}},
 	"flush_all 0 noreply\r\n":                 {{action: protocol.Special, wire: "flush_all 0\r\n", quiet: true}},
-	"\x80\x00\x00\x01":                        {closed("")},
 	"POST / HTTP/1.1\r\nget a\r\n":            {closed("")},
 	"get " + strings.Repeat("k", 996):         {closed("CLIENT_ERROR line too long\r\n")},
 }
@@ -278,6 +277,9 @@ func FuzzParse(f *testing.F) {
 		for _, o := range whole {
 			if o.action != protocol.Forward {
 				continue
+			}
+			if input[0] == requestMagic {
+				continue // FuzzParseBinary knows what becomes of those
 			}
 			want := []outcome{forwarded(o.wire, o.keys)}
 			if again := parseAll(limits, o.wire); !safeWire.MatchString(o.wire) || !slices.Equal(again, want) {

@@ -32,8 +32,12 @@ func readExptime(word []byte) (exptime, ttl int64) {
 // ShortenTTL returns a protocol.CacheTTL with less to live, or nil for no change. It
 // leaves at least 2 seconds, since 1 may mean at once.
 func ShortenTTL(req *protocol.Request, by protocol.Cut) []byte {
-	at := exptimeAt[lookup(req.Args[0]).syntax]
-	exptime, ttl := readExptime(req.Args[at])
+	at, letter := exptimeAt[lookup(req.Args[0]).syntax], 0
+	if req.Command.Shape == protocol.Meta {
+		flags := MetaFlags(req.Args)
+		at, letter = len(req.Args)-len(flags)+FindFlag(flags, 'T'), len("T")
+	}
+	exptime, ttl := readExptime(req.Args[at][letter:])
 	if ttl != exptime {
 		ttl-- // part of this second has passed
 	}
@@ -45,7 +49,7 @@ func ShortenTTL(req *protocol.Request, by protocol.Cut) []byte {
 	for _, word := range req.Args[:at] {
 		start += len(word)
 	}
-	return slices.Concat(req.Wire[:start], strconv.AppendInt(nil, exptime-cut, 10), req.Wire[start+len(req.Args[at]):])
+	return slices.Concat(req.Wire[:start+letter], strconv.AppendInt(nil, exptime-cut, 10), req.Wire[start+len(req.Args[at]):])
 }
 
 // Rename returns req with name's keys, which must need no base64, in place of its

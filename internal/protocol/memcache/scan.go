@@ -17,6 +17,7 @@ var (
 	errNoCRLF       = errors.New("memcached reply does not end in CRLF where it should")
 	errBadValueLine = errors.New("memcached sent a malformed VALUE line")
 	errWrongKey     = errors.New("memcached sent a value for a key that was not asked for next")
+	errNeedsLogin   = errors.New("memcached asks for a login, and the pool has no auth")
 	errOutOfStep    = errors.New("memcached reply does not answer the request that is due")
 )
 
@@ -72,6 +73,8 @@ func (c *Codec) Scan(x *protocol.Exchange, in []byte) (consumed int, done bool, 
 			x.Misses = x.Keys - x.Hits
 		case x.Hits == 0 && hasPrefix(line, "SERVER_ERROR"):
 			x.Failed = true
+		case string(line) == Unauthenticated:
+			err = errNeedsLogin
 		default:
 			err = errOutOfStep
 		}

@@ -79,6 +79,8 @@ const (
 
 	// Meta is a memcached meta command, which is special if the proxy must echo its key.
 	Meta
+	// Mechanisms lists the ways to log in over memcached's binary protocol.
+	Mechanisms
 
 	// Count is the number of verbs.
 	Count

@@ -1,4 +1,5 @@
-// Package memcachecmd serves memcached's special commands. None keeps state.
+// Package memcachecmd serves memcached's special commands, and checks logins and
+// permissions.
 package memcachecmd
 
 import (
@@ -25,6 +26,8 @@ func Handle(s command.PoolSession, req *protocol.Request) command.Outcome {
 		return s.Alone(req, func(t *command.Task, req *protocol.Request) stage.Result { return flush(s, t, req) })
 	case verb.Meta:
 		return s.Forward(req, echoKey(protocol.CloneWords(req.Args)))
+	case verb.Mechanisms, verb.Auth: // the listener has no users
+		return s.Answer(stage.Result{Reply: []byte(memcache.NoSASL)})
 	}
 	return command.Pass
 }

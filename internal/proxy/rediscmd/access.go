@@ -7,7 +7,6 @@ import (
 	"strings"
 
 	"github.com/cacheproxy/cacheproxy/internal/config"
-	"github.com/cacheproxy/cacheproxy/internal/platform/credentials"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/proxy/command"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
@@ -162,25 +161,17 @@ func (c *Client) auth(t *command.Task, req *protocol.Request) stage.Result {
 // logIn serves AUTH and HELLO's AUTH option. As in Redis, a failure leaves an
 // earlier login in force. It empties req.
 func (c *Client) logIn(t *command.Task, req *protocol.Request, name string, attempt []byte) (right bool) {
-	users := c.Listener().Users
-	if len(users) == 0 {
+	if len(c.Listener().Users) == 0 {
 		return name == defaultUser
 	}
-	// An unknown name takes as long as a wrong password.
-	var as access
-	var password credentials.Password
-	for i := range users {
-		if users[i].Name == name {
-			as.account, password = &users[i], users[i].Password.Current()
-		}
-	}
-	if right = password.Matches(attempt); right {
-		c.access = as
+	account := c.Listener().Authenticate(name, attempt)
+	if right = account != nil; right {
+		c.access = access{account: account}
 		c.SetAnonymous(false)
 	}
 	*req = protocol.Request{} // or an anonymous client could make the proxy keep it meanwhile
 	// This holds back the guesses in its pipeline too, and a half-close does not cut it short.
-	t.Sleep(c.shared.logins.Delay(fmt.Sprint(c.Peer()), right, c.Routes().Env.Now()))
+	t.Sleep(c.shared.Logins.Delay(fmt.Sprint(c.Peer()), right, c.Routes().Env.Now()))
 	return right
 }
 

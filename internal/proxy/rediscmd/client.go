@@ -38,7 +38,7 @@ type Shared struct {
 	Line    blocking.Line
 	server  serverInfo
 	scripts scriptCache
-	logins  credentials.Throttle
+	Logins  credentials.Throttle // memcached's too
 }
 
 // Client is one connection's state.

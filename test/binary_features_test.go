@@ -1,0 +1,144 @@
+package e2e
+
+import (
+	"fmt"
+	"slices"
+	"testing"
+
+	"github.com/cacheproxy/cacheproxy/test/testbed"
+)
+
+// No feature knows of the binary protocol. These show that each applies to it all the same.
+
+// changeByToken takes a key through every write that honours a token, reading it in
+// between, and leaves it as "14".
+func changeByToken(c *testbed.BinaryConn, key string, read func(want string) (token uint64)) {
+	stale := c.Set(key, "0")
+	token := c.Want(testbed.StatusOK, testbed.Store(testbed.OpSet, key, "1", 0, 0).WithCAS(stale)).CAS
+	c.Want(testbed.StatusOK, testbed.Packet{Opcode: testbed.OpAppend, Key: key, Value: "2", CAS: token})
+	c.Want(testbed.StatusExists, testbed.Packet{Opcode: testbed.OpDelete, Key: key, CAS: stale})
+	token = c.Want(testbed.StatusOK, testbed.Count(testbed.OpIncrement, key, 1, 0, 0).WithCAS(read("12"))).CAS
+	c.Want(testbed.StatusOK, testbed.Packet{Opcode: testbed.OpDelete, Key: key, CAS: token})
+	read("")
+	c.Want(testbed.StatusOK, testbed.Count(testbed.OpDecrement, key, 1, 14, 0))
+	read("14")
+}
+
+func readerOf(c *testbed.BinaryConn, key string) func(string) uint64 {
+	return func(want string) uint64 { return c.WantValue(key, want) }
+}
+
+func TestBinaryHotKeysAreNeverStale(t *testing.T) {
+	for name, cache := range hotKeyCaches {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			p := startOpenPool(t, testbed.MemcachedPool, testbed.Memcached, cache.settings(fmt.Sprintf("k, %q", binaryKey))...)
+			c := testbed.DialBinary(t, p.proxy.Addr("main"))
+			for _, key := range []string{"k", binaryKey} {
+				cached := func(want string) (token uint64) {
+					untilCounted(p.proxy, cache.hits, func() { token = c.WantValue(key, want) })
+					return token
+				}
+				cached("")
+				changeByToken(c, key, cached)
+			}
+		})
+	}
+}
+
+func TestBinaryKeysAreReplicated(t *testing.T) {
+	b := newZoneBed(t, 2, []string{"a1", "b1"})
+	near, far := testbed.DialBinary(t, b.proxies[0].Addr("main")), testbed.DialBinary(t, b.proxies[1].Addr("main"))
+	for _, key := range []string{b.keyOwnedBy("a1", "k"), b.keyOwnedBy("b1", "k"), binaryKey, longOddKey} {
+		changeByToken(near, key, readerOf(far, key))
+		changeByToken(far, key, readerOf(near, key))
+		if key != longOddKey {
+			for _, server := range b.servers {
+				testbed.DialBinary(t, server.Addr).WantValue(key, "14")
+			}
+		}
+	}
+}
+
+func TestBinaryLeasesAndJitter(t *testing.T) {
+	t.Parallel()
+	proxy := proxyOver(t, testbed.MemcachedPool("main", testbed.Memcached(t).Addr).With("stampede: {lease: 10s, ttl_jitter: 50%}"))
+	first, second := testbed.DialBinary(t, proxy.Addr("main")), testbed.DialBinary(t, proxy.Addr("main"))
+	first.WantValue("k", "")
+	second.Send(testbed.Packets(testbed.Packet{Opcode: testbed.OpGet, Key: "k"}))
+	proxy.AwaitMetric(1, "cacheproxy_stampede_waiting")
+	first.Set("k", "v")
+	if got := second.Response(); got.Value != "v" {
+		t.Errorf("the reader that waited got %v", got)
+	}
+
+	text := testbed.DialMemcached(t, proxy.Addr("main"))
+	for _, key := range []string{"k", binaryKey} {
+		first.Want(testbed.StatusOK, testbed.Store(testbed.OpSet, key, "v", 0, 2_000_000))
+		if ttl := ttlOf(t, text, key); ttl < 999_000 || ttl > 2_000_000 {
+			t.Errorf("%q lives for %d s", key, ttl)
+		}
+	}
+	first.Want(testbed.StatusOK, testbed.Store(testbed.OpAdd, "lock", "v", 0, 2_000_000))
+	wantMeta(t, text, "HD", "ms meta 1 T2000000 P", "v")
+	proxy.AwaitMetric(2, "cacheproxy_stampede_jittered_total")
+}
+
+// The servers here ask for a login, so that every kind of connection has to give it: the
+// event loops', the probes, the cleanup after an outage, and a reshard's sweep.
+func TestBinaryThroughAnOutageAndAReshardOfGuardedServers(t *testing.T) {
+	t.Parallel()
+	auth, start := guardedMemcached(t)
+	p := startOpenPool(t, testbed.MemcachedPool, start, auth, "timeout: 2s", "failover: {to: next, ttl: 100s}")
+	c := testbed.DialBinary(t, p.proxy.Addr("main"))
+	keys := slices.Concat(reshardKeys("k", 30), reshardKeys(binaryKey, 30), reshardKeys(longOddKey[:240], 30))
+	for _, key := range keys {
+		c.Set(key, "old")
+	}
+	awaitState := func(state string) { p.proxy.AwaitMetric(1, "cacheproxy_server_state", "server=s0", "state="+state) }
+
+	p.servers[0].Pause()
+	awaitState("diverted")
+	for _, key := range keys {
+		changeByToken(c, key, readerOf(c, key))
+	}
+	p.servers[0].Resume()
+	awaitState("up")
+	cleared := 0
+	for _, key := range keys {
+		switch got := c.Do(testbed.Packet{Opcode: testbed.OpGet, Key: key}); {
+		case got.Status == testbed.StatusNotFound:
+			cleared++
+		case got.Value != "14":
+			t.Fatalf("after the outage %q reads as %v", key, got)
+		}
+		c.Set(key, "moved")
+	}
+
+	added := start(t)
+	p.pool.Servers = append(p.pool.Servers, added.Addr)
+	p.proxy.SetRouting(testbed.Routing(p.pool))
+	for _, key := range keys {
+		c.WantValue(key, "moved")
+	}
+	if moved := p.proxy.Metric("cacheproxy_reshard_keys_moved_total"); cleared == 0 || moved == 0 {
+		t.Errorf("%d keys were cleared, and %v moved", cleared, moved)
+	}
+}
+
+func TestBinaryTokensDuringAReshard(t *testing.T) {
+	t.Parallel()
+	p := startOpenPool(t, testbed.MemcachedPool, testbed.Memcached)
+	c, keys := testbed.DialBinary(t, p.proxy.Addr("main")), slices.Concat(reshardKeys("k", 150), reshardKeys(binaryKey, 150))
+	for _, key := range keys {
+		c.Set(key, "14")
+	}
+	finish := p.beginHeldReshard()
+	for _, key := range keys[130:170] {
+		changeByToken(c, key, readerOf(c, key))
+	}
+	finish()
+	for _, key := range keys {
+		c.WantValue(key, "14")
+	}
+}
