@@ -8,6 +8,7 @@ cd "$(dirname "$0")/.."
 
 have() {
 	case $1 in
+	python3-binary-memcached) /usr/bin/python3 -c 'import bmemcached' ;;
 	python3-*) /usr/bin/python3 -c "import $(echo "${1#python3-}" | tr - _)" ;;
 	ruby-*) ruby -r "${1#ruby-}" -e '' ;;
 	php-*) php --ri "${1#php-}" ;;

@@ -7,6 +7,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/cacheproxy/cacheproxy/internal/cli/demo/localserver"
 	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
@@ -20,7 +21,9 @@ func guardedMemcached(t *testing.T) (auth string, start func(testing.TB, ...stri
 	}
 	return fmt.Sprintf("auth: {username: app, password_file: %q}", filepath.Join(dir, "password")),
 		func(t testing.TB, args ...string) *testbed.Server {
-			return testbed.Memcached(t, append(args, "-Y", filepath.Join(dir, "users"))...)
+			spec := localserver.Memcached(testbed.FreeAddr(t), append(args, "-Y", filepath.Join(dir, "users"))...)
+			spec.Ready = localserver.Answers(spec.Addr, "version\r\n", "CLIENT_ERROR")
+			return testbed.Start(t, spec)
 		}
 }
 
@@ -114,7 +117,9 @@ func TestMemcachedUsers(t *testing.T) {
 func TestLoggingInToMemcached(t *testing.T) {
 	t.Parallel()
 	auth, start := guardedMemcached(t)
-	guarded, open, binaryOnly := start(t), testbed.Memcached(t), testbed.Memcached(t, "-B", "binary")
+	sasl := localserver.Memcached(testbed.FreeAddr(t), "-S")
+	sasl.Ready = localserver.Answers(sasl.Addr, "")
+	guarded, open, binaryOnly := start(t), testbed.Memcached(t), testbed.Start(t, sasl)
 	proxy := testbed.StartProxy(t, testbed.ProxyConfig{Threads: 1, Routing: testbed.Routing(
 		testbed.MemcachedPool("open", open.Addr).With(auth),
 		testbed.MemcachedPool("wrong", guarded.Addr).With(strings.Replace(auth, "app", "other", 1)),

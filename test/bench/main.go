@@ -48,6 +48,7 @@ var studies = []study{
 	{"cpu", printCPUHeading, (*lab).compareCPU},
 	{"features", printFeaturesHeading, (*lab).compareFeatures},
 	{"replication", printReplicationHeading, (*lab).compareReplication},
+	{"binary", printBinaryHeading, (*lab).compareBinary},
 	{"latency", printLatencyHeading, (*lab).compareLatency},
 	{"memory", printMemoryHeading, (*lab).compareMemory},
 	{"light", printLightHeading, (*lab).compareLight},
@@ -110,7 +111,7 @@ func parseFlags() (opts options, err error) {
 	protocolNames, studyNames, workloadNames := names(dialects), names(studies), names(workloads)
 	flag.StringVar(&protocolNames, "protocol", protocolNames, "protocols to run, separated by commas")
 	flag.StringVar(&studyNames, "study", studyNames, "studies to run, separated by commas")
-	flag.StringVar(&workloadNames, "workload", workloadNames, "workloads of the cpu and features studies, separated by commas")
+	flag.StringVar(&workloadNames, "workload", workloadNames, "workloads of the cpu, features and binary studies, separated by commas")
 	flag.IntVar(&opts.rounds, "rounds", 11, "turns that each proxy takes")
 	flag.DurationVar(&opts.duration, "duration", 250*time.Millisecond, "length of one turn")
 	flag.IntVar(&opts.connections, "connections", 50, "client connections")

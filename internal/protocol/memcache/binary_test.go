@@ -13,10 +13,6 @@ import (
 
 var packetLimits = protocol.Limits{MaxValueSize: 100, MaxRequestSize: 1000, MaxArguments: 4}
 
-func tooLarge(wire, keys string) outcome {
-	return outcome{action: protocol.Forward, wire: wire, keys: keys, reply: string(replyTooLarge), rejected: true}
-}
-
 var packetCases = map[testbed.Packet]outcome{
 	{Opcode: testbed.OpGetKQ, Key: "a"}:                          forwarded("gets a\r\n", "a"),
 	{Opcode: testbed.OpGet, Key: "a\r\nb"}:                       forwarded("mg YQ0KYg== v f c b\r\n", "a\r\nb"),
@@ -36,8 +32,8 @@ var packetCases = map[testbed.Packet]outcome{
 	{Opcode: testbed.OpLogIn, Key: "PLAIN", Value: "\x00u\x00p"}: {action: protocol.Special},
 	{Opcode: 0x77, Key: "a", Value: "v"}:                         rejected("ERROR\r\n"),
 
-	testbed.Store(testbed.OpSet, "a", strings.Repeat("v", 101), 0, 0): tooLarge("md a\r\n", "a"),
-	testbed.Store(testbed.OpAdd, "a", strings.Repeat("v", 41), 0, 0):  rejected(string(replyTooLarge)),
+	testbed.Store(testbed.OpSet, "a", strings.Repeat("v", 101), 0, 0): {action: protocol.Forward, wire: "md a\r\n", keys: "a", reply: tooLarge.reply, rejected: true},
+	testbed.Store(testbed.OpAdd, "a", strings.Repeat("v", 41), 0, 0):  tooLarge,
 
 	{Opcode: testbed.OpGet}:                        closed(string(replyBadFormat)),
 	{Opcode: testbed.OpGet, Key: tooLongKey}:       closed(string(replyBadFormat)),

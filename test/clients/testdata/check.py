@@ -1,6 +1,8 @@
+import os
 import sys
 
 HOST, PORT = sys.argv[-2], int(sys.argv[-1])
+LOGIN = {"username": os.environ["CACHE_USER"], "password": os.environ["CACHE_PASSWORD"]} if os.getenv("CACHE_USER") else {}
 
 # Enough keys to reach every shard.
 USERS = {f"user:{i}": f"name {i}".encode() for i in range(30)}

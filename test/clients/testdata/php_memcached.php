@@ -2,6 +2,12 @@
 require 'check.php';
 
 $cache = new Memcached();
+$cache->setOption(Memcached::OPT_BINARY_PROTOCOL, (bool) getenv('BINARY'));
+if (getenv('CACHE_USER')) {
+    $cache->setSaslAuthData(getenv('CACHE_USER'), getenv('CACHE_PASSWORD'));
+    ini_set('memcached.sess_sasl_username', getenv('CACHE_USER'));
+    ini_set('memcached.sess_sasl_password', getenv('CACHE_PASSWORD'));
+}
 $cache->addServer($host, $port);
 
 equal($cache->setMulti($users, 3600), true);
@@ -22,7 +28,6 @@ equal($cache->flush(), true);
 equal($cache->getMulti(array_keys($users)), []);
 equal($cache->quit(), true);
 
-// The one setting that is not a default: sessions would use the binary protocol.
-ini_set('memcached.sess_binary_protocol', '0');
+equal((bool) ini_get('memcached.sess_binary_protocol'), true);
 checkSessions('memcached', "$host:$port");
 echo "done\n";
