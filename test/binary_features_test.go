@@ -24,8 +24,18 @@ func changeByToken(c *testbed.BinaryConn, key string, read func(want string) (to
 	read("14")
 }
 
-func readerOf(c *testbed.BinaryConn, key string) func(string) uint64 {
-	return func(want string) uint64 { return c.WantValue(key, want) }
+func readerOf(t *testing.T, c *testbed.BinaryConn, key string) func(string) uint64 {
+	return func(want string) uint64 {
+		get := testbed.Packet{Opcode: testbed.OpGetKQ, Key: key}
+		hits := c.Burst(get, get)
+		if c.WantValue(key, want); want == "" && len(hits) == 0 {
+			return 0
+		}
+		if len(hits) != 2 || hits[0].Key != key || hits[0].Value != want || hits[1].Value != want {
+			t.Fatalf("a burst read %q as %v, want %q", key, hits, want)
+		}
+		return hits[1].CAS
+	}
 }
 
 func TestBinaryHotKeysAreNeverStale(t *testing.T) {
@@ -50,8 +60,8 @@ func TestBinaryKeysAreReplicated(t *testing.T) {
 	b := newZoneBed(t, 2, []string{"a1", "b1"})
 	near, far := testbed.DialBinary(t, b.proxies[0].Addr("main")), testbed.DialBinary(t, b.proxies[1].Addr("main"))
 	for _, key := range []string{b.keyOwnedBy("a1", "k"), b.keyOwnedBy("b1", "k"), binaryKey, longOddKey} {
-		changeByToken(near, key, readerOf(far, key))
-		changeByToken(far, key, readerOf(near, key))
+		changeByToken(near, key, readerOf(t, far, key))
+		changeByToken(far, key, readerOf(t, near, key))
 		if key != longOddKey {
 			for _, server := range b.servers {
 				testbed.DialBinary(t, server.Addr).WantValue(key, "14")
@@ -100,7 +110,7 @@ func TestBinaryThroughAnOutageAndAReshardOfGuardedServers(t *testing.T) {
 	p.servers[0].Pause()
 	awaitState("diverted")
 	for _, key := range keys {
-		changeByToken(c, key, readerOf(c, key))
+		changeByToken(c, key, readerOf(t, c, key))
 	}
 	p.servers[0].Resume()
 	awaitState("up")
@@ -135,7 +145,7 @@ func TestBinaryTokensDuringAReshard(t *testing.T) {
 	}
 	finish := p.beginHeldReshard()
 	for _, key := range keys[130:170] {
-		changeByToken(c, key, readerOf(c, key))
+		changeByToken(c, key, readerOf(t, c, key))
 	}
 	finish()
 	for _, key := range keys {

@@ -94,6 +94,12 @@ func TestBinaryProtocol(t *testing.T) {
 			for i := range script {
 				script[i] = randomPacket(random)
 			}
+			for range random.IntN(6) {
+				script = append(script, testbed.Packet{Opcode: pick[byte](random, testbed.OpGetQ, testbed.OpGetKQ), Key: script[random.IntN(8)].Key + pick(random, "", "", "x")})
+				if last := &script[len(script)-1]; last.Key == "" || len(last.Key) > 250 {
+					last.Key = "a"
+				}
+			}
 			compare(script...)
 		}
 
@@ -105,7 +111,8 @@ func TestBinaryProtocol(t *testing.T) {
 				testbed.Store(testbed.OpSetQ, "a", value, 0, 0), testbed.Store(testbed.OpAdd, "a", value, 0, 0),
 				testbed.Store(testbed.OpAdd, "a", value[3:], 1, 0), {Opcode: testbed.OpAppend, Key: "a", Value: value},
 			} {
-				compare(testbed.Store(testbed.OpSet, "a", "old", 0, 0), request, testbed.Packet{Opcode: testbed.OpGet, Key: "a"})
+				compare(testbed.Store(testbed.OpSet, "a", "old", 0, 0), request, testbed.Packet{Opcode: testbed.OpGet, Key: "a"},
+					testbed.Packet{Opcode: testbed.OpGetQ, Key: "b"}, testbed.Packet{Opcode: testbed.OpGetKQ, Key: "a"})
 			}
 		}
 	})
@@ -181,7 +188,27 @@ func TestBinaryProtocol(t *testing.T) {
 			!slices.Contains(stats, testbed.Packet{Opcode: testbed.OpStat, Opaque: 2, Key: "servers", Value: "3"}) {
 			t.Errorf("got %v", stats)
 		}
-		for _, s := range p.servers {
+
+		// One server's failure costs a burst only that server's keys.
+		var gets []testbed.Packet
+		for i, key := range reshardKeys("mixed", 30) {
+			c.Set(key, "v")
+			gets = append(gets, testbed.Packet{Opcode: testbed.OpGetKQ, Key: key, Opaque: uint32(i)})
+		}
+		lost := testbed.DialBinary(t, p.servers[0].Addr).Burst(gets...)
+		p.servers[0].Kill()
+		responses := c.Burst(gets...)
+		for i, r := range responses {
+			failed := slices.ContainsFunc(lost, func(hit testbed.Packet) bool { return hit.Opaque == r.Opaque })
+			if r.Opaque != uint32(i) || failed != (r.Status == testbed.StatusTemporary) || !failed && r.Value != "v" {
+				t.Errorf("response %d is %v", i, r)
+			}
+		}
+		if len(responses) != len(gets) || len(lost) == 0 {
+			t.Errorf("%d responses, and %d keys on the lost server", len(responses), len(lost))
+		}
+
+		for _, s := range p.servers[1:] {
 			s.Kill()
 		}
 		wantPrefix(t, c.Want(testbed.StatusTemporary, testbed.Packet{Opcode: testbed.OpGetKQ, Key: "a", Opaque: 3}).Value, "server ")

@@ -95,7 +95,10 @@ func TestMemcachedUsers(t *testing.T) {
 			}
 			if c.WantValue("app:k", "1"); user == "app" {
 				c.Set("app:"+longOddKey[:240], "v")
-				c.Want(testbed.StatusDenied, testbed.Packet{Opcode: testbed.OpGetQ, Key: "k"})
+				got := c.Burst(testbed.Packet{Opcode: testbed.OpGetQ, Key: "k"}, testbed.Packet{Opcode: testbed.OpGetQ, Key: "app:k"})
+				if len(got) != 2 || got[0].Status != testbed.StatusDenied || got[1].Value != "1" {
+					t.Errorf("a burst with one forbidden key gave %v", got)
+				}
 			}
 		}
 	})
@@ -117,7 +120,7 @@ func TestMemcachedUsers(t *testing.T) {
 func TestLoggingInToMemcached(t *testing.T) {
 	t.Parallel()
 	auth, start := guardedMemcached(t)
-	sasl := localserver.Memcached(testbed.FreeAddr(t), "-S")
+	sasl := localserver.Memcached(testbed.FreeAddr(t), "-B", "binary") // as -S implies, which needs a SASL set-up
 	sasl.Ready = localserver.Answers(sasl.Addr, "")
 	guarded, open, binaryOnly := start(t), testbed.Memcached(t), testbed.Start(t, sasl)
 	proxy := testbed.StartProxy(t, testbed.ProxyConfig{Threads: 1, Routing: testbed.Routing(

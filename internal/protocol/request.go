@@ -50,7 +50,8 @@ type Request struct {
 	// replaces the backend's.
 	Reply []byte
 
-	// Echo is the key as the client wrote it, if the response to a binary request repeats it.
+	// Echo is the key as the client wrote it, if the response to a binary request repeats
+	// it. If there are several keys, it is the whole burst of quiet gets that named them.
 	Echo []byte
 
 	// Quiet means the client wants no reply, even if the request fails.
@@ -112,6 +113,8 @@ type ParseState struct {
 	// from its binary one, has been seen.
 	Begun  bool
 	Binary bool
+	// Apart keeps quiet binary gets from being joined, so that each can be refused alone.
+	Apart bool
 	// The response to the latest binary request repeats these.
 	Opcode byte
 	Opaque uint32

@@ -1,8 +1,6 @@
 package proxy
 
 import (
-	"github.com/cacheproxy/cacheproxy/internal/platform/buffer"
-	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
 )
@@ -26,33 +24,50 @@ func (r *request) keepTicket(req *protocol.Request) {
 }
 
 // inBinary returns the response for an answer of the proxy's own, valid until the next.
-func (s *session) inBinary(reply []byte) []byte {
-	space, ticket := &s.worker.packets, s.ticket()
+func (s *session) inBinary(ticket memcache.Ticket, reply []byte) []byte {
+	space := &s.worker.packets
 	head, value := ticket.Respond(space.head[:0], reply)
 	space.head = append(head, value...)
 	return space.head
 }
 
-// respond adds the response for a whole reply to a queue, and returns its size.
-func (r *request) respond(to *buffer.Queue, reply []byte) int {
-	space := &r.session.worker.packets
-	head, value := r.ticket.Respond(space.head[:0], reply)
-	space.head = head
+// respond queues the response for a whole reply, or for one key's item.
+func (r *request) respond(ticket *memcache.Ticket, reply []byte) {
+	s := r.session
+	space, to := &s.worker.packets, &s.conn.Out
+	head, value := ticket.Respond(space.head[:0], reply)
+	if space.head = head; r != s.head {
+		to = &r.reply
+		s.flow.buffered += len(head) + len(value)
+	}
 	to.Append(head)
 	to.Append(value)
-	return len(head) + len(value)
-}
-
-// receiveInBinary passes on a server's reply. A binary request has one key, and so one part.
-func (r *request) receiveInBinary(reply pool.Reply) {
-	s := r.session
-	space := &s.worker.packets
-	if text := reply.Join(&space.joined); r == s.head {
-		r.respond(&s.conn.Out, text)
-	} else {
-		s.flow.buffered += r.respond(&r.reply, text)
-	}
 	if cap(space.joined) > maxKeptScratch {
 		space.joined = nil
+	}
+}
+
+// respondToBurst answers quiet gets that were asked as one. They are separate requests
+// to the client, so a server's failure is that of its own keys alone.
+func (r *request) respondToBurst() {
+	s := r.session
+	joined := &s.worker.packets.joined
+	for i, ticket := range memcache.Tickets(r.ticket.Echo) {
+		switch p := r.parts[r.order[i]]; {
+		case p.failure != nil:
+			r.respond(&ticket, s.errorReply(protocol.ServerError, p.failure.Message))
+		case p.call.Exchange.Failed:
+			r.respond(&ticket, p.reply.Front(p.reply.Len(), joined))
+		default:
+			if size := p.call.Exchange.Sizes[p.merged]; size > 0 {
+				r.respond(&ticket, p.reply.Front(size, joined))
+				p.reply.Discard(size)
+				s.flow.buffered -= size
+			}
+			p.merged++
+		}
+	}
+	if cap(r.ticket.Echo) > maxKeptKeyBytes {
+		r.ticket.Echo = nil
 	}
 }

@@ -29,7 +29,12 @@ func (s *session) reject(req *protocol.Request, why *refusal) {
 	if s.home != nil {
 		s.home.stats.countLocal(true)
 	}
-	if !req.Quiet {
+	switch {
+	case s.parser.Binary && len(req.Keys) > 1:
+		for _, ticket := range memcache.Tickets(req.Echo) {
+			s.queueAnswer(s.inBinary(ticket, s.errorReply(why.kind, why.message)))
+		}
+	case !req.Quiet:
 		s.answer(s.errorReply(why.kind, why.message))
 	}
 }

@@ -93,7 +93,7 @@ func (w *worker) recyclePart(p *part) {
 	if p.observed {
 		p.settleWrite(nil)
 	}
-	p.request, p.server, p.call.Account, p.via = nil, nil, nil, nil
+	p.request, p.server, p.call.Account, p.via, p.failure = nil, nil, nil, nil, nil
 	p.positions, p.samples, p.sampled, p.merged = p.positions[:0], p.samples[:0], false, 0
 	if cap(p.positions) <= maxKeptKeys {
 		w.spare.parts.give(p)

@@ -32,6 +32,9 @@ func (p *part) Receive(reply pool.Reply) {
 	}
 	switch {
 	case reply.Err != nil:
+		if r.split {
+			p.failure = reply.Err
+		}
 		if r.failure == nil {
 			r.failure = reply.Err
 		}
@@ -50,11 +53,11 @@ func (p *part) Receive(reply pool.Reply) {
 	if reply.Err == nil && !r.silent && s.phase != closed {
 		s.flow.noteSize(reply.Len() / values)
 		switch {
-		case s.parser.Binary:
-			r.receiveInBinary(reply)
 		case p != &r.whole:
 			s.flow.buffered += reply.Len()
 			reply.MoveTo(&p.reply)
+		case s.parser.Binary:
+			r.respond(&r.ticket, reply.Join(&s.worker.packets.joined))
 		case r == s.head:
 			reply.MoveTo(&s.conn.Out)
 		default:
@@ -80,6 +83,8 @@ func (r *request) finish() {
 	w := s.worker
 	switch {
 	case r.silent || s.phase == closed:
+	case r.split && s.parser.Binary:
+		r.respondToBurst()
 	case r.failure != nil:
 		r.say(s.errorReply(protocol.ServerError, r.failure.Message))
 	case r.split:
@@ -171,8 +176,12 @@ func (s *session) onTimer() {
 // answer queues a reply of the proxy's own behind those asked for earlier.
 func (s *session) answer(reply []byte) {
 	if s.parser.Binary && len(reply) > 0 {
-		reply = s.inBinary(reply)
+		reply = s.inBinary(s.ticket(), reply)
 	}
+	s.queueAnswer(reply)
+}
+
+func (s *session) queueAnswer(reply []byte) {
 	switch {
 	case s.phase == closed:
 	case s.head == nil || len(reply) == 0:
@@ -186,8 +195,8 @@ func (s *session) answer(reply []byte) {
 
 // say keeps a whole reply of the proxy's own for a forwarded request.
 func (r *request) say(reply []byte) {
-	if s := r.session; s.parser.Binary {
-		s.flow.buffered += r.respond(&r.reply, reply)
+	if r.session.parser.Binary {
+		r.respond(&r.ticket, reply)
 	} else {
 		r.keep(reply)
 	}

@@ -74,6 +74,7 @@ type part struct {
 	index     int32
 	positions []int // of its keys among the request's
 	merged    int   // items already moved to the request's reply
+	failure   *pool.Error
 	reply     buffer.Queue
 }
 

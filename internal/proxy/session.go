@@ -106,7 +106,8 @@ func (w *worker) openSession(socket *netloop.Socket, listener *config.Listener, 
 	switch {
 	case len(listener.Users) == 0:
 	case listener.Protocol == protocol.Memcached:
-		s.intercepted, s.access = true, memcachecmd.NewAccess(s, &w.proxy.shared.Logins)
+		s.access = memcachecmd.NewAccess(s, &w.proxy.shared.Logins)
+		s.noteCommandState()
 	default:
 		s.intercepted, s.redis = true, rediscmd.NewClient(s, &w.proxy.shared)
 	}

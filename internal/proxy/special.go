@@ -38,7 +38,7 @@ func (s *session) offer(req *protocol.Request) (outcome command.Outcome) {
 
 func (s *session) noteCommandState() {
 	if s.access != nil {
-		s.intercepted = s.access.Intercepts()
+		s.intercepted, s.parser.Apart = s.access.Intercepts(), s.access.Confined()
 	}
 	if s.redis != nil {
 		kept := s.redis.Footprint()

@@ -1,6 +1,10 @@
 package buffer
 
-import "github.com/cacheproxy/cacheproxy/internal/platform/prefetch"
+import (
+	"slices"
+
+	"github.com/cacheproxy/cacheproxy/internal/platform/prefetch"
+)
 
 const (
 	// maxQueueChunk keeps the slack at the end of a long queue small.
@@ -100,6 +104,21 @@ func (q *Queue) Peek(pieces [][]byte) [][]byte {
 		n++
 	}
 	return pieces[:n]
+}
+
+// Front returns the first n bytes, of which there must be at least one, in one piece. It
+// uses *spare if they lie in several. They are valid until the queue next changes.
+func (q *Queue) Front(n int, spare *[]byte) []byte {
+	if first := q.head.unread(); n <= len(first) {
+		return first[:n]
+	}
+	joined := slices.Grow((*spare)[:0], n)
+	for c := q.head; len(joined) < n; c = c.next {
+		piece := c.unread()
+		joined = append(joined, piece[:min(len(piece), n-len(joined))]...)
+	}
+	*spare = joined
+	return joined
 }
 
 // AppendTo appends the whole queue to dst, consuming nothing.

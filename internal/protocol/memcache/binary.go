@@ -90,6 +90,11 @@ func (c *Codec) parseBinary(state *protocol.ParseState, in []byte, req *protocol
 	case code.echoesKey:
 		req.Echo = p.key
 	}
+	if code.quiet && p.operation == opGet && !state.Apart {
+		if size := c.parseBurst(in, req); size > 0 {
+			return size
+		}
+	}
 	p.value = in[valueAt:end]
 	c.translate(&p, req)
 	return end

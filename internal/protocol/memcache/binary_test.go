@@ -55,6 +55,21 @@ func TestParseBinaryAtEveryCut(t *testing.T) {
 	}
 }
 
+func TestQuietGetsAreJoined(t *testing.T) {
+	var input string
+	for _, key := range []string{"a", "b", "c", "d", "e", "f", "g h", "i", protocol.ReservedPrefix, "j", "k"} {
+		input += testbed.Packets(testbed.Packet{Opcode: testbed.OpGetKQ, Key: key})
+	}
+	var wires []string
+	for _, o := range parseAll(packetLimits, input[:len(input)-1], "k") {
+		wires = append(wires, strings.TrimSpace(o.wire))
+	}
+	want := []string{"gets a b c d", "gets e f", "mg ZyBo v f c b", "gets i", "gets " + protocol.ReservedPrefix, "gets j", "gets k"}
+	if !slices.Equal(wires, want) {
+		t.Errorf("got %q, want %q", wires, want)
+	}
+}
+
 // FuzzParseBinary holds each translation to what the text parser makes of its wire, since
 // that is how a stage will see it.
 func FuzzParseBinary(f *testing.F) {
@@ -64,7 +79,9 @@ func FuzzParseBinary(f *testing.F) {
 	f.Add(testbed.Packets(testbed.Packet{Key: strings.Repeat(" ", maxKeyLength)})[1:])
 	f.Fuzz(func(t *testing.T, rest string) {
 		input := "\x80" + rest
-		if whole, cut := parseAll(packetLimits, input), parseAll(packetLimits, bytewise(input)...); !slices.Equal(cut, whole) {
+		apart := packetLimits
+		apart.MaxArguments = 1 // how a burst is joined depends on how it arrives
+		if whole, cut := parseAll(apart, input), parseAll(apart, bytewise(input)...); !slices.Equal(cut, whole) {
 			t.Fatalf("whole %#v\nbytewise %#v", whole, cut)
 		}
 		var state protocol.ParseState
@@ -72,6 +89,13 @@ func FuzzParseBinary(f *testing.F) {
 		for in, n, codec := []byte(input), 1, NewCodec(packetLimits); n > 0 && req.Action != protocol.Close; in = in[n:] {
 			if n = codec.Parse(&state, in, &req); req.Action != protocol.Forward {
 				continue
+			}
+			if len(req.Keys) > 1 {
+				for i, ticket := range Tickets(req.Echo) {
+					if !opcodes[ticket.Opcode].quiet || ticket.Echo != nil && !slices.Equal(ticket.Echo, req.Keys[i]) {
+						t.Fatalf("ticket %d of %q is %+v", i, req.Wire, ticket)
+					}
+				}
 			}
 			size := NewCodec(roomyLimits).Parse(new(protocol.ParseState), req.Wire, &again)
 			sameWords := func(a, b [][]byte) bool { return slices.EqualFunc(a, b, slices.Equal) }

@@ -12,9 +12,9 @@ type Ticket struct {
 	Echo   []byte // as in protocol.Request
 }
 
-// Respond takes the whole text reply to the ticket's request. The response is head,
-// which is appended to dst, and then value, which is part of reply. Both are empty
-// if the request was quiet and went as usual.
+// Respond takes the text reply to the ticket's request, or its key's item. The response
+// is head, which is appended to dst, and then value, which is part of reply. Both are
+// empty if the request was quiet and went as usual.
 func (t *Ticket) Respond(dst, reply []byte) (head, value []byte) {
 	code := opcodes[t.Opcode]
 	item, failure, words := readReply(code.operation, reply)
@@ -98,7 +98,7 @@ func readReply(op operation, reply []byte) (item MetaItem, failure status, words
 	return item, failure, words
 }
 
-// parseValueBlock reads the reply to a gets or gats that found its one key.
+// parseValueBlock reads the first item of the reply to a gets or gats.
 func parseValueBlock(reply []byte) (item MetaItem, ok bool) {
 	rest := reply[len("VALUE "):]
 	rest = rest[max(bytes.IndexByte(rest, ' '), 0):]
@@ -107,8 +107,8 @@ func parseValueBlock(reply []byte) (item MetaItem, ok bool) {
 		n, length, _ := parseDigits(rest[1:])
 		numbers[i], rest = n, rest[1+length:]
 	}
-	const frame = len(crlf + crlf + "END" + crlf)
-	if len(rest) < frame || uint64(len(rest)-frame) != numbers[1] {
+	const frame = len(crlf + crlf)
+	if len(rest) < frame || uint64(len(rest)-frame) < numbers[1] {
 		return item, false
 	}
 	return MetaItem{Found: true, Flags: numbers[0], Value: rest[len(crlf):][:numbers[1]], CAS: numbers[2]}, true

@@ -37,9 +37,10 @@ func NewAccess(session Session, logins *credentials.Throttle) *Access {
 
 // Intercepts reports whether Handle must see plain requests too. It may change during
 // a slow command. A user with no restrictions costs nothing.
-func (a *Access) Intercepts() bool {
-	return a.user == nil || a.user.ReadOnly || a.user.KeyPrefixes != nil
-}
+func (a *Access) Intercepts() bool { return a.Confined() || a.user.ReadOnly }
+
+// Confined reports whether there are keys that the client may not read.
+func (a *Access) Confined() bool { return a.user == nil || a.user.KeyPrefixes != nil }
 
 // Handle serves logins, refuses what the user may not do, and leaves the rest to
 // the package's Handle.
