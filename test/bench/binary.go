@@ -84,7 +84,7 @@ func tokensAt(addr string, work workload) ([]uint64, error) {
 	for i := range work.keys {
 		fmt.Fprintf(&requests, "mg %s c\r\n", keyName(i))
 	}
-	go fmt.Fprint(conn, requests.String()) //nolint:errcheck // the reads fail too
+	go fmt.Fprint(conn, requests.String()) // if it fails, so do the reads
 	tokens, replies := make([]uint64, work.keys), bufio.NewReader(conn)
 	for i := 0; i < len(tokens) && err == nil; i++ {
 		_, err = fmt.Fscanf(replies, "HD c%d\n", &tokens[i])

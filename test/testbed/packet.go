@@ -9,19 +9,41 @@ import (
 
 // Opcodes of memcached's binary protocol.
 const (
-	OpGet, OpSet, OpAdd, OpReplace, OpDelete = 0x00, 0x01, 0x02, 0x03, 0x04
-	OpIncrement, OpDecrement                 = 0x05, 0x06
-	OpQuit, OpFlush, OpNoOp, OpVersion       = 0x07, 0x08, 0x0a, 0x0b
-	OpGetQ, OpGetK, OpGetKQ                  = 0x09, 0x0c, 0x0d
-	OpAppend, OpPrepend, OpStat, OpSetQ      = 0x0e, 0x0f, 0x10, 0x11
-	OpTouch, OpGAT, OpGATK                   = 0x1c, 0x1d, 0x23
-	OpMechanisms, OpLogIn                    = 0x20, 0x21
+	OpGet        = 0x00
+	OpSet        = 0x01
+	OpAdd        = 0x02
+	OpReplace    = 0x03
+	OpDelete     = 0x04
+	OpIncrement  = 0x05
+	OpDecrement  = 0x06
+	OpQuit       = 0x07
+	OpFlush      = 0x08
+	OpNoOp       = 0x0a
+	OpVersion    = 0x0b
+	OpGetQ       = 0x09
+	OpGetK       = 0x0c
+	OpGetKQ      = 0x0d
+	OpAppend     = 0x0e
+	OpPrepend    = 0x0f
+	OpStat       = 0x10
+	OpSetQ       = 0x11
+	OpTouch      = 0x1c
+	OpGAT        = 0x1d
+	OpGATK       = 0x23
+	OpMechanisms = 0x20
+	OpLogIn      = 0x21
 )
 
 // Its statuses.
 const (
-	StatusOK, StatusNotFound, StatusExists, StatusTooLarge, StatusInvalid = 0x00, 0x01, 0x02, 0x03, 0x04
-	StatusDenied, StatusUnknown, StatusTemporary                          = 0x20, 0x81, 0x86
+	StatusOK        = 0x00
+	StatusNotFound  = 0x01
+	StatusExists    = 0x02
+	StatusTooLarge  = 0x03
+	StatusInvalid   = 0x04
+	StatusDenied    = 0x20
+	StatusUnknown   = 0x81
+	StatusTemporary = 0x86
 )
 
 // A Packet is a request or a response in that protocol.
