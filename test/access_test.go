@@ -179,7 +179,7 @@ func TestPoolsShareAServerByDatabase(t *testing.T) {
 	c, other := testbed.DialRedis(t, proxy.Addr("main")), testbed.DialRedis(t, proxy.Addr("other"))
 	other.Want("OK", "SET", "k", "other")
 	c.Want("OK", "SELECT", "0")
-	c.Want("(error) ERR DB index is out of range", "SELECT", "2")
+	c.Want(`(error) ERR DB index is out of range: pool "main" has databases: 1 in the routing document`, "SELECT", "2")
 	c.Want("OK", "SET", "k", "main")
 	c.Want("1", "COPY", "k", "copy", "DB", "0", "REPLACE")
 	other.Want("[other (nil)]", "MGET", "k", "copy")

@@ -106,7 +106,7 @@ func TestRedisDifferentialAtEveryCut(t *testing.T) {
 	for _, input := range []string{
 		// Order, with the proxy's own replies in between.
 		respPipeline("SET z 1", "GET z", "PING", "GET z", "ECHO hi", "PING hi", "SELECT 0"),
-		"SELECT 1\nSELECT x\nPING a b\nEXEC\nDISCARD\nRESET\nCLUSTER SLOTS\n",
+		"SELECT x\nPING a b\nEXEC\nDISCARD\nRESET\nCLUSTER SLOTS\n",
 
 		// Errors that leave the connection open.
 		respPipeline("NOPE a", "MGET", "MSET a 1 b", "PING"),

@@ -68,7 +68,7 @@ func check(cmd *cobra.Command, configPath, routingPath string) (report string, e
 		}
 	}
 	report += draft.Name + ": ok\n"
-	for _, pool := range table.Pools {
+	for _, pool := range table.DeclaredPools() {
 		report += fmt.Sprintf("  %s: protocol %s, placement %s, timeout %s, %s\n",
 			pool.Name, pool.Protocol, pool.Algorithm, pool.Timeout, countServers(pool))
 	}
@@ -95,6 +95,9 @@ func countServers(pool *routing.Pool) string {
 	}
 	if r := pool.Replication; r != nil {
 		return fmt.Sprintf("servers %d, factor %d, zones %d", len(pool.Servers), r.Factor, len(rollout.Zones(pool)))
+	}
+	if pool.Databases > 1 {
+		return fmt.Sprintf("servers %d, databases %d", len(pool.Servers), pool.Databases)
 	}
 	return fmt.Sprint("servers ", len(pool.Servers))
 }

@@ -120,7 +120,7 @@ func CheckEndpoint(endpoint string) error {
 func (c *Config) CheckPools(table *routing.Table) error {
 	for i, listener := range c.Listeners {
 		switch pool, at := table.Pool(listener.Pool), c.listenersAt.Index(i); {
-		case pool == nil:
+		case pool == nil, pool.Number > 0:
 			return at.Key("pool").Errorf("the routing document has no pool %.64q; the nearest is %q", listener.Pool, yamlfile.Nearest(listener.Pool, table.Names()))
 		case pool.Protocol != listener.Protocol:
 			return at.Key("protocol").Errorf("pool %q speaks %s, not %s", pool.Name, pool.Protocol, listener.Protocol)

@@ -93,7 +93,9 @@ func (a *agent) follow(view *plan.View, drained <-chan struct{}) <-chan struct{}
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	for target, timeout := range inUse {
-		a.monitor(target).timeout.Store(int64(timeout))
+		if target.Number == 0 { // which is the breaker of the other databases too
+			a.monitor(target).timeout.Store(int64(timeout))
+		}
 	}
 	maps.DeleteFunc(a.monitors, func(_ pool.Target, m *monitor) bool { return m.stop == nil })
 	for target, m := range a.monitors {
@@ -202,7 +204,7 @@ func (a *agent) stages() []stage.Feature { return []stage.Feature{a.tracker.Feat
 func (a *agent) metrics(sheet *stats.Sheet) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	for _, p := range a.view.Table.Pools {
+	for _, p := range a.view.Table.DeclaredPools() {
 		service := a.view.Plan.Replication.Service(p)
 		for index, server := range p.Servers {
 			m, state, open := a.monitor(pool.TargetOf(p, index)), "up", 0.0

@@ -102,7 +102,7 @@ func (d *detour) handle(op *stage.Op, done stage.Done) {
 		return
 	}
 	for _, key := range op.Keys {
-		if write && d.written.add(key, d.pool.Failover.MaxKeys) {
+		if write && d.written.add(numbered(d.pool.Number, key), d.pool.Failover.MaxKeys) {
 			d.wake()
 		}
 	}
@@ -113,6 +113,6 @@ func (d *detour) handle(op *stage.Op, done stage.Done) {
 // divertedName is the same on every proxy of a fleet, whatever its release. As a
 // digest it fits memcached's limit however long the key is.
 func (d *detour) divertedName(key []byte) []byte {
-	digest := sha256.Sum256(fmt.Appendf(nil, "%x %x %x", d.scope, d.generation, key))
+	digest := sha256.Sum256(fmt.Appendf(nil, "%x %x %x", d.scope, d.generation, numbered(d.pool.Number, key)))
 	return fmt.Appendf(nil, "%sdiverted:%x", protocol.ReservedPrefix, digest[:16])
 }

@@ -35,15 +35,26 @@ func (m *monitor) ping(ctx context.Context, timeout time.Duration) error {
 	})
 }
 
+// perform takes a database that the server lacks for clean.
 func (m *monitor) perform(ctx context.Context, cleanup Cleanup, timeout time.Duration) error {
+	dialect := store.For(m.target.Protocol)
+	for number := 0; cleanup.Flush && number < cleanup.databases; number++ {
+		if err := m.send(ctx, number, []store.Request{dialect.Flush()}, timeout); err != nil && !pool.NoSuchDatabase(err) {
+			return err
+		}
+	}
+	for number, keys := range byDatabase(cleanup.Keys) {
+		if err := m.send(ctx, number, dialect.Purge(keys), timeout); err != nil && !pool.NoSuchDatabase(err) {
+			return err
+		}
+	}
+	return nil
+}
+
+func (m *monitor) send(ctx context.Context, database int, requests []store.Request, timeout time.Duration) error {
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	dialect := store.For(m.target.Protocol)
-	requests := dialect.Purge(cleanup.Keys)
-	if cleanup.Flush {
-		requests = []store.Request{dialect.Flush()}
-	}
-	return m.client.Use(ctx, m.target, func(conn *pool.Conn) (refusal error) {
+	return m.client.Use(ctx, m.target.Database(database), func(conn *pool.Conn) (refusal error) {
 		batch := store.NewBatch(ctx, conn)
 		for _, request := range requests {
 			request.Run(batch, func(reply store.Reply) {

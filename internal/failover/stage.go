@@ -43,7 +43,7 @@ func (f *loopState) Bind(env stage.Env, view *plan.View, p *routing.Pool, next s
 	t := f.tracker
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	s := &poolStage{next: next, uncertain: make([]*shard, len(p.Servers)), detours: make([]*detour, len(p.Servers))}
+	s := &poolStage{next: next, database: p.Number, uncertain: make([]*shard, len(p.Servers)), detours: make([]*detour, len(p.Servers))}
 	if p.Failover != nil {
 		s.maxUncertain = p.Failover.MaxKeys
 	}
@@ -51,7 +51,7 @@ func (f *loopState) Bind(env stage.Env, view *plan.View, p *routing.Pool, next s
 	for index, server := range p.Servers {
 		c := cmp.Or(before[server.Name], &counters{})
 		f.counters[p.Name][server.Name] = c
-		s.uncertain[index] = t.uncertainOf(p.ServerID(index)).shard(f.loop)
+		s.uncertain[index] = t.uncertainOf(p.FirstID(index)).shard(f.loop)
 		if outage := view.Plan.Outage(p.Name, server.Name); outage != nil {
 			s.detours[index] = f.newDetour(env, view, routing.Place{Pool: p, Server: index}, outage, c)
 		}
@@ -72,6 +72,7 @@ func (f *loopState) Report(sheet *stats.Sheet) {
 // poolStage is one pool's outages under one plan.
 type poolStage struct {
 	next      stage.Handler
+	database  int
 	uncertain []*shard  // as in the pool
 	detours   []*detour // likewise; nil for a server in service
 
@@ -92,7 +93,7 @@ func (s *poolStage) Screen(access *stage.Access) stage.Verdict {
 // OutcomeUnknown implements stage.WriteObserver.
 func (s *poolStage) OutcomeUnknown(owner int, key []byte) {
 	if s.maxUncertain > 0 {
-		s.uncertain[owner].add(key, s.maxUncertain)
+		s.uncertain[owner].add(numbered(s.database, key), s.maxUncertain)
 	}
 }
 

@@ -42,7 +42,7 @@ func advance(d *feature.Draft) bool {
 // awaitsReadmission reports whether an edit would disturb the keys of a server
 // that is out and stays in the table.
 func awaitsReadmission(d *feature.Draft, change *diff.Change) bool {
-	return slices.ContainsFunc(d.Next.OutagesByName(), func(outage plan.Outage) bool {
+	return dropsDatabases(d.Next.Outages, change.Old, change.New) || slices.ContainsFunc(d.Next.OutagesByName(), func(outage plan.Outage) bool {
 		node := outage.Name().NodeIn(change)
 		if node == nil || node.New.Pool == nil {
 			return false
@@ -118,7 +118,7 @@ func (s *step) eject(outages []plan.Outage) []plan.Outage {
 	if len(s.downVotes) == 0 {
 		return outages
 	}
-	for _, place := range s.nextTable.Places() {
+	for _, place := range s.nextTable.DeclaredPlaces() {
 		name, listed := plan.NameOf(place), plan.Plan{Outages: outages}
 		if place.Pool.Failover == nil || !s.votedDown(name) || len(outages) >= maxOutages ||
 			s.out.Outage(name.Pool, name.Server) != nil || listed.Outage(name.Pool, name.Server) != nil {

@@ -37,17 +37,17 @@ func (s *step) storeOf(o *plan.Outage) routing.ServerID {
 		return o.Store
 	}
 	// The fleet may have learned more of the store since, so its ID comes second.
-	places, location := s.nextTable.Places(), was.Pool.Location(was.Server)
+	places, location := s.nextTable.DeclaredPlaces(), was.Pool.Location(was.Server)
 	if i := slices.IndexFunc(places, func(p routing.Place) bool { return p.Pool.Location(p.Server) == location }); i >= 0 {
 		return places[i].ID()
 	}
-	if id := was.ID(); len(s.nextTable.PlacesOf(id)) > 0 {
+	if id := was.ID(); len(serversOf(s.nextTable, id)) > 0 {
 		return id
 	}
 	// A store that is down cannot say whether a new address leads to it, or to its
 	// replica. Cleaning another store in its place does no harm.
 	for _, name := range o.Names() {
-		if is, found := name.In(s.nextTable); found && is.Pool.Protocol == was.Pool.Protocol && len(s.Table.PlacesOf(is.ID())) == 0 {
+		if is, found := name.In(s.nextTable); found && is.Pool.Number == 0 && is.Pool.Protocol == was.Pool.Protocol && len(s.Table.PlacesOf(is.ID())) == 0 {
 			return is.ID()
 		}
 	}
@@ -57,9 +57,12 @@ func (s *step) storeOf(o *plan.Outage) routing.ServerID {
 // name lists a store's names in its outage, and reports whether it has any. The
 // outage keeps its own name, unless only another pool can divert.
 func (s *step) name(o *plan.Outage, store routing.ServerID) bool {
-	var names []plan.ServerName
-	for _, place := range s.nextTable.PlacesOf(store) {
+	var names, further []plan.ServerName
+	for _, place := range serversOf(s.nextTable, store) {
 		names = append(names, plan.NameOf(place))
+		for _, database := range s.nextTable.Databases(place.Pool)[1:] {
+			further = append(further, plan.NameOf(routing.Place{Pool: database, Server: place.Server}))
+		}
 	}
 	if len(names) == 0 {
 		return false
@@ -75,7 +78,7 @@ func (s *step) name(o *plan.Outage, store routing.ServerID) bool {
 	}
 	own := slices.MaxFunc(names, func(a, b plan.ServerName) int { return merit(a) - merit(b) })
 	o.Pool, o.Server, o.Store, o.Aliases = own.Pool, own.Server, store, nil
-	if len(names) > 1 {
+	if names = append(names, further...); len(names) > 1 {
 		o.Aliases = slices.DeleteFunc(names, func(name plan.ServerName) bool { return name == own })
 	}
 	return true

@@ -42,6 +42,7 @@ type journal struct {
 	writing atomic.Bool // a write was asked for
 
 	via       pool.Target // by which the store is probed and cleaned
+	databases int         // from that one on
 	uncertain *keySet     // of the store as it was known when it went out
 
 	backlog      []string // out of the sets, and still to be deleted
@@ -66,7 +67,7 @@ func (t *Tracker) Follow(view *plan.View) {
 	defer t.mu.Unlock()
 	t.plan, t.watched, t.stores = view.Plan, nil, map[pool.Target]routing.ServerID{}
 	inUse := map[routing.ServerID]bool{}
-	for _, place := range view.Table.Places() {
+	for _, place := range view.Table.DeclaredPlaces() {
 		if isWatched(view, place) {
 			target, store := pool.TargetAt(place), place.ID()
 			t.watched, t.stores[target], inUse[store] = append(t.watched, target), store, true
@@ -75,7 +76,7 @@ func (t *Tracker) Follow(view *plan.View) {
 	for _, outage := range view.Plan.Outages {
 		j := t.journal(outage.ID)
 		if place, found := outage.Name().In(view.Table); found {
-			j.via = pool.TargetAt(place)
+			j.via, j.databases = pool.TargetAt(place), databasesOf(&outage, view.Table)
 		}
 		if j.uncertain == nil {
 			j.uncertain = t.uncertainOf(t.stores[j.via])
@@ -170,9 +171,10 @@ type Cleanup struct {
 	Flush bool
 	Keys  []string
 
-	journal *journal
-	round   string // empty for a trial
-	number  int    // of the journal's cleanups that were done before it
+	databases int // to flush
+	journal   *journal
+	round     string // empty for a trial
+	number    int    // of the journal's cleanups that were done before it
 }
 
 // NextCleanup returns the same work until that is Done. When it returns false,
@@ -197,7 +199,7 @@ func (t *Tracker) nextCleanup(outage *plan.Outage) (Cleanup, bool) {
 	if outage.State != plan.OutageRecovering {
 		return j.trial(outage)
 	}
-	cleanup := Cleanup{journal: j, round: outage.Round, number: j.cleanups}
+	cleanup := Cleanup{databases: j.databases, journal: j, round: outage.Round, number: j.cleanups}
 	switch {
 	case j.drainedRound != outage.Round || j.cleanedRound == outage.Round:
 		return Cleanup{}, false
@@ -228,7 +230,7 @@ func (j *journal) trial(outage *plan.Outage) (Cleanup, bool) {
 	switch {
 	case j.trouble == "":
 	case outage.Remedy == plan.OrderFlush:
-		return Cleanup{Flush: true, journal: j}, true
+		return Cleanup{Flush: true, databases: j.databases, journal: j}, true
 	case len(j.backlog) > 0:
 		return Cleanup{Keys: j.backlog[:min(len(j.backlog), cleanupKeys)], journal: j}, true
 	}

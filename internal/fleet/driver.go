@@ -74,7 +74,7 @@ func Deadline(in *leader.Input) <-chan time.Time {
 func (f *Follower) Resume(in leader.Input, past *leader.Past, wanted leader.Parsed, epoch int64) (*plan.Plan, stamp.Servers, error) {
 	servers := f.Links.To(wanted.Table)
 	remembered := f.Links.To(past.Table)
-	for _, place := range past.Table.Places() {
+	for _, place := range past.Table.DeclaredPlaces() {
 		if !wanted.Table.Admits(place) {
 			delete(remembered, place.Location())
 		}
@@ -150,10 +150,10 @@ func (d *Driver) revivedSince(inspection *plan.Inspection) bool {
 
 func addsLocations(inForce, next *routing.Table) bool {
 	known := map[routing.Location]bool{}
-	for _, place := range inForce.Places() {
+	for _, place := range inForce.DeclaredPlaces() {
 		known[place.Location()] = true
 	}
-	return slices.ContainsFunc(next.Places(), func(place routing.Place) bool { return !known[place.Location()] })
+	return slices.ContainsFunc(next.DeclaredPlaces(), func(place routing.Place) bool { return !known[place.Location()] })
 }
 
 // A Task is slow work in the background, whose result holds for one key. The

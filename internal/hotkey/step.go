@@ -81,7 +81,7 @@ func vacate(d *feature.Draft, other *routing.Table) bool {
 	return editCopies(d, func(key *plan.HotKey, c *plan.Copy) bool {
 		leavesPool := func(home string) bool {
 			before, after := d.Table.Pool(home), other.Pool(home)
-			return after != nil && before.Route(key.Key).Name == key.Pool && after.Route(key.Key).Name != key.Pool
+			return before != nil && after != nil && before.Route(key.Key).Name == key.Pool && after.Route(key.Key).Name != key.Pool
 		}
 		if !p.survives(key, c.Server, resolved) || slices.ContainsFunc(d.Homes, leavesPool) {
 			c.State = plan.CopyRetiring

@@ -70,7 +70,7 @@ type Need struct {
 func CheckNeeds(needs []Need, table *routing.Table) error {
 	for _, need := range needs {
 		switch pool := table.Pool(need.Pool); {
-		case pool == nil:
+		case pool == nil, pool.Number > 0:
 			return fmt.Errorf("a %s listener needs pool %q, which the document does not define", need.Protocol, need.Pool)
 		case pool.Protocol != need.Protocol:
 			return fmt.Errorf("a %s listener needs pool %q, which the document makes a %s pool", need.Protocol, need.Pool, pool.Protocol)

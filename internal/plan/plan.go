@@ -40,6 +40,7 @@ type Plan struct {
 	// Identities holds for Routing and for a reshard's other document.
 	Identities routing.Identities `json:"identities,omitempty"`
 	// Homes are the pools that a listener has led to. They hold clients' keys, whether or not one does now.
+	// Each database is one, and stays after an edit has dropped it.
 	Homes []string `json:"homes,omitempty"`
 	// Leftovers are the servers that may hold this fleet's old values of keys that
 	// they do not own. Only there are such keys deleted unasked.

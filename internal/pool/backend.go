@@ -67,6 +67,10 @@ type Backend struct {
 	redial       netloop.Timer
 	keepAliveDue netloop.Timer
 
+	resting      bool
+	requestsSeen uint64 // the count when restDue was set
+	restDue      netloop.Timer
+
 	group   *addressGroup
 	role    roleCheck
 	roleDue netloop.Timer
@@ -77,11 +81,13 @@ type refusal struct {
 	err  *Error
 }
 
-// NewBackend returns a backend that has started to connect.
+// NewBackend returns a backend that has started to connect, unless it may rest.
 func NewBackend(options *Options, target Target, codec protocol.Codec, timeout time.Duration) *Backend {
 	b := newBackend(options, target, codec, timeout)
 	b.stats = &counters{}
-	b.dial()
+	if b.resting = b.mayRest(); !b.resting {
+		b.dial()
+	}
 	return b
 }
 
@@ -92,7 +98,7 @@ func newBackend(options *Options, target Target, codec protocol.Codec, timeout t
 		loop:    options.Loop,
 		target:  target,
 		codec:   codec,
-		log:     options.Log.With(zap.String("pool", target.Pool), zap.String("server", target.Server), zap.String("address", target.Address)),
+		log:     options.Log.WithLazy(zap.String("pool", target.Pool), zap.String("server", target.Server), zap.String("address", target.Address)),
 		unsent:  options.Loop.Arena.NewQueue(),
 	}
 	if target.unresolved() {
@@ -101,10 +107,11 @@ func newBackend(options *Options, target Target, codec protocol.Codec, timeout t
 	b.tripped = b.failure(Unavailable, "is down")
 	if options.Breakers != nil {
 		target.RESP3 = false
-		b.breaker = options.Breakers(target)
+		b.breaker = options.Breakers(target.First())
 	}
 	b.deadlines.Fire = b.checkDeadlines
 	b.redial.Fire = b.dial
+	b.restDue.Fire = b.restIfUnused
 	b.keepAliveDue.Fire = b.keepAlive
 	b.role.backend, b.roleDue.Fire = b, b.role.round
 	b.joinGroup()
@@ -122,6 +129,9 @@ func (b *Backend) Send(call *Call, wire []byte) {
 }
 
 func (b *Backend) send(call *Call, wire []byte) {
+	if b.resting {
+		b.wake()
+	}
 	call.queuedAt = b.loop.Now()
 	calls, out := &b.waiting, &b.unsent
 	if link := b.link; link != nil && !link.retiring {
@@ -146,7 +156,7 @@ func (b *Backend) Close() {
 	if b.closed {
 		return
 	}
-	b.closed = true
+	b.closed, b.resting = true, false
 	b.down = b.failure(Unavailable, "is not connected")
 	if b.isPrivate() {
 		b.release()
@@ -158,6 +168,7 @@ func (b *Backend) Close() {
 	b.loop.Cancel(&b.redial)
 	b.loop.Cancel(&b.keepAliveDue)
 	b.loop.Cancel(&b.roleDue)
+	b.loop.Cancel(&b.restDue)
 	b.leaveGroup()
 	if len(b.refused) == 0 {
 		b.loop.Cancel(&b.deadlines) // it would keep the backend, and its client, for a timeout

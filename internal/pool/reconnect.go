@@ -1,6 +1,7 @@
 package pool
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"math/rand/v2"
@@ -97,7 +98,9 @@ func (b *Backend) backOff(cause error) {
 		b.log.Warn("backend unavailable; retrying", zap.Error(cause))
 	}
 	b.failed()
+	lack := b.target.lacksDatabase(cause)
 	if b.isPrivate() {
+		b.fatalCause = cmp.Or(lack, b.fatalCause)
 		if refusal, ok := errors.AsType[*Refusal](cause); ok {
 			b.noteFull(refusal.Reply)
 		}
@@ -107,7 +110,7 @@ func (b *Backend) backOff(cause error) {
 	delay := min(minBackOff<<min(b.attempts, 10), maxBackOff)
 	b.attempts++
 	b.loop.Schedule(&b.redial, b.loop.Now()+delay/2+rand.N(delay/2))
-	b.down = b.failure(Unavailable, "is unavailable")
+	b.down = b.failure(Unavailable, cmp.Or(lack, "is unavailable"))
 	b.failWaiting(b.down)
 }
 

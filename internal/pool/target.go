@@ -12,7 +12,8 @@ import (
 
 // Target identifies a server. A change to any field needs a new connection.
 type Target struct {
-	Pool, Server     string
+	Pool, Server     string // the pool is the declared one
+	Number           int    // of the database, as clients know it
 	Network, Address string // empty for a Sentinel master with no known primary
 	Protocol         protocol.Name
 	// Cluster has calls kept for redirects, and Replica has them read a replica.
@@ -25,7 +26,7 @@ type Target struct {
 // TargetOf describes the server at an index of a pool.
 func TargetOf(pool *routing.Pool, index int) Target {
 	server := pool.Servers[index]
-	target := Target{Pool: pool.Name, Server: server.Name, Protocol: pool.Protocol, Access: pool.Access}
+	target := Target{Pool: pool.Declared(), Number: pool.Number, Server: server.Name, Protocol: pool.Protocol, Access: pool.Access}
 	target.Cluster, target.Sentinel = pool.IsCluster(), len(pool.Sentinel) > 0
 	if !pool.Unresolved(index) {
 		target.Network, target.Address = routing.SplitAddress(server.Address)
@@ -35,6 +36,15 @@ func TargetOf(pool *routing.Pool, index int) Target {
 
 // TargetAt describes the server at a place.
 func TargetAt(place routing.Place) Target { return TargetOf(place.Pool, place.Server) }
+
+// First returns the same server in its pool's first database, which stands for all.
+func (t Target) First() Target { return t.Database(0) }
+
+// Database returns the same server in one of its pool's databases.
+func (t Target) Database(number int) Target {
+	t.Access.Database, t.Number = t.Access.Database-t.Number+number, number
+	return t
+}
 
 func (t Target) unresolved() bool { return t.Address == "" }
 

@@ -71,7 +71,7 @@ const manyLookups = 48
 func (s *session) admit(req *protocol.Request, via command.Via) (*admission, *refusal) {
 	switch {
 	case s.home == nil:
-		return nil, &noPool
+		return nil, s.homeless()
 	case s.worker.detached():
 		return nil, &detached
 	}

@@ -87,6 +87,9 @@ func (c *poolCounters) report(sheet *stats.Sheet, name string) {
 }
 
 func (w *worker) report(sheet *stats.Sheet, requests serverCounts) {
+	if w.routes != nil {
+		sheet.PoolLabel = w.routes.view.Table.DeclaredName
+	}
 	sheet.Add(bufferedMetric, float64(w.loop.Arena.InUse()))
 	for reason, count := range w.closes {
 		sheet.Add(closesMetric, float64(count), closeReasonLabels[reason])
@@ -94,7 +97,7 @@ func (w *worker) report(sheet *stats.Sheet, requests serverCounts) {
 	for target, backend := range w.backends {
 		backend.Report(sheet)
 		target.RESP3 = false // the same server
-		requests[target] += backend.Requests()
+		requests[target.First()] += backend.Requests()
 	}
 	for _, feature := range w.features {
 		feature.Report(sheet)

@@ -38,6 +38,8 @@ type poolRoutes struct {
 	mirror   *poolRoutes         // nil if there is none
 	stats    *poolCounters
 
+	databases []*poolRoutes // by number; only the first has them
+
 	impatient waitList
 }
 
@@ -58,7 +60,7 @@ func (p *poolRoutes) locate(key []byte) *serverRoute {
 
 // poolFor returns a listener's pool, or nil if the table has none that suits.
 func (r *routes) poolFor(listener *config.Listener) *poolRoutes {
-	if home := r.byName[listener.Pool]; home != nil && home.table.Protocol == listener.Protocol {
+	if home := r.byName[listener.Pool]; home != nil && home.table.Number == 0 && home.table.Protocol == listener.Protocol {
 		return home
 	}
 	return nil
@@ -78,6 +80,7 @@ func (w *worker) apply(view *plan.View, drained func()) {
 		next.byName[table.Name] = bound
 	}
 	for _, bound := range next.pools {
+		bound.linkDatabases()
 		bound.chainStages(view)
 		for i := range bound.servers {
 			next.bindReplicas(&bound.servers[i])

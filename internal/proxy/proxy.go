@@ -141,7 +141,7 @@ func (p *Proxy) Answers(ctx context.Context, target pool.Target) bool {
 	answered := make(chan bool, len(p.workers))
 	for _, w := range p.workers {
 		w.loop.Post(func() {
-			if backend := w.backends[target]; backend != nil && backend.Available() {
+			if backend := w.backends[target.First()]; backend != nil && backend.Available() {
 				backend.Ping(answered)
 			} else {
 				answered <- false

@@ -68,7 +68,7 @@ func (s *session) dispatch(req *protocol.Request) bool {
 		s.bind()
 	}
 	if s.intercepted || req.Action == protocol.Special {
-		if s.home == nil && req.Action != protocol.Close {
+		if s.home == nil && req.Action != protocol.Close && s.homeless() == &noPool {
 			s.reject(req, &noPool)
 			return true
 		}

@@ -70,9 +70,10 @@ type session struct {
 	resp3      bool
 	anonymous  bool   // has yet to authenticate
 	number     uint16 // spreads sessions over replicas
+	database   uint16
 
 	routes   *routes     // those that its requests in flight were admitted under
-	home     *poolRoutes // the listener's pool in those routes, or nil
+	home     *poolRoutes // its database of the listener's pool in those routes, or nil
 	lastHome *poolRoutes // the latest that it had
 
 	redis       *rediscmd.Client    // nil until a special command comes
@@ -116,7 +117,7 @@ func (w *worker) openSession(socket *netloop.Socket, listener *config.Listener, 
 // bind moves the session, with nothing in flight, to the newest plan.
 func (s *session) bind() {
 	s.routes = s.worker.routes
-	if s.home = s.routes.poolFor(s.listener); s.home != nil {
+	if s.home = s.homeIn(s.routes); s.home != nil {
 		s.lastHome = s.home
 	}
 }

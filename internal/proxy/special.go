@@ -116,7 +116,7 @@ func (s *session) Routes() command.Routes {
 
 func (s *session) newestHome() *poolRoutes {
 	if newest := s.worker.routes; newest != s.routes {
-		if home := newest.poolFor(s.listener); home != nil {
+		if home := s.homeIn(newest); home != nil {
 			return home
 		}
 	}

@@ -120,7 +120,8 @@ func (s *step) followSweep() bool {
 		return s.assignSweep()
 	}
 	r, report := s.r, s.report
-	dead, back := slices.DeleteFunc(slices.Clone(report.Dead), r.Skips), s.returnedSources()
+	// Each database of a server reports its address.
+	dead, back := slices.DeleteFunc(slices.Compact(slices.Sorted(slices.Values(report.Dead))), r.Skips), s.returnedSources()
 	switch {
 	case report.Refusal != "" && !r.Switched():
 		s.callOff(report.Refusal)

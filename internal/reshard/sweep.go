@@ -83,7 +83,7 @@ func NewSweep(view *plan.View) *Sweep {
 	s := &Sweep{change: view.Change, out: r.Out, report: plan.ReshardReport{Sweep: r.Sweep.ID}}
 	for _, node := range view.Change.Nodes {
 		if task, found := destinationTask(r.Phase, node.Protocol); found && node.Destination && !slices.Contains(r.Out, node.ID) {
-			s.jobs = append(s.jobs, &Job{Task: task, Node: node, Place: node.New, leftovers: slices.Contains(view.Plan.Leftovers, node.ID)})
+			s.jobs = append(s.jobs, &Job{Task: task, Node: node, Place: node.New, leftovers: slices.Contains(view.Plan.Leftovers, node.First)})
 		}
 		task, found := sourceTask(r.Phase, node.Protocol)
 		if !found || !node.Source {

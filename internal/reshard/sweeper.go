@@ -38,6 +38,7 @@ type sweeper struct {
 	started time.Time
 	pace    *rate.Limiter // in keys scanned
 	batch   int
+	homes   []string
 	slots   chan struct{}
 	urgent  wakeup.Signal // signalled when the leader waits for the report
 
@@ -55,7 +56,7 @@ func newSweeper(agent *agent, view *plan.View) *sweeper {
 	}
 	batch := min(max(perSecond/10, 1), maxBatch)
 	return &sweeper{
-		agent: agent, started: time.Now(), sweep: NewSweep(view), batch: batch,
+		agent: agent, started: time.Now(), sweep: NewSweep(view), batch: batch, homes: view.Plan.Reshard.Homes,
 		pace:  rate.NewLimiter(rate.Limit(perSecond*scansPerMove), batch*scansPerMove),
 		slots: make(chan struct{}, maxServersAtOnce), urgent: wakeup.New(),
 		room: newRoomWatch(view),
@@ -178,6 +179,8 @@ func (w *sweeper) pass(ctx context.Context, job *Job) (pass Pass) {
 	switch {
 	case job.Task == Probe && job.Node.Protocol == protocol.Memcached:
 		pass.WorkErr = w.probe(ctx, job)
+	case job.Task == Probe:
+		pass.WorkErr = w.checkUnswept(ctx, job.Node)
 	case job.Task == Tidy, job.Task == Retract && job.Node.Protocol == protocol.Redis:
 		pass.ScanErr = redismove.Tidy(ctx, job.Place)
 	}

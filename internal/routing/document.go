@@ -30,6 +30,7 @@ type poolSpec struct {
 	HashTag        *string             `yaml:"hash_tag"`
 	Timeout        time.Duration       `yaml:"timeout" default:"1s" min:"1ms" max:"24h"`
 	Servers        []serverSpec        `yaml:"servers"`
+	Databases      int                 `yaml:"databases" default:"1" min:"1" max:"256"`
 	Cluster        []string            `yaml:"cluster"`
 	Sentinel       []string            `yaml:"sentinel"`
 	ReplicaReads   *ReplicaReads       `yaml:"replica_reads"`
@@ -99,6 +100,9 @@ func newTable(spec documentSpec, root yamlfile.Position) (*Table, error) {
 	if err := table.checkReplication(at); err != nil {
 		return nil, err
 	}
+	if err := table.addDatabases(at); err != nil {
+		return nil, err
+	}
 	return table, nil
 }
 
@@ -113,7 +117,7 @@ func newPool(name string, spec poolSpec, at yamlfile.Position) (*Pool, error) {
 		return nil, hash.Errorf("only ketama and modula take a hash, and the placement is %s", spec.Placement)
 	}
 	pool := &Pool{Name: name, Protocol: spec.Protocol, Timeout: spec.Timeout, OnReadError: spec.OnReadError}
-	pool.Cluster, pool.Sentinel = spec.Cluster, spec.Sentinel
+	pool.Cluster, pool.Sentinel, pool.Databases = spec.Cluster, spec.Sentinel, spec.Databases
 	pool.Reshard = Reshard{Mode: spec.Reshard, Strays: spec.Strays, WhenFull: spec.WhenFull, Rate: spec.ReshardRate}
 	scheme := placement.Scheme{Algorithm: spec.Placement, Hash: spec.Hash}
 	switch {

@@ -37,12 +37,24 @@ func (t *Table) Identify(ids Identities) *Table {
 }
 
 // Location returns where the server at an index is reached. It allocates.
-func (p *Pool) Location(index int) Location {
-	return Location(fmt.Sprintf("%s://%s/%d", p.Protocol, p.Servers[index].Address, p.Access.Database))
+func (p *Pool) Location(index int) Location { return p.location(index, p.Access.Database) }
+
+func (p *Pool) location(index, database int) Location {
+	return Location(fmt.Sprintf("%s://%s/%d", p.Protocol, p.Servers[index].Address, database))
 }
 
 // ServerID returns the identity of the server at an index. It allocates.
-func (p *Pool) ServerID(index int) ServerID { return p.identities.Of(p.Location(index)) }
+func (p *Pool) ServerID(index int) ServerID {
+	if p.Number > 0 {
+		return p.FirstID(index).further(p.Number)
+	}
+	return p.FirstID(index)
+}
+
+// FirstID is ServerID in the declared pool, so it is the same for all databases.
+func (p *Pool) FirstID(index int) ServerID {
+	return p.identities.Of(p.location(index, p.FirstDatabase()))
+}
 
 // ID returns the identity of the place's server. It allocates.
 func (p Place) ID() ServerID { return p.Pool.ServerID(p.Server) }

@@ -100,18 +100,18 @@ func (p *Pool) Reach() []*Pool {
 	return pools
 }
 
-// relinked returns the same prefixes, leading to the pools of another table.
-func (x *prefixes) relinked(table *Table) *prefixes {
+// mapped returns the same prefixes, leading to other pools.
+func (x *prefixes) mapped(counterpart func(*Pool) *Pool) *prefixes {
 	if x == nil {
 		return nil
 	}
 	clone := *x
 	clone.pools, clone.targets = maps.Clone(x.pools), slices.Clone(x.targets)
 	for prefix, pool := range clone.pools {
-		clone.pools[prefix] = table.Pools[pool.Index]
+		clone.pools[prefix] = counterpart(pool)
 	}
 	for i, pool := range clone.targets {
-		clone.targets[i] = table.Pools[pool.Index]
+		clone.targets[i] = counterpart(pool)
 	}
 	return &clone
 }

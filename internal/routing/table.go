@@ -16,7 +16,7 @@ import (
 // Table is a validated routing document. Nothing in it may be changed, so any
 // number of goroutines may share it.
 type Table struct {
-	Pools []*Pool // sorted by name
+	Pools []*Pool // sorted by name; each database is one
 }
 
 // Pool returns the pool with the given name, or nil.
@@ -54,6 +54,10 @@ type Pool struct {
 	ReplicaReads   *ReplicaReads // nil if only primaries are read
 	Mirror         *Mirror       // nil if there is none
 
+	// Databases is how many the declared pool has, and Number which of them this is.
+	Databases, Number int
+
+	declared    string // empty for number 0
 	identities  Identities
 	prefixes    *prefixes // nil if there are none
 	slotless    []string
@@ -79,11 +83,14 @@ type Place struct {
 func (p Place) Address() string { return p.Pool.Servers[p.Server].Address }
 
 func (p Place) String() string {
-	server := p.Pool.Servers[p.Server]
-	if server.Name == server.Address {
-		return fmt.Sprintf("server %s of pool %q", server.Address, p.Pool.Name)
+	server, database := p.Pool.Servers[p.Server], ""
+	if p.Pool.Number > 0 {
+		database = fmt.Sprintf("database %d on ", p.Pool.Number)
 	}
-	return fmt.Sprintf("server %q (%s) of pool %q", server.Name, server.Address, p.Pool.Name)
+	if server.Name == server.Address {
+		return fmt.Sprintf("%sserver %s of pool %q", database, server.Address, p.Pool.Declared())
+	}
+	return fmt.Sprintf("%sserver %q (%s) of pool %q", database, server.Name, server.Address, p.Pool.Declared())
 }
 
 // Route returns the pool that holds key: the one its longest matching prefix
@@ -112,7 +119,7 @@ func (t *Table) edited(edit func(*Pool)) *Table {
 		table.Pools = append(table.Pools, &clone)
 	}
 	for _, pool := range table.Pools {
-		pool.prefixes = pool.prefixes.relinked(table)
+		pool.prefixes = pool.prefixes.mapped(func(to *Pool) *Pool { return table.Pools[to.Index] })
 		if pool.Failover != nil {
 			failover := *pool.Failover
 			failover.Pool, pool.Failover = table.Pools[failover.Pool.Index], &failover
@@ -121,11 +128,10 @@ func (t *Table) edited(edit func(*Pool)) *Table {
 	return table
 }
 
-// Names returns the pools' names, sorted.
-func (t *Table) Names() []string {
-	names := make([]string, len(t.Pools))
-	for i, pool := range t.Pools {
-		names[i] = pool.Name
+// Names returns the declared pools' names, sorted.
+func (t *Table) Names() (names []string) {
+	for _, pool := range t.DeclaredPools() {
+		names = append(names, pool.Name)
 	}
 	return names
 }

@@ -82,7 +82,7 @@ func (t *Table) Resolve(topology Topology) *Table {
 // Resolve is Table.Resolve for one pool, whose links to others it leaves as they are.
 func (p *Pool) Resolve(topology Topology) *Pool {
 	clone := *p
-	if shards := topology[p.Name]; len(shards) > 0 {
+	if shards := topology[p.Declared()]; len(shards) > 0 {
 		clone.take(shards)
 	}
 	return &clone

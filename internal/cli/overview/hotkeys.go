@@ -40,7 +40,7 @@ func CheckPool(survey fleet.Survey, pool string) error {
 
 // HotKeysOf lists the hot keys of one pool, or of all if it is empty.
 func HotKeysOf(survey fleet.Survey, pool string) HotKeys {
-	return slices.DeleteFunc(admin.DescribeHotKeys(survey), func(key admin.HotKey) bool { return pool != "" && key.Pool != pool })
+	return slices.DeleteFunc(admin.DescribeHotKeys(survey, TableOf(survey)), func(key admin.HotKey) bool { return pool != "" && key.Pool != pool })
 }
 
 func (keys HotKeys) String() string {
@@ -52,6 +52,9 @@ func (keys HotKeys) String() string {
 		name, notes := key.KeyBase64, []string{}
 		if name == nil {
 			name = []byte(key.Key)
+		}
+		if key.Database > 0 {
+			notes = append(notes, fmt.Sprint("db", key.Database))
 		}
 		if key.Pinned {
 			notes = append(notes, "pinned")

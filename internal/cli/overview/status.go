@@ -113,7 +113,7 @@ func StatusOf(ctx context.Context, survey fleet.Survey, window time.Duration) St
 	}
 	if table := TableOf(survey); table != nil {
 		seen := observe(table, survey.Members, measurements)
-		for _, pool := range table.Pools {
+		for _, pool := range table.DeclaredPools() {
 			s.addReplication(pool, p, survey.Members)
 			s.addServers(pool, p, seen[pool.Name])
 		}

@@ -186,7 +186,10 @@ func (p *Preview) warnOfFleet(survey fleet.Survey, base plan.Document) {
 }
 
 func (p *Preview) warnOfPools(from, to *routing.Table) {
-	for _, was := range from.Pools {
+	for _, was := range from.DeclaredPools() {
+		if pool := to.Pool(was.Name); pool != nil && pool.Databases < was.Databases {
+			p.warn("pool %q loses its databases from %d up: their clients get errors, and their keys stay on the servers", was.Name, pool.Databases)
+		}
 		switch pool := to.Pool(was.Name); {
 		case pool == nil:
 			p.warn("pool %q is removed", was.Name)

@@ -198,7 +198,7 @@ func readMemories(ctx context.Context, destinations []*destination) map[routing.
 type redisMemory struct {
 	runID, policy string
 	used, limit   int64
-	data          float64 // the bytes that one database's keys take
+	data          float64 // the bytes that the pool's databases take
 }
 
 func readRedisMemory(ctx context.Context, place routing.Place) (m redisMemory, err error) {
@@ -211,16 +211,16 @@ func readRedisMemory(ctx context.Context, place routing.Place) (m redisMemory, e
 	if reply.Err() != nil {
 		err = fmt.Errorf("it answered INFO with %.100q", bytes.TrimSpace(reply))
 	}
-	return redisMemoryIn(reply.Info(), place.Pool.Access.Database), bulk.Blame(place, err)
+	return redisMemoryIn(reply.Info(), place.Pool.Access.Database, place.Pool.Databases), bulk.Blame(place, err)
 }
 
-func redisMemoryIn(info resp.Info, database int) redisMemory {
+func redisMemoryIn(info resp.Info, first, databases int) redisMemory {
 	var keys, allKeys float64
 	for name, value := range info {
 		var db, count int
 		if _, err := fmt.Sscanf(name+":"+value, "db%d:keys=%d", &db, &count); err == nil {
-			if allKeys += float64(count); db == database {
-				keys = float64(count)
+			if allKeys += float64(count); db >= first && db < first+databases {
+				keys += float64(count)
 			}
 		}
 	}

@@ -10,11 +10,13 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
 	"github.com/cacheproxy/cacheproxy/internal/hotkey"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
 // HotKey is an element of /v1/hotkeys. Rates are a second, over the whole fleet.
 type HotKey struct {
-	Pool string `json:"pool"`
+	Pool     string `json:"pool"`
+	Database int    `json:"database,omitempty"`
 	// Key is quoted, with backslash escapes, if it is not UTF-8. KeyBase64 is
 	// then set too.
 	Key       string `json:"key"`
@@ -52,11 +54,11 @@ func (o Options) hotKeys(survey fleet.Survey, err error) []plan.HotKey {
 }
 
 // DescribeHotKeys lists a fleet's hot keys, busiest first.
-func DescribeHotKeys(survey fleet.Survey) []HotKey {
+func DescribeHotKeys(survey fleet.Survey, table *routing.Table) []HotKey {
 	keys := []HotKey{}
 	if survey.Plan != nil {
 		for _, key := range surveyedHotKeys(survey) {
-			keys = append(keys, describeHotKey(key))
+			keys = append(keys, describeHotKey(key, table))
 		}
 	}
 	return keys
@@ -79,13 +81,20 @@ func (o Options) showHotKey(key plan.HotKey) HotKey {
 	if o.HideKeys {
 		key.Key = []byte(alias(key.Key))
 	}
-	return describeHotKey(key)
+	if view := o.View(); view != nil {
+		return describeHotKey(key, view.Table)
+	}
+	return describeHotKey(key, nil)
 }
 
-func describeHotKey(key plan.HotKey) HotKey {
+// describeHotKey takes the table in force, or nil.
+func describeHotKey(key plan.HotKey, table *routing.Table) HotKey {
 	out := HotKey{
 		Pool: key.Pool, Key: string(key.Key), WriteHot: key.WriteHot, Pinned: key.Pinned, Servers: key.ActiveServers(),
 		Rate: key.Load.Requests(), WriteRate: key.Load.Writes, ByteRate: key.Load.Bytes,
+	}
+	if out.Pool = table.DeclaredName(key.Pool); out.Pool != key.Pool {
+		out.Database = table.Pool(key.Pool).Number
 	}
 	if !utf8.Valid(key.Key) {
 		out.Key, out.KeyBase64 = strconv.Quote(out.Key), key.Key

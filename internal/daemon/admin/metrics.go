@@ -55,7 +55,7 @@ func (c collector) Collect(out chan<- prometheus.Metric) {
 	}
 	if view := c.View(); view != nil {
 		layouts := c.layouts.of(view.Table)
-		for _, pool := range view.Table.Pools {
+		for _, pool := range view.Table.DeclaredPools() {
 			for i, share := range layouts[pool.Name].Shares {
 				sheet.Add(keyShare, share, pool.Name, pool.Servers[i].Name)
 			}
@@ -76,7 +76,7 @@ func (l *layouts) of(table *routing.Table) map[string]placement.Layout {
 	defer l.mu.Unlock()
 	if table != l.table {
 		l.table, l.byPool = table, map[string]placement.Layout{}
-		for _, pool := range table.Pools {
+		for _, pool := range table.DeclaredPools() {
 			l.byPool[pool.Name] = pool.Layout()
 		}
 	}

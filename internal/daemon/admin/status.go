@@ -10,6 +10,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
+	"github.com/cacheproxy/cacheproxy/internal/fleet/leader"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
@@ -68,6 +69,9 @@ func DescribeWait(survey fleet.Survey) string {
 	if why := DescribeReplicaWait(survey, survey.Document); why != "" || outdated == nil {
 		return why
 	}
+	if table := leader.Parse(survey.Document).Table; table != nil && table.HasDatabases() {
+		return "no pool gets more databases while proxy " + outdated.ID + " runs an earlier release; upgrade it"
+	}
 	return "no keys move while proxy " + outdated.ID + " runs an earlier release; upgrade it"
 }
 
@@ -100,9 +104,10 @@ func describeOutages(p *plan.Plan) []plan.Outage {
 
 // Pool is a pool of the table in force.
 type Pool struct {
-	Name     string        `json:"name"`
-	Protocol protocol.Name `json:"protocol"`
-	Servers  []Server      `json:"servers"`
+	Name      string        `json:"name"`
+	Protocol  protocol.Name `json:"protocol"`
+	Databases int           `json:"databases"`
+	Servers   []Server      `json:"servers"`
 
 	Replication *Replication `json:"replication,omitempty"`
 }
@@ -186,8 +191,8 @@ func pools(view *plan.View, members []plan.Member) []Pool {
 	if view == nil {
 		return pools
 	}
-	for _, p := range view.Table.Pools {
-		pool := Pool{Name: p.Name, Protocol: p.Protocol, Replication: DescribeReplication(view.Plan, members, p)}
+	for _, p := range view.Table.DeclaredPools() {
+		pool := Pool{Name: p.Name, Protocol: p.Protocol, Databases: p.Databases, Replication: DescribeReplication(view.Plan, members, p)}
 		for i, s := range p.Servers {
 			server := Server{Name: s.Name, Address: s.Address, Weight: s.Weight, Replicas: s.Replicas, Zone: s.Zone}
 			server.State, server.Since = stateOf(view.Plan, routing.Place{Pool: p, Server: i})

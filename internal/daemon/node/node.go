@@ -158,17 +158,20 @@ func (n *Node) Ready() error {
 }
 
 // Collector returns the metrics of the data path and of the features.
-func (n *Node) Collector() prometheus.Collector { return collector{n.Proxy.Collector(), n.path.agents} }
+func (n *Node) Collector() prometheus.Collector { return collector{n.Proxy.Collector(), n.path} }
 
 type collector struct {
 	prometheus.Collector
-	agents agents
+	path *path
 }
 
 func (c collector) Collect(out chan<- prometheus.Metric) {
 	c.Collector.Collect(out)
 	sheet := stats.NewSheet()
-	for _, a := range c.agents {
+	if view := c.path.resolved.Load(); view != nil {
+		sheet.PoolLabel = view.Table.DeclaredName
+	}
+	for _, a := range c.path.agents {
 		if a.Metrics != nil {
 			a.Metrics(sheet)
 		}

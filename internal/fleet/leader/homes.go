@@ -14,7 +14,10 @@ func homesIn(table *routing.Table, earlier []string, members []plan.Member) []st
 	if table == nil {
 		return nil
 	}
-	homes := slices.DeleteFunc(slices.Clone(earlier), func(name string) bool { return table.Pool(name) == nil })
+	homes := slices.DeleteFunc(slices.Clone(earlier), func(name string) bool {
+		_, _, dropped := table.DroppedDatabase(name) // its keys are still on the servers
+		return table.Pool(name) == nil && !dropped
+	})
 	for i := range members {
 		for _, need := range members[i].Needs {
 			if pool := table.Pool(need.Pool); pool != nil && pool.Protocol == need.Protocol && !slices.Contains(homes, need.Pool) {
@@ -22,8 +25,13 @@ func homesIn(table *routing.Table, earlier []string, members []plan.Member) []st
 			}
 		}
 	}
+	for _, pool := range table.Pools {
+		if pool.Number > 0 && slices.Contains(homes, pool.Declared()) {
+			homes = append(homes, pool.Name)
+		}
+	}
 	slices.Sort(homes)
-	return homes
+	return slices.Compact(homes)
 }
 
 // rememberHomes has an edit move a pool's keys even while all of its proxies are down.

@@ -58,7 +58,9 @@ func Resume(in *Input, past *Past, wanted Parsed) (*plan.Plan, error) {
 	// A proxy may have claimed the epoch after the last that reached the servers.
 	next.Epoch = max(past.Epoch, in.Findings.Epoch) + 2
 
-	moves := Moves(from, to, homes...)
+	// An outage must end with all the databases that it began with.
+	dropped := func(p *routing.Pool) bool { _, _, dropped := to.DroppedDatabase(p.Name); return p.Number > 0 && dropped }
+	moves := Moves(from, to, homes...) || len(past.Outages) > 0 && slices.ContainsFunc(from.Pools, dropped)
 	if cause := past.objection(from, to, homes, moves); cause != "" {
 		return nil, fmt.Errorf("the servers were last used with another routing document, and %s. "+
 			"Start with that document and edit it afterwards, or set reshard: swap to let the keys that change servers start cold", cause)
@@ -87,7 +89,7 @@ func Resume(in *Input, past *Past, wanted Parsed) (*plan.Plan, error) {
 // can write to a server can forge a summary, so it counts only for that server's
 // own pools, and can never have a secret sent anywhere new.
 func (p *Past) objection(past, table *routing.Table, homes []string, moves bool) string {
-	for _, pool := range table.Pools {
+	for _, pool := range table.DeclaredPools() {
 		switch own := p.byPool[pool.Name]; {
 		case own != nil && own.Routing.Text == p.Routing.Text:
 		case moves && p.Table.Pool(pool.Name) != nil && !alike(past.Pool(pool.Name), pool, past, table):
@@ -98,7 +100,7 @@ func (p *Past) objection(past, table *routing.Table, homes []string, moves bool)
 			}
 		}
 	}
-	for _, place := range p.Table.Places() {
+	for _, place := range p.Table.DeclaredPlaces() {
 		if moves && !table.Admits(place) {
 			return fmt.Sprintf("moving its keys takes a login to %s that this one does not give", place)
 		}

@@ -52,7 +52,7 @@ func (in *Input) newIdentities() routing.Identities {
 	for _, table := range []*routing.Table{in.InForce.Table, in.Newest.Table} {
 		// An outage names its store, so two that prove to be one wait for its end.
 		fixed := table == in.InForce.Table && len(current.Outages)+len(current.Replication.Absences) > 0
-		for _, place := range table.Places() {
+		for _, place := range table.DeclaredPlaces() {
 			at := place.Location()
 			if seen[at] {
 				continue
@@ -94,12 +94,12 @@ func (in *Input) chooseWitnesses(d *feature.Draft) bool {
 	chosen := map[routing.ServerID]bool{}
 	// An earlier release would lead on without raising any stamp.
 	if plan.Outdated(in.Members) == nil {
-		for _, place := range table.Places() {
+		for _, place := range table.DeclaredPlaces() {
 			if at := place.Location(); slices.Contains(next.Witnesses, at) && !chosen[place.ID()] {
 				kept, chosen[place.ID()] = append(kept, at), true
 			}
 		}
-		for _, place := range table.Places() {
+		for _, place := range table.DeclaredPlaces() {
 			if at := place.Location(); len(spare) < maxWitnesses && in.Findings.Stamped[at] && !chosen[place.ID()] {
 				spare, chosen[place.ID()] = append(spare, at), true
 			}

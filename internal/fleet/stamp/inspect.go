@@ -67,7 +67,7 @@ func identify(inForce, next *routing.Table, seen map[routing.Location]observatio
 		seen:       seen, named: map[routing.Location]routing.ServerID{}, staying: poolsAt(next),
 		taken: map[routing.ServerID]bool{}, reached: map[routing.Location][]routing.Location{},
 	}
-	for _, place := range inForce.Places() {
+	for _, place := range inForce.DeclaredPlaces() {
 		if at := place.Location(); n.named[at] == "" && !place.Pool.Managed() {
 			n.name(at, place.ID())
 		}

@@ -27,7 +27,7 @@ type Links struct {
 func (l *Links) To(tables ...*routing.Table) Servers {
 	servers := Servers{}
 	for _, table := range tables {
-		for _, place := range table.Places() {
+		for _, place := range table.DeclaredPlaces() {
 			if at := place.Location(); servers[at] == nil {
 				servers[at] = server{l, place, store.For(place.Pool.Protocol)}
 			}

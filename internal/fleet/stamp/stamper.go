@@ -132,7 +132,7 @@ func (g Goal) perServer() map[routing.Location]serverGoal {
 	}
 	goals, pools, stamped := map[routing.Location]serverGoal{}, poolsAt(tables...), map[routing.ServerID]bool{}
 	for _, table := range tables {
-		for _, place := range table.Places() {
+		for _, place := range table.DeclaredPlaces() {
 			at, id := place.Location(), place.ID()
 			if _, listed := goals[at]; !listed {
 				want := serverGoal{store: g.Servers[at], pools: pools[at], epoch: p.Epoch, raise: g.Raise}

@@ -128,7 +128,7 @@ func Restorer(view *plan.View) func(routing.Location, Store) {
 func poolsAt(tables ...*routing.Table) map[routing.Location][]string {
 	pools := map[routing.Location][]string{}
 	for _, table := range tables {
-		for _, place := range table.Places() {
+		for _, place := range table.DeclaredPlaces() {
 			if at := place.Location(); !place.Pool.Managed() && !slices.Contains(pools[at], place.Pool.Name) {
 				pools[at] = append(pools[at], place.Pool.Name)
 			}

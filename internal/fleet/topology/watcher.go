@@ -105,7 +105,7 @@ func (w *Watcher) Follow(table *routing.Table) {
 			w.publish(context.Background(), name, nil)
 		}
 	}
-	for _, pool := range table.Pools {
+	for _, pool := range table.DeclaredPools() {
 		if after[pool.Name] == nil && (pool.Managed() || pool.ReplicaReads != nil) {
 			after[pool.Name] = w.start(pool, &snapshot{})
 		}

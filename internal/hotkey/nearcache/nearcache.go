@@ -20,7 +20,8 @@
 // # Bounds
 //
 // A pool's max_size is for the whole process. Each event loop has an equal share
-// and a W-TinyLFU cache of its own, so loops share no lock. An entry counts as
+// and a W-TinyLFU cache of its own, so loops share no lock. The databases that have
+// hot keys divide that share equally. An entry counts as
 // its request, its reply and 256 bytes. A reply over 1 MiB, or one that does not
 // fit in a loop's share, is not kept.
 //
@@ -84,15 +85,17 @@ func (f *feature) Bind(env stage.Env, view *plan.View, pool *routing.Pool, next 
 func (f *feature) follow(env stage.Env, view *plan.View) {
 	previous := f.pools
 	f.pools = map[string]*poolCache{}
+	sharers := hotDatabases(view)
 	for _, table := range view.Table.Pools {
 		if table.NearCache == nil {
 			continue
 		}
 		cache := cmp.Or(previous[table.Name], &poolCache{})
 		delete(previous, table.Name)
-		if cache.table != table || endsDiversion(f.view.Plan, view.Plan, table.Name) { // keys may have other owners now
+		capacity := table.NearCache.MaxSize / int(f.shared.loops.Load()) / max(sharers[table.Declared()], 1)
+		if cache.table != table || cache.replies.capacity != capacity || endsDiversion(f.view.Plan, view.Plan, table.Name) { // keys may have other owners now
 			cache.table = table
-			cache.replies = newReplyCache(table.NearCache.MaxSize / int(f.shared.loops.Load()))
+			cache.replies = newReplyCache(capacity)
 		}
 		f.watchHotKeys(env, view.Plan, cache)
 		f.pools[table.Name] = cache
@@ -109,6 +112,18 @@ func (f *feature) follow(env stage.Env, view *plan.View) {
 		}
 	}
 	f.view, f.indexes = view, reach.Indexes(view.Table, keys)
+}
+
+// hotDatabases counts, for each declared pool, the databases that have hot keys.
+func hotDatabases(view *plan.View) map[string]int {
+	counts, seen := map[string]int{}, map[string]bool{}
+	for _, hot := range view.Plan.HotKeys {
+		if !seen[hot.Pool] {
+			seen[hot.Pool] = true
+			counts[view.Table.DeclaredName(hot.Pool)]++
+		}
+	}
+	return counts
 }
 
 // endsDiversion reports whether some of a pool's keys leave their stand-ins.

@@ -17,6 +17,7 @@ type Metric struct {
 	desc      *prometheus.Desc
 	valueType prometheus.ValueType
 	labels    int
+	ofPool    bool // its first label is a pool
 }
 
 // Counter describes a counter; name goes after the prefix "cacheproxy_".
@@ -35,7 +36,7 @@ func Durations(name, help string, labels ...string) *Metric {
 }
 
 func describe(valueType prometheus.ValueType, name, help string, labels []string) *Metric {
-	return &Metric{prometheus.NewDesc("cacheproxy_"+name, help, labels, nil), valueType, len(labels)}
+	return &Metric{prometheus.NewDesc("cacheproxy_"+name, help, labels, nil), valueType, len(labels), len(labels) > 0 && labels[0] == "pool"}
 }
 
 type series struct {
@@ -43,15 +44,20 @@ type series struct {
 	labels [maxLabels]string
 }
 
-func (m *Metric) series(labels []string) series {
-	s := series{metric: m}
-	copy(s.labels[:], labels)
-	return s
+func (s *Sheet) series(m *Metric, labels []string) series {
+	key := series{metric: m}
+	if copy(key.labels[:], labels); m.ofPool && s.PoolLabel != nil {
+		key.labels[0] = s.PoolLabel(key.labels[0])
+	}
+	return key
 }
 
 // Sheet is one scrape's totals. A series exists only while something reports
 // it, so those of a removed server go away.
 type Sheet struct {
+	// PoolLabel, if set, gives the label under which a pool's figures are added up.
+	PoolLabel func(pool string) string
+
 	values     map[series]float64
 	histograms map[series]*Histogram
 }
@@ -63,12 +69,12 @@ func NewSheet() *Sheet {
 
 // Add adds to a counter or gauge.
 func (s *Sheet) Add(metric *Metric, value float64, labels ...string) {
-	s.values[metric.series(labels)] += value
+	s.values[s.series(metric, labels)] += value
 }
 
 // AddHistogram adds a histogram's observations to a series.
 func (s *Sheet) AddHistogram(metric *Metric, h *Histogram, labels ...string) {
-	key := metric.series(labels)
+	key := s.series(metric, labels)
 	total := s.histograms[key]
 	if total == nil {
 		total = &Histogram{}

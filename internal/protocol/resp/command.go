@@ -177,24 +177,6 @@ func quit(c *Codec, req *protocol.Request) {
 	req.Action = protocol.Close
 }
 
-func selectDatabase(c *Codec, req *protocol.Request) {
-	if !c.rejectDatabase(req, req.Args[1]) {
-		agree(c, req)
-	}
-}
-
-// rejectDatabase rejects req as a server with one database would, unless
-// number is 0, and says whether it did.
-func (c *Codec) rejectDatabase(req *protocol.Request, number []byte) bool {
-	switch database, ok := parseInt(number); {
-	case !ok:
-		c.reject(req, "ERR value is not an integer or out of range")
-	case database != 0:
-		c.reject(req, "ERR DB index is out of range")
-	}
-	return req.Rejected
-}
-
 // dropHTTP hangs up before the body of a request that a web page made a browser
 // send can run as inline commands.
 func dropHTTP(_ *Codec, req *protocol.Request) {

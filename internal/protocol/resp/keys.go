@@ -131,24 +131,6 @@ func findSortKeys(c *Codec, req *protocol.Request) {
 	c.setKeys(req, req.Args[1:2], destination, 1)
 }
 
-// findCopyKeys keeps COPY from writing to a database that no client can read.
-// It drops DB 0, since a client's database 0 is whichever one its pool names.
-func findCopyKeys(c *Codec, req *protocol.Request) {
-	req.Keys = twoKeys.within(req.Args)
-	kept := req.Args[:3]
-	for i := len(kept); i < len(req.Args); i++ {
-		if i+1 == len(req.Args) || !isOption(req.Args[i], "db") {
-			kept = append(kept, req.Args[i])
-		} else if i++; c.rejectDatabase(req, req.Args[i]) {
-			return
-		}
-	}
-	if len(kept) < len(req.Args) {
-		c.wire = AppendCommand(c.wire[:0], kept...)
-		req.Args, req.Wire = kept, c.wire
-	}
-}
-
 // isOption compares as Redis compares options, which is only up to a NUL:
 // "BLOCK\x00x" blocks a connection just as well.
 func isOption(arg []byte, word string) bool {

@@ -31,7 +31,7 @@ var manualNotes = []struct{ names, handling, why string }{
 	{"hello auth reset client|id client|info client|getname client|setname client|setinfo client|capa", "local", "It concerns the client's own connection."},
 	{"client|tracking client|caching client|trackinginfo client|getredir", "local", "Client-side caching: the proxy passes on the servers' invalidations."},
 	{"info role", "local", "The pool appears as [one standalone primary](#what-clients-learn-about-the-server)."},
-	{"select", "local", "Only database 0, which stands for the pool's own."},
+	{"select", "local", "Up to the pool's [`databases`](databases.md)."},
 	{"readonly readwrite", "local", "Accepted with no effect, since every server is a primary."},
 
 	{"cluster asking", "refused", "In a standalone server's words, on which clients fall back to one address."},

@@ -25,6 +25,7 @@ const (
 	sharesConnection = "it concerns a server connection, which clients share"
 	spansPool        = "it concerns every server in the pool"
 	administers      = "it could harm or expose a shared server; send it to the server itself"
+	crossesDatabases = "each database has its own hot-key copies and moves, so no command may span two"
 	leavesPool       = "it moves keys out of the proxy's reach"
 )
 
@@ -37,7 +38,8 @@ var commands = slices.Concat(
 	specialCommands,
 	refused(sharesConnection, "monitor wait waitaof"),
 	refused(spansPool, "clusterscan ts.mget ts.mrange ts.mrevrange ts.queryindex"),
-	refused(leavesPool, "migrate move swapdb"),
+	refused(leavesPool, "migrate"),
+	refused(crossesDatabases, "move swapdb"),
 	refused(administers, `acl bgrewriteaof bgsave commandlog debug failover hotkeys lastsave latency
 lolwut module pfdebug pfselftest psync replconf replicaof restore-asking save shutdown
 slaveof slowlog sync trimslots`),
@@ -46,7 +48,6 @@ slaveof slowlog sync trimslots`),
 var localCommands = []command{
 	local("ping", -1, ping).as(verb.Ping),
 	local("echo", 2, echo).as(verb.Echo),
-	local("select", 2, selectDatabase),
 	local("quit", -1, quit),
 	local("post", -1, dropHTTP),
 	local("host:", -1, dropHTTP),
@@ -121,7 +122,7 @@ var keyCommands = []command{
 	routed("pexpiretime", 2, oneKey, read),
 	routed("rename", 3, twoKeys, write),
 	routed("renamenx", 3, twoKeys, write),
-	routed("copy", -3, copyKeys, write),
+	routed("copy", -3, copyKeys, write).as(verb.Copy),
 	routed("dump", 2, oneKey, read),
 	routed("restore", -4, oneKey, write),
 	routed("sort", -2, sortKeys, write),

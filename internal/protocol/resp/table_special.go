@@ -16,6 +16,7 @@ var identityCommands = []command{
 	special("auth", -2, verb.Auth),
 	special("hello", -1, verb.Hello),
 	special("reset", 1, verb.Reset),
+	keyed("select", 2, verb.Select, keySpec{find: checkSelect}, read),
 	special("info", -1, verb.Info),
 	special("time", 1, verb.Time),
 	special("role", 1, verb.Role),
@@ -133,5 +134,5 @@ var poolCommands = []command{
 	special("randomkey", 1, verb.RandomKey),
 	special("keys", 2, verb.Keys),
 	special("flushdb", -1, verb.Flush),
-	special("flushall", -1, verb.Flush),
+	special("flushall", -1, verb.FlushAll),
 }

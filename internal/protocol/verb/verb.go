@@ -14,6 +14,7 @@ const (
 	Auth
 	Hello
 	Reset
+	Select
 	Ping
 	Echo
 	Info
@@ -75,7 +76,11 @@ const (
 	RandomKey
 	Keys
 	Flush
+	FlushAll
 	Stats
+
+	// Copy is special if it names a database.
+	Copy
 
 	// Meta is a memcached meta command, which is special if the proxy must echo its key.
 	Meta

@@ -8,6 +8,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/config"
 	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/protocol/verb"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
@@ -60,7 +61,7 @@ func Flush(s PoolSession, t *Task, req *protocol.Request, emptyWrite EmptyWrite)
 	case why != "":
 		return Refused(s, req, why)
 	}
-	servers := slices.DeleteFunc(routes.Stores(), func(at routing.Place) bool {
+	servers := slices.DeleteFunc(storesToFlush(routes, req), func(at routing.Place) bool {
 		absence := routes.Plan.Replication.Absence(at.ID())
 		return absence != nil && !absence.State.Written() // it is emptied before it returns
 	})
@@ -72,6 +73,17 @@ func Flush(s PoolSession, t *Task, req *protocol.Request, emptyWrite EmptyWrite)
 		return stage.Result{Err: err}
 	}
 	return result
+}
+
+// storesToFlush lists those of the client's database, or of all that it could select.
+func storesToFlush(routes Routes, req *protocol.Request) (stores []routing.Place) {
+	if req.Command.Verb != verb.FlushAll || !routes.InForce(routes.Home) {
+		return routes.Stores()
+	}
+	for _, routes.Home = range routes.Table.Databases(routes.Home) {
+		stores = append(stores, routes.Stores()...)
+	}
+	return stores
 }
 
 // clearHotKeys has the stages drop what they keep of the hot keys that the servers

@@ -1,6 +1,7 @@
 package command
 
 import (
+	"cmp"
 	"encoding/binary"
 	"fmt"
 	"slices"
@@ -15,12 +16,23 @@ import (
 // DetachedMessage is why a proxy whose plan may no longer stand refuses a request.
 const DetachedMessage = "this proxy has lost contact with its fleet, which may have moved on"
 
+// DroppedDatabaseMessage is why a request is refused after an edit has taken its database away.
+const DroppedDatabaseMessage = "DB index is out of range: the pool's databases setting has been lowered, so SELECT another"
+
 // Routes is one plan as one listener sees it.
 type Routes struct {
 	*plan.View
-	Home     *routing.Pool // the listener's pool, or its last if the table has dropped that
+	Home     *routing.Pool // the client's database of the listener's pool, or its last if the table has dropped that
 	Env      stage.Env
 	Detached bool // the proxy refuses requests
+}
+
+// First returns the routes of database 0.
+func (r Routes) First() Routes {
+	if r.Home.Number > 0 {
+		r.Home = cmp.Or(r.Table.Pool(r.Home.Declared()), r.Home)
+	}
+	return r
 }
 
 // Server returns this loop's shared connection to a server.

@@ -20,7 +20,7 @@ func (p *PubSub) Publish(args [][]byte, done stage.Done) {
 		done(stage.Result{Err: errOutOfService(at)})
 		return
 	}
-	wire := command.Array(args[0], []byte(swapDatabase(string(args[1]), at)), args[2])
+	wire := command.Array(args[0], []byte(serverChannel(string(args[1]), at)), args[2])
 	routes.Server(at).Send(p.client.Client(), wire, protocol.Single, done)
 }
 
@@ -28,7 +28,7 @@ func (p *PubSub) Publish(args [][]byte, done stage.Done) {
 func question(req *protocol.Request, channels []string, at routing.Place) []byte {
 	words := []string{"PUBSUB", string(req.Args[1])}
 	for _, channel := range channels {
-		words = append(words, swapDatabase(channel, at))
+		words = append(words, serverChannel(channel, at))
 	}
 	return command.Array(words...)
 }
@@ -43,7 +43,7 @@ func (p *PubSub) ListChannels(t *command.Task, req *protocol.Request) stage.Resu
 	var channels []string
 	for i, reply := range replies {
 		for _, name := range reply.Items() {
-			if channel := swapDatabase(name.Text(), servers[i]); p.client.mayHear(channel, nil) {
+			if channel := clientChannel(name.Text(), servers[i]); p.client.mayHear(channel, nil) {
 				channels = append(channels, channel)
 			}
 		}
@@ -68,7 +68,7 @@ func (p *PubSub) CountSubscribers(t *command.Task, req *protocol.Request) stage.
 	for i, reply := range replies {
 		fields := reply.Fields()
 		for _, channel := range shares[servers[i]] {
-			counts[channel] = fields[swapDatabase(channel, servers[i])].Int()
+			counts[channel] = fields[serverChannel(channel, servers[i])].Int()
 		}
 	}
 	merged := resp.AppendArray(nil, 2*len(channels))

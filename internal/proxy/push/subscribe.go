@@ -52,9 +52,15 @@ type subscriptions struct {
 	leaving bool           // the end of one has yet to be confirmed
 }
 
+// inFirstDatabase keeps subscriptions where they are, whatever the client selects.
+type inFirstDatabase struct{ Session }
+
+func (s inFirstDatabase) Routes() command.Routes { return s.Session.Routes().First() }
+
 func (p *PubSub) subscriptions() *subscriptions {
 	if p.active == nil {
-		p.active = &subscriptions{Conn: p.client, view: p.client.Routes().View, topics: map[topic]bool{}, feeds: map[command.Keyspace]*topicFeed{}}
+		conn := &Conn{Session: inFirstDatabase{p.client.Session}, MaySee: p.client.MaySee}
+		p.active = &subscriptions{Conn: conn, view: p.client.Routes().View, topics: map[topic]bool{}, feeds: map[command.Keyspace]*topicFeed{}}
 	}
 	return p.active
 }
@@ -87,7 +93,7 @@ func (p *PubSub) Reset() {
 
 // Subscribe confirms once every server has, or else subscribes to nothing.
 func (p *PubSub) Subscribe(task *command.Task, req *protocol.Request) stage.Result {
-	s, routes := p.subscriptions(), p.client.Routes()
+	s, routes := p.subscriptions(), p.client.Routes().First()
 	if routes.Detached {
 		return stage.Result{Err: errDetached}
 	}

@@ -107,7 +107,7 @@ func (f *topicFeed) change(t topic, wanted bool, r *round) {
 		word = topicWords[t.kind].unsubscribe
 		delete(f.topics, t)
 	}
-	r.names[word] = append(r.names[word], swapDatabase(t.name, f.at))
+	r.names[word] = append(r.names[word], serverChannel(t.name, f.at))
 }
 
 // wireRoundEnd changes nothing on a feed, and no server that has one refuses it.
@@ -197,8 +197,8 @@ func (s *subscriptions) pushed(f *topicFeed, push resp.Value) {
 		}
 		return
 	}
-	t := topic{kind, swapDatabase(string(words[1]), f.at)}
-	channel, payload := swapDatabase(string(words[len(words)-2]), f.at), words[len(words)-1]
+	t := topic{kind, clientChannel(string(words[1]), f.at)}
+	channel, payload := clientChannel(string(words[len(words)-2]), f.at), words[len(words)-1]
 	if !s.leaving && !s.topics[t] || !s.mayHear(channel, payload) {
 		return
 	}

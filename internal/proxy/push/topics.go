@@ -113,21 +113,37 @@ func isNotification(channel string) bool {
 	return strings.HasPrefix(channel, keyspacePrefix) || strings.HasPrefix(channel, keyeventPrefix)
 }
 
-// swapDatabase translates, either way, a notification channel or a pattern for
-// such: clients know the pool's database as number 0.
-func swapDatabase(name string, at routing.Place) string {
-	if at.Pool.Access.Database == 0 || !strings.HasPrefix(name, notificationStem) {
+// serverChannel translates a notification channel, or a pattern for such: clients know
+// the pool's first database as number 0.
+func serverChannel(name string, at routing.Place) string {
+	return renumber(name, at.Pool.FirstDatabase())
+}
+
+// clientChannel undoes serverChannel.
+func clientChannel(name string, at routing.Place) string {
+	return renumber(name, -at.Pool.FirstDatabase())
+}
+
+func renumber(name string, by int) string {
+	if by == 0 {
 		return name
 	}
-	head, rest, _ := strings.Cut(name, "@")
-	number, tail, found := strings.Cut(rest, "__")
-	switch database := strconv.Itoa(at.Pool.Access.Database); {
-	case found && number == "0":
-		return head + "@" + database + "__" + tail
-	case found && number == database:
-		return head + "@0__" + tail
+	head, database, tail, found := cutDatabase(name)
+	if !found {
+		return name
 	}
-	return name
+	return head + "@" + strconv.Itoa(database+by) + "__" + tail
+}
+
+// cutDatabase divides a name such as __keyspace@0__:key.
+func cutDatabase(name string) (head string, database int, tail string, found bool) {
+	if !strings.HasPrefix(name, notificationStem) {
+		return "", 0, "", false
+	}
+	head, rest, _ := strings.Cut(name, "@")
+	digits, tail, found := strings.Cut(rest, "__")
+	database, _ = strconv.Atoi(digits)
+	return head, database, tail, found && strconv.Itoa(database) == digits
 }
 
 // mayHear hides notifications about keys that are not the client's to see.
@@ -136,8 +152,13 @@ func (c *Conn) mayHear(channel string, payload []byte) bool {
 	if !isNotification(channel) {
 		return true
 	}
-	if key, found := strings.CutPrefix(channel, keyspacePrefix+"0__:"); found {
-		return c.MaySee([]byte(key))
+	_, database, tail, found := cutDatabase(channel)
+	subject, whole := strings.CutPrefix(tail, ":")
+	switch {
+	case !found || !whole || database < 0 || database >= c.Routes().Home.Databases:
+		return false
+	case strings.HasPrefix(channel, keyspacePrefix):
+		return c.MaySee([]byte(subject))
 	}
-	return strings.HasPrefix(channel, keyeventPrefix+"0__:") && c.MaySee(payload)
+	return c.MaySee(payload)
 }

@@ -4,6 +4,7 @@
 package rediscmd
 
 import (
+	"cmp"
 	"net"
 
 	"github.com/cacheproxy/cacheproxy/internal/platform/credentials"
@@ -23,6 +24,10 @@ type Session interface {
 	Peer() net.Addr
 	// SetRESP3 switches an idle session's backend connections.
 	SetRESP3(on bool)
+	// Database is the one that the client has selected.
+	Database() int
+	// SetDatabase switches an idle session.
+	SetDatabase(number int)
 	// SetAnonymous limits the session to a few KiB, or lifts that.
 	SetAnonymous(on bool)
 	// Run sends a slow command's request through the stages of the newest plan, whole.
@@ -86,7 +91,7 @@ func (c *Client) serve(req *protocol.Request) command.Outcome {
 		return command.Pass
 	}
 	h := &handlers[req.Command.Verb]
-	switch refusal := c.access.objection(req, h, c.transaction.open); {
+	switch refusal := cmp.Or(c.access.objection(req, h, c.transaction.open), c.databaseObjection(req, h)); {
 	case refusal != "":
 		c.transaction.spoil()
 		return c.refuse(refusal)

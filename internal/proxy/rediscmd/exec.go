@@ -32,6 +32,8 @@ func (c *Client) exec(req *protocol.Request) command.Outcome {
 		answer = command.Error("EXECABORT Transaction discarded because of previous errors.")
 	case t.watch != nil && t.watch.failed:
 		answer = command.Error("EXECABORT Transaction discarded because WATCH failed.")
+	case t.watch != nil && t.watch.database != c.Database():
+		answer = command.Error("EXECABORT Transaction discarded because " + watchedElsewhere + ".")
 	case t.watch != nil && !t.watch.intact():
 		answer = command.NullArray(c)
 	case len(shares) > 1 && !c.Listener().Allows(config.AllowSplitTransactions):

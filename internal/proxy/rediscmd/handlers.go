@@ -31,6 +31,7 @@ const (
 var handlers = [verb.Count]handler{
 	verb.Auth:       {slow((*Client).auth), ownConnection, readOnly | beforeLogin | insideMulti},
 	verb.Reset:      {slow((*Client).reset), ownConnection, readOnly | beforeLogin | insideMulti | whileSubscribed},
+	verb.Select:     {(*Client).selectDatabase, ownConnection, readOnly},
 	verb.Hello:      {slow((*Client).hello), filteredReply, readOnly | beforeLogin},
 	verb.ClientID:   {atOnce((*Client).clientID), filteredReply, readOnly},
 	verb.ClientInfo: {atOnce((*Client).clientInfo), filteredReply, readOnly},
@@ -87,6 +88,9 @@ var handlers = [verb.Count]handler{
 	verb.DBSize:    {lists((*listing).count), anyKey, readOnly},
 	verb.RandomKey: {lists((*listing).pick), anyKey, readOnly},
 	verb.Flush:     {slow((*Client).flush), anyKey, 0},
+	verb.FlushAll:  {slow((*Client).flush), anyKey, 0},
+
+	verb.Copy: {(*Client).copyWithin, namedKeys, 0},
 }
 
 // atOnce is for a command that the proxy answers from what it knows.

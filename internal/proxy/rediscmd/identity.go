@@ -68,6 +68,7 @@ func (c *Client) hello(t *command.Task, req *protocol.Request) stage.Result {
 func (c *Client) reset(*command.Task, *protocol.Request) stage.Result {
 	c.Reset()
 	c.SetRESP3(false)
+	c.SetDatabase(0)
 	return command.Reply([]byte("+RESET\r\n"))
 }
 
@@ -84,8 +85,8 @@ func (c *Client) clientID(*protocol.Request) stage.Result { return command.Int(c
 // clientInfo uses only fields that Redis has, since go-redis fails on any other.
 func (c *Client) clientInfo(*protocol.Request) stage.Result {
 	version, i := command.VersionOf(c), &c.identity
-	return command.Reply(version.Text(nil, fmt.Sprintf("id=%d addr=%s name=%s db=0 cmd=client|info user=%s resp=%d lib-name=%s lib-ver=%s\n",
-		c.id(), c.Peer(), i.name, c.access.user(), version, i.library, i.libraryVersion)))
+	return command.Reply(version.Text(nil, fmt.Sprintf("id=%d addr=%s name=%s db=%d cmd=client|info user=%s resp=%d lib-name=%s lib-ver=%s\n",
+		c.id(), c.Peer(), i.name, c.Database(), c.access.user(), version, i.library, i.libraryVersion)))
 }
 
 func (c *Client) getName(*protocol.Request) stage.Result {

@@ -120,7 +120,7 @@ func (c *Client) flushScripts(t *command.Task, req *protocol.Request) stage.Resu
 	}
 	results := t.AskAll(c.Routes().Places(), req.Wire)
 	if slices.ContainsFunc(results, command.Succeeded) {
-		c.shared.scripts.forget(c.Routes().Home.Name)
+		c.shared.scripts.forget(c.Routes().Home.Declared())
 	}
 	return command.Worst(results)
 }
@@ -177,12 +177,12 @@ func (s *scriptCache) forget(pool string) {
 }
 
 func (c *Client) scriptKeyOf(body []byte) scriptKey {
-	return scriptKey{c.Routes().Home.Name, sha1.Sum(body)}
+	return scriptKey{c.Routes().Home.Declared(), sha1.Sum(body)}
 }
 
 // knownScript returns the script with a digest in hexadecimal, or nil.
 func (c *Client) knownScript(digest []byte) *script {
-	key := scriptKey{pool: c.Routes().Home.Name}
+	key := scriptKey{pool: c.Routes().Home.Declared()}
 	if len(digest) != hex.EncodedLen(sha1.Size) {
 		return nil
 	}

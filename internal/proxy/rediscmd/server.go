@@ -77,10 +77,7 @@ func infoSections(servers serverFacts) []infoSection {
 
 // CONFIG GET shows these parameters and no others: the proxy's own, which hold
 // whatever the servers say, and a few harmless ones of a server.
-var (
-	ownParameters    = map[string]string{"databases": "1", "cluster-enabled": "no"}
-	serverParameters = []string{"appendonly", "maxmemory", "maxmemory-policy", "save"}
-)
+var serverParameters = []string{"appendonly", "maxmemory", "maxmemory-policy", "save"}
 
 func (c *Client) configGet(req *protocol.Request) command.Outcome {
 	unwanted := func(name string) bool {
@@ -90,6 +87,7 @@ func (c *Client) configGet(req *protocol.Request) command.Outcome {
 		})
 	}
 	var own []string
+	ownParameters := map[string]string{"databases": strconv.Itoa(c.databases()), "cluster-enabled": "no"}
 	for _, name := range slices.DeleteFunc(slices.Sorted(maps.Keys(ownParameters)), unwanted) {
 		own = append(own, name, ownParameters[name])
 	}

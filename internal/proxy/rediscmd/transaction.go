@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/verb"
 	"github.com/cacheproxy/cacheproxy/internal/proxy/command"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
@@ -130,6 +131,10 @@ func (c *Client) wireInTransaction(req *protocol.Request) []byte {
 		}
 	case verb.Ping, verb.Echo:
 		return command.Array(req.Args...)
+	case verb.Select: // of the same database
+		return wireUnwatch
+	case verb.Copy:
+		return resp.WithoutDatabase(req).Wire
 	case verb.FCall, verb.Publish, verb.Time, verb.Unwatch:
 	default:
 		if req.Action == protocol.Answer && bytes.Equal(req.Reply, command.OK.Reply) {

@@ -23,10 +23,11 @@ var errWatchLost = &pool.Error{Failure: pool.Unavailable, Message: "the keys wat
 // watch is a client's watched keys, and the connection on which their one server watches them.
 type watch struct {
 	Session
-	keys    [][]byte
-	size    int
-	backend *pool.Backend
-	at      routing.Place
+	keys     [][]byte
+	size     int
+	backend  *pool.Backend
+	at       routing.Place
+	database int
 
 	failed   bool // a WATCH was refused, which a pipelining client has yet to learn
 	moved    bool // the keys may have been written elsewhere
@@ -44,7 +45,7 @@ func (c *Client) watch(t *command.Task, req *protocol.Request) stage.Result {
 		return command.Error("ERR WATCH inside MULTI is not allowed")
 	}
 	if c.transaction.watch == nil {
-		c.transaction.watch = &watch{Session: c.Session}
+		c.transaction.watch = &watch{Session: c.Session, database: c.Database()}
 	}
 	w := c.transaction.watch
 	result := w.add(t, req)
@@ -53,6 +54,9 @@ func (c *Client) watch(t *command.Task, req *protocol.Request) stage.Result {
 }
 
 func (w *watch) add(t *command.Task, req *protocol.Request) stage.Result {
+	if w.database != w.Database() {
+		return command.Error("ERR " + watchedElsewhere)
+	}
 	routes, first := w.Routes(), req.Keys[0]
 	if len(w.keys) > 0 {
 		first = w.keys[0]

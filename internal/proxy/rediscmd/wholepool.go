@@ -18,7 +18,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
-// flush sends FLUSHDB for FLUSHALL too: other databases are not this pool's.
+// flush sends FLUSHDB for FLUSHALL too: a server's other databases are not this pool's.
 func (c *Client) flush(t *command.Task, req *protocol.Request) stage.Result {
 	options := req.Args[1:]
 	if len(options) > 1 || len(options) == 1 && !bytes.EqualFold(options[0], []byte("sync")) && !bytes.EqualFold(options[0], []byte("async")) {

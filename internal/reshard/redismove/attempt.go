@@ -169,6 +169,11 @@ func (a *Attempt) keepUp(ctx context.Context, src *source) error {
 	if err := src.readReports(ctx); err != nil || len(src.dirty.keys) < manyDirty {
 		return err
 	}
+	if !src.copiedAny {
+		if _, _, err := src.inspect(ctx); err != nil || src.dropIfEmpty() {
+			return err
+		}
+	}
 	return a.copyDirty(ctx, src)
 }
 
@@ -187,7 +192,8 @@ func (a *Attempt) copyChanges(ctx context.Context) error {
 		if err := src.findUnreported(ctx); err != nil {
 			return err
 		}
-		if err := src.readReports(ctx); err != nil {
+		empty := src.dropIfEmpty() // what is reported after that INFO is left for the next round
+		if err := src.readReports(ctx); err != nil || empty {
 			return err
 		}
 		return a.copyDirty(ctx, src)

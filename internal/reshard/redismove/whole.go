@@ -60,6 +60,7 @@ func (a *Attempt) isLarge(it item) bool {
 // those that are too large for that.
 func (a *Attempt) copyKeys(ctx context.Context, src *source, keys [][]byte) error {
 	for some := range slices.Chunk(keys, maxBatch) {
+		src.copiedAny = true
 		items, err := src.describe(ctx, some...)
 		if err != nil {
 			return err

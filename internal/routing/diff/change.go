@@ -18,6 +18,9 @@ type Node struct {
 	Address  string // in the new table, if it is there
 	Protocol protocol.Name
 	Database int
+	// Number is the one that clients select, and First the ID of number 0 on its server.
+	Number   int
+	First    routing.ServerID
 	Old, New routing.Place
 	// Source and Destination say whether keys may have to move from it, and to it.
 	Source, Destination bool
@@ -101,7 +104,7 @@ func Tables(from, to *routing.Table, homes []string) (*Change, error) {
 		}
 		for _, r := range moved {
 			for _, other := range legs {
-				if pair := [2]leg{r.leg, other}; r.leg != other && !compared[pair] {
+				if pair := [2]leg{r.leg, other}; r.leg != other && r.leg.from.Number == other.from.Number && !compared[pair] {
 					compared[pair] = true
 					if err := c.checkShared(r.leg, other); err != nil {
 						return nil, err
@@ -109,6 +112,9 @@ func Tables(from, to *routing.Table, homes []string) (*Change, error) {
 				}
 			}
 		}
+	}
+	if c.objection == nil {
+		c.objection = c.checkDatabases()
 	}
 	c.noteStandIns()
 	return c, nil
@@ -178,7 +184,10 @@ func (c *Change) nodesOf(pool *routing.Pool) []*Node {
 		id := c.identify(place)
 		node := c.nodeWithID[id]
 		if node == nil {
-			node = &Node{ID: id, Protocol: pool.Protocol, Database: pool.Access.Database}
+			node = &Node{ID: id, Protocol: pool.Protocol, Database: pool.Access.Database, Number: pool.Number, First: id}
+			if pool.Number > 0 {
+				node.First = pool.FirstID(i)
+			}
 			c.Nodes, c.nodeWithID[id] = append(c.Nodes, node), node
 		}
 		if pool == c.Old.Pool(pool.Name) {
@@ -217,11 +226,11 @@ func (c *Change) identify(place routing.Place) routing.ServerID {
 	return place.ID() + routing.ServerID(" of "+place.Pool.Sentinel[0])
 }
 
-// Stores returns the identities of some of the nodes.
+// Stores returns the identities of some of the nodes. A pool's first database stands for the others.
 func (c *Change) Stores(wanted func(*Node) bool) (ids []routing.ServerID) {
 	for _, node := range c.Nodes {
-		if wanted(node) {
-			ids = append(ids, node.ID)
+		if wanted(node) && !slices.Contains(ids, node.First) {
+			ids = append(ids, node.First)
 		}
 	}
 	return ids

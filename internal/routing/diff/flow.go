@@ -33,7 +33,7 @@ func Flows(from, to *routing.Table) []Flow {
 	c, _ := Tables(from, to, nil) // with no homes there is nothing to refuse
 	var flows []Flow
 	classes, measured := c.keyClasses(), map[leg]Flow{}
-	for _, pool := range from.Pools {
+	for _, pool := range from.DeclaredPools() {
 		home := leg{pool, to.Pool(pool.Name)}
 		if home.to == nil || home.to.Protocol != pool.Protocol {
 			continue

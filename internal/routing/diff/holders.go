@@ -84,6 +84,9 @@ const (
 func (c *Change) Fate(node *Node, key []byte) (fate Fate, place routing.Place) {
 	held := false
 	for _, h := range c.homes {
+		if h.from.Number != node.Number {
+			continue
+		}
 		l := h.follow(key)
 		var was, is [usualFactor]int
 		after := l.to.Holders(is[:], key)
