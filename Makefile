@@ -55,7 +55,7 @@ docs:
 
 test-clients: $(filter $(CONDA_SERVERS),$(REDIS_SERVERS)) $(NODE_CLIENTS)/node_modules/.package-lock.json
 	@scripts/install.sh go redis-server redis-cli redis-benchmark memcached memccapable \
-		python3-redis python3-django python3-django-redis python3-pymemcache python3-pylibmc \
+		python3-redis python3-celery python3-django python3-django-redis python3-pymemcache python3-pylibmc \
 		ruby ruby-redis php php-redis php-memcached python3-binary-memcached ruby-dalli
 	CACHEPROXY_REDIS_SERVERS='$(strip $(REDIS_SERVERS))' \
 		go test -tags clients -count=1 -run '^TestStock' $(ARGS) ./test ./test/clients

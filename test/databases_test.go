@@ -54,7 +54,7 @@ func TestEachDatabaseHasItsOwnKeys(t *testing.T) {
 			testbed.RedisPool("twin", a.Addr).With("database: 8", "databases: 4"),
 			testbed.RedisPool("short", short.Addr).With("database: 4", "databases: 4", "stampede: {lease: 1m}"),
 		),
-		Listeners: []testbed.Listener{{Protocol: "redis", Pool: "main", Extra: "allow: [flush, keys]"}, {Protocol: "redis", Pool: "short"}},
+		Listeners: []testbed.Listener{{Protocol: "redis", Pool: "main", Extra: "allow: [flush, keys, split_transactions]"}, {Protocol: "redis", Pool: "short"}},
 	})
 	addr, direct := proxy.Addr("main"), testbed.DialRedis(t, b.Addr)
 	if used := databasesInUse(direct); !slices.Equal(used, []string{"2"}) {
@@ -104,6 +104,20 @@ func TestEachDatabaseHasItsOwnKeys(t *testing.T) {
 		converse(t, c, fmt.Sprintf("EVALSHA %s 1 jobs zero;SELECT 2;EVALSHA %[1]s 1 jobs two", digest), "1", "OK", "1")
 		if got := waiter.Reply().String(); got != "[jobs two]" {
 			t.Errorf("BLPOP got %s", got)
+		}
+	})
+	step("lists on several servers", func(t *testing.T, c *testbed.RedisConn) {
+		converse(t, c, "RPUSH q other;SELECT 1;BRPOP q far:q 0.01;RPUSH far:q a b c;RPUSH q first;BRPOP q far:q 0;BRPOP q far:q 0;BLPOP q far:q 0;BZPOPMIN q far:q 0",
+			"1", "OK", "(nil)", "3", "1", "[q first]", "[far:q c]", "[far:q a]", "CROSSSLOT")
+		waiter, leaver := dialDatabase(t, addr, 2), dialDatabase(t, addr, 2)
+		leaver.Send(testbed.Command("BRPOP", "q", "far:q", "0"))
+		leaver.CloseWrite()
+		leaver.Expect("*-1\r\n")
+		waiter.Send(testbed.Command("BRPOP", "q", "far:q", "0"))
+		proxy.UntilGrown("cacheproxy_server_requests_total", 6, func() {})
+		converse(t, c, "SELECT 2;RPUSH far:q late", "OK", "1")
+		if got := waiter.Reply().String(); got != "[far:q late]" {
+			t.Errorf("BRPOP got %s", got)
 		}
 	})
 	step("hot keys", func(t *testing.T, _ *testbed.RedisConn) {

@@ -52,6 +52,9 @@ func run(t *testing.T, job Job, allow []string,
 			addrs[i] = startServer(t)
 		}
 		pool := describePool("main", addrs...)
+		if pool.Protocol == "redis" {
+			pool = pool.With("databases: 3")
+		}
 		proxy := testbed.StartProxy(t, testbed.ProxyConfig{
 			Routing: testbed.Routing(pool),
 			Listeners: []testbed.Listener{{

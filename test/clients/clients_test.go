@@ -25,6 +25,10 @@ func TestStockDjangoRedis(t *testing.T) {
 	OnRedis(t, script(python, "django_cache.py", "django_redis.cache.RedisCache"), "split_transactions", "flush")
 }
 
+func TestStockCelery(t *testing.T) { OnRedis(t, script(python, "celery_job.py"), "split_transactions") }
+
+func TestStockCeleryWithAHashTag(t *testing.T) { OnRedis(t, script(python, "celery_job.py", "tagged")) }
+
 func TestStockNodeRedis(t *testing.T) { OnRedis(t, script("node", "node_redis.js")) }
 func TestStockIoredis(t *testing.T)   { OnRedis(t, script("node", "ioredis.js")) }
 func TestStockBullMQ(t *testing.T)    { OnRedis(t, script("node", "bullmq.js")) }

@@ -59,7 +59,10 @@ func Resume(in *Input, past *Past, wanted Parsed) (*plan.Plan, error) {
 	next.Epoch = max(past.Epoch, in.Findings.Epoch) + 2
 
 	// An outage must end with all the databases that it began with.
-	dropped := func(p *routing.Pool) bool { _, _, dropped := to.DroppedDatabase(p.Name); return p.Number > 0 && dropped }
+	dropped := func(p *routing.Pool) bool {
+		_, _, dropped := to.DroppedDatabase(p.Name)
+		return p.Number > 0 && dropped
+	}
 	moves := Moves(from, to, homes...) || len(past.Outages) > 0 && slices.ContainsFunc(from.Pools, dropped)
 	if cause := past.objection(from, to, homes, moves); cause != "" {
 		return nil, fmt.Errorf("the servers were last used with another routing document, and %s. "+

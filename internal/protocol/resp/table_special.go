@@ -89,6 +89,15 @@ var blockingCommands = []command{
 	keyed("bzmpop", -5, verb.MultiPop, countedAt(2), write|keepsNames),
 }
 
+// PopAtOnce returns, for a command that waits on several lists, the one that pops one
+// of them without waiting. For any other it returns nil.
+func PopAtOnce(cmd *protocol.Command) *protocol.Command {
+	if cmd.Name != "blpop" && cmd.Name != "brpop" {
+		return nil
+	}
+	return &lookUp([]byte(cmd.Name[1:])).Command
+}
+
 // TimeoutAt returns where in its Args a request that blocks has its timeout.
 func TimeoutAt(req *protocol.Request) (at int) {
 	last := len(req.Args) - 1

@@ -113,6 +113,9 @@ func TestTableAgreesWithServer(t *testing.T) {
 		}
 
 		examples := []string{theirs.example()}
+		if ours.Name == "select" {
+			examples = []string{"select 1"}
+		}
 		if has("movablekeys") {
 			examples = slices.DeleteFunc(slices.Clone(movableKeyExamples), func(example string) bool {
 				return !strings.HasPrefix(example, ours.Name+" ")

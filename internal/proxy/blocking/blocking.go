@@ -50,8 +50,8 @@ type Blocker struct {
 // NewBlocker returns one that joins the process's line when it has to.
 func NewBlocker(session Session, line *Line) Blocker { return Blocker{Session: session, line: line} }
 
-// Block is a command.Slow.
-func (b *Blocker) Block(t *command.Task, req *protocol.Request) stage.Result {
+// Block is the body of a slow command. mayPoll lets it pop lists that are on several servers.
+func (b *Blocker) Block(t *command.Task, req *protocol.Request, mayPoll bool) stage.Result {
 	b.task, b.request = t, newRequest(req, b.Routes().Env.Now(), b.line.tickets.Add(1))
 	defer func() {
 		b.leaveLine()
@@ -65,7 +65,11 @@ func (b *Blocker) Block(t *command.Task, req *protocol.Request) stage.Result {
 	}
 	for b.awaitTurn(); !t.Cancelled(); b.awaitTurn() {
 		a := &attempt{Blocker: b}
-		if result := a.run(); !a.worthRepeating(result) {
+		switch result := a.run(); {
+		case mayPoll && b.request.canPoll(result):
+			b.leaveLine()
+			return b.poll()
+		case !a.worthRepeating(result):
 			return result
 		}
 	}

@@ -1,6 +1,7 @@
 package rediscmd
 
 import (
+	"github.com/cacheproxy/cacheproxy/internal/config"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/verb"
 	"github.com/cacheproxy/cacheproxy/internal/proxy/command"
@@ -109,7 +110,7 @@ func (c *Client) block(t *command.Task, req *protocol.Request) stage.Result {
 	if !req.Command.Is(protocol.Write) && c.WillCache() {
 		t.AfterAnswer = func() { c.Revoke(req.Keys) }
 	}
-	return c.Block(t, req)
+	return c.Block(t, req, c.Listener().Allows(config.AllowSplitTransactions))
 }
 
 func (c *Client) publish(req *protocol.Request) command.Outcome {
