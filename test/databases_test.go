@@ -310,3 +310,15 @@ func TestAServerIsOneOutageForAllItsDatabases(t *testing.T) {
 	}
 	outsider.Want("theirs", "GET", "k")
 }
+
+func TestDatabasesAreReadFromASentinelsReplica(t *testing.T) {
+	t.Parallel()
+	b := startSentinelBed(t, "databases: 2", "replica_reads: {mode: prefer_replica}")
+	c, replica := dialDatabase(t, b.proxy.Addr("main"), 1), dialDatabase(t, b.replica.Addr, 1)
+	c.Want("OK", "SET", b.key, "one")
+	replica.Want("OK", "CONFIG", "SET", "replica-read-only", "no")
+	testbed.Eventually(t, "the write to reach the replica", func() bool { return replica.Do("GET", b.key).Text == "one" })
+	replica.Want("OK", "SET", b.key, "the replica's")
+	testbed.Eventually(t, "the replica to be read", func() bool { return c.Do("GET", b.key).Text == "the replica's" })
+	converse(t, c, "GET "+b.other+";SELECT 0;GET "+b.key, "(nil)", "OK", "kept")
+}

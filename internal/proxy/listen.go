@@ -139,8 +139,16 @@ func (p *Proxy) fitClientsToDescriptors(view *plan.View) {
 	limit := int64(p.limits.MaxClients)
 	var descriptors syscall.Rlimit
 	if syscall.Getrlimit(syscall.RLIMIT_NOFILE, &descriptors) == nil {
-		perWorker := loopDescriptors + 2*len(pool.TargetsIn(view)) // RESP2 and RESP3
-		spare := int64(min(descriptors.Cur, math.MaxInt32)) - int64(otherDescriptors+perWorker*len(p.workers))
+		var first, further int64
+		for target := range pool.TargetsIn(view) {
+			if connections := 2 * int64(len(p.workers)); target.Number == 0 { // RESP2 and RESP3
+				first += connections
+			} else {
+				further += connections
+			}
+		}
+		spare := int64(min(descriptors.Cur, math.MaxInt32)) - int64(otherDescriptors+loopDescriptors*len(p.workers)) - first
+		spare -= min(further, spare/2) // most databases are idle, and must not crowd the clients out
 		limit = min(limit, max(spare, 1))
 	}
 	if p.maxClients.Swap(limit) != limit && limit < int64(p.limits.MaxClients) {
