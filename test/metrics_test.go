@@ -66,11 +66,11 @@ func TestMetricsCountExactly(t *testing.T) {
 		"errors_total pool=main reason=reply":                    3,
 		"errors_total pool=main reason=rejected":                 1,
 		"request_duration_seconds pool=main":                     17,
-		"server_requests_total pool=main server=s0":              17,
+		"server_requests_total pool=main server=s0":              18, // one asks about NOPE
 		"server_hits_total pool=main server=s0":                  10,
 		"server_misses_total pool=main server=s0":                5,
 		"server_errors_total pool=main server=s0":                3,
-		"server_latency_seconds pool=main server=s0":             17,
+		"server_latency_seconds pool=main server=s0":             18,
 		"requests_total pool=pages":                              3,
 		"hits_total pool=pages":                                  1,
 		"misses_total pool=pages":                                3,

@@ -60,6 +60,10 @@ type Request struct {
 	// Rejected means the proxy refused the request; it counts as an error.
 	Rejected bool
 
+	// Unlisted means that it was refused only because the table lacks its command.
+	// It has Wire, in case a server knows better.
+	Unlisted bool
+
 	// Cause says, for the log, why Close was not the client's own wish. It
 	// never holds client bytes.
 	Cause string
@@ -131,6 +135,10 @@ type Command struct {
 	// MaxKeys, unless zero, is the most keys that one request to a backend may
 	// hold. A SplitItems request with more is cut into parts, even for one server.
 	MaxKeys int
+
+	// FindKeys is set for a command that a server has described. The table lacks
+	// it, so Parse cannot find its keys.
+	FindKeys func(args [][]byte) [][]byte
 }
 
 // Traits describe a command's effect on its keys.

@@ -33,13 +33,16 @@ func (r *routes) Server(table *routing.Pool, index int) stage.Server {
 }
 
 func (r *routes) Derive(from *stage.Op, wire []byte) *stage.Op {
-	return r.worker.newOp(from.Route, from.Client, wire)
+	return describedBy(from.Command, r.worker.newOp(from.Route, from.Client, wire))
 }
 
 // opFor makes an op of wire, which is all of req or, if that is nil, a part.
 func (w *worker) opFor(route stage.Route, client stage.Client, req *protocol.Request, wire []byte) *stage.Op {
-	if req == nil || req.Prelude == 0 {
+	if req == nil {
 		return w.newOp(route, client, wire)
+	}
+	if req.Prelude == 0 {
+		return describedBy(req.Command, w.newOp(route, client, wire))
 	}
 	op := &stage.Op{Route: route, Client: client, Command: req.Command, Wire: bytes.Clone(wire), Prelude: req.Prelude}
 	for _, key := range req.Keys {
@@ -59,6 +62,14 @@ func (w *worker) newOp(route stage.Route, client stage.Client, wire []byte) *sta
 		Route: route, Client: client, Command: req.Command, Wire: wire,
 		Args: words[:len(req.Args):len(req.Args)], Keys: words[len(req.Args):],
 	}
+}
+
+// describedBy completes an op whose command the table lacks.
+func describedBy(command *protocol.Command, op *stage.Op) *stage.Op {
+	if op.Command == nil && command != nil && command.FindKeys != nil {
+		op.Command, op.Keys = command, command.FindKeys(op.Args)
+	}
+	return op
 }
 
 // Handle is the end of every chain.

@@ -21,10 +21,11 @@ import (
 //	                ─▶ awaitingIdle     a command must have the session to itself
 //	                ─▶ awaitingKey      it could overtake an earlier request on its key
 //	                ─▶ awaitingPlan     a stage holds it, or the lease has just run out
+//	                ─▶ awaitingServers  they are being asked about its command
 //	                ─▶ suspended        a slow command starts
 //	suspended       ─▶ reading          that command ends
 //	                ─▶ awaitingCommand  more input comes first
-//	awaitingIdle, awaitingKey, awaitingPlan, awaitingCommand
+//	awaitingIdle, awaitingKey, awaitingPlan, awaitingServers, awaitingCommand
 //	                ─▶ awaitingRoom     the wait is over
 //	awaitingRoom    ─▶ reading          mayAdmit says yes
 type state uint8
@@ -35,6 +36,7 @@ const (
 	awaitingIdle
 	awaitingKey
 	awaitingPlan
+	awaitingServers
 	awaitingCommand
 	suspended
 )

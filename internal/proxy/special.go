@@ -10,6 +10,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/proxy/command"
 	"github.com/cacheproxy/cacheproxy/internal/proxy/memcachecmd"
 	"github.com/cacheproxy/cacheproxy/internal/proxy/rediscmd"
+	"github.com/cacheproxy/cacheproxy/internal/proxy/unlisted"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
@@ -99,6 +100,16 @@ func (s *session) Alone(req *protocol.Request, run command.Slow) command.Outcome
 	})
 	return command.Done
 }
+
+func (s *session) Pause() (resume func()) {
+	s.state = awaitingServers
+	return func() {
+		s.endWait(awaitingServers)
+		s.deliver()
+	}
+}
+
+func (s *session) Catalogs() *unlisted.Catalogs { return &s.worker.catalogs }
 
 func (s *session) Go(body func(*command.Task)) { s.worker.tasks.Go(s, body) }
 

@@ -14,6 +14,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
 	"github.com/cacheproxy/cacheproxy/internal/proxy/command"
+	"github.com/cacheproxy/cacheproxy/internal/proxy/unlisted"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
@@ -42,6 +43,7 @@ type worker struct {
 	draining    bool
 	lease       lease
 	tasks       *command.Tasks
+	catalogs    unlisted.Catalogs
 
 	redirector redirector
 	slotParts  *slotParts // nil until a request to a Cluster is split

@@ -19,12 +19,20 @@ const shards = 3
 // A Job uses the empty cache at addr and checks its own results.
 type Job func(t *testing.T, addr string)
 
-// OnRedis runs a job on each of the programs in CACHEPROXY_REDIS_SERVERS, which
-// are separated by spaces, or else on redis-server.
+// OnRedis runs a job on each kind of Redis.
 func OnRedis(t *testing.T, job Job, allow ...string) {
+	EachRedis(t, func(t *testing.T, describe Describe) { run(t, job, allow, testbed.RedisPool, describe) })
+}
+
+// Describe says how to start a server.
+type Describe func(addr string, args ...string) localserver.Spec
+
+// EachRedis runs a subtest for each of the programs in CACHEPROXY_REDIS_SERVERS, which
+// are separated by spaces, or else for redis-server.
+func EachRedis(t *testing.T, test func(*testing.T, Describe)) {
 	for _, program := range strings.Fields(cmp.Or(os.Getenv("CACHEPROXY_REDIS_SERVERS"), "redis-server")) {
 		t.Run(strings.ReplaceAll(program, string(filepath.Separator), "_"), func(t *testing.T) {
-			run(t, job, allow, testbed.RedisPool, func(addr string, args ...string) localserver.Spec {
+			test(t, func(addr string, args ...string) localserver.Spec {
 				spec := localserver.Redis(addr, args...)
 				spec.Program = program
 				return spec

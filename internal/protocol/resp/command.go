@@ -76,9 +76,9 @@ func (cmd command) cacheTTL(expiry expirySpec) command {
 	return cmd
 }
 
-func (cmd *command) accepts(args int) bool {
-	return args == cmd.arity || cmd.arity < 0 && args >= -cmd.arity
-}
+func (cmd *command) accepts(args int) bool { return acceptsArity(cmd.arity, args) }
+
+func acceptsArity(arity, args int) bool { return args == arity || arity < 0 && args >= -arity }
 
 func (cmd *command) subcommand(word []byte) *command {
 	for i := range cmd.subcommands {
@@ -100,8 +100,9 @@ func (c *Codec) classify(req *protocol.Request) {
 	if cmd.subcommands != nil && len(args) > 1 {
 		sub := cmd.subcommand(args[1])
 		if sub == nil {
-			c.reject(req, "ERR unknown subcommand '"+excerpt(args[1], maxExcerpt)+
+			c.rejectUnlisted(req, "ERR unknown subcommand '"+excerpt(args[1], maxExcerpt)+
 				"'. Try "+strings.ToUpper(cmd.Name)+" HELP.")
+			req.Unlisted = cmd.learnsSubcommands()
 			return
 		}
 		cmd = sub
@@ -138,7 +139,13 @@ func rejectUnknown(c *Codec, req *protocol.Request) {
 		}
 		quoted += "'" + excerpt(arg, maxExcerpt-len(quoted)) + "' "
 	}
-	c.reject(req, "ERR unknown command '"+excerpt(req.Args[0], maxExcerpt)+"', with args beginning with: "+quoted)
+	c.rejectUnlisted(req, "ERR unknown command '"+excerpt(req.Args[0], maxExcerpt)+"', with args beginning with: "+quoted)
+}
+
+func (c *Codec) rejectUnlisted(req *protocol.Request, message string) {
+	wire := req.Wire
+	c.reject(req, message)
+	req.Wire, req.Unlisted = wire, true
 }
 
 // excerpt cuts arg at limit bytes or, as Redis's printf does, at a NUL.

@@ -29,8 +29,8 @@ const (
 	leavesPool       = "it moves keys out of the proxy's reach"
 )
 
-// commands is all that the proxy knows of Redis and Valkey. It is an allow-list:
-// a name that is missing here never reaches a server.
+// commands is all that the proxy knows of Redis and Valkey by itself. A command that
+// is missing here reaches a server only if that can describe it: see described.go.
 var commands = slices.Concat(
 	keyCommands,
 	moduleCommands,
@@ -40,6 +40,10 @@ var commands = slices.Concat(
 	refused(spansPool, "clusterscan ts.mget ts.mrange ts.mrevrange ts.queryindex"),
 	refused(leavesPool, "migrate"),
 	refused(crossesDatabases, "move swapdb"),
+	// Some versions of the search module pass an index off as a key.
+	refused(spansPool, `ft.aggregate ft.aliasadd ft.aliasdel ft.aliasupdate ft.alter ft.create ft.cursor ft.dictadd ft.dictdel ft.dictdump
+ft.drop ft.dropindex ft.explain ft.explaincli ft.hybrid ft.info ft.profile ft.search ft.spellcheck ft.syndump ft.synupdate ft.tagvals
+ft.add ft.del ft.get ft.mget`),
 	refused(administers, `acl bgrewriteaof bgsave commandlog debug failover hotkeys lastsave latency
 lolwut module pfdebug pfselftest psync replconf replicaof restore-asking save shutdown
 slaveof slowlog sync trimslots`),

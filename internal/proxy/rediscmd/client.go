@@ -14,6 +14,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/proxy/blocking"
 	"github.com/cacheproxy/cacheproxy/internal/proxy/command"
 	"github.com/cacheproxy/cacheproxy/internal/proxy/push"
+	"github.com/cacheproxy/cacheproxy/internal/proxy/unlisted"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
@@ -21,6 +22,7 @@ import (
 type Session interface {
 	command.PoolSession
 	command.Lender
+	unlisted.Session
 	Peer() net.Addr
 	// SetRESP3 switches an idle session's backend connections.
 	SetRESP3(on bool)
@@ -57,6 +59,7 @@ type Client struct {
 	access      access
 	identity    identity
 	transaction transaction
+	resolver    unlisted.Resolver
 }
 
 // NewClient returns the state of a connection that has sent nothing yet.
@@ -84,6 +87,9 @@ func (c *Client) Handle(req *protocol.Request) command.Outcome {
 }
 
 func (c *Client) serve(req *protocol.Request) command.Outcome {
+	if req.Unlisted && !c.access.anonymous {
+		return c.resolver.Serve(c.Session, req, c.serve)
+	}
 	if req.Command == nil || req.Action == protocol.Close { // the parser has answered, and nothing will run
 		if req.Rejected {
 			c.transaction.spoil()
