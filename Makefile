@@ -54,7 +54,7 @@ docs:
 	UPDATE_DOCS=1 go test -p 1 -count=1 -run TestManual ./internal/protocol/... ./internal/platform/stats ./schemas
 
 test-clients: $(filter $(CONDA_SERVERS),$(REDIS_SERVERS)) $(NODE_CLIENTS)/node_modules/.package-lock.json
-	@scripts/install.sh go redis-server redis-cli redis-benchmark memcached memccapable \
+	@scripts/install.sh go cc redis-server redis-cli redis-benchmark memcached memccapable etcd \
 		python3-redis python3-celery python3-django python3-django-redis python3-pymemcache python3-pylibmc \
 		ruby ruby-redis php php-redis php-memcached python3-binary-memcached ruby-dalli
 	CACHEPROXY_REDIS_SERVERS='$(strip $(REDIS_SERVERS))' \

@@ -76,6 +76,9 @@ type Listener struct {
 	Users    []User                 `yaml:"users" notnull:"true"` // if any, clients must log in
 
 	SocketMode string `yaml:"socket_mode"` // octal; see Mode
+
+	ClusterMode bool   `yaml:"cluster_mode"`
+	Advertise   string `yaml:"advertise"` // host or host:port; complete once the listener is open
 }
 
 // Mode returns the permissions of a unix socket, or 0 to leave them to the umask.

@@ -64,6 +64,7 @@ func Run(ctx context.Context, cfg *config.Config, restart <-chan os.Signal, log 
 	d.node.Start()
 	err = d.serve(ctx, restart)
 	d.process.Stopping()
+	d.withdraw()
 	d.log.Info("draining", zap.Duration("timeout", cfg.DrainTimeout))
 	d.node.Stop()
 	d.log.Info("stopped")
@@ -88,7 +89,10 @@ func open(cfg *config.Config, reload <-chan os.Signal, log *zap.Logger) (_ *daem
 	self.Secrets = cfg.Allowlist()
 	d.node, err = node.New(node.Options{
 		Config: cfg, Self: self, Successor: d.process.IsSuccessor(), Reload: reload, Log: d.log,
-		Applied: func(view *plan.View) { d.listeners.follow(view, d.node.Proxy) },
+		Applied: func(view *plan.View) {
+			d.listeners.follow(view, d.node.Proxy)
+			d.advertise()
+		},
 	})
 	if err != nil {
 		d.adminPort.close()

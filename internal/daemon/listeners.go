@@ -15,6 +15,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/platform/credentials"
 	"github.com/cacheproxy/cacheproxy/internal/proxy"
+	"github.com/cacheproxy/cacheproxy/internal/proxy/clustermode"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
@@ -30,12 +31,15 @@ type listeners struct {
 	opened   bool
 	closed   bool
 	notReady error
+
+	// nodes are those with cluster_mode, once open. The fleet has been told of advertised.
+	nodes, advertised []plan.ClusterNode
 }
 
 func newListeners(configs []config.Listener, process *handover.Process, failed chan<- error, log *zap.Logger) *listeners {
 	l := &listeners{configs: configs, process: process, failed: failed, log: log, notReady: errors.New("not listening yet")}
 	for _, c := range configs {
-		l.needs = append(l.needs, plan.Need{Pool: c.Pool, Protocol: c.Protocol})
+		l.needs = append(l.needs, plan.Need{Pool: c.Pool, Protocol: c.Protocol, ClusterMode: c.ClusterMode})
 	}
 	return l
 }
@@ -84,6 +88,11 @@ func (l *listeners) listen(dataPath *proxy.Proxy) (err error) {
 		return err
 	}
 	for i, c := range l.configs {
+		if c.ClusterMode {
+			c.Advertise = clustermode.Advertised(&c, sockets[i].Addr())
+			l.nodes = append(l.nodes, clustermode.NodeOf(&c))
+			l.log.Info("advertising to Cluster clients", zap.String("as", c.Advertise), zap.String("pool", c.Pool))
+		}
 		dataPath.Serve(sockets[i], c)
 		l.log.Info("listening", zap.String("protocol", string(c.Protocol)), zap.Stringer("address", sockets[i].Addr()), zap.String("pool", c.Pool))
 	}

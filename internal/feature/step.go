@@ -58,6 +58,8 @@ type Draft struct {
 	TableOf func(plan.Document) *routing.Table
 
 	Members []plan.Member
+	// MembersTrusted is false just after an outage of etcd, while some may have yet to register again.
+	MembersTrusted bool
 	// Complete is set if no proxy but Members can be serving.
 	Complete bool
 	// Homes are the pools of Table that listeners lead or have led to.

@@ -44,6 +44,9 @@ type FeatureReports struct {
 	FillFailure FillFailure    `json:"doubt,omitzero"`
 	Copies      CopyReport     `json:"copies,omitzero"`
 	Replicas    ReplicaReport  `json:"replicas,omitzero"`
+
+	// ClusterNodes are the proxy's listeners with cluster_mode, while they are ready.
+	ClusterNodes []ClusterNode `json:"cluster_nodes,omitempty"`
 }
 
 // Level counts the releases that added to what a member must honour. The first
@@ -63,6 +66,8 @@ func Outdated(members []Member) *Member {
 type Need struct {
 	Pool     string        `json:"pool"`
 	Protocol protocol.Name `json:"protocol"`
+	// ClusterMode needs the pool to honour a Cluster's hash tags.
+	ClusterMode bool `json:"cluster_mode,omitempty"`
 }
 
 // CheckNeeds returns an error unless table has every pool in needs, each with
@@ -74,6 +79,10 @@ func CheckNeeds(needs []Need, table *routing.Table) error {
 			return fmt.Errorf("a %s listener needs pool %q, which the document does not define", need.Protocol, need.Pool)
 		case pool.Protocol != need.Protocol:
 			return fmt.Errorf("a %s listener needs pool %q, which the document makes a %s pool", need.Protocol, need.Pool, pool.Protocol)
+		case need.ClusterMode:
+			if err := pool.CheckClusterTags(); err != nil {
+				return err
+			}
 		}
 	}
 	return nil

@@ -53,6 +53,8 @@ type Plan struct {
 	Receipt   Receipt   `json:"receipt,omitzero"`
 
 	Replication Replication `json:"replication,omitzero"`
+
+	Clusters []Cluster `json:"clusters,omitempty"`
 }
 
 // Without returns a list that lacks some items. It leaves the old one as it is,

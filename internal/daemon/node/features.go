@@ -10,6 +10,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/hotkey"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/proxy"
+	"github.com/cacheproxy/cacheproxy/internal/proxy/clustermode"
 	"github.com/cacheproxy/cacheproxy/internal/replica"
 	"github.com/cacheproxy/cacheproxy/internal/reshard"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
@@ -18,6 +19,7 @@ import (
 // features lists them in the order that a request meets them, from the client inwards.
 func features() []feature.Feature {
 	return []feature.Feature{
+		clustermode.Feature(),
 		hotkey.Feature(),
 		reshard.Feature(),
 		failover.Feature(),

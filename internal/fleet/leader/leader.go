@@ -85,7 +85,7 @@ func (in *Input) newDraft(floor feature.Priority) *feature.Draft {
 		},
 		Members: in.Members, Complete: in.MembersTrusted() && len(in.Vanished) == 0, Homes: homesIn(in.InForce.Table, published.Homes, in.Members),
 		Topology: in.Topology, Alone: in.Alone, Shared: in.Findings != nil && in.Findings.Unsure, HasPeer: in.Findings != nil && in.Findings.Peer != "",
-		Now: in.Now, Nonce: in.Nonce, Floor: floor,
+		Now: in.Now, Nonce: in.Nonce, Floor: floor, MembersTrusted: in.MembersTrusted(),
 	}
 }
 

@@ -32,9 +32,9 @@ var manualNotes = []struct{ names, handling, why string }{
 	{"client|tracking client|caching client|trackinginfo client|getredir", "local", "Client-side caching: the proxy passes on the servers' invalidations."},
 	{"info role", "local", "The pool appears as [one standalone primary](#what-clients-learn-about-the-server)."},
 	{"select", "local", "Up to the pool's [`databases`](databases.md)."},
+	{"cluster asking", "local", "With [`cluster_mode`](cluster-mode.md). Otherwise refused in a standalone server's words, on which clients fall back to one address."},
 	{"readonly readwrite", "local", "Accepted with no effect, since every server is a primary."},
 
-	{"cluster asking", "refused", "In a standalone server's words, on which clients fall back to one address."},
 	{"post host:", "refused", "It starts an HTTP request, so the connection is closed."},
 }
 

@@ -56,17 +56,10 @@ var localCommands = []command{
 	local("post", -1, dropHTTP),
 	local("host:", -1, dropHTTP),
 
-	// Clients fall back to a single address on the words of a server that is not
-	// in a cluster.
-	local("cluster", -2, notACluster),
-	local("asking", 1, notACluster),
-
 	// Every server is a primary, so both modes are the same.
 	local("readonly", 1, agree),
 	local("readwrite", 1, agree),
 }
-
-var notACluster = rejectWith("ERR This instance has cluster support disabled")
 
 // keyCommands go to the server that owns their keys. Where versions differ in
 // arity, a row has the most lenient, and an older server refuses the rest.

@@ -20,6 +20,8 @@ var identityCommands = []command{
 	special("info", -1, verb.Info),
 	special("time", 1, verb.Time),
 	special("role", 1, verb.Role),
+	special("cluster", -2, verb.Cluster),
+	special("asking", 1, verb.Asking),
 	special("command", -1, verb.Command),
 	container("config", append(
 		refused(administers, "config|help config|resetstat config|rewrite config|set"),

@@ -20,6 +20,8 @@ const (
 	Info
 	Time
 	Role
+	Cluster
+	Asking
 	Command
 	ConfigGet
 	ClientID

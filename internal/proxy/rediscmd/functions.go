@@ -100,14 +100,18 @@ func findFunction(list resp.Value, name string) (code string, found bool) {
 // would go on with the old code. It is no failure that some had nothing to delete.
 func (c *Client) changeFunctions(t *command.Task, req *protocol.Request) stage.Result {
 	// A library belongs to the whole server, which refuses to load it twice.
-	results := t.AskAll(command.Distinct(c.Routes().Places(), routing.Place.Address), req.Wire)
+	servers := command.Distinct(c.Routes().Places(), routing.Place.Address)
+	results := t.AskAll(servers, req.Wire)
+	c.forgiveRepeats(t, req, servers, results)
 	for _, result := range results {
-		if !command.Succeeded(result) && string(result.Reply) != "-ERR Library not found\r\n" {
+		if !command.Succeeded(result) && !lacksLibrary(result) {
 			return result
 		}
 	}
 	return results[max(0, slices.IndexFunc(results, command.Succeeded))]
 }
+
+func lacksLibrary(r stage.Result) bool { return string(r.Reply) == "-ERR Library not found\r\n" }
 
 func (c *Client) restoreFunctions(t *command.Task, req *protocol.Request) stage.Result {
 	if len(req.Args) > 3 && bytes.HasPrefix(bytes.ToLower(req.Args[3]), []byte("flush")) {

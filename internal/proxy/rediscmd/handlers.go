@@ -42,6 +42,8 @@ var handlers = [verb.Count]handler{
 	verb.Info:       {slow((*Client).info), filteredReply, readOnly},
 	verb.Time:       {atOnce((*Client).time), filteredReply, readOnly},
 	verb.Role:       {atOnce((*Client).role), filteredReply, readOnly},
+	verb.Cluster:    {(*Client).cluster, filteredReply, readOnly},
+	verb.Asking:     {atOnce((*Client).asking), filteredReply, readOnly},
 	verb.ConfigGet:  {(*Client).configGet, filteredReply, readOnly},
 	verb.Command:    {(*Client).describeCommands, filteredReply, readOnly},
 
@@ -84,9 +86,9 @@ var handlers = [verb.Count]handler{
 	verb.TrackingInfo: {atOnce((*Client).TrackingInfo), filteredReply, readOnly},
 	verb.GetRedir:     {atOnce((*Client).GetRedir), filteredReply, readOnly},
 
-	verb.Scan:      {lists((*listing).scan), filteredReply, readOnly},
-	verb.Keys:      {(*Client).keys, filteredReply, readOnly},
-	verb.DBSize:    {lists((*listing).count), anyKey, readOnly},
+	verb.Scan:      {onOneNode(lists((*listing).scan)), filteredReply, readOnly},
+	verb.Keys:      {onOneNode((*Client).keys), filteredReply, readOnly},
+	verb.DBSize:    {onOneNode(lists((*listing).count)), anyKey, readOnly},
 	verb.RandomKey: {lists((*listing).pick), anyKey, readOnly},
 	verb.Flush:     {slow((*Client).flush), anyKey, 0},
 	verb.FlushAll:  {slow((*Client).flush), anyKey, 0},

@@ -61,7 +61,7 @@ func (c *Client) hello(t *command.Task, req *protocol.Request) stage.Result {
 
 	reply := resp.AppendBulk(version.Map(nil, 7), "server", "redis", "version", c.serverFacts(t, false).version, "proto")
 	reply = resp.AppendBulk(resp.AppendInt(reply, int64(version)), "id")
-	reply = resp.AppendBulk(resp.AppendInt(reply, c.id()), "mode", "standalone", "role", "master", "modules")
+	reply = resp.AppendBulk(resp.AppendInt(reply, c.id()), "mode", c.mode(), "role", "master", "modules")
 	return command.Reply(resp.AppendArray(reply, 0))
 }
 

@@ -35,7 +35,7 @@ func (c *Client) info(t *command.Task, req *protocol.Request) stage.Result {
 	}
 	all := len(req.Args) == 1 || wants("default") || wants("all") || wants("everything")
 	var texts []string
-	for _, section := range infoSections(c.serverFacts(t, true)) {
+	for _, section := range c.infoSections(c.serverFacts(t, true)) {
 		if all || wants(section.title) {
 			texts = append(texts, "# "+section.title+"\r\n"+strings.Join(section.fields, "\r\n")+"\r\n")
 		}
@@ -48,7 +48,7 @@ type infoSection struct {
 	fields []string
 }
 
-func infoSections(servers serverFacts) []infoSection {
+func (c *Client) infoSections(servers serverFacts) []infoSection {
 	const day, mebibyte = 24 * time.Hour, 1 << 20
 	uptime := netloop.Clock()
 	memory := []string{
@@ -63,7 +63,7 @@ func infoSections(servers serverFacts) []infoSection {
 	return []infoSection{
 		{"Server", []string{
 			"redis_version:" + servers.version,
-			"redis_mode:standalone",
+			"redis_mode:" + c.mode(),
 			"proxy_name:cacheproxy",
 			fmt.Sprintf("uptime_in_seconds:%d", uptime/time.Second),
 			fmt.Sprintf("uptime_in_days:%d", uptime/day),
@@ -71,7 +71,7 @@ func infoSections(servers serverFacts) []infoSection {
 		{"Memory", memory},
 		{"Persistence", []string{"loading:0", "async_loading:0"}},
 		{"Replication", []string{"role:master", "connected_slaves:0"}},
-		{"Cluster", []string{"cluster_enabled:0"}},
+		{"Cluster", []string{"cluster_enabled:" + c.byMode("0", "1")}},
 	}
 }
 
@@ -87,7 +87,7 @@ func (c *Client) configGet(req *protocol.Request) command.Outcome {
 		})
 	}
 	var own []string
-	ownParameters := map[string]string{"databases": strconv.Itoa(c.databases()), "cluster-enabled": "no"}
+	ownParameters := map[string]string{"databases": strconv.Itoa(c.databases()), "cluster-enabled": c.byMode("no", "yes")}
 	for _, name := range slices.DeleteFunc(slices.Sorted(maps.Keys(ownParameters)), unwanted) {
 		own = append(own, name, ownParameters[name])
 	}

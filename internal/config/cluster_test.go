@@ -1,0 +1,61 @@
+package config
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/cacheproxy/cacheproxy/internal/routing"
+)
+
+func parseListener(listener string) (*Config, error) {
+	return Parse([]byte("routing_file: r\nlisteners: [{pool: p, protocol: "+listener+"}]"), "/")
+}
+
+func TestClusterModeSettings(t *testing.T) {
+	const on = "redis, address: '0.0.0.0:1', cluster_mode: true, advertise: "
+	for given, want := range map[string]string{"a.example": "a.example", "'a:7'": "a:7", "'[::1]'": "::1", "'::1'": "::1", "'[::1]:7'": "[::1]:7", "''": ""} {
+		if config, err := parseListener(on + given); err != nil || config.Listeners[0].Advertise != want {
+			t.Errorf("%s: got %+v, %v", given, config, err)
+		}
+	}
+	for listener, want := range map[string]string{
+		"memcached, address: 'h:1', cluster_mode: true": "only a redis listener",
+		"redis, address: 'unix:s', cluster_mode: true":  "unix socket",
+		"redis, address: 'h:1', advertise: h":           "needs cluster_mode",
+		on + "'0.0.0.0:7'":                              "at which clients reach",
+		on + "':7'":                                     "at which clients reach",
+		on + "'a b'":                                    "at which clients reach",
+		on + "'redis://a:7'":                            "at which clients reach",
+		on + "'a:0'":                                    "from 1 to 65535",
+		on + "'unix:/s'":                                "from 1 to 65535",
+		on + "7000":                                     "at which clients reach",
+	} {
+		if _, err := parseListener(listener); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%s: got %v, want %s", listener, err, want)
+		}
+	}
+}
+
+func TestClusterModeNeedsAClustersHashTags(t *testing.T) {
+	config, err := parseListener("redis, address: 'h:1', cluster_mode: true")
+	if err != nil {
+		t.Fatal(err)
+	}
+	const two = "protocol: redis, servers: [{address: 'a:1'}, {address: 'a:2'}]"
+	for pools, refused := range map[string]bool{
+		"p: {" + two + "}": false,
+		"p: {" + two + ", placement: ketama, hash_tag: '{}'}":                                                 false,
+		"p: {protocol: redis, servers: [{address: 'a:1'}], hash_tag: ''}":                                     false,
+		"p: {" + two + ", placement: ketama}":                                                                 true,
+		"p: {" + two + ", hash_tag: '[]'}":                                                                    true,
+		"q: {" + two + ", hash_tag: ''}, p: {protocol: redis, servers: [{address: 'a:3'}], prefixes: {x: q}}": true,
+	} {
+		table, err := routing.Parse([]byte("pools: {" + pools + "}"))
+		if err != nil {
+			t.Fatal(err)
+		}
+		if err := config.CheckPools(table); refused != (err != nil) || refused && !strings.Contains(err.Error(), `needs hash_tag: "{}"`) {
+			t.Errorf("%s: got %v", pools, err)
+		}
+	}
+}
