@@ -26,7 +26,7 @@ func startUnlistedBed(t *testing.T, describe clients.Describe) *unlistedBed {
 		t.Fatalf("compiling the module: %v\n%s", err, out)
 	}
 	args := []string{"--loadmodule", module}
-	for _, name := range strings.Fields("zunionstore copy flushall brpop migrate fcall move xread") {
+	for _, name := range strings.Fields("zunionstore scard copy flushall brpop migrate fcall move xread") {
 		args = append(args, "--rename-command", name, "my"+name)
 	}
 	pool := testbed.RedisPool("main").With("hot_keys: {mode: copy, copy_ttl: 10m, pinned: [hot]}")
@@ -140,8 +140,8 @@ func (b *unlistedBed) refuses(t *testing.T) {
 		"MYFCALL f 1 k":           "not supported by this proxy",
 		"MYMOVE k 1":              "not supported by this proxy",
 		"MYMIGRATE nowhere 0 k 0": "not supported by this proxy",
-		"MYCOPY {k}a {k}b DB 9":   "DB index",
-		"MOVE k 1":                "out of the proxy's reach",
+		"MYCOPY {k}a {k}b DB 9":   "only under its usual name",
+		"MOVE k 1":                "no command may span two",
 	} {
 		requireErrorReply(t, c.Do(strings.Fields(request)...), want)
 	}
@@ -160,7 +160,7 @@ func (b *unlistedBed) bearsMadeUpNames(t *testing.T) {
 		c.Send(pipeline.String())
 		flooders = append(flooders, c)
 	}
-	b.dial(t, "default").Want("0", "MYCOPY", "{k}none", "{k}b")
+	b.dial(t, "default").Want("0", "MYSCARD", "none")
 	for _, c := range flooders {
 		for range names {
 			requireErrorReply(t, c.Reply(), "unknown command")
@@ -178,5 +178,5 @@ func (b *unlistedBed) explainsSilence(t *testing.T) {
 	}
 	c := b.dial(t, "default")
 	requireErrorReply(t, c.Do("UNHEARD.OF", "k"), "a server refused COMMAND INFO: NOPERM")
-	c.Want("0", "MYCOPY", "{k}none", "{k}b") // so the flood has not evicted it
+	c.Want("0", "MYSCARD", "none") // so the flood has not evicted it
 }

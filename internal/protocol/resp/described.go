@@ -185,7 +185,7 @@ func (d *Description) Classify(req *protocol.Request) bool {
 		return true
 	}
 	req.Action, req.Reply, req.Rejected = protocol.Forward, nil, false
-	if d.renames != nil && d.renames.keys.find != nil { // which refuses some forms, such as COPY to another database
+	if d.renames != nil && d.renames.keys.find != nil { // which refuses some forms, such as SORT by a pattern
 		if d.renames.keys.find(&c, req); req.Rejected {
 			return true
 		}

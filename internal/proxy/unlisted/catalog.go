@@ -49,15 +49,15 @@ type entry struct {
 // Catalogs has one for each pool that a listener leads to. The zero value is ready.
 type Catalogs struct{ byPool map[string]*Catalog }
 
-// Of returns a pool's catalog.
+// Of returns a pool's catalog, which its databases share.
 func (all *Catalogs) Of(home *routing.Pool) *Catalog {
-	c := all.byPool[home.Name]
+	c := all.byPool[home.Declared()]
 	if c == nil {
 		if all.byPool == nil {
 			all.byPool = map[string]*Catalog{}
 		}
 		c = &Catalog{commands: map[string]entry{}, absent: map[string]entry{}, waiting: map[string][]func(Answer){}}
-		all.byPool[home.Name] = c
+		all.byPool[home.Declared()] = c
 	}
 	return c
 }
@@ -147,7 +147,7 @@ func (c *Catalog) keep(name string, e entry) {
 
 // askServers asks them all, since a module may be on only some, or in several versions.
 func askServers(s command.Session, names []string, done func([]Answer)) {
-	routes, wire := s.Routes(), resp.AppendDescribe(nil, names)
+	routes, wire := s.Routes().First(), resp.AppendDescribe(nil, names)
 	servers := command.Distinct(routes.InService(), routing.Place.Address)
 	answers, pending, heard := make([]Answer, len(names)), len(servers), false
 	problem, cancel := "every server is out of service", func() {}
