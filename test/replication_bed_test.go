@@ -2,10 +2,14 @@ package e2e
 
 import (
 	"fmt"
+	"maps"
 	"strings"
 	"testing"
+	"time"
 
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/test/history"
 	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
@@ -33,6 +37,19 @@ func newZoneBed(t *testing.T, factor int, names []string, settings ...string) *z
 		}))
 	}
 	b.await(revision)
+	return b
+}
+
+// newLoneZoneBed has one proxy, in zone b, on a routing file. It takes the servers that
+// are not ordinary.
+func newLoneZoneBed(t *testing.T, servers map[string]*testbed.Server, factor int, names []string, settings ...string) *zoneBed {
+	b := &zoneBed{T: t, servers: map[string]*testbed.Server{}}
+	maps.Copy(b.servers, servers)
+	b.proxies = append(b.proxies, testbed.StartProxy(t, testbed.ProxyConfig{
+		Routing: b.describe(factor, names, settings...), Extra: "zone: b", Threads: 1,
+		Listeners: []testbed.Listener{{Protocol: "memcached", Pool: "main", Extra: "allow: [flush]"}},
+	}))
+	b.awaitShort(false)
 	return b
 }
 
@@ -140,5 +157,24 @@ func (b *zoneBed) awaitShort(short bool) {
 		testbed.Eventually(b, fmt.Sprint("keys to be short of replicas: ", short), func() bool {
 			return p.Metric("cacheproxy_replica_short_keys_ratio") > 0 == short && p.Status().Settled
 		})
+	}
+}
+
+// startLoad reads and changes keys through every proxy. verify requires that no read
+// was stale, missed a key that was there, or failed.
+func (b *zoneBed) startLoad(keys []string) (verify func()) {
+	load := history.NewLoad(b, protocol.Memcached, 1)
+	for _, p := range b.proxies {
+		load.Start(history.Traffic{Keys: keys, Readers: 1, Writers: 1, ReadPause: 20 * time.Millisecond, WritePause: 20 * time.Millisecond}, p.Addr("main"))
+	}
+	testbed.Eventually(b, "some traffic", func() bool { return load.Len() > 10*len(keys) })
+	return func() {
+		b.Helper()
+		load.Verify()
+		for _, op := range load.Finish() {
+			if op.Kind == history.Read && op.Failed {
+				b.Fatalf("a read failed: %v", &op)
+			}
+		}
 	}
 }

@@ -151,6 +151,14 @@ func (b *Backend) send(call *Call, wire []byte) {
 	}
 }
 
+// SetTimeout changes Timeout, for the calls that already wait too.
+func (b *Backend) SetTimeout(timeout time.Duration) {
+	if timeout < b.Timeout {
+		b.loop.ScheduleBy(&b.deadlines, b.loop.Now())
+	}
+	b.Timeout = timeout
+}
+
 // Close drops the connection for good, failing any calls that remain.
 func (b *Backend) Close() {
 	if b.closed {

@@ -4,13 +4,26 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/platform/netloop"
 	"github.com/cacheproxy/cacheproxy/internal/pool"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
 // patienceShare is the part of its pool's timeout that an impatient step waits.
 const patienceShare = 16
+
+// timeoutFor is short for a replica that is leaving service. Writes are held until all
+// that was sent to it has ended, and it may be hung.
+func (r *routes) timeoutFor(table *routing.Pool, index int) time.Duration {
+	if table.Replication != nil {
+		if absence := r.view.Plan.Replication.Absence(table.ServerID(index)); absence != nil && absence.State == plan.Leaving {
+			return table.Timeout / patienceShare
+		}
+	}
+	return table.Timeout
+}
 
 // A waitList has one pool's impatient steps, the oldest first. One timer serves them
 // all, since nearly all are answered long before it fires.

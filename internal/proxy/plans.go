@@ -107,7 +107,7 @@ func (r *routes) bindPool(table *routing.Pool) *poolRoutes {
 	if bound == nil {
 		bound = &poolRoutes{routes: r, table: table}
 		for index := range table.Servers {
-			bound.servers = append(bound.servers, serverRoute{pool: bound, index: index, backend: r.worker.backendFor(pool.TargetOf(table, index), table.Timeout)})
+			bound.servers = append(bound.servers, serverRoute{pool: bound, index: index, backend: r.worker.backendFor(pool.TargetOf(table, index), r.timeoutFor(table, index))})
 		}
 		r.bound[table] = bound
 	}
@@ -145,7 +145,7 @@ func (w *worker) backendFor(target pool.Target, timeout time.Duration) *pool.Bac
 		backend = pool.NewBackend(&w.poolOptions, target, w.codecs[target.Protocol], timeout)
 		w.backends[target] = backend
 	}
-	backend.Timeout = timeout
+	backend.SetTimeout(timeout)
 	return backend
 }
 
