@@ -66,19 +66,32 @@ func (g *group) newRead(op *stage.Op, holders []int, primary *server, done stage
 func (r *read) consider(s *server) {
 	switch {
 	case !s.healthy():
-		r.slow = append(r.slow, s)
-	case s.local && r.synced && len(r.quick) > 0 && !r.quick[0].local:
+		r.addSlow(s)
+	case s.local && r.anyWillDo() && len(r.quick) > 0 && !r.quick[0].local:
 		r.quick = slices.Insert(r.quick, 0, s)
 	default:
 		r.quick = append(r.quick, s)
 	}
 }
 
+// addSlow puts first the server that answered last. Those asked later may be hung.
+func (r *read) addSlow(s *server) {
+	at := len(r.slow)
+	for at > 0 && r.slow[at-1].suspectedAt < s.suspectedAt {
+		at--
+	}
+	r.slow = slices.Insert(r.slow, at, s)
+}
+
+// anyWillDo reports whether a follower's answer is as good as the primary's. An me
+// describes a server's own item, and shows no flags to tell a placeholder by.
+func (r *read) anyWillDo() bool { return r.synced && r.op.Command.Is(protocol.Lookup) }
+
 // remaining reports whether there is another server to ask. After a miss, only a
 // healthy one is worth it.
 func (r *read) remaining() bool {
 	if r.missed {
-		return r.synced && r.asked < len(r.quick)
+		return r.anyWillDo() && r.asked < len(r.quick)
 	}
 	return r.asked < len(r.quick)+len(r.slow)
 }
@@ -146,7 +159,7 @@ func (r *read) failed(result stage.Result) {
 	if result.Err != nil {
 		r.server.suspect()
 		if r.sent.Client.Impatient && result.Err.Failure == pool.Timeout {
-			r.slow = append(r.slow, r.server)
+			r.addSlow(r.server)
 		}
 	}
 	switch {
@@ -168,6 +181,7 @@ func (r *read) hit(result stage.Result) {
 		if result.Reply = r.rewrite; r.addedFlags {
 			result.Reply = memcache.CutFlag(r.rewrite, 'f')
 		}
+		result.Reply = memcache.EncodeEcho(r.op.Parsed(), result.Reply) // a fill does not tell how its key was sent
 	}
 	r.finish(result)
 }

@@ -25,6 +25,10 @@ type server struct {
 	tag     tag
 	local   bool // in the proxy's zone
 	traffic *traffic
+
+	// Each plan has checks of its own, since those keep its barrier waiting for what follows them.
+	checking bool
+	waiting  []func(*pool.Error) // one for each write or repair in flight, at most
 }
 
 // health is what a loop knows of a server from plan to plan. It asks on each new
@@ -36,9 +40,6 @@ type health struct {
 	time       int64 // on the server's clock, at readAt
 	readAt     time.Duration
 	stale      bool // the time must be read again
-
-	checking bool
-	waiting  []func(*pool.Error) // one for each write in flight, at most
 
 	// suspected is set from a failure until the next good check. Reads go elsewhere meanwhile.
 	suspected   bool

@@ -205,7 +205,7 @@ func (f *follower) filled(reply store.Reply) {
 	w := f.write
 	switch {
 	case reply.Outcome == store.Refused && !f.cannotHold:
-		f.cannotHold = true
+		f.cannotHold, f.round = true, 0 // only a round that another fill won proves anything
 		f.nextRound()
 	case reply.Outcome == store.Conflict, reply.Outcome == store.Absent && f.round < freshRound:
 		f.nextRound()

@@ -177,6 +177,19 @@ func CutFlag(reply []byte, letter byte) []byte {
 	return slices.Delete(reply, start, end)
 }
 
+// EncodeEcho takes the reply to an mg, and echoes the key in base64 if req has it so.
+// memcached goes by how the item was stored.
+func EncodeEcho(req *protocol.Request, reply []byte) []byte {
+	if req.Command.Shape != protocol.Meta || FindFlag(MetaFlags(req.Args), 'b') < 0 {
+		return reply
+	}
+	start, end, found := findReplyFlag(reply, 'k')
+	if !found || !bytes.Equal(reply[start+len(" k"):end], req.Keys[0]) {
+		return reply
+	}
+	return slices.Concat(reply[:start], appendKeyFlag(nil, req.Args[1], true), reply[end:])
+}
+
 // ReplyFlags takes the reply to a read of one key, and returns the item's client flags if it shows them.
 func ReplyFlags(reply []byte) (flags uint64, hit bool) {
 	var word []byte

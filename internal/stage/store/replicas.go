@@ -15,8 +15,11 @@ type Replicas struct {
 func ReplicasAt(now int64) Replicas { return Replicas{Items: ItemsAt(now)} }
 
 // Claim implements Layout. It gives Pending for any placeholder, and Absent if the server kept none.
+//
+// It keeps the lease of a stale item, since giving that back would change the token.
 func (r Replicas) Claim(at Slot) Request {
 	request := r.Inspect(at)
+	request.clientKey = nil
 	words := make(metaWords, 0, usualMetaWords).signed(" 0 ME F", PlaceholderFlags).signed(" T", r.Deadline)
 	request.first = append(metaLine("ms", at.Key, string(words), 0), "\r\n"...)
 	return request
