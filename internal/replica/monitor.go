@@ -23,9 +23,12 @@ const (
 	// Rounds are this far apart while a server is failing or absent.
 	roundInterval = 200 * time.Millisecond
 	// The fleet's monitor probes every server this often, for those that no request would find out.
-	patrolInterval = time.Second
+	patrolInterval = 500 * time.Millisecond
 
 	minFailures, minPasses = 2, 3
+	// A server that answers again stays down for so many rounds, while others in service still fail.
+	// Were it to count at once, they would be taken out and emptied just as a blip ends.
+	recoveryRounds = 5
 )
 
 // A monitor turns probes into one proxy's votes.
@@ -138,13 +141,14 @@ func (m *monitor) conclude(view *plan.View, probes []probe) {
 	r := &view.Plan.Replication
 	streaks, undecided := map[routing.ServerID]int{}, false
 	var found plan.ReplicaReport
+	failing := slices.ContainsFunc(probes, func(p probe) bool { return !p.passed && !p.absent })
 	for _, p := range probes {
 		streak := min(m.streaks[p.id], 0) - 1
 		if p.passed {
 			streak = max(m.streaks[p.id], 0) + 1
 		}
 		switch streaks[p.id] = streak; {
-		case streak <= -minFailures:
+		case streak <= -minFailures, failing && !p.absent && streak <= recoveryRounds && slices.Contains(m.down, p.id):
 			found.Down = append(found.Down, p.id)
 		case streak < 0:
 			undecided = true
