@@ -13,6 +13,13 @@ func TestReplicatedPoolAnswersAsOneServerDoes(t *testing.T) {
 	t.Parallel()
 	b, direct := newLoneZoneBed(t, nil, 2, twoZones, patientPool), testbed.Memcached(t).Addr
 	twins := memcachedTwins{t: t, direct: direct, proxy: b.proxies[0].Addr("main"), newParser: hasNewParser(t, direct)}
+	// Only a primary knows that a client is refreshing a good value. And memcached
+	// echoes a binary key raw if an mg made the item, where the proxy encodes it.
+	ways := []string{" Z", ""}
+	for _, key := range []string{"b 1", "b\x002", "b\xff"} {
+		ways = append(ways, " k"+key, " k"+encodeKey(key)+" b")
+	}
+	ownWays := strings.NewReplacer(ways...)
 	random := rand.New(rand.NewPCG(5, 6))
 	for _, request := range []func(*rand.Rand) string{randomMemcachedRequest, randomMetaRequest} {
 		for range 40 {
@@ -24,8 +31,7 @@ func TestReplicatedPoolAnswersAsOneServerDoes(t *testing.T) {
 				continue
 			}
 			play := func(addr string) string {
-				// Only a primary knows that a client is refreshing a good value.
-				return metaOwnNumbers.ReplaceAllString(strings.ReplaceAll(twins.play(addr, script, 0), " Z", ""), "$1#")
+				return metaOwnNumbers.ReplaceAllString(ownWays.Replace(twins.play(addr, script, 0)), "$1#")
 			}
 			if got, want := play(twins.proxy), play(twins.direct); got != want {
 				t.Fatalf("script %q:\n    proxy %q\nmemcached %q", script, got, want)

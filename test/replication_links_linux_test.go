@@ -57,8 +57,8 @@ func (b *zoneBed) awaitVotes(proxies int) {
 		}
 		votes := 0
 		for _, record := range records.Kvs {
-			var member plan.Member
-			if json.Unmarshal(record.Value, &member) == nil && len(member.Replicas.Down) == len(b.servers) {
+			var member struct{ Record plan.Member }
+			if json.Unmarshal(record.Value, &member) == nil && len(member.Record.Replicas.Down) == len(b.servers) {
 				votes++
 			}
 		}

@@ -17,7 +17,7 @@ var _ stage.Steerer = (*group)(nil)
 
 // Steer implements stage.Steerer. It names the server that a read would ask first.
 func (g *group) Steer(req *protocol.Request, access *stage.Access) (index int, ok bool) {
-	if !memcache.FetchesValues(req) {
+	if !memcache.FetchesValues(req) || memcache.EchoesEncodedKey(req) {
 		return 0, false
 	}
 	if s := g.servers[access.Owner]; s.local && s.state == plan.InService && s.readable() {

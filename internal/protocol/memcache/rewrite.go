@@ -177,10 +177,15 @@ func CutFlag(reply []byte, letter byte) []byte {
 	return slices.Delete(reply, start, end)
 }
 
+// EchoesEncodedKey reports whether a request gives its key in base64, and asks to have it back.
+func EchoesEncodedKey(req *protocol.Request) bool {
+	return req.Command.Shape == protocol.Meta && FindFlag(MetaFlags(req.Args), 'b') >= 0 && FindFlag(MetaFlags(req.Args), 'k') >= 0
+}
+
 // EncodeEcho takes the reply to an mg, and echoes the key in base64 if req has it so.
 // memcached goes by how the item was stored.
 func EncodeEcho(req *protocol.Request, reply []byte) []byte {
-	if req.Command.Shape != protocol.Meta || FindFlag(MetaFlags(req.Args), 'b') < 0 {
+	if !EchoesEncodedKey(req) {
 		return reply
 	}
 	start, end, found := findReplyFlag(reply, 'k')
