@@ -87,6 +87,20 @@ func sections(view *plan.View) (all []section) {
 	for _, o := range p.Outages {
 		add(true, "outage "+o.ID, fieldsOf(o, "Pool", "Server", "State", "Since"), "outage of %s/%s: %s", o.Pool, o.Server, o.State)
 	}
+	var processes []string
+	for _, pool := range view.Table.ReplicatedPools() {
+		for i, state := range p.Replication.Service(pool).States {
+			name := pool.Name + "/" + pool.Servers[i].Name
+			add(state != plan.InService, "absence "+name, nil, "absence of %s: %s", name, state)
+			if process := p.Replication.Processes[pool.ServerID(i)]; process != 0 {
+				processes = append(processes, fmt.Sprintf("%s=%d", name, process))
+			}
+		}
+	}
+	add(len(processes) > 0, "processes", nil, "processes: %v", processes)
+	add(len(p.Replication.Unsynced) > 0, "unsynced", nil, "unsynced: %v", p.Replication.Unsynced)
+	add(p.Replication.Monitor != "", "monitor", nil, "monitor: %s", p.Replication.Monitor)
+	add(p.Replication.Sweep != "", "replica sweep", nil, "replica sweep: %s", p.Replication.Sweep)
 	add(len(p.HotKeys) > maxListed, "hot keys", nil, "hot keys: %d", len(p.HotKeys))
 	for _, key := range p.HotKeys {
 		var copies []string

@@ -159,11 +159,40 @@ func (f *fleet) report(c *command, m *plan.FeatureReports) {
 		}
 	case "report-poll":
 		m.Reshard = plan.ReshardReport{Poll: r.Poll.ID, Reached: c.list("reached")}
+	case "report-replicas":
+		m.Replicas = plan.ReplicaReport{Down: f.stores(c, "down"), Reached: f.stores(c, "reached"), Ended: map[routing.ServerID]plan.Process{}}
+		for _, id := range f.stores(c, "restarted") {
+			m.Replicas.Ended[id] = f.Plan.Replication.Processes[id]
+		}
+		m.Replicas.Running = f.processes(c, "running")
+	case "report-refill":
+		m.Replicas.Refill = plan.RefillReport{Sweep: cmp.Or(c.text("id"), f.Plan.Replication.Sweep), Done: true, Cleaned: f.processes(c, "cleaned")}
 	case "report-fill":
 		m.FillFailure = plan.FillFailure{Cause: c.text("failure"), Final: c.flag("final")}
 	default:
 		c.data.Fatalf(c, "unknown command")
 	}
+}
+
+// stores returns the servers of the pool main that an argument names.
+func (f *fleet) stores(c *command, key string) (ids []routing.ServerID) {
+	for _, name := range c.list(key) {
+		place, found := plan.ServerName{Pool: "main", Server: name}.In(f.InForce.Table)
+		if !found {
+			c.data.Fatalf(c, "unknown server %q", name)
+		}
+		ids = append(ids, place.ID())
+	}
+	return ids
+}
+
+// processes gives each of those a process, numbered as the published plan is.
+func (f *fleet) processes(c *command, key string) map[routing.ServerID]plan.Process {
+	processes := map[routing.ServerID]plan.Process{}
+	for _, id := range f.stores(c, key) {
+		processes[id] = plan.Process(f.Plan.Generation.Number)
+	}
+	return processes
 }
 
 // A command is one of a script. An argument that it lacks reads as zero.

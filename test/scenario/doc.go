@@ -1,6 +1,6 @@
 // Package scenario tests the leader, with every feature's step, by the scripts in
-// testdata. They are also the shortest account of how a failover, a hot key and a
-// reshard proceed: start with failover.txt, hotkey.txt and reshard.txt.
+// testdata. They are also the shortest account of how each feature proceeds: start
+// with failover.txt, hotkey.txt, replica.txt and reshard.txt.
 //
 // A script is a list of commands. After each, the leader runs until it has nothing
 // to publish, and what changed in each plan follows "----". Members drain every plan
@@ -25,6 +25,8 @@
 //	report-sweep NAMES [id=ID] [done] [hold[=ID]] [dead=ADDRESSES] [revived=ADDRESSES] [freeze=TAG] [refusal=TEXT]
 //	report-poll NAMES [reached=ADDRESSES]
 //	report-fill NAMES [failure=TEXT] [final]
+//	report-replicas NAMES [down=SERVERS] [reached=SERVERS] [restarted=SERVERS] [running=SERVERS]
+//	report-refill NAMES [id=ID] [cleaned=SERVERS]  finish a sweep of replicas
 //
 //	stamps                          have the servers take stamps, so that plans have an epoch
 //	fence                           raise the stamps, if the leader asks for that

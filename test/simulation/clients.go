@@ -31,6 +31,8 @@ type request struct {
 	wire  string
 	held  bool
 	heard func(reply []byte) // if set, checks a reply that is no error
+	// result is nil unless the stages gave one.
+	result *stage.Result
 }
 
 func (w *world) anyOf(choices []string) string { return choices[w.random.IntN(len(choices))] }
@@ -115,6 +117,7 @@ func (r *request) dispatch() {
 	w.cause = r
 	handler.Handle(op, func(result stage.Result) {
 		e.inFlight--
+		r.result = &result
 		failed := result.Err != nil || result.Failed
 		if failed && w.seen["fault"] == 0 {
 			panic(fmt.Sprintf("%v failed with no fault: %v %q", r.Op, result.Err, result.Reply))
@@ -154,6 +157,9 @@ func (r *request) finish(failed bool) {
 	w.requests = slices.Delete(w.requests, at, at+1)
 	r.End, r.Failed = w.now, failed
 	w.logf("answered %v", r.Op)
+	if w.onAnswer != nil {
+		w.onAnswer(w, r)
+	}
 }
 
 func timeOutHeld(w *world) bool {

@@ -91,6 +91,7 @@ func (w *world) remove(p *proxy) {
 		}
 		w.orphans = append(w.orphans, p.sweep.routine)
 	}
+	p.stopRefill()
 	w.proxies = slices.DeleteFunc(w.proxies, func(other *proxy) bool { return other == p })
 	for _, l := range p.links {
 		w.abandon(l)

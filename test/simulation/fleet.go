@@ -29,7 +29,8 @@ var fleetMoves = []move{
 // store is etcd.
 type store struct {
 	pool     testbed.Pool
-	weights  []int // of its servers, if they have any
+	weights  []int    // of its servers, if they have any
+	zones    []string // likewise
 	others   []testbed.Pool
 	order    *plan.Order
 	document leader.Parsed
@@ -111,7 +112,7 @@ func lead(w *world) bool {
 }
 
 func describe(p *plan.Plan) string {
-	text := describeHotKeys(p)
+	text := describeHotKeys(p) + describeReplicas(p)
 	for _, o := range p.Outages {
 		text += fmt.Sprintf(" [%s %s, writers %v, diversion %v]", o.Server, o.State, o.Writers, o.Diversion != nil)
 	}
@@ -129,6 +130,10 @@ func (w *world) noteEvents(before, after *plan.Plan) {
 	}
 	for _, o := range after.Outages {
 		note("plan with a server "+string(o.State), true)
+	}
+	for _, a := range after.Replication.Absences {
+		note("plan with a replica "+string(a.State), true)
+		note("absence during a reshard", after.Reshard != nil)
 	}
 	if r := after.Reshard; r != nil && before.Reshard != nil {
 		note("hold lifted", r.LiftedHolds > before.Reshard.LiftedHolds)

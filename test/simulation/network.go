@@ -37,6 +37,8 @@ type call struct {
 	result   stage.Result
 	done     stage.Done
 	ran      bool // the server has run it
+	// impatient is set while it may time out alone, with its link unbroken.
+	impatient bool
 }
 
 // An endpoint is a link as the stages of one plan see it.
@@ -66,7 +68,7 @@ func (e endpoint) Forward(op *stage.Op, done stage.Done) {
 		e.forwardTransaction(op, done)
 		return
 	}
-	c := &call{wire: op.Wire, exchange: protocol.Exchange{Shape: op.Command.Shape}, done: done}
+	c := &call{wire: op.Wire, exchange: protocol.Exchange{Shape: op.Command.Shape}, done: done, impatient: op.Client.Impatient}
 	if op.Command.Shape != protocol.Single {
 		for _, key := range op.Keys {
 			c.exchange.AddKey(key)
@@ -117,7 +119,11 @@ func (l *link) deliver(w *world) {
 	for open := false; len(l.requests) > 0; {
 		c := l.requests[0]
 		l.requests, l.replies = l.requests[1:], append(l.replies, c)
-		c.result.Reply = l.server.exchange(w.arrive(l.server, c.wire), &c.exchange)
+		if wire := w.arrive(l.server, c.wire); w.serve != nil {
+			c.result.Reply = w.serve(w, l.server, c, wire)
+		} else {
+			c.result.Reply = l.server.exchange(wire, &c.exchange)
+		}
 		c.result.Failed, c.ran = c.exchange.Failed, true
 		w.logf("%s runs %s: %s", l.name, brief(c.wire), brief(c.result.Reply))
 		if open = (open || c.is("MULTI")) && !c.is("EXEC"); !open {

@@ -64,7 +64,7 @@ func heal(w *world) error {
 	for _, l := range w.links() {
 		l.stalled, l.down = false, false
 	}
-	moves := slices.Concat(sweepMoves, outageMoves, []move{
+	moves := slices.Concat(sweepMoves, outageMoves, w.replication.agents, []move{
 		{play: lead}, {play: refreshLeader}, {play: deliverPlan}, {play: reportDrain}, {play: fireTimer}, {play: expireLease},
 		{play: deliverRequest}, {play: deliverReply}, {play: deliverStray}, {play: reportCopies},
 	})
@@ -84,6 +84,6 @@ func heal(w *world) error {
 
 func (w *world) atRest() bool {
 	view := w.store.newest()
-	return view != nil && view.Change == nil && len(view.Plan.Outages) == 0 && view.Plan.Handled(w.store.document.Document) &&
+	return view != nil && view.Change == nil && len(view.Plan.Outages) == 0 && w.replicasAtRest() && view.Plan.Handled(w.store.document.Document) &&
 		view.Plan.DrainedBy(w.store.members) && len(w.requests) == 0
 }

@@ -6,14 +6,17 @@ import (
 	"regexp"
 	"slices"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
+	storage "github.com/cacheproxy/cacheproxy/internal/stage/store"
 )
 
-// A placeholder is the empty item that a memcached move puts on a key's new server.
+// A placeholder is the empty item that a memcached move puts on a key's new server, or a
+// fill on a follower.
 // It expires by the modelled clock, so its date is translated on the way.
 type placeholder struct {
 	server  *server
@@ -22,12 +25,14 @@ type placeholder struct {
 }
 
 var (
-	placeholderDate = regexp.MustCompile(`(?m)^(mg \w+ c u N)(\d+)`)
-	placeholderSent = regexp.MustCompile(`(?m)^mg (\w+) c u N(\d+)(ns)?`)
+	placeholderDate = regexp.MustCompile(`(?m)^(mg \w+ c u N|ms \w+ 0 ME F\d+ T)(\d+)`)
+	placeholderSent = regexp.MustCompile(`(?m)^(m[gs] (\w+) (?:c u N|0 ME F\d+ T))(\d+)(ns)?`)
 )
 
 // claims spares most requests the search for a placeholder.
-func claims(wire []byte) bool { return bytes.Contains(wire, []byte(" c u N")) }
+func claims(wire []byte) bool {
+	return bytes.Contains(wire, []byte(" c u N")) || bytes.Contains(wire, []byte(" 0 ME F"))
+}
 
 // datePlaceholders gives those in a request that is sent now their latest expiry.
 func (w *world) datePlaceholders(wire []byte) []byte {
@@ -51,20 +56,20 @@ func (w *world) arrive(s *server, wire []byte) []byte {
 	}
 	return placeholderSent.ReplaceAllFunc(wire, func(request []byte) []byte {
 		parts := placeholderSent.FindSubmatch(request)
-		number := must(strconv.Atoi(string(parts[2])))
-		p := placeholder{s, string(parts[1]), time.Duration(number)}
-		if parts[3] == nil {
+		number := must(strconv.Atoi(string(parts[3])))
+		p := placeholder{s, string(parts[2]), time.Duration(number)}
+		if parts[4] == nil {
 			p.expires = w.now + time.Duration(number)*time.Second
 		}
 		if p.expires <= w.now {
 			w.seen["placeholder dead on arrival"]++
-			return fmt.Appendf(nil, "mg %s c u N-1", p.key)
+			return fmt.Appendf(nil, "%s-1", parts[1])
 		}
 		if !w.stores(s, p.key) {
 			w.placeholders = slices.DeleteFunc(w.placeholders, func(old placeholder) bool { return old.server == s && old.key == p.key })
 			w.placeholders = append(w.placeholders, p)
 		}
-		return fmt.Appendf(nil, "mg %s c u N3600", p.key)
+		return fmt.Appendf(nil, "%s3600", parts[1])
 	})
 }
 
@@ -78,7 +83,8 @@ func (w *world) expirePlaceholders() {
 }
 
 func (p placeholder) isThere() bool {
-	return bytes.Equal(p.server.do("mg "+p.key+" u\r\n", protocol.Meta), []byte("HD Z\r\n"))
+	reply := string(p.server.do("mg "+p.key+" f u\r\n", protocol.Meta))
+	return strings.HasSuffix(reply, " Z\r\n") || reply == fmt.Sprintf("HD f%d\r\n", uint32(storage.PlaceholderFlags))
 }
 
 // noteFailedFill stands for memcachemove.FillFailures, and never has the edit rejected.

@@ -22,6 +22,7 @@ type proxy struct {
 	timers      []*timer
 	iteration   uint64
 	sweep       *sweep
+	refill      *refill
 	failedUntil time.Duration
 	watch
 }
@@ -55,6 +56,7 @@ func (p *proxy) apply(view *plan.View) {
 	p.envs = append(p.envs, e)
 	p.tracker.Follow(view)
 	p.followSweep(view)
+	p.followRefill(view)
 	for _, r := range slices.Clone(p.world.requests) {
 		if r.proxy == p && r.held {
 			r.dispatch()

@@ -56,6 +56,9 @@ func (w *world) reweigh(text string) string {
 	for i, weight := range w.store.weights {
 		line := fmt.Sprintf("      - {name: s%d, address: %q}\n", i, w.servers[i].addr)
 		weighted := strings.Replace(line, "}", fmt.Sprintf(", weight: %d}", weight), 1)
+		if w.store.zones != nil {
+			weighted = strings.Replace(weighted, "}", ", zone: "+w.store.zones[i]+"}", 1)
+		}
 		if weight == 0 {
 			weighted = ""
 		}
@@ -94,7 +97,7 @@ func (w *world) newSweep(view *plan.View) *sweep {
 			s.follows = true
 			continue
 		}
-		for _, key := range storedKeys {
+		for _, key := range slices.Concat(storedKeys, w.extraKeys) {
 			s.tasks = append(s.tasks, task{job, key})
 		}
 	}
@@ -128,12 +131,7 @@ func stepSweep(w *world) bool {
 	case s.routine == nil:
 		p.beginTask(view)
 	case s.routine.next != nil:
-		passes := p.reaches(s.routine.next.server)
-		w.logf("the sweep of %s sends %s %s (arrives: %v)", p.id, s.routine.next.server.name, brief(s.routine.next.wire), passes)
-		if passes {
-			s.routine.next.wire = w.arrive(s.routine.next.server, w.datePlaceholders(s.routine.next.wire))
-		}
-		w.advance(s.routine, passes)
+		p.sendNext(s.routine)
 	default:
 		if s.routine.err == nil {
 			s.tasks = s.tasks[1:]
@@ -141,6 +139,16 @@ func stepSweep(w *world) bool {
 		s.routine = nil
 	}
 	return true
+}
+
+// sendNext takes one round trip of a sweep, which fails if the server is out of reach.
+func (p *proxy) sendNext(e *routine) {
+	w, passes := p.world, p.reaches(e.next.server)
+	w.logf("the sweep of %s sends %s %s (arrives: %v)", p.id, e.next.server.name, brief(e.next.wire), passes)
+	if passes {
+		e.next.wire = w.arrive(e.next.server, w.datePlaceholders(e.next.wire))
+	}
+	w.advance(e, passes)
 }
 
 func (p *proxy) beginTask(view *plan.View) {
@@ -180,8 +188,12 @@ func (p *proxy) beginTask(view *plan.View) {
 	default:
 		w.seen["swept key"]++
 		use(func(ctx context.Context, source moving.Source) error {
-			_, err := source.(moving.Filler).Move(ctx, w.relayed(sorted[0].To), batch)
-			return err
+			for _, recipient := range sorted {
+				if _, err := source.(moving.Filler).Move(ctx, w.relayed(recipient.To), batch); err != nil {
+					return err
+				}
+			}
+			return nil
 		})
 	}
 	if s.routine == nil {

@@ -9,8 +9,9 @@ import (
 )
 
 var (
-	seeds    = flag.Uint64("seeds", 25, "how many seeds each scenario runs for each protocol")
-	onlySeed = flag.Uint64("seed", 0, "run this seed alone, and print all its steps")
+	seeds     = flag.Uint64("seeds", 25, "how many seeds each scenario runs for each protocol")
+	firstSeed = flag.Uint64("from", 1, "the first of those seeds")
+	onlySeed  = flag.Uint64("seed", 0, "run this seed alone, and print all its steps")
 )
 
 func TestMain(m *testing.M) {
@@ -39,7 +40,7 @@ func explore(t *testing.T, c *cluster, s *scenario, seeds uint64, events ...stri
 		return
 	}
 	seen := map[string]int{}
-	for seed := uint64(1); seed <= seeds; seed++ {
+	for seed := *firstSeed; seed < *firstSeed+seeds; seed++ {
 		w, err := s.run(c, seed)
 		if err != nil {
 			t.Fatalf("-seed %d: %v", seed, err)

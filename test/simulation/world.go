@@ -46,11 +46,21 @@ type scenario struct {
 	skipsCleanups bool
 	// follower is sabotage of a Redis sweep.
 	follower followerSabotage
+	// replicas is sabotage of a replicated pool.
+	replicas replicaSabotage
+	// extraKeys are swept too, besides storedKeys.
+	extraKeys []string
+	// clients, if set, replaces clientMoves.
+	clients []move
 	// moves are added to those of the fleet, the network and the clients.
 	moves []move
 	// These may edit what the leader is told and what a server is sent.
 	onLead []func(w *world, in *leader.Input)
 	onSend []func(w *world, c *call)
+	// serve, if set, stands between a link and its server.
+	serve func(w *world, s *server, c *call, wire []byte) []byte
+	// onAnswer, if set, hears of each request that ends.
+	onAnswer func(w *world, r *request)
 }
 
 // A move is one kind of step.
@@ -86,6 +96,8 @@ type world struct {
 	losses              losses
 	placeholders        []placeholder
 	counter             counter
+	replication         replication
+	broken              *brokenPromise // the first that is not for the history to find
 
 	steps []step
 	// seen counts events by name, to show that the runs reach them.
@@ -113,7 +125,11 @@ func (s *scenario) run(c *cluster, seed uint64) (w *world, err error) {
 	}
 
 	var deck []move
-	for _, moves := range [][]move{fleetMoves, networkMoves, clientMoves, s.moves} {
+	clients := s.clients
+	if clients == nil {
+		clients = clientMoves
+	}
+	for _, moves := range [][]move{fleetMoves, networkMoves, clients, s.moves} {
 		for _, m := range moves {
 			if m.optional && w.oneIn(2) {
 				continue
@@ -137,6 +153,9 @@ func (s *scenario) run(c *cluster, seed uint64) (w *world, err error) {
 		return w, fmt.Errorf("a request or a plan's drain never finished\n%s", w.stepsBefore(w.now, 40))
 	}
 	w.scrape()
+	if w.broken != nil {
+		return w, w.broken
+	}
 	ops := make([]history.Op, len(w.ops))
 	for i, op := range w.ops {
 		ops[i] = *op
@@ -152,6 +171,7 @@ func (w *world) endRoutines() {
 		if p.sweep != nil {
 			w.cutOff(p.sweep.routine)
 		}
+		p.stopRefill()
 	}
 	for _, e := range w.orphans {
 		w.cutOff(e)
@@ -164,6 +184,13 @@ type brokenPromise struct {
 }
 
 func (b *brokenPromise) Error() string { return b.String() + "\n" + b.steps }
+
+// breach notes that a request, or a look at the servers, has shown a promise broken.
+func (w *world) breach(op *history.Op, format string, args ...any) {
+	if w.broken == nil {
+		w.broken = &brokenPromise{history.Violation{Anomaly: history.Anomaly(fmt.Sprintf(format, args...)), Read: op}, w.stepsBefore(w.now, 60)}
+	}
+}
 
 // settle finishes what is under way, and reports whether that was all of it.
 func (w *world) settle() bool {

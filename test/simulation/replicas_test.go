@@ -1,0 +1,98 @@
+package simulation
+
+import (
+	"regexp"
+	"slices"
+	"testing"
+
+	"github.com/cacheproxy/cacheproxy/internal/fleet/leader"
+	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/stage"
+)
+
+func TestReplicas(t *testing.T) {
+	t.Parallel()
+	c := startCluster(t, memcachedDialect)
+	for _, run := range []struct {
+		name string
+		*scenario
+		events []string
+	}{
+		{"evictions", replicaScenario(evictions, false), []string{"replica_repairs_total", "cas that stored", "compared key"}},
+		{"zone", replicaScenario(oneZone, false), []string{"plan with a replica joining", "refilled key", "compared key"}},
+		{"edits", replicaScenario(oneZone, true), []string{"switch of tables", "absence during a reshard"}},
+		{"anything", replicaScenario(anything, false), []string{"late request"}},
+		{"everything", replicaScenario(anything, true), []string{"switch of tables"}},
+	} {
+		t.Run(run.name, func(t *testing.T) { explore(t, c, run.scenario, *seeds/8, run.events...) })
+	}
+}
+
+func TestBrokenReplicationIsCaught(t *testing.T) {
+	t.Parallel()
+	c := startCluster(t, memcachedDialect)
+	for name, sabotage := range map[string]func(s *scenario){
+		"no barrier after leaving": func(s *scenario) { s.onLead = append(s.onLead, skipBarrierAfter(plan.Leaving)) },
+		"no barrier after joining": func(s *scenario) { s.onLead = append(s.onLead, skipBarrierAfter(plan.Joining)) },
+		"no flush before a refill": func(s *scenario) { s.skipsCleanups = true },
+		"a refill from a follower": func(s *scenario) { s.replicas.refillsFromFollower = true },
+		"no restart check":         func(s *scenario) { s.replicas.hidesRestarts = true },
+		"one round of a flush":     func(s *scenario) { s.replicas.flushesOnce = true },
+		"a replica with no token":  func(s *scenario) { s.onSend = append(s.onSend, swapBlindly) },
+		"a replica with no TTL":    func(s *scenario) { s.onSend = append(s.onSend, swapForever) },
+		"untagged tokens":          func(s *scenario) { s.onSend = append(s.onSend, dropTag) },
+		"no hold while one joins":  takeFor(plan.Joining, plan.Refilled),
+		"no hold while one leaves": takeFor(plan.Leaving, plan.Out),
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := replicaScenario(oneZone, false)
+			sabotage(s)
+			mustBreak(t, c, name, s)
+		})
+	}
+}
+
+func skipBarrierAfter(state plan.ReplicaState) func(*world, *leader.Input) {
+	return func(w *world, in *leader.Input) {
+		if in.Plan != nil && slices.ContainsFunc(in.Plan.Replication.Absences, func(a plan.Absence) bool { return a.State == state }) {
+			claimDrained(w, in)
+		}
+	}
+}
+
+var ttlOfSwap = regexp.MustCompile(`^(ms \w+ \d+ C\d+ F\d+) T\d+`)
+
+func swapForever(_ *world, c *call) { c.wire = ttlOfSwap.ReplaceAll(c.wire, []byte("$1")) }
+
+func dropTag(_ *world, c *call) {
+	c.wire = mapToken(tokenSent, c.wire, func(token uint64) uint64 { return token & (1<<32 - 1) })
+}
+
+// takeFor has the stages see one state as another.
+func takeFor(state, other plan.ReplicaState) func(*scenario) {
+	return func(s *scenario) {
+		features := s.features
+		s.features = func(p *proxy) []stage.Feature {
+			list := features(p)
+			list[1] = misled{list[1], state, other}
+			return list
+		}
+	}
+}
+
+type misled struct {
+	stage.Feature
+	state, other plan.ReplicaState
+}
+
+func (m misled) Bind(env stage.Env, view *plan.View, pool *routing.Pool, next stage.Handler) stage.Stage {
+	seen, p := *view, *view.Plan
+	seen.Plan, p.Replication.Absences = &p, slices.Clone(p.Replication.Absences)
+	for i := range p.Replication.Absences {
+		if a := &p.Replication.Absences[i]; a.State == m.state {
+			a.State = m.other
+		}
+	}
+	return m.Feature.Bind(env, &seen, pool, next)
+}
