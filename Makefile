@@ -106,7 +106,7 @@ cross:
 
 SEED ?= 1
 DURATION ?= 5m
-PROTOCOL ?= redis,memcached
+PROTOCOL ?= redis,memcached,replicated
 
 chaos:
 	@scripts/install.sh go redis-server memcached etcd

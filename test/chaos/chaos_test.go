@@ -14,7 +14,7 @@ import (
 var (
 	seed      = flag.Uint64("seed", 6, "decides the faults and the requests")
 	duration  = flag.Duration("duration", 8*time.Second, "how long to go on starting rounds of faults, up to an hour")
-	protocols = flag.String("protocol", "redis,memcached", "the protocols to run, each with a fleet of its own")
+	protocols = flag.String("protocol", "redis,memcached", "what to run, each with a fleet of its own: redis, memcached or replicated")
 )
 
 func TestMain(m *testing.M) { testbed.Main(m) }
@@ -28,12 +28,15 @@ func TestChaos(t *testing.T) {
 		t.Fatal("the history is kept in memory: run for an hour at most, and again with another seed")
 	}
 	for name := range strings.SplitSeq(*protocols, ",") {
-		if name != string(protocol.Redis) && name != string(protocol.Memcached) {
-			t.Fatalf("-protocol %q: want redis or memcached", name)
+		o := options{name: name, protocol: protocol.Name(name), seed: *seed, duration: *duration}
+		if o.isReplicated() {
+			o.protocol = protocol.Memcached
+		} else if o.protocol != protocol.Redis && o.protocol != protocol.Memcached {
+			t.Fatalf("-protocol %q: want redis, memcached or replicated", name)
 		}
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			run(t, options{protocol: protocol.Name(name), seed: *seed, duration: *duration})
+			run(t, o)
 		})
 	}
 }

@@ -3,6 +3,7 @@ package chaos
 import (
 	"fmt"
 	"path"
+	"slices"
 	"strings"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
@@ -16,7 +17,7 @@ const (
 	// secondAddress ends the name of another socket that leads to the same server.
 	secondAddress = "-again"
 
-	rollback = "roll back an address edit"
+	rollback = "roll back an edit"
 )
 
 // A layout is what routing edits change.
@@ -25,6 +26,7 @@ type layout struct {
 	renames   int // of the second pool
 	placement string
 	pinned    string
+	factor    int // 0 unless the run is replicated
 }
 
 // A member is a line in a pool's list of servers.
@@ -47,6 +49,10 @@ func (m member) socket() string {
 	return serverName(m.server)
 }
 
+func (m member) fields() string {
+	return fmt.Sprintf(`name: %s, address: "unix:/proc/self/cwd/%s", weight: %d`, m.name, m.socket(), m.weight)
+}
+
 // serverAt names the server that an address leads to.
 func serverAt(address string) string { return strings.TrimSuffix(path.Base(address), secondAddress) }
 
@@ -63,6 +69,9 @@ func (l *layout) secondPool() string { return fmt.Sprint("data", l.renames) }
 
 func (l *layout) String() string {
 	text := l.secondPool() + " " + l.placement
+	if l.factor > 0 {
+		text = fmt.Sprint("factor ", l.factor, " ", l.placement)
+	}
 	for _, m := range l.listed() {
 		text += fmt.Sprintf(", %s=%s×%d", m.name, m.socket(), m.weight)
 	}
@@ -72,6 +81,9 @@ func (l *layout) String() string {
 // document sets only what a run cannot do without: failover that needs no operator,
 // keys that turn hot under a small load, and moves slow enough for a fault to hit.
 func (l *layout) document(name protocol.Name) string {
+	if l.factor > 0 {
+		return l.replicatedDocument()
+	}
 	common := fmt.Sprintf(`
     protocol: %s
     placement: %s
@@ -79,7 +91,7 @@ func (l *layout) document(name protocol.Name) string {
     reshard_rate: 200
     servers:`, name, l.placement)
 	for _, m := range l.listed() {
-		common += fmt.Sprintf("\n      - {name: %s, address: \"unix:/proc/self/cwd/%s\", weight: %d}", m.name, m.socket(), m.weight)
+		common += "\n      - {" + m.fields() + "}"
 	}
 	return fmt.Sprintf(`pools:
   %[1]s:%[3]s
@@ -92,9 +104,13 @@ func (l *layout) document(name protocol.Name) string {
 
 var reweigh = onLayout("add, remove or reweigh a server", (*schedule).reweigh)
 
-func editKinds() []kind {
+func (s *schedule) editKinds() []kind {
 	readdress := onLayout("point a name at the spare server", (*schedule).readdress)
-	return []kind{
+	particular := []kind{onLayout("rename a pool", func(s *schedule) { s.layout.renames++ })}
+	if s.layout.factor > 0 {
+		particular = factorEdits()
+	}
+	return slices.Concat([]kind{
 		reweigh, reweigh, reweigh, readdress, readdress,
 		onLayout("change the placement", func(s *schedule) {
 			// Not ketama, which has no hash tags unless it is given them.
@@ -104,12 +120,12 @@ func editKinds() []kind {
 			m := s.member()
 			m.name = fmt.Sprint(m.name[:1], s.rounds)
 		}),
-		onLayout("rename a pool", func(s *schedule) { s.layout.renames++ }),
+	}, particular, []kind{
 		onLayout("give a server its other address", func(s *schedule) {
 			m := s.member()
 			m.bySecond = !m.bySecond
 		}),
-	}
+	})
 }
 
 func (s *schedule) edit() fault {
@@ -120,7 +136,7 @@ func (s *schedule) edit() fault {
 		s.layout, s.undo = *undo, nil
 		return storing(rollback, s.layout)
 	}
-	f := s.edits.top(s.random, editKinds)(s)
+	f := s.edits.top(s.random, s.editKinds)(s)
 	s.edits = s.edits[1:]
 	return f
 }

@@ -136,7 +136,10 @@ func (e *evidence) counts() map[string]int {
 			outages[outage.ID] = true
 		}
 	}
-	counts[ejections] = len(outages)
+	left, returned := e.countAbsences()
+	if counts[ejections] = len(outages) + left; left > 0 {
+		counts[returns] = returned
+	}
 	return counts
 }
 
@@ -155,12 +158,12 @@ func (e *evidence) gaps() (gaps []string) {
 }
 
 // longGaps names what a long run has had the time for, and did not do.
-func (e *evidence) longGaps() (gaps []string) {
+func (e *evidence) longGaps(first layout) (gaps []string) {
 	if e.counts()[ejections] == 0 {
 		gaps = append(gaps, "no server was taken out of service")
 	}
 	happened := e.faultCounts()
-	for _, kind := range kindNames() {
+	for _, kind := range kindNames(first) {
 		if happened[kind] == 0 {
 			gaps = append(gaps, "this never happened: "+kind)
 		}
@@ -185,6 +188,14 @@ func (e *evidence) describePlans(from, to time.Duration) string {
 		}
 		for _, outage := range p.Plan.Outages {
 			fmt.Fprintf(&text, "; %s %s", outage.Server, outage.State)
+		}
+		for _, pool := range p.Table.ReplicatedPools() {
+			fmt.Fprintf(&text, "; factor %d", pool.Replication.Factor)
+			for i, state := range p.Plan.Replication.Service(pool).States {
+				if state != plan.InService {
+					fmt.Fprintf(&text, ", %s %s", serverAt(pool.Servers[i].Address), state)
+				}
+			}
 		}
 		for _, key := range p.Plan.HotKeys {
 			fmt.Fprintf(&text, "; %s copied to %v", key.Key, key.ActiveServers())

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/test/history"
 )
 
@@ -28,12 +29,13 @@ type stretch struct {
 	round
 	seen   *evidence
 	plans  []published
+	kills  []event // each until the fleet noticed
 	failed []*op
 	keys   map[string]bool
 }
 
-func newStretch(r round, seen *evidence, ops []op) *stretch {
-	s := &stretch{round: r, seen: seen, plans: seen.plansIn(r.start, r.settled), keys: map[string]bool{}}
+func newStretch(r round, seen *evidence, kills []event, ops []op) *stretch {
+	s := &stretch{round: r, seen: seen, plans: seen.plansIn(r.start, r.settled), kills: kills, keys: map[string]bool{}}
 	for i := range ops {
 		if o := &ops[i]; r.start <= o.Start && o.Start < r.settled {
 			if s.keys[o.Key] = true; o.Failed {
@@ -60,23 +62,23 @@ func excuseFailedWrites(l *ledger, s *stretch) {
 
 func excuseLostServers(l *ledger, s *stretch) {
 	for key := range s.keys {
-		for _, e := range slices.Concat(s.emptyings(key), s.outage(key), s.abandonments(key)) {
+		for _, e := range slices.Concat(s.emptyings(key), s.outage(key), s.abandonments(key), s.totalLosses(key)) {
 			l.declare(history.Loss, key, e.from, e.to)
 		}
 	}
 }
 
-// emptyings returns when a server was killed while the key depended on it. That
+// emptyings returns when a server was killed while the key depended on it alone. That
 // leaves out a destination before the hold, and a source after it.
 func (s *stretch) emptyings(key string) (events []event) {
 	for _, e := range s.seen.emptied {
 		depends := func(p published) bool {
 			if p.Change != nil && p.Plan.Reshard.Phase == plan.PhaseHold {
-				if _, to, _ := p.Change.Path(homePool, []byte(key)); serverAt(to.Address()) == e.subject {
+				if _, to, _ := p.Change.Path(homePool, []byte(key)); serverAt(to.Address()) == e.subject && !isReplicated(to) {
 					return true
 				}
 			}
-			return serverAt(p.owner(key).Address()) == e.subject
+			return serverAt(p.owner(key).Address()) == e.subject && !isReplicated(p.owner(key))
 		}
 		if e.overlaps(s.start, s.settled) && slices.ContainsFunc(s.seen.plansIn(e.from, e.to), depends) {
 			events = append(events, e)
@@ -102,11 +104,14 @@ func (s *stretch) outage(key string) (events []event) {
 	return events
 }
 
-// abandonments returns when the key changed servers with its source given up.
+// abandonments returns when the key changed servers with its last source given up.
 func (s *stretch) abandonments(key string) (events []event) {
 	for i, p := range s.plans {
 		if i > 0 && p.hasSwitched() && !s.plans[i-1].hasSwitched() {
-			if from, _, moves := p.Change.Path(homePool, []byte(key)); moves && p.Plan.Reshard.Skips(p.Change.Node(from).Address) {
+			gave := func(at routing.Place) bool {
+				return !p.Plan.Reshard.Skips(p.Change.Node(at).Address) && s.lostSince(s.plans[i-1], p.at, at) == history.Never
+			}
+			if from, _, moves := p.Change.Path(homePool, []byte(key)); moves && !slices.ContainsFunc(holders(from.Pool, key), gave) {
 				events = append(events, event{serverAt(from.Address()), s.plans[i-1].at, p.at})
 			}
 		}

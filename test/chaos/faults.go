@@ -36,9 +36,14 @@ const cutOffServer = "cut a server off, for long"
 // A fault is one disturbance. One that is over at once has no heal.
 type fault struct {
 	name, target string
+	parts        []string // of a target that is a zone
 	isEdit       bool
 	at, lasts    time.Duration
 	inject, heal func(*rig)
+}
+
+func (f fault) clashes(other fault) bool {
+	return f.target == other.target || slices.Contains(f.parts, other.target) || slices.Contains(other.parts, f.target)
 }
 
 // A kind makes a fault, with a target of its choice.
@@ -65,8 +70,8 @@ type schedule struct {
 	undo          *layout // what the next edit goes back to
 }
 
-func newSchedule(random *rand.Rand, brief bool) *schedule {
-	return &schedule{random: random, brief: brief, layout: firstLayout}
+func newSchedule(random *rand.Rand, first layout, brief bool) *schedule {
+	return &schedule{random: random, brief: brief, layout: first}
 }
 
 // next returns a round of faults, no two of them on one target.
@@ -77,8 +82,11 @@ func (s *schedule) next() []fault {
 	// Some edits come when a server is already out, or a proxy has lost its lease.
 	late := s.random.IntN(3) == 0
 	for range 1 + s.random.IntN(3) {
-		f := s.faults.top(s.random, faultKinds)(s)
-		if slices.ContainsFunc(round, func(other fault) bool { return other.target == f.target }) {
+		if s.layout.factor > 0 && s.rounds == 1 && len(round) == 0 {
+			s.faults = deck{killZoneServers} // so even the shortest run loses a zone
+		}
+		f := s.faults.top(s.random, s.faultKinds)(s)
+		if slices.ContainsFunc(round, f.clashes) {
 			break
 		}
 		isLong := slices.Contains(absences, f.name) || f.name == cutOffServer
@@ -104,10 +112,10 @@ func (s *schedule) upTo(limit time.Duration) time.Duration {
 	return time.Duration(s.random.Int64N(int64(limit)))
 }
 
-// kindNames lists every kind of fault and edit.
-func kindNames() []string {
-	s, names := newSchedule(rand.New(rand.NewPCG(0, 0)), false), []string{rollback}
-	for _, k := range slices.Concat(faultKinds(), editKinds()) {
+// kindNames lists every kind of fault and edit of a run.
+func kindNames(first layout) []string {
+	s, names := newSchedule(rand.New(rand.NewPCG(0, 0)), first, false), []string{rollback}
+	for _, k := range slices.Concat(s.faultKinds(), s.editKinds()) {
 		names = append(names, k(s).name)
 	}
 	return slices.Compact(slices.Sorted(slices.Values(names)))
@@ -125,11 +133,13 @@ var linkFaults = []struct {
 	{"delay", func(link *testbed.Relay) { link.Delay(40 * time.Millisecond) }},
 }
 
-func faultKinds() []kind {
-	restart := onServer("restart a server empty", killServer, func(r *rig, i int) { r.servers[i].Restart() })
+var severances = []func(*testbed.Relay){(*testbed.Relay).Cut, (*testbed.Relay).Stall, (*testbed.Relay).BlackHole}
+
+func (s *schedule) faultKinds() []kind {
+	restart := onServer("restart a server empty", killServer, restartServer)
 	all := []kind{
 		restart, restart,
-		onServer("pause a server", func(r *rig, i int) { r.servers[i].Pause() }, func(r *rig, i int) { r.servers[i].Resume() }),
+		onServer("pause a server", pauseServer, resumeServer),
 
 		onProxy("kill a proxy", func(r *rig, i int) { r.proxies[i].Kill() }, restartProxy),
 		onProxy("stop a proxy", func(r *rig, i int) { r.proxies[i].Signal(syscall.SIGTERM) }, restartProxy),
@@ -150,13 +160,16 @@ func faultKinds() []kind {
 			onLinks(f.name+" a proxy's links to etcd", f.inject, toEtcd),
 			onLinks(f.name+" a proxy's links to some servers", f.inject, toSomeServers))
 	}
-	for _, sever := range []func(*testbed.Relay){(*testbed.Relay).Cut, (*testbed.Relay).Stall, (*testbed.Relay).BlackHole} {
+	for _, sever := range severances {
 		all = append(all,
 			onEveryLink(cutOffServer, sever),
 			onLinks(cutFromEtcd, sever, toEtcd),
 			onLinks(cutFromServer, sever, toOneServer),
 			onLinks("cut a proxy off from etcd and from some servers", sever, toEtcd, toSomeServers),
 			onProxy(pausedTooLong, pauseProxy, resumeProxy))
+	}
+	if s.layout.factor > 0 {
+		all = append(all, zoneKinds()...)
 	}
 	return all
 }
@@ -166,6 +179,10 @@ func killServer(r *rig, i int) {
 	r.servers[i].Kill()
 	r.observer.note(func(e *evidence) { e.emptied = append(e.emptied, event{serverName(i), before, r.now()}) })
 }
+
+func restartServer(r *rig, i int) { r.servers[i].Restart() }
+func pauseServer(r *rig, i int)   { r.servers[i].Pause() }
+func resumeServer(r *rig, i int)  { r.servers[i].Resume() }
 
 func restartProxy(r *rig, i int) { r.proxies[i].Restart() }
 func pauseProxy(r *rig, i int)   { r.proxies[i].Pause() }
@@ -222,13 +239,15 @@ func onLinks(name string, inject func(*testbed.Relay), reaches ...reach) kind {
 	}
 }
 
+const etcdName = "etcd"
+
 func onEtcd(name string, count int, inject, heal func(*testbed.Server)) kind {
 	return func(s *schedule) fault {
 		members := s.random.Perm(etcdCount)[:count]
 		onMembers := func(act func(*testbed.Server)) func(*rig) {
 			return func(r *rig) { each(members, func(i int) { act(r.etcd[i]) }) }
 		}
-		return fault{name: name, target: "etcd", inject: onMembers(inject), heal: onMembers(heal)}
+		return fault{name: name, target: etcdName, inject: onMembers(inject), heal: onMembers(heal)}
 	}
 }
 

@@ -33,8 +33,9 @@ type verdict struct {
 func judge(ops []op, seen *evidence) verdict {
 	l := &ledger{ops: ops}
 	var stretches []*stretch
+	kills := seen.unnoticedKills()
 	for _, r := range seen.rounds {
-		stretches = append(stretches, newStretch(r, seen, ops))
+		stretches = append(stretches, newStretch(r, seen, kills, ops))
 	}
 	v := verdict{violations: l.check(), excused: map[string]int{}, tally: count(ops)}
 	for _, e := range excuses {

@@ -28,7 +28,7 @@ func TestEveryExcuseIsDocumented(t *testing.T) {
 
 func TestASeedFixesTheFaults(t *testing.T) {
 	deal := func(seed uint64) (faults []string) {
-		s := newSchedule(rand.New(rand.NewPCG(seed, 1)), false)
+		s := newSchedule(rand.New(rand.NewPCG(seed, 1)), firstLayout, false)
 		for range 50 {
 			for _, f := range s.next() {
 				faults = append(faults, fmt.Sprint(f.name, f.target, f.at, f.lasts))
@@ -217,8 +217,8 @@ func TestMostlyRejectedEditsAreAGap(t *testing.T) {
 }
 
 func TestALongRunMustHaveEveryKindOfFault(t *testing.T) {
-	e, s := twoRounds(t), newSchedule(rand.New(rand.NewPCG(1, 1)), false)
-	if gaps := e.longGaps(); len(gaps) != len(kindNames())+len(absences)+1 {
+	e, s := twoRounds(t), newSchedule(rand.New(rand.NewPCG(1, 1)), firstLayout, false)
+	if gaps := e.longGaps(firstLayout); len(gaps) != len(kindNames(firstLayout))+len(absences)+1 {
 		t.Errorf("with no fault: got %q", gaps)
 	}
 	for range 50 {
@@ -226,11 +226,11 @@ func TestALongRunMustHaveEveryKindOfFault(t *testing.T) {
 			e.faults = append(e.faults, event{f.name, 0, f.lasts})
 		}
 	}
-	if gaps := e.longGaps(); len(gaps) != len(absences)+1 {
+	if gaps := e.longGaps(firstLayout); len(gaps) != len(absences)+1 {
 		t.Errorf("with no change of table and no outage: got %q", gaps)
 	}
 	e.plans = append(e.plans, publish(t, 7, &plan.Plan{Routing: onlyServer("s2"), Outages: []plan.Outage{{ID: "1"}}}))
-	if gaps := e.longGaps(); len(gaps) > 0 {
+	if gaps := e.longGaps(firstLayout); len(gaps) > 0 {
 		t.Errorf("got %q", gaps)
 	}
 }

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -47,7 +48,7 @@ type rig struct {
 func serverName(i int) string { return fmt.Sprint("s", i) }
 
 func startRig(t *testing.T, o options, c clock) *rig {
-	r := &rig{clock: c, t: t, protocol: o.protocol, layout: firstLayout}
+	r := &rig{clock: c, t: t, protocol: o.protocol, layout: o.firstLayout()}
 	endpoints := r.startEtcd()
 	for range serverCount {
 		r.servers = append(r.servers, testbed.Cache(t, o.protocol))
@@ -63,7 +64,12 @@ func startRig(t *testing.T, o options, c clock) *rig {
 			link := testbed.StartRelay(t, endpoint)
 			r.etcdLinks[i], addrs = append(r.etcdLinks[i], link), append(addrs, link.Addr)
 		}
+		var zone string
+		if o.isReplicated() {
+			zone = "zone: " + zoneName(i)
+		}
 		proxy := testbed.StartProxy(t, testbed.ProxyConfig{
+			Extra:     zone,
 			Etcd:      strings.Join(addrs, ","),
 			EtcdExtra: lease,
 			Listeners: []testbed.Listener{{Protocol: string(o.protocol), Pool: homePool}},
@@ -185,10 +191,16 @@ func (r *rig) rejection() (cause string) {
 
 // unsettled returns the status of a proxy that has not recovered, if any.
 func (r *rig) unsettled() string {
+	type pool struct {
+		Replication struct {
+			Short float64 `json:"short"`
+		}
+	}
 	for _, proxy := range r.proxies {
 		var status struct {
 			Settled, Ready, Detached bool
 			Outages, Members         []json.RawMessage
+			Pools                    []pool
 		}
 		body, err := fetch(proxy.Admin, "/v1/status")
 		if err == nil {
@@ -197,7 +209,8 @@ func (r *rig) unsettled() string {
 		if err != nil {
 			return err.Error()
 		}
-		if !status.Settled || !status.Ready || status.Detached || len(status.Outages) > 0 || len(status.Members) != proxyCount {
+		short := slices.ContainsFunc(status.Pools, func(p pool) bool { return p.Replication.Short > 0 })
+		if short || !status.Settled || !status.Ready || status.Detached || len(status.Outages) > 0 || len(status.Members) != proxyCount {
 			return strings.Join(strings.Fields(body), " ")
 		}
 	}

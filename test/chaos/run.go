@@ -23,9 +23,21 @@ import (
 
 // options describe a run.
 type options struct {
+	name     string // the protocol's, or "replicated"
 	protocol protocol.Name
 	seed     uint64
 	duration time.Duration // after which no round begins
+}
+
+// A replicated run has one memcached pool, in three zones.
+func (o options) isReplicated() bool { return o.name == "replicated" }
+
+func (o options) firstLayout() layout {
+	l := firstLayout
+	if o.isReplicated() {
+		l.factor = 2
+	}
+	return l
 }
 
 // A brief run has no time to outlast the default lease, so it takes a shorter one.
@@ -46,7 +58,7 @@ func run(t *testing.T, o options) {
 	l := startLoad(t, o.protocol, o.seed, c, r.listeners())
 	l.refill()
 	began := c.now()
-	faults := newSchedule(rand.New(rand.NewPCG(o.seed, 1)), o.isBrief())
+	faults := newSchedule(rand.New(rand.NewPCG(o.seed, 1)), o.firstLayout(), o.isBrief())
 	for number := 0; c.now()-began < o.duration; number++ {
 		l.beginRound(number)
 		t.Logf("%8.3fs move the hot key", c.now().Seconds())
@@ -82,7 +94,7 @@ func run(t *testing.T, o options) {
 func report(t *testing.T, o options, elapsed time.Duration, ops []op, seen *evidence) {
 	v := judge(ops, seen)
 	t.Logf("%s, seed %d: %.1f minutes, %d operations, %d faults, %d edits, %d violations\n%s",
-		o.protocol, o.seed, elapsed.Minutes(), len(ops), len(seen.faults)-seen.edits, seen.edits, len(v.violations),
+		o.name, o.seed, elapsed.Minutes(), len(ops), len(seen.faults)-seen.edits, seen.edits, len(v.violations),
 		table("faults and edits", seen.faultCounts())+table("operations, one for each key of a request", v.tally.counts())+
 			table("the fleet", seen.counts())+table("excused reads", v.excused))
 	const shown = 10
@@ -92,8 +104,11 @@ func report(t *testing.T, o options, elapsed time.Duration, ops []op, seen *evid
 		keep(t, fmt.Sprint("violation", i), fmt.Sprintln(violation)+describeKey(ops, seen, violation.Read.Key, at-2*longestFault, at+time.Second))
 	}
 	gaps := slices.Concat(v.gaps(o.protocol), seen.gaps())
+	if o.isReplicated() && seen.counts()[returns] == 0 {
+		gaps = append(gaps, "no replica was refilled")
+	}
 	if o.isLong() {
-		gaps = append(gaps, seen.longGaps()...)
+		gaps = append(gaps, seen.longGaps(o.firstLayout())...)
 	}
 	for _, gap := range gaps {
 		t.Errorf("the run proves too little: %s", gap)
@@ -104,7 +119,7 @@ func report(t *testing.T, o options, elapsed time.Duration, ops []op, seen *evid
 func describeKey(ops []op, seen *evidence, key string, from, to time.Duration) string {
 	var text strings.Builder
 	for _, p := range seen.plansIn(from, to) {
-		fmt.Fprintf(&text, "%.3fs on %v\n", p.at.Seconds(), p.owner(key))
+		fmt.Fprintf(&text, "%.3fs on %v\n", p.at.Seconds(), holders(p.owner(key).Pool, key))
 	}
 	for i := range ops {
 		if o := &ops[i]; o.Key == key && from <= o.End && o.Start <= to {

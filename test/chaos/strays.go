@@ -4,6 +4,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/test/history"
 )
 
@@ -28,14 +29,16 @@ func (l *load) keysOfFailedWrites() (keys []string) {
 	return slices.Compact(slices.Sorted(slices.Values(keys)))
 }
 
-// removeStrays deletes keys from every server but their owner, and applies the layout again.
+// removeStrays deletes keys from every server but their own, and applies the layout again.
 func (r *rig) removeStrays(keys []string) {
 	var newest published
 	r.observer.note(func(e *evidence) { newest = e.plans[len(e.plans)-1] })
 	for i, server := range r.servers {
 		direct := &client{clock: r.clock, protocol: r.protocol, addr: server.Addr}
 		for some := range slices.Chunk(keys, registers) {
-			some = slices.DeleteFunc(slices.Clone(some), func(key string) bool { return serverAt(newest.owner(key).Address()) == serverName(i) })
+			some = slices.DeleteFunc(slices.Clone(some), func(key string) bool {
+				return slices.ContainsFunc(holders(newest.owner(key).Pool, key), func(at routing.Place) bool { return serverAt(at.Address()) == serverName(i) })
+			})
 			direct.exchange(deletes(some))
 		}
 		direct.close()
