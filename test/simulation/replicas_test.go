@@ -38,7 +38,7 @@ func TestBrokenReplicationIsCaught(t *testing.T) {
 		"no flush before a refill": func(s *scenario) { s.skipsCleanups = true },
 		"a refill from a follower": func(s *scenario) { s.replicas.refillsFromFollower = true },
 		"no restart check":         func(s *scenario) { s.replicas.hidesRestarts = true },
-		"one round of a flush":     func(s *scenario) { s.replicas.flushesOnce = true },
+		"one round of a flush":     flushOnce,
 		"a replica with no token":  func(s *scenario) { s.onSend = append(s.onSend, swapBlindly) },
 		"a replica with no TTL":    func(s *scenario) { s.onSend = append(s.onSend, swapForever) },
 		"untagged tokens":          func(s *scenario) { s.onSend = append(s.onSend, dropTag) },
@@ -51,6 +51,13 @@ func TestBrokenReplicationIsCaught(t *testing.T) {
 			mustBreak(t, c, name, s)
 		})
 	}
+}
+
+// flushOnce shows only if an old value is filled in during the flush, so it makes both frequent.
+func flushOnce(s *scenario) {
+	*s = *replicaScenario(evictions, false)
+	s.replicas.flushesOnce = true
+	s.moves = append(s.moves, move{weight: 4, play: startFlush}, move{weight: 8, play: evictReplica})
 }
 
 func skipBarrierAfter(state plan.ReplicaState) func(*world, *leader.Input) {
