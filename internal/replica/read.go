@@ -107,7 +107,7 @@ func (r *read) askNext() {
 		r.fallbacks++
 	}
 	if r.op.Command.Shape == protocol.Meta && r.op.Command.Is(protocol.Lookup) {
-		if wire := memcache.MapToken(r.op.Parsed(), r.server.tag.strip); wire != nil {
+		if wire := memcache.MapToken(r.op.Parsed(), r.server.ownToken); wire != nil {
 			r.sent.Wire = wire
 		}
 		// Only its flags give a placeholder away.
@@ -177,7 +177,7 @@ func (r *read) hit(result stage.Result) {
 		r.repair(r.op.Keys[0], r.primary, r.lacking)
 	}
 	if r.op.Command.Is(protocol.ShowsTokens) {
-		r.rewrite = memcache.AppendMappedTokens(r.rewrite[:0], result.Reply, r.server.tag.apply)
+		r.rewrite = memcache.AppendMappedTokens(r.rewrite[:0], result.Reply, r.server.clientToken)
 		if result.Reply = r.rewrite; r.addedFlags {
 			result.Reply = memcache.CutFlag(r.rewrite, 'f')
 		}

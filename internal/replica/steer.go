@@ -47,7 +47,7 @@ func (g *group) Accept(index int, command *protocol.Command, reply []byte, sizes
 	if !command.Is(protocol.ShowsTokens) {
 		return reply
 	}
-	if reply = memcache.AppendMappedTokens(g.mapped[:0], reply, s.tag.apply); cap(reply) <= maxMappedBuffer {
+	if reply = memcache.AppendMappedTokens(g.mapped[:0], reply, s.clientToken); cap(reply) <= maxMappedBuffer {
 		g.mapped = reply
 	}
 	return reply

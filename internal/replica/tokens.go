@@ -31,20 +31,25 @@ func newTag(id routing.ServerID, taken map[tag]*server) tag {
 
 func tagOf(token uint64) tag { return tag(token & tagBits) }
 
-func (t tag) apply(token uint64) uint64 {
+// salt tells the runs of a server apart, since it counts from one again when it restarts.
+// It fills the bits just below the tag.
+func (s *server) salt() uint64 { return uint64(s.found) << (tagShift - 32) }
+
+// clientToken gives one of the server's tokens as clients know it.
+func (s *server) clientToken(token uint64) uint64 {
 	if token == 0 {
 		return 0
 	}
-	return token | uint64(t)
+	return (token ^ s.salt()) | uint64(s.tag)
 }
 
-// strip gives a token as this server knows it. Any other's then matches nothing.
-func (t tag) strip(token uint64) uint64 {
-	switch {
-	case tagOf(token) == t:
-		return token &^ tagBits
-	case token == 0: // which some commands take for no condition
+// ownToken undoes clientToken. That of another server, or of an earlier run, then matches nothing.
+func (s *server) ownToken(token uint64) uint64 {
+	if token == 0 { // which some commands take for no condition
 		return 0
+	}
+	if own := (token &^ tagBits) ^ s.salt(); tagOf(token) == s.tag && own != 0 {
+		return own
 	}
 	return token | foreignBit
 }

@@ -157,7 +157,7 @@ func (w *write) run() {
 	w.primary.traffic.writeBytes += uint64(len(op.Wire))
 	w.primary.Forward(&op, func(result stage.Result) {
 		if w.result = result; op.Command.Is(protocol.ShowsTokens) {
-			w.result.Reply = memcache.AppendMappedTokens(nil, result.Reply, w.primary.tag.apply)
+			w.result.Reply = memcache.AppendMappedTokens(nil, result.Reply, w.primary.clientToken)
 		} else {
 			w.result.Reply = bytes.Clone(result.Reply)
 		}
@@ -170,11 +170,11 @@ func (w *write) run() {
 func (w *write) primaryToken(token uint64) uint64 {
 	if f := w.issuer; f != nil && f.claim.Outcome == store.Found && w.original.Outcome == store.Found {
 		w.diverged = f.claim.Flags != w.original.Flags || !bytes.Equal(f.claim.Value, w.original.Value)
-		if !w.diverged && f.trusted() && uint64(f.claim.Token) == f.tag.strip(token) {
+		if !w.diverged && f.trusted() && uint64(f.claim.Token) == f.ownToken(token) {
 			return uint64(w.original.Token)
 		}
 	}
-	return w.primary.tag.strip(token)
+	return w.primary.ownToken(token)
 }
 
 // replicate has the primary's reply, and what it held just after.
