@@ -35,7 +35,7 @@ var zones = []string{"a", "b", "c"}
 type replication struct {
 	hardship
 	victim  string // the zone, for oneZone
-	agents  []move
+	agents  []move // go on while the fleet heals
 	runs    map[*server]*serverRun
 	reports map[*proxy]plan.ReplicaReport // on their way to etcd
 	ledger
@@ -76,7 +76,7 @@ func replicaScenario(h hardship, edits bool) *scenario {
 
 func (w *world) setUpReplicas(h hardship) {
 	w.replication = replication{
-		hardship: h, victim: w.anyOf(zones), agents: replicaAgents,
+		hardship: h, victim: w.anyOf(zones), agents: append(slices.Clone(replicaAgents), move{play: timeOutHeld}),
 		runs: map[*server]*serverRun{}, reports: map[*proxy]plan.ReplicaReport{}, ledger: newLedger(w.oneIn(4)),
 	}
 	for _, s := range w.servers {

@@ -36,7 +36,7 @@ func TestBrokenReplicationIsCaught(t *testing.T) {
 		"no barrier after leaving": func(s *scenario) { s.onLead = append(s.onLead, skipBarrierAfter(plan.Leaving)) },
 		"no barrier after joining": func(s *scenario) { s.onLead = append(s.onLead, skipBarrierAfter(plan.Joining)) },
 		"no flush before a refill": func(s *scenario) { s.skipsCleanups = true },
-		"a refill from a follower": func(s *scenario) { s.replicas.refillsFromFollower = true },
+		"a refill from a follower": refillFromFollower,
 		"no restart check":         func(s *scenario) { s.replicas.hidesRestarts = true },
 		"one round of a flush":     flushOnce,
 		"a replica with no token":  func(s *scenario) { s.onSend = append(s.onSend, swapBlindly) },
@@ -60,6 +60,18 @@ func flushOnce(s *scenario) {
 	s.moves = append(s.moves, move{weight: 4, play: startFlush}, move{weight: 8, play: evictReplica})
 }
 
+// refillFromFollower shows only if a key has three servers, and is deleted during its copy.
+func refillFromFollower(s *scenario) {
+	s.replicas.refillsFromFollower = true
+	setUp := s.setUp
+	s.setUp = func(w *world) {
+		setUp(w)
+		w.setFactor(3)
+	}
+	s.clients = []move{{weight: 4, play: startRead}, {weight: 8, play: startWrite}, {weight: 8, play: startDelete}, {weight: 1, play: timeOutHeld}}
+	s.moves = append(s.moves, move{weight: 4, play: cutProxyOff}, move{weight: 4, play: restoreLink})
+}
+
 func skipBarrierAfter(state plan.ReplicaState) func(*world, *leader.Input) {
 	return func(w *world, in *leader.Input) {
 		if in.Plan != nil && slices.ContainsFunc(in.Plan.Replication.Absences, func(a plan.Absence) bool { return a.State == state }) {
@@ -73,7 +85,7 @@ var ttlOfSwap = regexp.MustCompile(`^(ms \w+ \d+ C\d+ F\d+) T\d+`)
 func swapForever(_ *world, c *call) { c.wire = ttlOfSwap.ReplaceAll(c.wire, []byte("$1")) }
 
 func dropTag(_ *world, c *call) {
-	c.wire = mapToken(tokenSent, c.wire, func(token uint64) uint64 { return token & (1<<32 - 1) })
+	c.wire = mapToken(tokenSent, c.wire, func(token uint64) uint64 { return token & (1<<16 - 1) })
 }
 
 // takeFor has the stages see one state as another.
