@@ -2,6 +2,7 @@ package chaos
 
 import (
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/plan"
@@ -94,6 +95,27 @@ func (s *stretch) totalLosses(key string) (events []event) {
 		}
 	}
 	return events
+}
+
+// readsInZoneLoss counts those of the rounds in which a replicated pool lost one zone's servers,
+// and nothing else. None should fail, but any may time out on a busy machine.
+func (e *evidence) readsInZoneLoss(ops []op) map[string]int {
+	var total, failed int
+	for _, r := range e.rounds {
+		faults := slices.DeleteFunc(slices.Clone(e.faults), func(f event) bool { return f.from == f.to || !f.overlaps(r.start, r.settled) })
+		if len(faults) != 1 || !strings.Contains(faults[0].subject, zoneServers) ||
+			slices.ContainsFunc(e.plansIn(r.start, r.settled), func(p published) bool { return len(p.Table.ReplicatedPools()) == 0 }) {
+			continue
+		}
+		for i := range ops {
+			if o := &ops[i]; o.Kind == history.Read && r.start <= o.Start && o.End <= r.settled {
+				if total++; o.Failed {
+					failed++
+				}
+			}
+		}
+	}
+	return map[string]int{"in all": total, "that failed": failed}
 }
 
 const returns = "replicas refilled and back in service"

@@ -97,6 +97,9 @@ func report(t *testing.T, o options, elapsed time.Duration, ops []op, seen *evid
 		o.name, o.seed, elapsed.Minutes(), len(ops), len(seen.faults)-seen.edits, seen.edits, len(v.violations),
 		table("faults and edits", seen.faultCounts())+table("operations, one for each key of a request", v.tally.counts())+
 			table("the fleet", seen.counts())+table("excused reads", v.excused))
+	if o.isReplicated() {
+		t.Log(table("reads in rounds that lost only "+zoneServers, seen.readsInZoneLoss(ops)))
+	}
 	const shown = 10
 	for i, violation := range v.violations[:min(len(v.violations), shown)] {
 		at := violation.Read.Start
@@ -140,7 +143,7 @@ func play(t *testing.T, r *rig, round []fault) {
 	events := make([]event, len(round))
 	for i, f := range round {
 		name, e := f.name+": "+f.target, &events[i]
-		steps = append(steps, step{f.at, name, func(r *rig) { f.inject(r); *e = event{f.name, r.now(), r.now()} }})
+		steps = append(steps, step{f.at, name, func(r *rig) { f.inject(r); now := r.now(); *e = event{f.name, now, now} }})
 		if f.heal != nil {
 			steps = append(steps, step{f.at + f.lasts, "end of " + name, func(r *rig) { e.to = r.now(); f.heal(r) }})
 		}

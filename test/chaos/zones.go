@@ -50,6 +50,9 @@ func factorEdits() []kind {
 	})}
 }
 
+// zoneServers is in the name of each fault that leaves every proxy the servers of two zones.
+const zoneServers = "a zone's servers"
+
 var killZoneServers = onZone("restart a zone's servers empty", onEachServer(killServer), onEachServer(restartServer))
 
 func zoneKinds() []kind {

@@ -161,7 +161,7 @@ func (p *proxy) beginRefillTask() {
 		f.tasks = f.tasks[1:]
 		return
 	}
-	if w.replicas.refillsFromFollower {
+	if w.replicas.refillsFromFollower && t.Over == storage.Pending {
 		service := p.current().view.Plan.Replication.Service(t.Pool)
 		for _, i := range t.Pool.Holders(nil, key[0]) {
 			if !service.Absent(i) {
