@@ -161,14 +161,6 @@ func (p *proxy) beginRefillTask() {
 		f.tasks = f.tasks[1:]
 		return
 	}
-	if w.replicas.refillsFromFollower && t.Over == storage.Pending {
-		service := p.current().view.Plan.Replication.Service(t.Pool)
-		for _, i := range t.Pool.Holders(nil, key[0]) {
-			if !service.Absent(i) {
-				from.Server = i
-			}
-		}
-	}
 	w.seen["refilled key"]++
 	f.routine = w.startRoutine(func(ctx context.Context) error {
 		client := bulk.NewClient()

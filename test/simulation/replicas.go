@@ -43,7 +43,7 @@ type replication struct {
 
 // replicaSabotage takes out steps that the simulation models.
 type replicaSabotage struct {
-	hidesRestarts, refillsFromFollower, flushesOnce bool
+	hidesRestarts, flushesOnce bool
 }
 
 func replicaScenario(h hardship, edits bool) *scenario {

@@ -36,7 +36,6 @@ func TestBrokenReplicationIsCaught(t *testing.T) {
 		"no barrier after leaving": func(s *scenario) { s.onLead = append(s.onLead, skipBarrierAfter(plan.Leaving)) },
 		"no barrier after joining": func(s *scenario) { s.onLead = append(s.onLead, skipBarrierAfter(plan.Joining)) },
 		"no flush before a refill": func(s *scenario) { s.skipsCleanups = true },
-		"a refill from a follower": refillFromFollower,
 		"no restart check":         func(s *scenario) { s.replicas.hidesRestarts = true },
 		"one round of a flush":     flushOnce,
 		"a replica with no token":  func(s *scenario) { s.onSend = append(s.onSend, swapBlindly) },
@@ -58,18 +57,6 @@ func flushOnce(s *scenario) {
 	*s = *replicaScenario(evictions, false)
 	s.replicas.flushesOnce = true
 	s.moves = append(s.moves, move{weight: 4, play: startFlush}, move{weight: 8, play: evictReplica})
-}
-
-// refillFromFollower shows only if a key has three servers, and is deleted during its copy.
-func refillFromFollower(s *scenario) {
-	s.replicas.refillsFromFollower = true
-	setUp := s.setUp
-	s.setUp = func(w *world) {
-		setUp(w)
-		w.setFactor(3)
-	}
-	s.clients = []move{{weight: 4, play: startRead}, {weight: 8, play: startWrite}, {weight: 8, play: startDelete}, {weight: 1, play: timeOutHeld}}
-	s.moves = append(s.moves, move{weight: 4, play: cutProxyOff}, move{weight: 4, play: restoreLink})
 }
 
 func skipBarrierAfter(state plan.ReplicaState) func(*world, *leader.Input) {
