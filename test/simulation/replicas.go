@@ -86,8 +86,8 @@ func (w *world) setUpReplicas(h hardship) {
 	w.store.zones = slices.Concat(zones, zones)
 	w.store.weights = [][]int{{1, 1, 1, 0, 0}, {1, 1, 1, 1, 1}, {1, 1, 0, 1, 1}}[w.random.IntN(3)]
 	w.setFactor(2 + w.random.IntN(2))
-	for key, value := range map[string]string{counterKey: "0", listKey: "."} {
-		pool := w.store.document.Table.Pool(poolName)
+	for _, first := range [][2]string{{counterKey, "0"}, {listKey, "."}} {
+		key, value, pool := first[0], first[1], w.store.document.Table.Pool(poolName)
 		for _, i := range pool.Holders(nil, []byte(key)) {
 			w.listed(pool, i).do(w.write(key, value, 0), protocol.Single)
 		}

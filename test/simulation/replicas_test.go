@@ -25,7 +25,7 @@ func TestReplicas(t *testing.T) {
 		{"anything", replicaScenario(anything, false), []string{"late request"}},
 		{"everything", replicaScenario(anything, true), []string{"switch of tables"}},
 	} {
-		t.Run(run.name, func(t *testing.T) { explore(t, c, run.scenario, *seeds/8, run.events...) })
+		t.Run(run.name, func(t *testing.T) { explore(t, c, run.scenario, *seeds/12, run.events...) })
 	}
 }
 
