@@ -21,9 +21,9 @@ func TestReplicas(t *testing.T) {
 	}{
 		{"evictions", replicaScenario(evictions, false), []string{"replica_repairs_total", "cas that stored", "compared key"}},
 		{"zone", replicaScenario(oneZone, false), []string{"plan with a replica joining", "refilled key", "compared key"}},
-		{"edits", replicaScenario(oneZone, true), []string{"switch of tables", "absence during a reshard"}},
+		{"edits", replicaScenario(oneZone, true), []string{"switch of tables"}},
 		{"anything", replicaScenario(anything, false), []string{"late request"}},
-		{"everything", replicaScenario(anything, true), []string{"switch of tables"}},
+		{"everything", replicaScenario(anything, true), []string{"absence during a reshard"}},
 	} {
 		t.Run(run.name, func(t *testing.T) { explore(t, c, run.scenario, *seeds/12, run.events...) })
 	}
