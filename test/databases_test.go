@@ -215,9 +215,19 @@ func TestDatabasesFollowEdits(t *testing.T) {
 		testbed.Eventually(t, "a rejection for "+cause, func() bool { return strings.Contains(proxy.Status().RoutingError, cause) })
 	}
 	count()
+	// Tracking does not report a consumer group's changes.
+	const streams = 20
+	groups := 0
+	for i := range streams {
+		clients[2].Want("OK", "XGROUP", "CREATE", fmt.Sprint("stream", i), "g0", "$", "MKSTREAM")
+	}
 	// Database 3 stays empty, and 4 gets its first keys during the move.
 	late, lateKeys := dialDatabase(t, proxy.Addr("main"), 4), 0
 	editUnderWrites(document(3, 5), func() {
+		groups++
+		for i := range streams {
+			clients[2].Want("OK", "XGROUP", "CREATE", fmt.Sprint("stream", i), fmt.Sprint("g", groups), "$")
+		}
 		if proxy.Metric("cacheproxy_resharding") > 0 || lateKeys > 0 {
 			for range 10 {
 				lateKeys++
@@ -226,6 +236,12 @@ func TestDatabasesFollowEdits(t *testing.T) {
 		}
 	})
 	late.Want(strconv.Itoa(lateKeys), "DBSIZE")
+	for i := range streams {
+		if found := len(clients[2].Do("XINFO", "GROUPS", fmt.Sprint("stream", i)).Items); found != groups+1 {
+			t.Errorf("stream %d has %d groups, want %d", i, found, groups+1)
+		}
+		clients[2].Want("1", "DEL", fmt.Sprint("stream", i))
+	}
 	for number := range databases {
 		total := 0
 		for _, addr := range addrs {

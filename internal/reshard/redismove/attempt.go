@@ -25,6 +25,7 @@ type Attempt struct {
 	move.Work
 	sizes         sizes
 	sources       []*source
+	groups        [][]*source // of siblings
 	destinations  []*destination
 	reportsReadAt time.Time
 }
@@ -43,6 +44,7 @@ func (m Mover) Follow(work move.Work) *Attempt {
 			return nil
 		}})
 	}
+	a.group()
 	return a
 }
 
@@ -129,11 +131,11 @@ func (a *Attempt) clear(ctx context.Context) error {
 }
 
 func (a *Attempt) watch(ctx context.Context) error {
-	return each(ctx, a.AtOnce, a.sources, func(ctx context.Context, src *source) error { return src.watch(ctx) })
+	return a.eachServer(ctx, func(ctx context.Context, first *source) error { return first.watch(ctx) })
 }
 
 func (a *Attempt) checkDestinations(ctx context.Context) error {
-	return each(ctx, a.AtOnce, a.destinations, func(ctx context.Context, d *destination) error { return d.check(ctx, 0) })
+	return each(ctx, a.AtOnce, a.destinations, func(ctx context.Context, d *destination) error { return d.checkFence(ctx) })
 }
 
 // copyAll takes a page from each source in turn, so that no reports wait long.
@@ -143,10 +145,12 @@ func (a *Attempt) copyAll(ctx context.Context) error {
 		cursors[src] = &cursor{}
 	}
 	for slices.ContainsFunc(a.sources, func(src *source) bool { return !cursors[src].ended }) {
-		err := each(ctx, a.AtOnce, a.sources, func(ctx context.Context, src *source) error {
-			if err := a.keepUp(ctx, src); err != nil || cursors[src].ended {
+		err := a.eachServer(ctx, func(ctx context.Context, first *source) error {
+			next := slices.IndexFunc(first.siblings, func(src *source) bool { return !cursors[src].ended })
+			if err := a.keepUp(ctx, first); err != nil || next < 0 {
 				return err
 			}
+			src := first.siblings[next]
 			keys, err := src.page(ctx, cursors[src], a.Batch)
 			if err != nil {
 				return err
@@ -165,16 +169,17 @@ func (a *Attempt) copyAll(ctx context.Context) error {
 	return nil
 }
 
-func (a *Attempt) keepUp(ctx context.Context, src *source) error {
-	if err := src.readReports(ctx); err != nil || len(src.dirty.keys) < manyDirty {
+func (a *Attempt) keepUp(ctx context.Context, first *source) error {
+	isBehind := func(src *source) bool { return len(src.dirty.keys) >= manyDirty }
+	if err := first.readReports(ctx); err != nil || !slices.ContainsFunc(first.siblings, isBehind) {
 		return err
 	}
-	if !src.copiedAny {
-		if _, _, err := src.inspect(ctx); err != nil || src.dropIfEmpty() {
+	if len(first.siblings) > 1 {
+		if _, _, err := first.inspect(ctx); err != nil {
 			return err
 		}
 	}
-	return a.copyDirty(ctx, src)
+	return a.copyEachDirty(ctx, first.inUse())
 }
 
 // keepUpWithAll is for between the pieces of a large key.
@@ -183,21 +188,30 @@ func (a *Attempt) keepUpWithAll(ctx context.Context) error {
 		return nil
 	}
 	defer func() { a.reportsReadAt = time.Now() }()
-	return each(ctx, a.AtOnce, a.sources, a.keepUp)
+	return a.eachServer(ctx, a.keepUp)
 }
 
 func (a *Attempt) copyChanges(ctx context.Context) error {
-	return each(ctx, a.AtOnce, a.sources, func(ctx context.Context, src *source) error {
+	return a.eachServer(ctx, func(ctx context.Context, first *source) error {
 		// The round trip of the first puts a turn of the server's loop before the second.
-		if err := src.findUnreported(ctx); err != nil {
+		if err := first.findUnreported(ctx); err != nil {
 			return err
 		}
-		empty := src.dropIfEmpty() // what is reported after that INFO is left for the next round
-		if err := src.readReports(ctx); err != nil || empty {
+		used := first.inUse() // the others keep what is reported after that INFO for the next round
+		if err := first.readReports(ctx); err != nil {
 			return err
 		}
-		return a.copyDirty(ctx, src)
+		return a.copyEachDirty(ctx, used)
 	})
+}
+
+func (a *Attempt) copyEachDirty(ctx context.Context, sources []*source) error {
+	for _, src := range sources {
+		if err := a.copyDirty(ctx, src); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // copyDirty is not paced: it has to outrun the clients.

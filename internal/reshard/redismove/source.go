@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"strconv"
 
 	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
@@ -56,6 +55,7 @@ type source struct {
 	// leaves returns nil for a key that stays.
 	leaves func(key []byte) *destination
 
+	siblings []*source // with itself (databases.go)
 	// copiedAny is set once a destination may have been given a key of its.
 	copiedAny bool
 
@@ -76,16 +76,6 @@ func (src *source) markDirty(key []byte) {
 	} else {
 		src.dirty.put(key, struct{}{})
 	}
-}
-
-// dropIfEmpty follows an INFO. Tracking names the keys of every database, and an unused
-// one need not chase those: it has nothing to copy, and no copy to delete.
-func (src *source) dropIfEmpty() (empty bool) {
-	_, hasKeys := src.info["db"+strconv.Itoa(src.node.Database)]
-	if empty = src.place.Pool.Databases > 1 && !hasKeys && !src.copiedAny; empty {
-		src.dirty = keyList[struct{}]{}
-	}
-	return empty
 }
 
 func (src *source) checkLists() error {

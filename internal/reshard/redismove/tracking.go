@@ -44,7 +44,7 @@ func (src *source) watch(ctx context.Context) (err error) {
 // readReports takes in the reports that the server had sent when it was asked. Redis
 // sends those of a write before it next waits for input.
 func (src *source) readReports(ctx context.Context) error {
-	if err := src.exchange(ctx, "PING\r\n", src.note); err != nil {
+	if err := src.siblings[0].exchange(ctx, "PING\r\n", src.note); err != nil {
 		return src.blame(fmt.Errorf("following its changes: %w", err))
 	}
 	return nil
@@ -68,12 +68,18 @@ func (src *source) note(report resp.Value) error {
 	if report.IsNull() {
 		return errReplaced
 	}
-	for _, key := range report.Words() {
-		if !protocol.IsReserved(key) && src.leaves(key) != nil {
-			src.markDirty(key)
+	keys := report.Words()
+	for _, s := range src.siblings {
+		for _, key := range keys {
+			if !protocol.IsReserved(key) && s.leaves(key) != nil {
+				s.markDirty(key)
+			}
+		}
+		if err := s.checkLists(); err != nil {
+			return err
 		}
 	}
-	return src.checkLists()
+	return nil
 }
 
 // inspect makes sure that the source is the process that it was.
@@ -92,7 +98,11 @@ func (src *source) inspect(ctx context.Context) (streamCalls, swaps string, err 
 		}
 	}
 	slices.Sort(lines)
-	return strings.Join(lines, ""), calls["cmdstat_swapdb"], src.blame(src.observe(replies[0].Info(), asked))
+	err = src.observe(replies[0].Info(), asked)
+	for _, s := range src.siblings {
+		s.process = src.process
+	}
+	return strings.Join(lines, ""), calls["cmdstat_swapdb"], src.blame(err)
 }
 
 // findUnreported looks for the changes that tracking does not report.
@@ -107,6 +117,15 @@ func (src *source) findUnreported(ctx context.Context) error {
 		return nil
 	}
 	src.streamCalls = streamCalls
+	for _, s := range src.siblings {
+		if err := s.compareStreams(ctx); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (src *source) compareStreams(ctx context.Context) error {
 	for _, large := range src.large.keys {
 		large.stale = large.stale || large.kind == kindStream
 	}
