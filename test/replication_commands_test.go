@@ -42,7 +42,7 @@ func TestReplicatedPoolAnswersAsOneServerDoes(t *testing.T) {
 
 func TestReplicatedPoolWithAnOddFollower(t *testing.T) {
 	t.Parallel()
-	small := testbed.Memcached(t, "-I", "64k", "-o", "slab_chunk_max=16384")
+	small := testbed.Memcached(t, "-I", "512k")
 	b := newLoneZoneBed(t, map[string]*testbed.Server{"b1": small}, 2, []string{"a1", "b1"}, patientPool)
 	c, follower := b.dial(0), b.direct("b1")
 
@@ -71,7 +71,7 @@ func TestReplicatedPoolWithAnOddFollower(t *testing.T) {
 	})
 
 	t.Run("that has no room for a value", func(t *testing.T) {
-		key, large := b.keyOwnedBy("a1", "large"), strings.Repeat("v", 100<<10)
+		key, large := b.keyOwnedBy("a1", "large"), strings.Repeat("v", 600<<10)
 		for _, value := range []string{"small", large, "small again"} {
 			c.Set(key, value)
 			if got, _ := c.Get(key); got != value {

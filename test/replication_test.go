@@ -107,6 +107,16 @@ func TestReplicatedPoolServesEveryCommandFromEveryZone(t *testing.T) {
 		b.wantAll([]string{"counter"}, fmt.Sprint(loops*each))
 	})
 
+	t.Run("a new TTL reaches the follower", func(t *testing.T) {
+		b.T = t
+		key, c := b.keyOwnedBy("a1", "ttl"), b.dial(1)
+		for _, request := range []string{"touch K 1000", "gat 1000 K", "gats 1000 K", "mg K T1000"} {
+			wantMeta(t, c, "STORED", "set "+key+" 7 0 1", "v")
+			c.Do(strings.Replace(request, "K", key, 1))
+			b.wantStored([]string{key}, "v")
+		}
+	})
+
 	t.Run("a read puts back what a follower has evicted", func(t *testing.T) {
 		b.T = t
 		key := b.keyOwnedBy("a1", "e")
@@ -115,6 +125,17 @@ func TestReplicatedPoolServesEveryCommandFromEveryZone(t *testing.T) {
 		b.wantAll([]string{key}, "v")
 		b.proxies[1].AwaitMetric(1, "cacheproxy_replica_repairs_total")
 		b.wantStored([]string{key}, "v")
+	})
+
+	t.Run("a miss in one zone waits for the lease of the other", func(t *testing.T) {
+		b.T = t
+		b.await(b.put(2, twoZones, patientPool, "stampede: {lease: 10s}"))
+		loader, waiter := b.dial(0), b.dial(1)
+		wantMeta(t, loader, "END", "get cold")
+		waiter.Send("get cold\r\n")
+		b.proxies[1].AwaitMetric(1, leaseWaiting)
+		loader.Set("cold", "v")
+		waiter.Expect("VALUE cold 0 1\r\nv\r\nEND\r\n")
 	})
 }
 
