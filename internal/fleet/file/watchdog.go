@@ -29,14 +29,30 @@ type watchdog struct {
 // visited implements stamp.Peers.Visited.
 func (n *node) visited(asked time.Time, reached bool, epoch int64) {
 	n.updateWatchdog(func(w *watchdog) {
-		if w.seen = max(w.seen, epoch); reached && asked.After(w.reached) {
-			w.reached = asked
-		}
-		counts := reached || w.reached.IsZero() || time.Since(w.reached) > maxSilence
-		if until := asked.Add(stamp.HeartbeatTTL); counts && until.After(w.until) {
-			w.until = until
+		w.seen = max(w.seen, epoch)
+		w.noteVisit(asked, reached)
+		if n.State().ServesUntil.After(w.until) {
+			n.ServeUntil(w.until)
 		}
 	})
+}
+
+func (w *watchdog) noteVisit(asked time.Time, reached bool) {
+	if reached && w.reached.IsZero() {
+		w.until = time.Time{} // visits that failed counted only while no server had answered
+	}
+	if reached && asked.After(w.reached) {
+		w.reached = asked
+	}
+	counts := reached || w.reached.IsZero() || time.Since(w.reached) > maxSilence
+	if until := asked.Add(stamp.HeartbeatTTL); counts && until.After(w.until) {
+		w.until = until
+	}
+}
+
+// silent reports whether the proxy serves on by visits that no server answered.
+func (w *watchdog) silent() bool {
+	return !w.reached.IsZero() && w.until.Sub(w.reached) > stamp.HeartbeatTTL
 }
 
 // agree says that an epoch agrees with this proxy's plan.
@@ -64,7 +80,7 @@ func (n *node) updateWatchdog(change func(*watchdog)) {
 	if w.overtaken {
 		return
 	}
-	if cutOff := !w.reached.IsZero() && w.until.Sub(w.reached) > stamp.HeartbeatTTL; cutOff != w.cutOff {
+	if cutOff := w.silent(); cutOff != w.cutOff {
 		if w.cutOff = cutOff; cutOff {
 			n.Log.Warn("no server answers; each counts as down until one has shown its stamp")
 		}
