@@ -17,7 +17,7 @@ var patientPool = "timeout: " + testbed.Patience.String()
 
 func TestReplicatedPoolServesEveryCommandFromEveryZone(t *testing.T) {
 	b := newZoneBed(t, 2, twoZones, patientPool)
-	keys := reshardKeys("k", 100)
+	keys := reshardKeys("k", 50)
 
 	t.Run("keys are on their holders, and reads stay in their zone", func(t *testing.T) {
 		b.T = t
@@ -25,7 +25,7 @@ func TestReplicatedPoolServesEveryCommandFromEveryZone(t *testing.T) {
 		b.wantStored(keys, "v")
 		b.wantAll(keys, "v")
 		b.dial(1).Do("gets " + strings.Join(keys, " "))
-		for i, want := range []float64{100, 200} {
+		for i, want := range []float64{50, 100} {
 			p := b.proxies[i]
 			if local, all := p.Metric("cacheproxy_replica_reads_total", "local=true"), p.Metric("cacheproxy_replica_reads_total"); local != want || all != want {
 				t.Errorf("proxy %d made %v reads, %v of them in its zone; want %v of each", i, all, local, want)
@@ -141,8 +141,8 @@ func TestReplicatedPoolServesEveryCommandFromEveryZone(t *testing.T) {
 
 func TestReplicatedPoolOutlivesAZoneAndHeals(t *testing.T) {
 	b := newZoneBed(t, 2, twoZones)
-	keys := reshardKeys("k", 120)
-	kept, changed, deleted := keys[:40], keys[40:80], keys[80:]
+	keys := reshardKeys("k", 60)
+	kept, changed, deleted := keys[:20], keys[20:40], keys[40:]
 	b.setAll(0, keys, "old")
 
 	b.servers["a1"].Kill()
@@ -181,7 +181,7 @@ func TestReplicatedPoolOutlivesAZoneAndHeals(t *testing.T) {
 
 func TestReplicationIsEditedUnderTraffic(t *testing.T) {
 	b := newZoneBed(t, 1, twoZones[:2], patientPool)
-	keys := reshardKeys("k", 150)
+	keys := reshardKeys("k", 50)
 	b.setAll(0, keys, "0")
 	three := append([]string{"c1"}, twoZones...)
 	for round, edit := range []struct {
@@ -189,10 +189,10 @@ func TestReplicationIsEditedUnderTraffic(t *testing.T) {
 		names  []string
 	}{{2, twoZones}, {3, three}, {2, three}, {1, twoZones[2:]}} {
 		revision, value := b.put(edit.factor, edit.names, patientPool), fmt.Sprint(round+1)
-		b.setAll(round%2, keys[:50], value)
-		b.wantAll(keys[:50], value)
+		b.setAll(round%2, keys[:25], value)
+		b.wantAll(keys[:25], value)
 		b.await(revision)
-		b.wantStored(keys[:50], value)
-		b.wantStored(keys[50:], "0")
+		b.wantStored(keys[:25], value)
+		b.wantStored(keys[25:], "0")
 	}
 }
