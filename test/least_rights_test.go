@@ -106,6 +106,9 @@ func TestDocumentedRightsAreEnough(t *testing.T) {
 		{"stampede leases and TTL jitter", "+setex", []string{"stampede: {lease: 1s, ttl_jitter: 10%}"}, func(p *restrictedPool) {
 			p.want("GET k", "(nil)", "SETEX k 1000 v", "OK", "GET k", "v")
 		}},
+		{"the fence", "+getset", []string{"stampede: {fence: 1m}"}, func(p *restrictedPool) {
+			p.want("GET k", "(nil)", "SET k v", "OK", "GETSET k w", "v", "SET k x", "OK", "GET k", "(nil)")
+		}},
 		{"reshards", "+incr &__redis__:invalidate", []string{"reshard: move"}, func(p *restrictedPool) {
 			p.wantOfEach("INCR", "1")
 			p.pool.Servers = append(p.pool.Servers, p.servers[2].Addr)

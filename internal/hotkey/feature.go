@@ -15,6 +15,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/hotkey/copies"
+	"github.com/cacheproxy/cacheproxy/internal/hotkey/fence"
 	"github.com/cacheproxy/cacheproxy/internal/hotkey/nearcache"
 	"github.com/cacheproxy/cacheproxy/internal/hotkey/stampede"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
@@ -23,7 +24,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
-// Feature returns the detection of hot keys, their copies, the near cache and stampede leases.
+// Feature returns the detection of hot keys, their copies, the near cache, stampede leases and the fence.
 func Feature() feature.Feature {
 	return feature.Feature{
 		Step: feature.Step{
@@ -50,7 +51,7 @@ type agent struct {
 }
 
 func (a *agent) stages() []stage.Feature {
-	return []stage.Feature{stampede.New(), a.near.Feature(), a.copies.Feature()}
+	return []stage.Feature{fence.New(), stampede.New(), a.near.Feature(), a.copies.Feature()}
 }
 
 func (a *agent) follow(view *plan.View, drained <-chan struct{}) <-chan struct{} {

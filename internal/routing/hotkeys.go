@@ -40,15 +40,17 @@ type NearCache struct {
 	MaxSize int           `yaml:"max_size" default:"64MiB" min:"1KiB" unit:"bytes"`
 }
 
-// Stampede keeps many clients from recomputing one value at once. A zero field
-// is off.
+// Stampede keeps many clients from recomputing one value at once, and a slow one
+// from storing an old value. A zero field is off.
 type Stampede struct {
 	Lease     time.Duration
+	Fence     time.Duration // for how long after its miss a set is checked
 	TTLJitter float64 // the largest share by which a TTL is shortened
 }
 
 type stampedeSpec struct {
 	Lease     time.Duration `yaml:"lease" min:"1ms" max:"1m"`
+	Fence     time.Duration `yaml:"fence" min:"10ms" max:"1m"`
 	TTLJitter string        `yaml:"ttl_jitter"`
 }
 
@@ -58,6 +60,7 @@ func (p *Pool) ScriptTag(key []byte) []byte { return cmp.Or(p.Tag, "{}").Of(key)
 
 func (p *Pool) setHotKeyPolicy(spec poolSpec, at yamlfile.Position) error {
 	p.HotKeys, p.NearCache, p.Stampede.Lease = spec.HotKeys, spec.NearCache, spec.Stampede.Lease
+	p.Stampede.Fence = spec.Stampede.Fence
 	pinned := at.Key("hot_keys").Key("pinned")
 	if len(p.HotKeys.Pinned) > maxPinned {
 		return pinned.Errorf("at most %d keys can be pinned, not %d", maxPinned, len(p.HotKeys.Pinned))

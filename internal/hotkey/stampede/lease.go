@@ -52,6 +52,13 @@ func (g *guard) write(op *stage.Op, done stage.Done) {
 	})
 }
 
+// Release ends a key's lease, for a stage in front that has refused the holder's write.
+func (g *guard) Release(op *stage.Op, key []byte) {
+	if g.Lease > 0 {
+		g.record(op, key).remove()
+	}
+}
+
 // A queue is one loop's identical reads of a missing key. It runs rounds until it
 // is empty: try for the lease, read the key, answer those who need wait no more.
 //

@@ -98,11 +98,11 @@ func (f *feature) Bind(env stage.Env, view *plan.View, pool *routing.Pool, next 
 	}
 	f.view = view
 	for name := range f.pools {
-		if p := view.Table.Pool(name); p == nil || p.Stampede == (routing.Stampede{}) {
+		if p := view.Table.Pool(name); p == nil || !isGuarded(p) {
 			delete(f.pools, name)
 		}
 	}
-	if pool.Stampede == (routing.Stampede{}) {
+	if !isGuarded(pool) {
 		return nil
 	}
 	f.pools[pool.Name] = cmp.Or(f.pools[pool.Name], &counters{})
@@ -111,6 +111,8 @@ func (f *feature) Bind(env stage.Env, view *plan.View, pool *routing.Pool, next 
 		dialect: store.For(pool.Protocol), queues: map[stage.Request]*queue{}, urgentPlans: f.urgentPlans, service: view.Plan.Replication.Service(pool),
 	}
 }
+
+func isGuarded(p *routing.Pool) bool { return p.Stampede.Lease > 0 || p.Stampede.TTLJitter > 0 }
 
 // isUrgent reports whether some keys, of any pool, go unserved until the plan's
 // barrier has passed.

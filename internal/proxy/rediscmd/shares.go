@@ -106,7 +106,7 @@ func (p piece) narrowed(codec protocol.Codec, positions []int) piece {
 }
 
 var (
-	readingExec = &protocol.Command{Name: "exec"}
+	readingExec = &protocol.Command{Name: "exec", Verb: verb.Exec}
 	writingExec = &protocol.Command{Name: "exec", Traits: protocol.Write}
 
 	scriptedExec  = &protocol.Command{Name: "exec", Traits: protocol.Write | protocol.Script}

@@ -41,6 +41,8 @@ type Dialect interface {
 	// that into the reply to op.
 	Divert(env stage.Env, op *stage.Op, name func(key []byte) []byte, limit time.Duration) (diverted *stage.Op, restore func(stage.Result) stage.Result)
 
+	LookAside
+
 	// These are as in protocol.Codec.
 	Heartbeat() []byte
 	AppendError(dst []byte, kind protocol.ErrorKind, message string) []byte

@@ -1,0 +1,138 @@
+package fence
+
+import (
+	"crypto/sha256"
+	"encoding/hex"
+	"slices"
+	"strconv"
+	"sync"
+
+	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/routing/placement"
+	"github.com/cacheproxy/cacheproxy/internal/stage"
+	"github.com/cacheproxy/cacheproxy/internal/stage/store"
+)
+
+// A layout says which server has each key's record under one plan. That is the one that
+// decides the key's writes: its owner, its primary or its stand-in.
+type layout struct {
+	view  *plan.View
+	pools map[*routing.Pool]*poolLayout // filled as needed
+	// until is when the loads that were noted under it are over, once it has been replaced.
+	until instant
+}
+
+type poolLayout struct {
+	service plan.Service
+	stores  []routing.ServerID
+	outages []*diversion // nil for a server in service
+}
+
+type diversion struct {
+	pool       *routing.Pool
+	standIns   *routing.StandIns // nil while the keys are refused
+	generation string
+}
+
+// A spot tells the places of a record apart from plan to plan.
+type spot struct {
+	store      routing.ServerID
+	generation string
+}
+
+func (l *layout) of(p *routing.Pool) *poolLayout {
+	if known := l.pools[p]; known != nil {
+		return known
+	}
+	current := l.view.Plan
+	made := &poolLayout{service: current.Replication.Service(p), outages: make([]*diversion, len(p.Servers))}
+	for i, server := range p.Servers {
+		made.stores = append(made.stores, p.ServerID(i))
+		outage := current.Outage(p.Name, server.Name)
+		if outage == nil {
+			continue
+		}
+		made.outages[i] = &diversion{}
+		if choice := outage.Diversion; choice != nil && p.Failover != nil && choice.Document == current.Routing.Source().Digest {
+			chooser := l.view.Table.Pool(outage.Pool)
+			made.outages[i] = &diversion{chooser.Failover.Pool, chooser.StandIns(choice.Skip), choice.Generation}
+		}
+	}
+	l.pools[p] = made
+	return made
+}
+
+// locate returns a nil Pool if no server takes the key's requests.
+func (l *layout) locate(p *routing.Pool, owner int, key []byte) (routing.Place, spot) {
+	at, generation := routing.Place{Pool: p, Server: owner}, ""
+	switch d := l.of(p).outages[owner]; {
+	case p.Replication != nil:
+		at.Server = l.of(p).service.Primary(p.Holders(nil, key))
+	case d != nil && d.standIns == nil:
+		at.Server = -1
+	case d != nil:
+		at, generation = routing.Place{Pool: d.pool, Server: d.standIns.Place(key)}, d.generation
+	}
+	if at.Server < 0 {
+		return routing.Place{}, spot{}
+	}
+	return at, spot{l.of(at.Pool).stores[at.Server], generation}
+}
+
+// elsewhere reports whether this layout had a fenced key's record at another spot.
+func (l *layout) elsewhere(home string, key []byte, now spot) bool {
+	p := l.view.Table.Pool(home)
+	if p == nil {
+		return false
+	}
+	p = p.Route(key)
+	_, then := l.locate(p, p.Place(key), key)
+	return p.Stampede.Fence > 0 && then != now
+}
+
+// samePlaces reports whether two plans are sure to keep every record at the same spot.
+func samePlaces(a, b *plan.View) bool {
+	return a.Table == b.Table && a.Plan.Routing.Revision == b.Plan.Routing.Revision &&
+		slices.Equal(a.Plan.Replication.Absences, b.Plan.Replication.Absences) &&
+		slices.EqualFunc(a.Plan.Outages, b.Plan.Outages, func(x, y plan.Outage) bool {
+			return x.ID == y.ID && (x.Diversion == nil) == (y.Diversion == nil) && (x.Diversion == nil || x.Diversion.Generation == y.Diversion.Generation)
+		})
+}
+
+// record reports false if no server takes the key's requests.
+func (f *fence) record(op *stage.Op, key []byte) (record, bool) {
+	at, here := f.layout.locate(op.Pool, op.Owner, key)
+	if at.Pool == nil {
+		return record{}, false
+	}
+	digest := sha256.Sum256(key)
+	r := record{fence: f, server: f.servers[at.Pool][at.Server], name: protocol.ReservedPrefix + "fence:" + hex.EncodeToString(digest[:16]) + here.generation}
+	if at.Pool.IsCluster() { // so that it is on the key's node, and moves with it
+		r.name += "{" + strconv.Itoa(int(slotTags()[placement.Slot(key)])) + "}"
+	}
+	if at.Pool.Replication != nil {
+		r.server = store.Impatient{Sender: r.server}
+	}
+	for _, earlier := range f.earlier {
+		if f.now() < earlier.until && earlier.elsewhere(op.Home.Name, key, here) {
+			r.lost = max(r.lost, earlier.until)
+		}
+	}
+	return r, true
+}
+
+// slotTags has, for each slot of a Redis Cluster, a number that hashes to it.
+var slotTags = sync.OnceValue(func() *[placement.SlotCount]uint32 {
+	var tags [placement.SlotCount]uint32
+	var text []byte
+	for n, left := uint32(1), len(tags); left > 0; n++ {
+		text = strconv.AppendUint(text[:0], uint64(n), 10)
+		if tag := &tags[placement.Slot(text)]; *tag == 0 {
+			*tag = n
+			left--
+		}
+	}
+	return &tags
+})
