@@ -45,7 +45,7 @@ type NearCache struct {
 type Stampede struct {
 	Lease     time.Duration
 	Fence     time.Duration // for how long after its miss a set is checked
-	TTLJitter float64 // the largest share by which a TTL is shortened
+	TTLJitter float64       // the largest share by which a TTL is shortened
 }
 
 type stampedeSpec struct {
