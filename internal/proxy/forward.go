@@ -124,6 +124,10 @@ func (s *session) forward(req *protocol.Request, a *admission) {
 	} else if at := a.keys[0]; at.steered {
 		p.server, p.claimed, p.steered = at.asked(), true, true
 		r.guard(req.Keys[0])
+	} else if server.pool.watches(req.Command) {
+		for _, key := range req.Keys {
+			r.guard(key)
+		}
 	}
 	if to := server.pool; len(req.Keys) == 1 && !claimed && to.observer == nil && to.stats.untilSample > 0 {
 		to.stats.untilSample-- // all that the loop would do, for most requests
@@ -208,6 +212,9 @@ func expect(call *pool.Call, cmd *protocol.Command, keys [][]byte) {
 func (p *part) send(req *protocol.Request, wire []byte) {
 	s := p.request.session
 	s.flow.awaited += p.values()
+	if p.server.pool.watcher != nil {
+		p.watch(wire)
+	}
 	if p.claimed {
 		p.runStages(req, wire)
 		return

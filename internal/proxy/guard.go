@@ -35,7 +35,7 @@ func (s *session) overtakes(req *protocol.Request, a *admission) bool {
 	} else if s.entered == 0 {
 		return false
 	}
-	if a.script || a.verdict == stage.Claim && s.worker.guards[s.guardKey(anyClaimedKey)].written {
+	if a.script || (a.verdict == stage.Claim || a.watched()) && s.worker.guards[s.guardKey(anyClaimedKey)].written {
 		return true
 	}
 	return slices.ContainsFunc(req.Keys, func(key []byte) bool {

@@ -34,6 +34,7 @@ type poolRoutes struct {
 	steerer  stage.Steerer // nil unless that is one
 	chain    stage.Handler
 	observer stage.WriteObserver // nil unless a stage is one
+	watcher  stage.MissWatcher   // likewise
 	sampler  stage.Sampler       // nil if the pool is not sampled
 	mirror   *poolRoutes         // nil if there is none
 	stats    *poolCounters
@@ -124,6 +125,9 @@ func (p *poolRoutes) chainStages(view *plan.View) {
 			p.stages, p.chain = append(p.stages, st), st
 			if observer, ok := st.(stage.WriteObserver); ok {
 				p.observer = observer
+			}
+			if watcher, ok := st.(stage.MissWatcher); ok {
+				p.watcher = watcher
 			}
 		}
 	}

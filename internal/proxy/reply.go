@@ -12,6 +12,9 @@ import (
 
 // Receive implements pool.Receiver.
 func (p *part) Receive(reply pool.Reply) {
+	if p.watched && p.handOverMisses(reply) {
+		return
+	}
 	r := p.request
 	s := r.session
 	exchange := &p.call.Exchange

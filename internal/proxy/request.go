@@ -60,6 +60,7 @@ type part struct {
 	steered  bool // if it is claimed: by the short cut
 	sampled  bool // it has samples
 	observed bool // it has written
+	watched  bool // it has asked
 	call     pool.Call
 
 	via      command.Via // while it is claimed and unsent
@@ -67,6 +68,7 @@ type part struct {
 	steering *steering   // nil until it is first steered
 	samples  []sample
 	written  writtenKeys
+	asked    []byte // the request, for a stage.MissWatcher
 	metaMiss []byte // only under on_read_error: miss
 
 	// Only for a split request:

@@ -104,6 +104,13 @@ func (s *session) RunAt(owner routing.Place, wire []byte, done stage.Done) {
 	s.worker.routes.bindPool(owner.Pool).chain.Handle(s.worker.newOp(route, stage.Client{}, wire), done)
 }
 
+func (s *session) Stages(pool *routing.Pool) []stage.Stage {
+	if bound := s.worker.routes.bound[pool]; bound != nil {
+		return bound.stages
+	}
+	return nil
+}
+
 func (s *session) DelayBarrier() (release func()) {
 	previous := s.worker.outgoing[len(s.worker.outgoing)-1]
 	previous.inFlight++

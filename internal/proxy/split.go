@@ -123,6 +123,8 @@ func (r *request) divide(req *protocol.Request, a *admission, maxKeys int, whole
 		} else if at.steered {
 			p.claimed, p.steered = true, true
 			r.guard(key)
+		} else if at.server.pool.watches(req.Command) {
+			r.guard(key)
 		}
 		p.sample(key, len(p.positions))
 		p.rememberWrite(key)

@@ -76,6 +76,23 @@ type Steerer interface {
 	Resume(op *Op, server int, first Result, done Done)
 }
 
+// A MissWatcher is a Stage that cares for some reads only if they miss, so that their
+// hits need no Op. A pool has at most one.
+type MissWatcher interface {
+	// Watches is asked about the commands whose keys no stage claims.
+	Watches(read *protocol.Command) bool
+	// Missed gets such a read with its reply, and calls done exactly once. The keys may
+	// have several owners.
+	Missed(read *Op, result Result, done Done)
+}
+
+// A FlushWatcher is a Stage that keeps something on its pool's servers which a flush
+// must not simply erase.
+type FlushWatcher interface {
+	// BeforeFlush gives then a step to start just after each flush is sent.
+	BeforeFlush(then func(after func(Done)))
+}
+
 // A Handler runs an op and calls done exactly once, perhaps before it returns.
 type Handler interface {
 	Handle(op *Op, done Done)

@@ -13,6 +13,8 @@
 //     answered, and a write waits for the passes that it finds. So a set is either
 //     dropped, or in place before the write runs (write.go).
 //
+// A flush erases the records, so it leaves word of which keys may have had one (flush.go).
+//
 // The key itself is only touched through the stages below, so copies, replicas, stand-ins
 // and moves need to know nothing of this.
 package fence
@@ -130,6 +132,7 @@ type fence struct {
 	earlier []*layout
 	servers map[*routing.Pool][]stage.Server
 	lines   map[string]*line // by the record's name
+	hosts   []*host          // as in the pool; nil until one is needed
 }
 
 func (f *fence) now() instant { return f.loop.now() }
@@ -141,15 +144,20 @@ func (f *fence) bind(pool *routing.Pool) {
 }
 
 // Screen implements stage.Stage.
-func (f *fence) Screen(access *stage.Access) stage.Verdict {
-	if command := access.Command; command.Is(protocol.Write) || f.mayMiss(command) {
+func (*fence) Screen(access *stage.Access) stage.Verdict {
+	if access.Command.Is(protocol.Write) || access.Command.Verb == verb.Exec {
 		return stage.Claim
 	}
 	return stage.Pass
 }
 
-func (f *fence) mayMiss(command *protocol.Command) bool {
-	return command.Is(protocol.Get) || command.Is(protocol.Lookup) && command.Shape == protocol.Meta || command.Verb == verb.Exec
+// ScreenScript implements stage.ScriptScreener. Writes are held back for their ledgers,
+// and a script must keep its place among them.
+func (*fence) ScreenScript(*protocol.Command, [][]byte) stage.Verdict { return stage.Claim }
+
+// Watches implements stage.MissWatcher.
+func (*fence) Watches(read *protocol.Command) bool {
+	return read.Is(protocol.Get) || read.Is(protocol.Lookup) && read.Shape == protocol.Meta
 }
 
 // Handle implements stage.Handler.
@@ -159,7 +167,7 @@ func (f *fence) Handle(op *stage.Op, done stage.Done) {
 		return
 	}
 	heard := done
-	if op.Command.Is(protocol.Lookup) || op.Prelude > 0 {
+	if f.Watches(op.Command) || op.Command.Is(protocol.Lookup) && op.Command.Is(protocol.Write) || op.Prelude > 0 {
 		heard = func(result stage.Result) { f.Missed(op, result, done) }
 	}
 	if op.Command.Is(protocol.Write) {

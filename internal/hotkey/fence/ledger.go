@@ -146,6 +146,10 @@ func (l *ledger) lose(until instant) {
 	l.current = false
 }
 
+// doubt stands for loads that a flush may have erased. Only a set that follows a later
+// miss is let through meanwhile, so that the cache can still fill.
+func (l *ledger) doubt(until instant) { l.unsure, l.end = max(l.unsure, until), max(l.end, until) }
+
 // set closes a load, and reports whether the value may be stored. If not, a set that is
 // not an add must delete the key, since it may be a writer's.
 func (l *ledger) set(now instant, fence time.Duration, value uint64, add bool) (keep bool) {

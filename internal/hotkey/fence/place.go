@@ -103,14 +103,17 @@ func samePlaces(a, b *plan.View) bool {
 
 // record reports false if no server takes the key's requests.
 func (f *fence) record(op *stage.Op, key []byte) (record, bool) {
-	at, here := f.layout.locate(op.Pool, op.Owner, key)
+	at, here := f.layout.locate(op.Pool, op.Pool.Place(key), key)
 	if at.Pool == nil {
 		return record{}, false
 	}
 	digest := sha256.Sum256(key)
 	r := record{fence: f, server: f.servers[at.Pool][at.Server], name: protocol.ReservedPrefix + "fence:" + hex.EncodeToString(digest[:16]) + here.generation}
+	if here.generation == "" { // a pool with an outage cannot be flushed
+		r.host, r.cell = f.host(at.Server), digest[16]
+	}
 	if at.Pool.IsCluster() { // so that it is on the key's node, and moves with it
-		r.name += "{" + strconv.Itoa(int(slotTags()[placement.Slot(key)])) + "}"
+		r.name += tagOf(placement.Slot(key))
 	}
 	if at.Pool.Replication != nil {
 		r.server = store.Impatient{Sender: r.server}
@@ -122,6 +125,8 @@ func (f *fence) record(op *stage.Op, key []byte) (record, bool) {
 	}
 	return r, true
 }
+
+func tagOf(slot int) string { return "{" + strconv.Itoa(int(slotTags()[slot])) + "}" }
 
 // slotTags has, for each slot of a Redis Cluster, a number that hashes to it.
 var slotTags = sync.OnceValue(func() *[placement.SlotCount]uint32 {

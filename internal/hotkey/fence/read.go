@@ -20,7 +20,8 @@ const (
 	maxPause = 25 * time.Millisecond
 )
 
-// Missed notes the loads that a read's result will start, and then hands that on.
+// Missed implements stage.MissWatcher. It notes the loads that a result will start, and
+// then hands that on.
 func (f *fence) Missed(op *stage.Op, result stage.Result, done stage.Done) {
 	// One that asks for several keys may be loading some, which others wait for.
 	f.note(op, result, len(op.Keys) == 1 && op.Prelude == 0 && !op.Command.Is(protocol.Write), done)
@@ -65,13 +66,14 @@ func (m *miss) ask(r record) {
 	me := loader{m.op.Client.Account, r.name}
 	// A loader would hold up its own set, and a waiting reader the next plan's barrier.
 	patient := m.mayWait && !m.loop.loaders.has(me) && m.loop.waiting < maxWaiting && m.loop.layout == m.layout
-	r.edit(func(l *ledger, now instant) {
+	r.markBusy()
+	r.edit(edit{apply: func(l *ledger, now instant) {
 		filled = m.waited && l.current
 		crowded = !filled && patient && l.crowded(now, m.env.Now()-m.since, m.patience())
 		if !filled && !crowded {
 			l.miss(now, m.length)
 		}
-	}, func(err *pool.Error) {
+	}, done: func(err *pool.Error) {
 		switch {
 		case err != nil:
 			m.noted(err)
@@ -84,7 +86,7 @@ func (m *miss) ask(r record) {
 			m.loop.loaders.add(me)
 			m.noted(nil)
 		}
-	})
+	}})
 }
 
 // patience is none where a lease already has readers wait.

@@ -2,8 +2,10 @@ package fence
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/pool"
@@ -15,6 +17,8 @@ type record struct {
 	*fence
 	server store.Sender
 	name   string
+	host   *host // nil on a stand-in
+	cell   uint8
 	// lost is until when loads may be under way that were noted on another server.
 	lost instant
 }
@@ -24,6 +28,8 @@ type record struct {
 type edit struct {
 	apply func(l *ledger, now instant)
 	done  func(*pool.Error)
+	// sets is for an edit that must know whether a flush has erased the record.
+	sets bool
 }
 
 // A line has one loop's edits of a record. They go together, so that a loop competes
@@ -35,26 +41,26 @@ type line struct {
 
 // edit applies a change atomically, to the ledger as it is at some time after the call.
 // It never calls done before it returns.
-func (r record) edit(apply func(*ledger, instant), done func(*pool.Error)) {
+func (r record) edit(e edit) {
 	if q := r.lines[r.name]; q != nil {
-		q.waiting = append(q.waiting, edit{apply, done})
+		q.waiting = append(q.waiting, e)
 		return
 	}
 	q := &line{record: r}
 	r.lines[r.name] = q
-	q.try([]edit{{apply, done}}, r.env.Now()+r.pool.Timeout)
+	q.try([]edit{e}, r.env.Now()+r.pool.Timeout)
 }
 
 var errContended = errors.New("too many proxies are changing it at once")
 
 func (q *line) try(edits []edit, deadline time.Duration) {
-	q.dialect.Fetch([]byte(q.name)).Run(q.server, func(old store.Reply) {
+	q.fetch(slices.ContainsFunc(edits, func(e edit) bool { return e.sets }), func(old store.Reply, flushed instant) {
 		if old.Err != nil {
 			q.finish(edits, failure(old))
 			return
 		}
 		now := q.now()
-		l := q.read(old, now)
+		l := q.read(old, flushed, now)
 		before := l.encode()
 		for _, e := range edits {
 			e.apply(&l, now)
@@ -78,14 +84,47 @@ func (q *line) try(edits []edit, deadline time.Duration) {
 	})
 }
 
-func (q *line) read(stored store.Reply, now instant) ledger {
+// fetch reads the record and then, in the same round trip, any word of a flush.
+func (r record) fetch(withFlush bool, then func(stored store.Reply, flushed instant)) {
+	var stored store.Reply
+	var flushed instant
+	var failed *store.Reply
+	pending := 1
+	if withFlush = withFlush && r.host != nil; withFlush {
+		pending++
+	}
+	step := func(reply store.Reply) {
+		if reply.Err != nil {
+			failed = &reply
+		}
+		if pending--; pending == 0 {
+			then(*cmp.Or(failed, &stored), flushed)
+		}
+	}
+	r.dialect.Fetch([]byte(r.name)).Run(r.server, func(reply store.Reply) {
+		stored = reply
+		stored.Value = bytes.Clone(reply.Value)
+		step(reply)
+	})
+	if withFlush {
+		r.dialect.Fetch(r.host.flushed).Run(r.server, func(reply store.Reply) {
+			flushed = flushedUntil(reply.Value, r.cell)
+			step(reply)
+		})
+	}
+}
+
+func (r record) read(stored store.Reply, flushed, now instant) ledger {
 	l, readable := decode(stored.Value)
 	l.expire(now)
 	if stored.Outcome == store.Found && !readable { // a later release wrote it
-		l.lose(now.add(q.length))
+		l.lose(now.add(r.length))
 	}
-	if now < q.lost {
-		l.lose(q.lost)
+	if now < r.lost {
+		l.lose(r.lost)
+	}
+	if now < flushed {
+		l.doubt(flushed)
 	}
 	return l
 }

@@ -3,11 +3,11 @@ package fence
 import (
 	"bytes"
 	"cmp"
-	"crypto/sha256"
-	"encoding/binary"
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/cespare/xxhash/v2"
 
 	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
@@ -25,6 +25,7 @@ type write struct {
 	keys    []*written
 	byName  map[string]*written // nil if there is one
 	since   time.Duration
+	told    bool // the first step is over
 	pending int
 	failure *pool.Error
 }
@@ -91,7 +92,7 @@ func (w *write) each(chosen func(*written) bool, apply func(*written, *ledger, i
 	for _, k := range w.keys {
 		if chosen(k) {
 			w.pending++
-			k.record.edit(func(l *ledger, now instant) { apply(k, l, now) }, step)
+			k.record.edit(edit{func(l *ledger, now instant) { apply(k, l, now) }, step, k.Effect.Fills() && !w.told})
 		}
 	}
 	step(nil)
@@ -103,8 +104,7 @@ func (w *write) tell(k *written, l *ledger, now instant) {
 		l.write(now)
 	}
 	if k.Effect.Fills() && now < l.end {
-		digest := sha256.Sum256(k.Value)
-		kept := l.set(now, w.length, binary.BigEndian.Uint64(digest[:]), k.Effect == protocol.Adds)
+		kept := l.set(now, w.length, xxhash.Sum64(k.Value), k.Effect == protocol.Adds)
 		k.dropped = !kept || len(l.passes) >= maxPasses
 		if !k.dropped && k.altered {
 			k.ahead = slices.Clone(l.passes)
@@ -125,6 +125,7 @@ func (k *written) holds() bool { return k.pass != 0 }
 func (k *written) waits() bool { return len(k.ahead) > 0 }
 
 func (w *write) await() {
+	w.told = true
 	waits, holds := slices.ContainsFunc(w.keys, (*written).waits), slices.ContainsFunc(w.keys, (*written).holds)
 	switch {
 	case w.failure != nil:

@@ -22,6 +22,8 @@ type PoolSession interface {
 	// RunAt sends a request of the proxy's own through the stages of the newest plan,
 	// to an owner that the listener may not reach.
 	RunAt(owner routing.Place, wire []byte, done stage.Done)
+	// Stages returns those of a pool of the newest plan.
+	Stages(pool *routing.Pool) []stage.Stage
 }
 
 // Refused answers a command for a whole pool that cannot run now.
@@ -52,10 +54,12 @@ type EmptyWrite func(key []byte) []byte
 // plan further meanwhile. That plan moves and diverts no key yet, and still lists
 // every copy that a proxy may read.
 func Flush(s PoolSession, t *Task, req *protocol.Request, emptyWrite EmptyWrite) stage.Result {
+	if !s.Listener().Allows(config.AllowFlush) {
+		return NotAllowed(s, req, config.AllowFlush)
+	}
+	after := warnStages(s, t, req)
 	routes := s.Routes()
 	switch why := routes.Obstacle(); {
-	case !s.Listener().Allows(config.AllowFlush):
-		return NotAllowed(s, req, config.AllowFlush)
 	case routes.Plan.Reshard != nil:
 		return Refused(s, req, "a reshard is under way")
 	case why != "":
@@ -65,9 +69,18 @@ func Flush(s PoolSession, t *Task, req *protocol.Request, emptyWrite EmptyWrite)
 		absence := routes.Plan.Replication.Absence(at.ID())
 		return absence != nil && !absence.State.Written() // it is emptied before it returns
 	})
-	result := Worst(t.AskAll(servers, req.Wire))
+	flush := func() stage.Result {
+		return Worst(t.All(len(servers)+len(after), func(i int, done stage.Done) {
+			if i < len(servers) {
+				s.Routes().Server(servers[i]).Send(s.Client(), req.Wire, protocol.Single, done)
+			} else {
+				after[i-len(servers)](done)
+			}
+		}))
+	}
+	result := flush()
 	if routes.Replicated() && Succeeded(result) {
-		result = Worst(t.AskAll(servers, req.Wire))
+		result = flush()
 	}
 	if err := clearHotKeys(s, t, servers, emptyWrite); err != nil && Succeeded(result) {
 		return stage.Result{Err: err}
@@ -75,15 +88,42 @@ func Flush(s PoolSession, t *Task, req *protocol.Request, emptyWrite EmptyWrite)
 	return result
 }
 
-// storesToFlush lists those of the client's database, or of all that it could select.
-func storesToFlush(routes Routes, req *protocol.Request) (stores []routing.Place) {
+// homesToFlush lists the client's database, or all that it could select.
+func homesToFlush(routes Routes, req *protocol.Request) []*routing.Pool {
 	if req.Command.Verb != verb.FlushAll || !routes.InForce(routes.Home) {
-		return routes.Stores()
+		return []*routing.Pool{routes.Home}
 	}
-	for _, routes.Home = range routes.Table.Databases(routes.Home) {
+	return routes.Table.Databases(routes.Home)
+}
+
+func storesToFlush(routes Routes, req *protocol.Request) (stores []routing.Place) {
+	for _, routes.Home = range homesToFlush(routes, req) {
 		stores = append(stores, routes.Stores()...)
 	}
 	return stores
+}
+
+// warnStages returns the steps with which the newest plan's stages follow a flush.
+func warnStages(s PoolSession, t *Task, req *protocol.Request) (after []func(stage.Done)) {
+	routes := s.Routes()
+	for _, home := range homesToFlush(routes, req) {
+		for _, reached := range home.Reach() {
+			for _, st := range s.Stages(reached) {
+				if watcher, ok := st.(stage.FlushWatcher); ok && routes.Obstacle() == "" {
+					t.Await(func(done stage.Done) {
+						watcher.BeforeFlush(func(step func(stage.Done)) {
+							after = append(after, step)
+							done(stage.Result{})
+						})
+					})
+				}
+				if s.Routes().View != routes.View {
+					return warnStages(s, t, req)
+				}
+			}
+		}
+	}
+	return after
 }
 
 // clearHotKeys has the stages drop what they keep of the hot keys that the servers
