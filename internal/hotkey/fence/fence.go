@@ -46,7 +46,7 @@ type counters struct{ dropped, loads, waits uint64 }
 type feature struct {
 	pools   map[string]*counters
 	clock   func() time.Time
-	passes  uint64 // the last one's id. It starts at random, so no two loops share any
+	writes  uint64 // a count that starts at random, so no two loops give a pass one id
 	waiting int
 	loaders loaders
 
@@ -56,7 +56,7 @@ type feature struct {
 
 // New returns one event loop's fence.
 func New() stage.Feature {
-	return &feature{pools: map[string]*counters{}, clock: time.Now, passes: rand.Uint64()}
+	return &feature{pools: map[string]*counters{}, clock: time.Now, writes: rand.Uint64()}
 }
 
 func (f *feature) now() instant { return instant(f.clock().UnixMilli()) }

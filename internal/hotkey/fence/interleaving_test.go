@@ -35,10 +35,11 @@ type world struct {
 type model struct {
 	stage.Env
 	*world
-	stage   stage.Handler
-	next    func() // its one step to come
-	history string // all that it has heard, which decides its state
-	polled  []byte // the record when it last paused
+	stage     stage.Handler
+	next      func() // its one step to come
+	history   string // all that it has heard, which decides its state
+	lastHeard int    // where the last reply starts in that
+	polled    []byte // the record when it last paused
 }
 
 type modelServer struct {
@@ -87,10 +88,16 @@ func (s modelServer) Send(_ stage.Client, wire []byte, _ protocol.Shape, done st
 func (m *model) send(words [][]byte, done stage.Done) {
 	m.next = func() {
 		reply := m.serve(words)
-		m.history += reply
+		if reply == conflict { // it starts its edit again, as if it had not read the record
+			m.history = m.history[:m.lastHeard]
+		} else {
+			m.history, m.lastHeard = m.history+reply, len(m.history)
+		}
 		done(stage.Result{Reply: []byte(reply)})
 	}
 }
+
+const conflict = ":0\r\n"
 
 func bulk(value string) string {
 	if value == "" {
@@ -111,7 +118,7 @@ func (w *world) serve(words [][]byte) string {
 		w.record = l.encode()
 		return ":1\r\n"
 	case name == "EVAL":
-		return ":0\r\n"
+		return conflict
 	case name == "SET" && len(words) > 3 && w.key != "":
 		return bulk("")
 	case name == "SET":
@@ -130,7 +137,7 @@ func (m *model) do(command string, then func(reply string)) {
 // A client is what one proxy is asked.
 type client func(*model)
 
-// loader reads the row after a miss, and stores it with the given options.
+// loading reads the row after a miss, and stores it with the given options.
 func loading(options string) client {
 	return func(m *model) {
 		m.do("GET k", func(reply string) {
@@ -166,7 +173,7 @@ type scene struct {
 func (s scene) start(w world) *world {
 	for i, c := range s.clients {
 		m := &model{world: &w}
-		loop := &feature{pools: map[string]*counters{}, clock: func() time.Time { return time.Unix(1e9, 0) }, passes: uint64(i) << 32, waiting: maxWaiting}
+		loop := &feature{pools: map[string]*counters{}, clock: func() time.Time { return time.Unix(1e9, 0) }, writes: uint64(i) << 32, waiting: maxWaiting}
 		m.stage = loop.Bind(m, modelView, modelView.Table.Pools[0], m)
 		w.proxies = append(w.proxies, m)
 		c(m)
@@ -182,11 +189,11 @@ func (w *world) step(proxy int) {
 }
 
 func (w *world) state() uint64 {
-	state := fmt.Sprint(w.key, w.record, w.row, w.settled)
+	state := append([]byte{byte(w.row), byte(w.settled)}, w.key+"|"+string(w.record)...)
 	for _, m := range w.proxies {
-		state += fmt.Sprint("|", m.history, m.polled != nil)
+		state = append(append(append(state, "|"...), m.history...), byte(len(m.polled)))
 	}
-	return xxhash.Sum64String(state)
+	return xxhash.Sum64(state)
 }
 
 // explore returns the first order that shows a fault, and how many ended with the row cached.

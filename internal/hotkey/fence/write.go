@@ -24,6 +24,7 @@ type write struct {
 	done    stage.Done
 	keys    []*written
 	byName  map[string]*written // nil if there is one
+	id      uint64              // of its passes
 	since   time.Duration
 	told    bool // the first step is over
 	pending int
@@ -47,7 +48,8 @@ type releaser interface {
 }
 
 func (f *fence) write(op *stage.Op, done stage.Done) {
-	w := &write{fence: f, op: op, done: done, since: f.env.Now()}
+	f.loop.writes++
+	w := &write{fence: f, op: op, done: done, id: f.loop.writes<<1 | 1, since: f.env.Now()}
 	if len(op.Keys) > 1 {
 		w.byName = map[string]*written{}
 	}
@@ -110,8 +112,7 @@ func (w *write) tell(k *written, l *ledger, now instant) {
 			k.ahead = slices.Clone(l.passes)
 		}
 		if !k.dropped {
-			w.loop.passes++
-			k.pass = w.loop.passes<<1 | 1
+			k.pass = w.id
 			l.passes = append(l.passes, pass{k.pass, now.add(2 * w.pool.Timeout)})
 			return
 		}
