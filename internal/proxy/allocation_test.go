@@ -9,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/cacheproxy/cacheproxy/internal/hotkey/fence"
 	"github.com/cacheproxy/cacheproxy/internal/proxy"
 	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
@@ -73,5 +74,21 @@ func TestBinaryGetAndSetAllocateNothing(t *testing.T) {
 	}
 	if n := allocationsPerRound(t, conn, request, string(want)); n > 0 {
 		t.Errorf("%d allocations a round", n)
+	}
+}
+
+func TestHitsBehindAFenceAllocateNothing(t *testing.T) {
+	const fenced = "stampede: {fence: 2s}"
+	conn := testbed.Dial(t, serve(t, testbed.RedisPool("main", testbed.Redis(t).Addr).With(fenced), proxy.SlowLog{}, fence.New()))
+	conn.Send(testbed.Command("SET", "a", "1"))
+	conn.Expect("+OK\r\n")
+	if n := allocationsPerRound(t, conn, testbed.Command("GET", "a")+testbed.Command("MGET", "a", "a"), "$1\r\n1\r\n*2\r\n$1\r\n1\r\n$1\r\n1\r\n"); n > 0 {
+		t.Errorf("%d allocations a round on Redis", n)
+	}
+	conn = testbed.Dial(t, serve(t, testbed.MemcachedPool("main", testbed.Memcached(t).Addr).With(fenced), proxy.SlowLog{}, fence.New()))
+	conn.Send("set a 0 0 1\r\n1\r\n")
+	conn.Expect("STORED\r\n")
+	if n := allocationsPerRound(t, conn, "get a\r\nmg a v\r\n", "VALUE a 0 1\r\n1\r\nEND\r\nVA 1\r\n1\r\n"); n > 0 {
+		t.Errorf("%d allocations a round on memcached", n)
 	}
 }

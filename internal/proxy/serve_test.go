@@ -12,11 +12,12 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/proxy"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/stage"
 	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
 // serve runs a proxy in this process, and returns the address of its one pool.
-func serve(t testing.TB, pool testbed.Pool, slowLog proxy.SlowLog) string {
+func serve(t testing.TB, pool testbed.Pool, slowLog proxy.SlowLog, features ...stage.Feature) string {
 	t.Helper()
 	view, err := plan.Compile(&plan.Plan{Routing: plan.Document{Revision: 1, Text: testbed.Routing(pool)}}, nil)
 	if err != nil {
@@ -26,7 +27,10 @@ func serve(t testing.TB, pool testbed.Pool, slowLog proxy.SlowLog) string {
 	if _, err := yamlfile.Decode([]byte("{}"), &defaults); err != nil {
 		t.Fatal(err)
 	}
-	p, err := proxy.New(proxy.Options{Threads: 1, IOURing: true, Limits: defaults, Log: zap.NewNop(), SlowLog: slowLog})
+	p, err := proxy.New(proxy.Options{
+		Threads: 1, IOURing: true, Limits: defaults, Log: zap.NewNop(), SlowLog: slowLog,
+		Features: func() []stage.Feature { return features },
+	})
 	if err != nil {
 		t.Fatal(err)
 	}

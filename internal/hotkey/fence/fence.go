@@ -99,14 +99,11 @@ func (f *feature) follow(view *plan.View) {
 			}
 		}
 		if old.until > 0 {
-			f.earlier = append(f.earlier, old)
+			old.replaced, f.earlier = now, append(f.earlier, old)
 		}
 	}
 	f.layout = &layout{view: view, pools: map[*routing.Pool]*poolLayout{}}
 }
-
-// lag allows for proxies that take up a plan later than this one.
-const lag = 250 * time.Millisecond
 
 // Report implements stage.Feature.
 func (f *feature) Report(sheet *stats.Sheet) {

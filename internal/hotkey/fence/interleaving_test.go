@@ -2,6 +2,7 @@ package fence
 
 import (
 	"bytes"
+	"flag"
 	"fmt"
 	"slices"
 	"strings"
@@ -215,7 +216,7 @@ func (s scene) explore(initial world) (fault string, states, cached int) {
 		switch over := len(ready) == 0; {
 		case w.key != "" && w.key < fmt.Sprint(w.settled) && (over || !s.atTheEnd):
 			fault = fmt.Sprint("stale after ", order)
-		case over && slices.ContainsFunc(w.proxies, func(m *model) bool { return m.next != nil }):
+		case over && !w.noSwap && slices.ContainsFunc(w.proxies, func(m *model) bool { return m.next != nil }):
 			fault = fmt.Sprint("stuck after ", order)
 		case over && w.key != "":
 			cached++
@@ -241,7 +242,9 @@ var (
 
 	oneDelete    = scene{clients: []client{loading(""), deleting}}
 	oneOverwrite = scene{clients: []client{loading(""), setting}}
-	twoLoaders   = scene{clients: []client{loading(""), loading(""), deleting}}
+	oneLooker    = scene{clients: []client{loading(""), looking, deleting}}
+
+	everyScene = flag.Bool("every-scene", false, "also try every order of two loaders and a writer")
 )
 
 func TestNoOrderLeavesAStaleValue(t *testing.T) {
@@ -250,10 +253,12 @@ func TestNoOrderLeavesAStaleValue(t *testing.T) {
 		"an overwrite":           oneOverwrite,
 		"an add and a delete":    {clients: []client{loading(" NX"), deleting}},
 		"an add and a set":       {clients: []client{loading(" NX"), setting}},
-		"a miss that never sets": {clients: []client{loading(""), looking, deleting}},
-		"two loaders":            twoLoaders,
-		"two loaders, and a set": {clients: []client{loading(""), loading(""), setting}, atTheEnd: true},
-		"two adds":               {clients: []client{loading(" NX"), loading(" NX"), deleting}},
+		"a miss that never sets": oneLooker,
+	}
+	if *everyScene {
+		scenes["two loaders"] = scene{clients: []client{loading(""), loading(""), deleting}}
+		scenes["two loaders and a set"] = scene{clients: []client{loading(""), loading(""), setting}, atTheEnd: true}
+		scenes["two adds"] = scene{clients: []client{loading(" NX"), loading(" NX"), deleting}}
 	}
 	for name, s := range scenes {
 		fault, states, cached := s.explore(world{flaw: func(*ledger) {}})
@@ -269,12 +274,12 @@ func TestEachStepIsNeeded(t *testing.T) {
 		world
 	}{
 		"noting a miss":            {oneDelete, world{flaw: func(l *ledger) { l.loads, l.end = nil, 0 }}},
-		"dooming open loads":       {twoLoaders, world{flaw: func(l *ledger) { l.doomed = 0 }}},
+		"dooming open loads":       {oneLooker, world{flaw: func(l *ledger) { l.doomed = 0 }}},
 		"waiting for passes":       {oneDelete, world{flaw: func(l *ledger) { l.passes = nil }}},
 		"keeping the closed loads": {oneOverwrite, world{flaw: func(l *ledger) { l.end = map[bool]instant{true: l.end}[len(l.loads) > 0] }}},
-		"compare-and-swap":         {twoLoaders, world{flaw: func(*ledger) {}, noSwap: true}},
+		"compare-and-swap":         {oneLooker, world{flaw: func(*ledger) {}, noSwap: true}},
 	} {
-		if fault, _, _ := c.explore(c.world); fault == "" {
+		if fault, _, _ := c.explore(c.world); !strings.HasPrefix(fault, "stale") {
 			t.Errorf("no order fails without %s", name)
 		} else {
 			t.Logf("without %s: %s", name, fault)

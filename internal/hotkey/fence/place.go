@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strconv"
 	"sync"
+	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
@@ -20,8 +21,8 @@ import (
 type layout struct {
 	view  *plan.View
 	pools map[*routing.Pool]*poolLayout // filled as needed
-	// until is when the loads that were noted under it are over, once it has been replaced.
-	until instant
+	// Once it has been replaced: when that was, and when the last of its loads is over.
+	replaced, until instant
 }
 
 type poolLayout struct {
@@ -81,15 +82,21 @@ func (l *layout) locate(p *routing.Pool, owner int, key []byte) (routing.Place, 
 	return at, spot{l.of(at.Pool).stores[at.Server], generation}
 }
 
-// elsewhere reports whether this layout had a fenced key's record at another spot.
-func (l *layout) elsewhere(home string, key []byte, now spot) bool {
+// lag allows for proxies that take up a plan later than this one.
+const lag = 250 * time.Millisecond
+
+// lostUntil returns when a key's loads under this layout are over, if they were noted
+// at another spot than the present one.
+func (l *layout) lostUntil(home string, key []byte, present spot) instant {
 	p := l.view.Table.Pool(home)
 	if p == nil {
-		return false
+		return 0
 	}
 	p = p.Route(key)
-	_, then := l.locate(p, p.Place(key), key)
-	return p.Stampede.Fence > 0 && then != now
+	if _, then := l.locate(p, p.Place(key), key); p.Stampede.Fence == 0 || then == present {
+		return 0
+	}
+	return l.replaced.add(p.Stampede.Fence + lag)
 }
 
 // samePlaces reports whether two plans are sure to keep every record at the same spot.
@@ -119,8 +126,8 @@ func (f *fence) record(op *stage.Op, key []byte) (record, bool) {
 		r.server = store.Impatient{Sender: r.server}
 	}
 	for _, earlier := range f.earlier {
-		if f.now() < earlier.until && earlier.elsewhere(op.Home.Name, key, here) {
-			r.lost = max(r.lost, earlier.until)
+		if f.now() < earlier.until {
+			r.lost = max(r.lost, earlier.lostUntil(op.Home.Name, key, here))
 		}
 	}
 	return r, true
