@@ -21,7 +21,7 @@ func (c valueClient) flush() {
 	}
 }
 
-// fenceFlush needs an empty pool that has not been flushed. Its keys fall into different cells.
+// fenceFlush needs a pool with no misses yet.
 func fenceFlush(t *testing.T, s valueStore, addrs []string) {
 	t.Helper()
 	tell(t, s, addrs, "flushed", "miss")
@@ -123,7 +123,7 @@ func TestFenceThroughAnOutage(t *testing.T) {
 		b.expect(outageMiss, key)
 		b.servers[0].Kill()
 		b.awaitState("diverted")
-		user.set(key, "old")
+		user.write("old", key)
 		b.expect(outageMiss, key)
 	})
 }

@@ -21,6 +21,8 @@ const (
 	countless = math.MaxInt32
 	// maxPasses bounds the sets of a key that are on their way to its server.
 	maxPasses = 1024
+	// maxWasted is how many sets in a row may be doomed before readers wait for a lull.
+	maxWasted = 8
 	// maxPatience bounds a reader's wait for another's load.
 	maxPatience = time.Second
 )
@@ -58,8 +60,9 @@ type ledger struct {
 	// that, so a key that nobody sets delays nobody.
 	queue    instant
 	mayQueue bool
-	// starved is since when every set has been doomed, and drain until when readers wait
+	// So many sets in a row have been doomed, since starved. Until drain, readers wait
 	// for that to end.
+	wasted         int64
 	starved, drain instant
 }
 
@@ -171,7 +174,7 @@ func (l *ledger) set(now instant, fence time.Duration, value uint64, add bool) (
 		keep = open > 0 && l.missed
 	}
 	if keep && !l.current {
-		l.value, l.current, l.starved, l.drain = value, true, 0, 0
+		l.value, l.current, l.wasted, l.drain = value, true, 0, 0
 	}
 	if !keep || !add {
 		l.unsure = l.end
@@ -193,10 +196,10 @@ func (l *ledger) vote(now instant, fence time.Duration, value uint64, open int64
 	default:
 		l.value, l.votes, l.queue = value, open, 0
 	}
-	// Loads that never set are never closed while others follow them.
-	if l.starved == 0 {
+	// A load that never sets is handed on to each that follows it, and so ends only in a lull.
+	if l.wasted++; l.wasted == 1 {
 		l.starved = now
-	} else if l.starved.add(2*fence) <= now {
+	} else if l.wasted >= maxWasted && l.starved.add(fence/4) <= now {
 		l.drain, l.starved = l.end, now.add(3*fence)
 	}
 	return l.votes == 0
