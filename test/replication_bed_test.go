@@ -40,13 +40,13 @@ func newZoneBed(t *testing.T, factor int, names []string, settings ...string) *z
 	return b
 }
 
-// newLoneZoneBed has one proxy, in zone b, on a routing file. It takes the servers that
+// newLoneZoneBed has factor 2 and one proxy, in zone b, on a routing file. It takes the servers that
 // are not ordinary.
-func newLoneZoneBed(t *testing.T, servers map[string]*testbed.Server, factor int, names []string, settings ...string) *zoneBed {
+func newLoneZoneBed(t *testing.T, servers map[string]*testbed.Server, names []string, settings ...string) *zoneBed {
 	b := &zoneBed{T: t, servers: map[string]*testbed.Server{}}
 	maps.Copy(b.servers, servers)
 	b.proxies = append(b.proxies, testbed.StartProxy(t, testbed.ProxyConfig{
-		Routing: b.describe(factor, names, settings...), Extra: "zone: b", Threads: 1,
+		Routing: b.describe(2, names, settings...), Extra: "zone: b", Threads: 1,
 		Listeners: []testbed.Listener{{Protocol: "memcached", Pool: "main", Extra: "allow: [flush]"}},
 	}))
 	b.awaitShort(false)

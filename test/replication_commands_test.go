@@ -11,7 +11,7 @@ import (
 
 func TestReplicatedPoolAnswersAsOneServerDoes(t *testing.T) {
 	t.Parallel()
-	b, direct := newLoneZoneBed(t, nil, 2, twoZones, patientPool), testbed.Memcached(t).Addr
+	b, direct := newLoneZoneBed(t, nil, twoZones, patientPool), testbed.Memcached(t).Addr
 	twins := memcachedTwins{t: t, direct: direct, proxy: b.proxies[0].Addr("main"), newParser: hasNewParser(t, direct)}
 	// Only a primary knows that a client is refreshing a good value. And memcached
 	// echoes a binary key raw if an mg made the item, where the proxy encodes it.
@@ -43,7 +43,7 @@ func TestReplicatedPoolAnswersAsOneServerDoes(t *testing.T) {
 func TestReplicatedPoolWithAnOddFollower(t *testing.T) {
 	t.Parallel()
 	small := testbed.Memcached(t, "-I", "512k")
-	b := newLoneZoneBed(t, map[string]*testbed.Server{"b1": small}, 2, []string{"a1", "b1"}, patientPool)
+	b := newLoneZoneBed(t, map[string]*testbed.Server{"b1": small}, []string{"a1", "b1"}, patientPool)
 	c, follower := b.dial(0), b.direct("b1")
 
 	t.Run("that has a stale item from its time as a primary", func(t *testing.T) {

@@ -8,7 +8,7 @@ import (
 
 func TestALoneProxyOutlivesAZoneAndItsOwnRestart(t *testing.T) {
 	t.Parallel()
-	b := newLoneZoneBed(t, nil, 2, twoZones, "hot_keys: {pinned: [busy0, k0]}")
+	b := newLoneZoneBed(t, nil, twoZones, "hot_keys: {pinned: [busy0, k0]}")
 	keys := reshardKeys("k", 40)
 	b.setAll(0, keys, "old")
 
@@ -30,7 +30,7 @@ func TestALoneProxyOutlivesAZoneAndItsOwnRestart(t *testing.T) {
 // No request can last as long as this pool's timeout, or the test would give up first.
 func TestWritesNeedNotWaitOutTheTimeoutOfAHungReplica(t *testing.T) {
 	t.Parallel()
-	b := newLoneZoneBed(t, nil, 2, []string{"a1", "b1"}, "timeout: "+(2*testbed.Patience).String())
+	b := newLoneZoneBed(t, nil, []string{"a1", "b1"}, "timeout: "+(2*testbed.Patience).String())
 	key := b.keyOwnedBy("a1", "k")
 	b.setAll(0, []string{key}, "old")
 	b.servers["b1"].Pause()

@@ -25,7 +25,7 @@ func Retrieval(command *protocol.Command, key []byte) []byte {
 }
 
 // TrimEnd takes a retrieval's whole reply.
-func TrimEnd(reply []byte) (items []byte) { return bytes.TrimSuffix(reply, []byte(replyEnd)) }
+func TrimEnd(reply []byte) (items []byte) { return bytes.TrimSuffix(reply, replyEnd) }
 
 // MayBeEmpty is true of every VALUE block and VA reply whose value is empty, and of few others.
 func MayBeEmpty(item []byte) bool { return bytes.HasSuffix(item, []byte(crlf+crlf)) }

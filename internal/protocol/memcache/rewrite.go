@@ -153,7 +153,7 @@ func Miss(req *protocol.Request) []byte {
 	if req.Command.Shape == protocol.Meta {
 		return new(MetaItem).AppendMeta(nil, req.Args)
 	}
-	return []byte(replyEnd)
+	return replyEnd
 }
 
 // AppendWithFlag appends a meta command that has no data, with one more flag.
