@@ -15,7 +15,7 @@ const module = "github.com/cacheproxy/cacheproxy/"
 var layers = [][]string{
 	{"cli"},
 	{"daemon"},
-	{"proxy", "fleet", "hotkey", "failover", "reshard", "replica"},
+	{"proxy", "fleet", "hotkey", "failover", "reshard", "replica", "namespace"},
 	{"feature"},
 	{"stage"},
 	{"pool"},

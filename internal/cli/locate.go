@@ -122,7 +122,8 @@ func (l *locator) describe(pool *routing.Pool, key []byte) string {
 func (l *locator) locateKeys(pool *routing.Pool, keys []string, in io.Reader, out io.Writer) error {
 	buffered, onTerminal := bufio.NewWriter(out), terminal.Is(out)
 	locate := func(key []byte) error {
-		server := l.describe(pool.Route(key), key)
+		holder := pool.Route(key)
+		server := l.describe(holder, holder.PlacedAs(key))
 		if onTerminal {
 			key = []byte(terminal.Key(key))
 		}

@@ -6,6 +6,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/routing/diff"
 )
 
 func newPolicy(d *feature.Draft, table *routing.Table) *policy {
@@ -77,13 +78,14 @@ func editCopies(d *feature.Draft, edit func(key *plan.HotKey, c *plan.Copy) (kee
 // another, and reports whether there were any. Once that plan has drained, the
 // policy may run under the other table.
 func vacate(d *feature.Draft, other *routing.Table) bool {
-	p, resolved := newPolicy(d, d.Table), other.Resolve(d.Topology)
+	p, resolved, renamings := newPolicy(d, d.Table), other.Resolve(d.Topology), diff.Renamings(d.Table, other)
 	return editCopies(d, func(key *plan.HotKey, c *plan.Copy) bool {
 		leavesPool := func(home string) bool {
 			before, after := d.Table.Pool(home), other.Pool(home)
 			return before != nil && after != nil && before.Route(key.Key).Name == key.Pool && after.Route(key.Key).Name != key.Pool
 		}
-		if !p.survives(key, c.Server, resolved) || slices.ContainsFunc(d.Homes, leavesPool) {
+		revived := slices.ContainsFunc(renamings, func(r diff.Renaming) bool { return r.Revives(key.Key) })
+		if revived || !p.survives(key, c.Server, resolved) || slices.ContainsFunc(d.Homes, leavesPool) {
 			c.State = plan.CopyRetiring
 		}
 		return true

@@ -44,6 +44,7 @@ type FeatureReports struct {
 	FillFailure FillFailure    `json:"doubt,omitzero"`
 	Copies      CopyReport     `json:"copies,omitzero"`
 	Replicas    ReplicaReport  `json:"replicas,omitzero"`
+	Renaming    RenamingReport `json:"renaming,omitzero"`
 
 	// ClusterNodes are the proxy's listeners with cluster_mode, while they are ready.
 	ClusterNodes []ClusterNode `json:"cluster_nodes,omitempty"`

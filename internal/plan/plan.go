@@ -53,6 +53,7 @@ type Plan struct {
 	Receipt   Receipt   `json:"receipt,omitzero"`
 
 	Replication Replication `json:"replication,omitzero"`
+	Renaming    *Renaming   `json:"renaming,omitempty"`
 
 	Clusters []Cluster `json:"clusters,omitempty"`
 }

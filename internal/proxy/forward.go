@@ -86,6 +86,9 @@ func (s *session) admit(req *protocol.Request, via command.Via) (*admission, *re
 		if protocol.IsReserved(key) {
 			return nil, &reservedKey
 		}
+		if protocol.IsVersioned(key) {
+			return nil, &versionedKey
+		}
 		to := s.home
 		if table := to.table.Route(key); table != to.table {
 			to = s.routes.pools[table.Index]

@@ -40,7 +40,7 @@ func (s *session) overtakes(req *protocol.Request, a *admission) bool {
 	}
 	return slices.ContainsFunc(req.Keys, func(key []byte) bool {
 		g := s.worker.guards[s.guardKey(key)]
-		return g.written || g.holders > 0 && req.Command.Is(protocol.Write)
+		return g.written || g.holders > 0 && req.Command.Is(protocol.Write) || s.home.namespaced && s.namespaceWritten(key)
 	})
 }
 
@@ -52,13 +52,17 @@ func (r *request) guard(key []byte) {
 	r.guarding, r.guarded = true, append(r.guarded, id.hash)
 	s.guards++
 	if r.command.Is(protocol.Write) {
-		r.enter(id)
+		r.enter(id, true)
+	}
+	if s.home.namespaced {
+		r.guardNamespace(key)
 	}
 }
 
-func (r *request) enter(id guardKey) {
+func (r *request) enter(id guardKey, written bool) {
 	s := r.session
-	s.worker.guards[id] = guard{holders: s.worker.guards[id].holders + 1, written: r.command.Is(protocol.Write)}
+	g := s.worker.guards[id]
+	s.worker.guards[id] = guard{holders: g.holders + 1, written: g.written || written}
 	r.entered = true
 	s.entered++
 }
@@ -68,7 +72,7 @@ func (s *session) enterGuards() {
 	for r := s.head; r != nil && s.entered < s.guards; r = r.next {
 		if r.guarding && !r.entered {
 			for _, hash := range r.guarded {
-				r.enter(guardKey{s, hash})
+				r.enter(guardKey{s, hash}, false)
 			}
 		}
 	}

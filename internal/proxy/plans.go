@@ -39,7 +39,8 @@ type poolRoutes struct {
 	mirror   *poolRoutes         // nil if there is none
 	stats    *poolCounters
 
-	databases []*poolRoutes // by number; only the first has them
+	namespaced bool          // some keys that are sent to it are in namespaces
+	databases  []*poolRoutes // by number; only the first has them
 
 	impatient waitList
 }
@@ -83,6 +84,7 @@ func (w *worker) apply(view *plan.View, drained func()) {
 	for _, bound := range next.pools {
 		bound.linkDatabases()
 		bound.chainStages(view)
+		bound.namespaced = bound.table.ReachesNamespaces()
 		for i := range bound.servers {
 			next.bindReplicas(&bound.servers[i])
 		}

@@ -13,6 +13,9 @@ type sample struct {
 
 // sample costs most keys one decrement.
 func (p *part) sample(key []byte, item int) {
+	if p.claimed && p.renames(key) {
+		return
+	}
 	counters := p.server.pool.stats
 	if counters.untilSample--; counters.untilSample < 0 {
 		p.takeSample(key, item)

@@ -40,6 +40,7 @@ type poolSpec struct {
 	HotKeys        HotKeys             `yaml:"hot_keys"`
 	NearCache      *NearCache          `yaml:"near_cache"`
 	Stampede       stampedeSpec        `yaml:"stampede"`
+	Namespaces     []Namespace         `yaml:"namespaces"`
 	Failover       *failoverSpec       `yaml:"failover"`
 	OnReadError    OnReadError         `yaml:"on_read_error" default:"error" oneof:"error miss"`
 	Reshard        ReshardMode         `yaml:"reshard" oneof:"move swap"`
@@ -96,6 +97,9 @@ func newTable(spec documentSpec, root yamlfile.Position) (*Table, error) {
 		if err := table.linkMirror(pool, spec.Pools[pool.Name].Mirror, at.Key(pool.Name).Key("mirror")); err != nil {
 			return nil, err
 		}
+	}
+	if err := table.linkNamespaces(spec.Pools, at); err != nil {
+		return nil, err
 	}
 	if err := table.checkReplication(at); err != nil {
 		return nil, err

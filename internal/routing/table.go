@@ -43,6 +43,7 @@ type Pool struct {
 	HotKeys     HotKeys
 	NearCache   *NearCache // nil if off
 	Stampede    Stampede
+	Namespaces  Namespaces
 	Failover    *Failover // nil if keys are never diverted
 	OnReadError OnReadError
 	Reshard     Reshard

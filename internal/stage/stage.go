@@ -173,7 +173,15 @@ type Client struct {
 	// lasts. The chain's end gives it done, and sends the op for the Done that it
 	// returns, unless that is nil. Such an op is in flight only until done is called.
 	Waiter func(done Done) Done
+	// Tracked says that Private leads to connections on which the servers track the client's reads.
+	Tracked bool
+	// Versions is set while the client watches keys. It collects the versions of their
+	// namespaces, and an op gives ErrInvalidated if one of those has changed.
+	Versions map[string]string
 }
+
+// ErrInvalidated is for a client whose watched keys have gone with their namespace.
+var ErrInvalidated = &pool.Error{Failure: pool.Unavailable, Message: "a watched key's namespace has been deleted"}
 
 // Done takes the outcome of an op or a step.
 type Done func(Result)
@@ -203,6 +211,10 @@ type Env interface {
 	// Derive makes an op for another request on the same route and for the same
 	// client. wire, which is copied, must be one that the proxy would forward.
 	Derive(from *Op, wire []byte) *Op
+	// Screen asks all of a pool's stages about a key that one of them is to use for a client.
+	Screen(access *Access) Verdict
+	// Sample shows such a key of op to the pool's Sampler, and returns what to call in place of done.
+	Sample(op *Op, key []byte, done Done) Done
 }
 
 // Server is this loop's connection to one server. Requests arrive in order, but

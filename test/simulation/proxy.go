@@ -89,6 +89,10 @@ func (e *env) After(delay time.Duration, task func()) {
 	e.timers = append(e.timers, &timer{e, e.Now() + delay, task, e.world.cause})
 }
 
+// Only namespaces use these two, and the simulated pools have none.
+func (e *env) Screen(*stage.Access) stage.Verdict                       { return stage.Pass }
+func (e *env) Sample(_ *stage.Op, _ []byte, done stage.Done) stage.Done { return done }
+
 func (e *env) AfterOlderPlans(task func()) {
 	first := slices.IndexFunc(e.envs, func(other *env) bool { return other == e || other.inFlight > 0 })
 	if first >= 0 && e.envs[first] != e {

@@ -60,11 +60,14 @@ type Reshard struct {
 	Progress plan.ReshardReport `json:"progress"`
 }
 
-// DescribeWait is empty unless an edit waits for an upgrade, or for a server of a replicated pool.
+// DescribeWait is empty unless an edit waits for an upgrade, a server of a replicated pool or a change of namespaces.
 func DescribeWait(survey fleet.Survey) string {
 	p, outdated := survey.Plan, plan.Outdated(survey.Members)
 	if p == nil || p.Reshard != nil || p.Handled(survey.Document) {
 		return ""
+	}
+	if why := describeNamespaceWait(survey); why != "" {
+		return why
 	}
 	if why := DescribeReplicaWait(survey, survey.Document); why != "" || outdated == nil {
 		return why

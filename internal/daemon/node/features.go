@@ -8,6 +8,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/failover"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/hotkey"
+	"github.com/cacheproxy/cacheproxy/internal/namespace"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/proxy"
 	"github.com/cacheproxy/cacheproxy/internal/proxy/clustermode"
@@ -20,10 +21,12 @@ import (
 func features() []feature.Feature {
 	return []feature.Feature{
 		clustermode.Feature(),
+		namespace.Feature(),
 		hotkey.Feature(),
 		reshard.Feature(),
 		failover.Feature(),
 		replica.Feature(),
+		namespace.Caps(),
 	}
 }
 

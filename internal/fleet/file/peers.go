@@ -13,6 +13,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/fleet/stamp"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/routing/diff"
 )
 
 var errPeerBusy = errors.New("another proxy on a routing file may be moving or diverting keys on these servers; " +
@@ -74,7 +75,8 @@ func (n *node) overtaken() bool {
 		// A later plan has ended whatever outage or move this one still has. Of two
 		// documents, either may have asked for a swap.
 		superseded := n.busy && summary.Epoch > view.Plan.Epoch
-		if summary.Busy() || superseded || leader.Moves(view.Table, other, homes...) && leader.Moves(other, view.Table, homes...) {
+		renamed := len(diff.Renamings(view.Table, other)) > 0
+		if summary.Busy() || superseded || renamed || leader.Moves(view.Table, other, homes...) && leader.Moves(other, view.Table, homes...) {
 			n.Log.Warn("another proxy has changed where keys are on these servers; taking that up")
 			n.setOvertaken(true)
 			return true

@@ -33,6 +33,7 @@ type attempt struct {
 	*Blocker
 	sent   *protocol.Request
 	blocks time.Duration // at most
+	sliced bool          // that is less than the client has left
 
 	backend *pool.Backend // nil until the stages let the command through
 	at      routing.Place
@@ -50,7 +51,9 @@ type attempt struct {
 func (a *attempt) run() stage.Result {
 	t, leaving := a.task, a.Leaving()
 	a.attempt = a
-	a.sent, a.blocks = a.request.shortened(a.Routes().Env.Now(), leaving)
+	longest := a.request.longestBlock(a.Routes())
+	a.sent, a.blocks = a.request.shortened(a.Routes().Env.Now(), longest, leaving)
+	a.sliced = longest < forever && a.blocks == longest
 	client := a.Client()
 	client.Private = a.connect
 	client.Waiter = func(stages stage.Done) stage.Done {

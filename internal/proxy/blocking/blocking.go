@@ -96,7 +96,7 @@ func (b *Blocker) awaitTurn() {
 func (a *attempt) worthRepeating(result stage.Result) bool {
 	// A null is a timeout, and a read whose connection was closed has lost nothing.
 	lostNothing := resp.Value(result.Reply).IsNull() || result.Err != nil && !a.sent.Command.Is(protocol.Write)
-	cutShort := a.interrupted && lostNothing && !a.Leaving() && a.left() > 0
+	cutShort := (a.interrupted && lostNothing || a.sliced && resp.Value(result.Reply).IsNull()) && !a.Leaving() && a.left() > 0
 	// The proxy follows no redirect for a pool that has since changed its name.
 	return result.Err == errWithdrawn || cutShort || a.parked && command.Moved(a.at, result.Reply)
 }
@@ -199,14 +199,23 @@ func (r *request) readsStreams() bool { return r.Command.Verb == verb.ReadStream
 
 func (r *request) left(now time.Duration) time.Duration { return r.limit - (now - r.began) }
 
-// shortened returns the request with the time that it has left, and that time.
-func (r *request) shortened(now time.Duration, leaving bool) (*protocol.Request, time.Duration) {
-	left := max(r.left(now), shortestBlock)
+// longestBlock is how long one attempt may wait. A key in a namespace changes its stored
+// name when that is deleted, and its server would go on waiting for the old one.
+func (r *request) longestBlock(routes command.Routes) time.Duration {
+	if r.understood && slices.ContainsFunc(r.Keys, func(key []byte) bool { return routes.Home.NamespaceOf(key) != nil }) {
+		return time.Second
+	}
+	return forever
+}
+
+// shortened returns the request with the time that it has left, up to longest, and that time.
+func (r *request) shortened(now, longest time.Duration, leaving bool) (*protocol.Request, time.Duration) {
+	left := max(min(r.left(now), longest), shortestBlock)
 	if leaving {
 		left = shortestBlock
 	}
 	args := r.Args
-	if r.understood && (leaving || r.limit < forever && (now > r.began || r.limit < shortestBlock)) {
+	if r.understood && (leaving || longest < r.limit || r.limit < forever && (now > r.began || r.limit < shortestBlock)) {
 		args = slices.Clone(args)
 		if r.readsStreams() {
 			args[r.timeoutAt] = strconv.AppendInt(nil, (left + time.Millisecond - 1).Milliseconds(), 10)

@@ -111,7 +111,7 @@ func (r Routes) StillAt(was routing.Place, keys [][]byte) (at routing.Place, sta
 	}
 	at = was
 	for _, key := range keys {
-		if at = r.Locate(key); !SameStore(at, was) || r.OutOfService(at) {
+		if at = r.Locate(key); !SameStore(at, was) || r.OutOfService(at) || len(at.Pool.NamespaceOf(key)) != len(was.Pool.NamespaceOf(key)) {
 			return at, false
 		}
 	}
@@ -129,8 +129,11 @@ func (r Routes) Digest() uint64 {
 	return digest.Sum64()
 }
 
-// InHold reports whether a reshard is holding some of the client's keys.
+// InHold reports whether a reshard, or a change of namespaces, is holding some of the client's keys.
 func (r Routes) InHold() bool {
+	if renaming := r.Plan.Renaming; renaming != nil && slices.ContainsFunc(r.Home.Reach(), func(p *routing.Pool) bool { return renaming.Holds(p.Name) }) {
+		return true
+	}
 	reshard := r.Plan.Reshard
 	return reshard != nil && reshard.Phase == plan.PhaseHold && slices.ContainsFunc(r.Home.Reach(), r.Change.MovesIn)
 }

@@ -99,6 +99,9 @@ func (p *PubSub) Subscribe(task *command.Task, req *protocol.Request) stage.Resu
 	}
 	s.slots = routes.SlotDigests()
 	_, asked := topicsOf(req)
+	if slices.ContainsFunc(asked, func(t topic) bool { return t.missesStoredNames(routes.Home) }) {
+		return command.Error(refusalNamespacedEvents)
+	}
 	var confirmations []byte
 	added := map[topic]bool{}
 	for _, t := range asked {

@@ -199,6 +199,7 @@ func (s *subscriptions) pushed(f *topicFeed, push resp.Value) {
 	}
 	t := topic{kind, clientChannel(string(words[1]), f.at)}
 	channel, payload := clientChannel(string(words[len(words)-2]), f.at), words[len(words)-1]
+	channel, payload = withClientName(channel, payload)
 	if !s.leaving && !s.topics[t] || !s.mayHear(channel, payload) {
 		return
 	}

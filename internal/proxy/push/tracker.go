@@ -46,7 +46,8 @@ type tracker struct {
 	redialDelay  time.Duration
 	cancelRedial func() // nil unless an attempt is due
 
-	plainKeys keyFilter // of the requests on shared connections since the session was last idle
+	namespaced namespacedKeys
+	plainKeys  keyFilter // of the requests on shared connections since the session was last idle
 }
 
 type trackedFeed struct {
@@ -69,10 +70,12 @@ func (t *tracker) via(own command.Via) command.Via {
 		uncopied.Traits &^= protocol.Repeatable
 		tracked.Command = &uncopied
 
+		t.noteNamespaced(routes, op.Command, op.Keys)
 		var used *trackedFeed
 		if routes.OutOfService(routing.Place{Pool: op.Pool, Server: op.Owner}) {
 			t.invalidate(op.Keys) // a stand-in knows them by other names
 		} else {
+			tracked.Client.Tracked = true
 			tracked.Client.Private = func(table *routing.Pool, index int) (backend *pool.Backend, err *pool.Error) {
 				if used, err = t.feedTo(routing.Place{Pool: table, Server: index}, func(stage.Result) {}); err != nil {
 					return nil, err
@@ -123,7 +126,7 @@ func (t *tracker) feedTo(at routing.Place, opened stage.Done) (*trackedFeed, *po
 	}
 	t.feeds[target] = f
 	t.outdated = t.outdated || !t.Routes().InForce(at.Pool)
-	command.Send(f.Backend, t.request(), func(result stage.Result) {
+	command.Send(f.Backend, t.request(t.Routes().Home), func(result stage.Result) {
 		err := command.FailureOf(result, "CLIENT TRACKING")
 		if result.Failed {
 			f.refusal = err
@@ -198,7 +201,7 @@ func (t *tracker) pushed(message []byte) {
 		return
 	}
 	if keys := parts[1].Words(); len(keys) > 0 {
-		t.invalidate(keys)
+		t.invalidate(t.clientNames(keys))
 	} else {
 		t.push(invalidateAll)
 	}
@@ -232,6 +235,9 @@ func (t *tracker) replan() {
 		placement = routes.Digest()
 	}
 	moved := placement != t.placement
+	if moved && !slices.Equal(versionPrefixes(before.Home, t.prefixes), versionPrefixes(routes.Home, t.prefixes)) {
+		t.Disconnect("the namespace of a prefix that it tracks has changed")
+	}
 	t.followed, t.placement = routes, placement
 	// Other proxies may leave the hold before this one hears that it is over.
 	holdBegins := routes.InHold() && !before.InHold()

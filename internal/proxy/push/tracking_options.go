@@ -7,6 +7,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/proxy/command"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
 const (
@@ -91,7 +92,7 @@ func (o *trackingOptions) covers(key []byte) bool {
 }
 
 // request leaves out OPTIN and OPTOUT, which the choice of connection settles.
-func (o *trackingOptions) request() []byte {
+func (o *trackingOptions) request(home *routing.Pool) []byte {
 	words := []string{"CLIENT", "TRACKING", "ON"}
 	if o.noLoop {
 		words = append(words, "NOLOOP")
@@ -100,7 +101,7 @@ func (o *trackingOptions) request() []byte {
 		words = append(words, "BCAST")
 	}
 	if o.broadcast && o.prefixes[0] != "" {
-		for _, prefix := range o.prefixes {
+		for _, prefix := range slices.Concat(o.prefixes, versionPrefixes(home, o.prefixes)) {
 			words = append(words, "PREFIX", prefix)
 		}
 	}

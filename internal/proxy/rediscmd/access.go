@@ -89,7 +89,9 @@ func (a *access) mayTouch(key []byte) bool {
 }
 
 // maySee also hides the proxy's own keys.
-func (a *access) maySee(key []byte) bool { return !protocol.IsReserved(key) && a.mayTouch(key) }
+func (a *access) maySee(key []byte) bool {
+	return !protocol.IsReserved(key) && !protocol.IsVersioned(key) && a.mayTouch(key)
+}
 
 // ownsChannel applies the key prefixes to channels. The server's own, such as
 // __keyevent@0__:set, tell of every key and so belong to no confined user.

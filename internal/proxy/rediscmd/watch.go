@@ -28,6 +28,7 @@ type watch struct {
 	backend  *pool.Backend
 	at       routing.Place
 	database int
+	versions map[string]string // of the keys' namespaces
 
 	failed   bool // a WATCH was refused, which a pipelining client has yet to learn
 	moved    bool // the keys may have been written elsewhere
@@ -45,7 +46,7 @@ func (c *Client) watch(t *command.Task, req *protocol.Request) stage.Result {
 		return command.Error("ERR WATCH inside MULTI is not allowed")
 	}
 	if c.transaction.watch == nil {
-		c.transaction.watch = &watch{Session: c.Session, database: c.Database()}
+		c.transaction.watch = &watch{Session: c.Session, database: c.Database(), versions: map[string]string{}}
 	}
 	w := c.transaction.watch
 	result := w.add(t, req)
@@ -78,7 +79,9 @@ func (w *watch) add(t *command.Task, req *protocol.Request) stage.Result {
 	wire := slices.Concat(command.IdlePrelude(unit.Place), req.Wire)
 	result := w.run(t, &protocol.Request{Action: protocol.Forward, Command: watchAsWrite, Keys: req.Keys, Wire: wire, Prelude: 1})
 	w.keys = append(w.keys, req.Keys...)
-	w.check()
+	if w.check(); result.Err == stage.ErrInvalidated {
+		return command.OK // EXEC will abort, as the connection is closed
+	}
 	return result
 }
 
@@ -87,7 +90,7 @@ func (w *watch) exec(t *command.Task, req *protocol.Request) stage.Result {
 	if w.backend != nil { // or the client has left
 		result := w.run(t, req)
 		w.clean = command.Succeeded(result)
-		if lapsed := result.Err == errWatchLost || result.Failed && w.moved; !lapsed {
+		if lapsed := result.Err == errWatchLost || result.Err == stage.ErrInvalidated || result.Failed && w.moved; !lapsed {
 			return result
 		}
 	}
@@ -97,7 +100,7 @@ func (w *watch) exec(t *command.Task, req *protocol.Request) stage.Result {
 // run sends a request through the stages and then on the watch's connection.
 func (w *watch) run(t *command.Task, req *protocol.Request) stage.Result {
 	client := w.Client()
-	client.Private = w.connect
+	client.Private, client.Versions = w.connect, w.versions
 	w.busy = true
 	result := t.Await(func(done stage.Done) { w.Run(req, client, done) })
 	w.busy = false

@@ -2,6 +2,7 @@ package rediscmd
 
 import (
 	"bytes"
+	"cmp"
 	"math"
 	"math/rand/v2"
 	"slices"
@@ -37,6 +38,8 @@ type listing struct {
 	req     *protocol.Request
 	routes  command.Routes
 	servers []routing.Place
+	pattern []byte        // the client's, if the servers were given a wider one
+	failure *stage.Result // why some keys could not be shown
 }
 
 // lists is slow for such a command.
@@ -46,7 +49,9 @@ func lists(list func(*listing) stage.Result) serveFunc {
 		if refusal := l.begin(); refusal.Failed {
 			return refusal
 		}
-		return list(l)
+		l.widenPattern()
+		result := list(l)
+		return *cmp.Or(l.failure, &result)
 	})
 }
 
@@ -69,7 +74,7 @@ func (l *listing) begin() (refusal stage.Result) {
 
 // shown keeps those of a server's keys that the client could read there.
 func (l *listing) shown(at routing.Place, keys [][]byte) [][]byte {
-	return slices.DeleteFunc(keys, func(key []byte) bool { return !l.access.maySee(key) || !l.routes.Reads(key, at) })
+	return slices.DeleteFunc(l.withClientNames(keys), func(key []byte) bool { return !l.access.maySee(key) || !l.routes.Reads(key, at) })
 }
 
 // page reads a server's reply to SCAN.
@@ -177,7 +182,7 @@ const (
 	// smallServer is the most keys on a server that DBSIZE looks at one by one.
 	smallServer = 2000
 	// maxMixedServer is the most keys that it goes through to tell a server's own
-	// from those that a reshard has copied to it, or has yet to purge.
+	// from those that a reshard has copied to it or has yet to purge, or from orphans.
 	maxMixedServer = 250_000
 )
 
@@ -200,7 +205,7 @@ func (l *listing) count() stage.Result {
 		case size <= smallServer:
 			total, small[at] = total+size, size
 			asked, wires = append(asked, at), append(wires, firstPage)
-		case !l.holdsMovingCopies(at):
+		case !l.holdsMovingCopies(at) && (len(at.Pool.Namespaces) == 0 || size > maxMixedServer):
 			total += size
 			for _, names := range command.Batches(at, l.reservedKeys(at)) {
 				asked, wires = append(asked, at), append(wires, command.Array(append([]string{"EXISTS"}, names...)...))

@@ -33,6 +33,8 @@ type Node struct {
 type Change struct {
 	Old, New *routing.Table
 	Nodes    []*Node // of every pool that a home leads to
+	// Renamings is set only by Propose.
+	Renamings []Renaming
 
 	homes      []leg
 	homeNamed  map[string]leg
@@ -55,10 +57,16 @@ type route struct{ home, leg leg }
 // to move cannot do so safely.
 func Propose(from, to *routing.Table, homes []string) (*Change, error) {
 	c, err := Tables(from, to, homes)
-	if err == nil && c.objection != nil {
+	if err != nil {
+		return c, err
+	}
+	if c.objection != nil {
 		return nil, c.objection
 	}
-	return c, err
+	if c.Renamings = Renamings(from, to); len(c.Renamings) > 0 && c.Moves() {
+		return nil, errRenamesAndMoves
+	}
+	return c, nil
 }
 
 // Tables compares two tables. It ignores a home that either table lacks. It must

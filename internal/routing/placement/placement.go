@@ -11,6 +11,8 @@ import (
 	"strings"
 
 	"github.com/cespare/xxhash/v2"
+
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
 )
 
 // An Algorithm names a way to share out keys.
@@ -91,9 +93,9 @@ func (onlyServer) place([]byte) int { return 0 }
 // the two, only that is hashed.
 type Tag string
 
-// Of returns the part of a key that places it. It must stay small enough to inline.
+// Of returns the part of a key that places it. A namespace's version is no part of that.
 func (t Tag) Of(key []byte) []byte {
-	if t == "" {
+	if key, _ = protocol.CutVersion(key); t == "" {
 		return key
 	}
 	return tagged(key, t[0], t[1])

@@ -12,11 +12,15 @@ import (
 // A Dialect is the store in one protocol. It is safe for concurrent use.
 type Dialect interface {
 	// Get gives Found, with a value and perhaps a token, or Absent. It and PutIf need no
-	// meta command, which a server may lack. Get runs only through Request.Do.
+	// meta command, which a server may lack. Get runs only through Request.Do, or through the stages.
 	Get(key []byte) Request
 	// PutIf stores a value for ttl, if the key is still as Get had it. It gives Stored or
 	// Conflict. A key that was Absent has the zero Item.
 	PutIf(key []byte, old Item, value []byte, ttl time.Duration) Request
+	// Add stores a value for ttl. It gives Stored, or Conflict if the key is taken.
+	Add(key, value []byte, ttl time.Duration) Request
+	// Touch sets a key's expiry. It gives Stored or Absent.
+	Touch(key []byte, ttl time.Duration) Request
 	// AddNumber stores an item that holds only a number, for at least ttl. It gives
 	// Stored, or Conflict if the key is taken.
 	AddNumber(key []byte, number uint32, ttl time.Duration) Request
