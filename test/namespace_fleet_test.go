@@ -102,3 +102,44 @@ func TestNamespacesInAFleet(t *testing.T) {
 		b.expect("moved", all...)
 	})
 }
+
+func TestNamespacesFollowARoutingFileThroughRestarts(t *testing.T) {
+	t.Parallel()
+	s := redisValueStore(t)
+	p := s.proxy()
+	for _, settings := range [][]string{{fleetNamespaces}, nil, {fleetNamespaces}} {
+		s.dial(p.Addr("main")).set("user:1:a", "old")
+		p.Kill()
+		p.WriteRouting(testbed.Routing(s.pool.With(settings...)))
+		p.Restart()
+		testbed.Eventually(t, "the file to be in force", func() bool { s := p.Status(); return s.Settled && s.RoutingError == "" })
+		s.dial(p.Addr("main")).want("user:1:a", noValue)
+	}
+}
+
+func TestHotAndReplicatedNamespaces(t *testing.T) {
+	b := newZoneBed(t, 2, twoZones, fleetNamespaces, "hot_keys: {min_rate: 1, copy_ttl: 10m}", "timeout: 10s")
+	keys := []string{"user:1:a", "user:1:b", "user:1:c"}
+	b.setAll(0, keys, "old")
+	reader := b.dial(1)
+	// No one key is read often, but their version is.
+	n := 0
+	untilCounted(b.proxies[1], copyHitsMetric, func() {
+		n++
+		reader.Get(fmt.Sprint("user:1:", n))
+	})
+	writer := b.dial(0)
+	for round := range 20 {
+		writer.Do("delete user:1:")
+		if value, found := reader.Get(keys[0]); found {
+			t.Fatalf("%s is %q after its namespace was deleted", keys[0], value)
+		}
+		b.setAll(0, keys, fmt.Sprint(round))
+		b.wantAll(keys, fmt.Sprint(round))
+	}
+
+	// A namespace outlives the primary of its version.
+	b.servers[b.holders("user:1:")[0]].Kill()
+	b.awaitShort(true)
+	b.wantAll(keys, "19")
+}

@@ -3,6 +3,7 @@ package e2e
 import (
 	"encoding/base64"
 	"fmt"
+	"math/rand/v2"
 	"slices"
 	"strconv"
 	"strings"
@@ -95,6 +96,7 @@ func TestRedisNamespaces(t *testing.T) {
 		{"listings", namespaceListings}, {"cost", namespaceCost}, {"order", namespaceOrder}, {"expiry", namespaceExpiry},
 		{"transactions", namespaceTransactions}, {"names", namespaceNames}, {"blocking", namespaceBlocking},
 		{"tracking", namespaceTracking}, {"events", namespaceEvents}, {"full", namespaceOnAFullServer},
+		{"patterns", namespacePatterns},
 	} {
 		t.Run(test.name, func(t *testing.T) {
 			b := namespaceBed{T: t, proxy: proxy, servers: servers}
@@ -121,12 +123,40 @@ func namespaceListings(b namespaceBed) {
 			b.Errorf("KEYS %q gave %v, want %q", pattern, got, want)
 		}
 	}
+	b.refused("at most 1024 bytes", "KEYS", strings.Repeat("?", 1025))
 	b.c.Want("5", "DBSIZE")
 	b.c.Want("4", "DEL", "user:1:", "user:2:", "plain", "user:3")
 	b.c.Want("(nil)", "RANDOMKEY")
 	b.c.Want("OK", "SET", "user:1:b", "v")
 	b.c.Want("user:1:b", "RANDOMKEY")
 	b.refused("reserved", "GET", b.onServers("KEYS", "user:1:b*")[0])
+}
+
+// The proxy matches patterns itself, and must agree with a server that has the same keys.
+func namespacePatterns(b namespaceBed) {
+	random, plain := rand.New(rand.NewPCG(1, 1)), testbed.DialRedis(b, b.servers[0].Addr)
+	text := func(alphabet string, most int) string {
+		text := []byte("user:glob:")
+		for range random.IntN(most + 1) {
+			text = append(text, alphabet[random.IntN(len(alphabet))])
+		}
+		return string(text)
+	}
+	plain.Want("OK", "SELECT", "1")
+	for range 40 {
+		key := text(`abc-]\`, 3)
+		b.c.Want("OK", "SET", key, "v")
+		plain.Want("OK", "SET", key, "v")
+	}
+	sorted := func(reply testbed.Reply) []string {
+		return slices.Sorted(strings.FieldsSeq(strings.TrimSuffix(reply.String()[1:], "]")))
+	}
+	for range 300 {
+		pattern := text(`ac**?[[]^-\`, 6)
+		if got, want := sorted(b.c.Do("KEYS", pattern)), sorted(plain.Do("KEYS", pattern)); !slices.Equal(got, want) {
+			b.Fatalf("KEYS %q gave %q, want %q", pattern, got, want)
+		}
+	}
 }
 
 func namespaceCost(b namespaceBed) {
@@ -179,13 +209,12 @@ func namespaceOrder(b namespaceBed) {
 
 func namespaceExpiry(b namespaceBed) {
 	for _, commands := range []string{
-		"SET K v", "SET K v EX 99999", "SET K v NX GET", "SET K v PXAT 9999999999999", "SET K v KEEPTTL", "SETEX K 99999 v", "SETNX K v", "MSET K v",
+		"SET K v", "SET K v EX 99999", "SET K v NX GET", "SET K v PXAT 9999999999999", "SET K v keepttl", "SETEX K 99999 v", "SETNX K v", "MSET K v",
 		"GETSET K v", "INCR K", "HSET K f v", "XADD K * f v", "SET K v; PERSIST K", "SET K v; EXPIRE K 99999", "SET K v; GETEX K PERSIST",
 		"SET x{t} v; RENAME x{t} K", "RPUSH x{t} v; BLMOVE x{t} K LEFT LEFT 0", "MULTI; RPUSH K v; EXEC", "EVAL redis.call('SET',KEYS[1],1) 1 K",
 	} {
 		b.c.Do("DEL", "{t}/")
-		for command := range strings.SplitSeq(strings.ReplaceAll(commands+" ", " K", " {t}/k"), ";") {
-			command = strings.ReplaceAll(command, "{t}/kEEPTTL", "KEEPTTL")
+		for command := range strings.SplitSeq(strings.ReplaceAll(commands, " K", " {t}/k"), ";") {
 			if reply := b.c.Do(strings.Fields(command)...); reply.IsError() {
 				b.Fatalf("%s: %s", command, reply)
 			}
@@ -311,9 +340,9 @@ func namespaceOnAFullServer(b namespaceBed) {
 
 func TestMemcachedNamespaces(t *testing.T) {
 	t.Parallel()
-	servers := []*testbed.Server{testbed.Memcached(t), testbed.Memcached(t), testbed.Memcached(t)}
+	servers := []*testbed.Server{testbed.Memcached(t), testbed.Memcached(t)}
 	plain := testbed.MemcachedPool("main", servers[0].Addr, servers[1].Addr).With(userNamespaces)
-	c := testbed.DialMemcached(t, proxyOver(t, plain, testbed.MemcachedPool("other", servers[2].Addr)).Addr("main"))
+	c := testbed.DialMemcached(t, proxyOver(t, plain).Addr("main"))
 	want := func(want string, lines ...string) {
 		t.Helper()
 		if got := c.Do(lines...); !strings.HasPrefix(got, want) {

@@ -89,6 +89,9 @@ func advance(d *feature.Draft) (changed bool) {
 	case r.To != d.Newest.Source() || d.Next.Handled(d.Newest) || d.Next.Routing != d.Plan.Routing || d.Table == nil ||
 		Obstacle(d.Next, d.Table, r.Patterns) != "":
 		d.Next.Renaming = nil
+	case r.Holding && d.BarrierPassed(): // something else keeps the edit waiting, and requests must not wait with it
+		released := *r
+		released.Holding, d.Next.Renaming = false, &released
 	case !r.Holding && slices.ContainsFunc(d.Members, serving) && !slices.ContainsFunc(d.Members, func(m plan.Member) bool { return m.ID == r.Sweeper && serving(m) }):
 		d.Next.Renaming = assigned(d, *r)
 	default:

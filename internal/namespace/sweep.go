@@ -91,7 +91,7 @@ func (s *sweeper) run(ctx context.Context) {
 		j := s.job
 		s.cancel = cancel
 		s.mu.Unlock()
-		if s.report(plan.RenamingReport{Sweep: j.sweep()}); j.renaming != nil && j.renaming.Sweeper == s.ID && !j.renaming.Holding {
+		if s.report(plan.RenamingReport{Sweep: j.sweep()}); j.renaming != nil && j.renaming.Sweeper == s.ID {
 			s.persist(work, j)
 		}
 		cancel()

@@ -1,6 +1,7 @@
 package rediscmd
 
 import (
+	"fmt"
 	"slices"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
@@ -13,17 +14,24 @@ import (
 // How a listing shows the keys of namespaces: under their clients' names, and only those
 // of the current versions.
 
+// maxPatternSize bounds the work of matching, which is done on the event loop.
+const maxPatternSize = 1024
+
 // widenPattern has the servers match stored names too, and leaves the client's own
 // pattern to the proxy.
-func (l *listing) widenPattern() {
+func (l *listing) widenPattern() (refusal stage.Result) {
 	if !l.routes.Home.ReachesNamespaces() {
-		return
+		return refusal
 	}
 	args := l.req.Args
 	for _, at := range resp.PatternsAt(args) {
+		if len(args[at]) > maxPatternSize {
+			return command.Error(fmt.Sprintf("ERR in a pool with namespaces, a pattern may have at most %d bytes", maxPatternSize))
+		}
 		l.pattern, args[at] = append([]byte{}, args[at]...), resp.WithAnyEnding(args[at])
 	}
 	l.req.Wire = command.Array(args...)
+	return refusal
 }
 
 // withClientNames takes stored names. If a version cannot be read, the listing fails.

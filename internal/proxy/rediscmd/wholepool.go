@@ -49,7 +49,9 @@ func lists(list func(*listing) stage.Result) serveFunc {
 		if refusal := l.begin(); refusal.Failed {
 			return refusal
 		}
-		l.widenPattern()
+		if refusal := l.widenPattern(); refusal.Failed {
+			return refusal
+		}
 		result := list(l)
 		return *cmp.Or(l.failure, &result)
 	})
