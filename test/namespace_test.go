@@ -194,12 +194,14 @@ func namespaceCost(b namespaceBed) {
 
 func namespaceOrder(b namespaceBed) {
 	const rounds = 30
-	for range rounds {
-		b.c.Send(testbed.Command("SET", "user:order:a", "1") + testbed.Command("GET", "user:order:a") + testbed.Command("DEL", "user:order:") +
-			testbed.Command("SET", "user:order:b", "2") + testbed.Command("MGET", "user:order:a", "user:order:b"))
+	// The first SET has to make a version, and the delete behind it must wait for that.
+	var pipeline string
+	for command := range strings.SplitSeq("SET N:a 1; DEL N:; SET N:b 2; MGET N:a N:b; DEL N:", ";") {
+		pipeline += testbed.Command(strings.Fields(strings.ReplaceAll(command, "N", "user:order"))...)
 	}
+	b.c.Send(strings.Repeat(pipeline, rounds))
 	for range rounds {
-		for _, want := range []string{"OK", "1", "1", "OK", "[(nil) 2]"} {
+		for _, want := range []string{"OK", "1", "OK", "[(nil) 2]", "1"} {
 			if got := b.c.Reply().String(); got != want {
 				b.Fatalf("got %s, want %s", got, want)
 			}
