@@ -86,7 +86,7 @@ func TestRedisNamespaces(t *testing.T) {
 	t.Parallel()
 	servers := []*testbed.Server{testbed.Redis(t, "--notify-keyspace-events", "KE$"), testbed.Redis(t, "--notify-keyspace-events", "KE$")}
 	proxy := testbed.StartProxy(t, testbed.ProxyConfig{
-		Routing:   testbed.Routing(testbed.RedisPool("main", servers[0].Addr, servers[1].Addr).With(userNamespaces)),
+		Routing:   testbed.Routing(testbed.RedisPool("main", servers[0].Addr, servers[1].Addr).With(userNamespaces, "databases: 2")),
 		Listeners: []testbed.Listener{{Protocol: "redis", Pool: "main", Extra: "allow: [keys]"}},
 	})
 	for _, test := range []struct {
@@ -96,7 +96,7 @@ func TestRedisNamespaces(t *testing.T) {
 		{"listings", namespaceListings}, {"cost", namespaceCost}, {"order", namespaceOrder}, {"expiry", namespaceExpiry},
 		{"transactions", namespaceTransactions}, {"names", namespaceNames}, {"blocking", namespaceBlocking},
 		{"tracking", namespaceTracking}, {"events", namespaceEvents}, {"full", namespaceOnAFullServer},
-		{"patterns", namespacePatterns},
+		{"patterns", namespacePatterns}, {"databases", namespaceDatabases},
 	} {
 		t.Run(test.name, func(t *testing.T) {
 			b := namespaceBed{T: t, proxy: proxy, servers: servers}
@@ -142,7 +142,7 @@ func namespacePatterns(b namespaceBed) {
 		}
 		return string(text)
 	}
-	plain.Want("OK", "SELECT", "1")
+	plain.Want("OK", "SELECT", "5")
 	for range 40 {
 		key := text(`abc-]\`, 3)
 		b.c.Want("OK", "SET", key, "v")
@@ -157,6 +157,17 @@ func namespacePatterns(b namespaceBed) {
 			b.Fatalf("KEYS %q gave %q, want %q", pattern, got, want)
 		}
 	}
+}
+
+func namespaceDatabases(b namespaceBed) {
+	other := b.dial()
+	other.Want("OK", "SELECT", "1")
+	other.Want("OK", "SET", "user:db:a", "1")
+	b.c.Want("OK", "SET", "user:db:a", "0")
+	b.c.Want("1", "DEL", "user:db:")
+	other.Want("[user:db:a]", "KEYS", "*")
+	other.Want("1", "DEL", "user:db:")
+	other.Want("(nil)", "GET", "user:db:a")
 }
 
 func namespaceCost(b namespaceBed) {

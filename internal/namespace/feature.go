@@ -28,7 +28,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/stage/store"
 )
 
-// Feature returns namespaces. It must be the first that a request meets.
+// Feature returns namespaces. It must have the first stage that a request meets.
 func Feature() feature.Feature {
 	return feature.Feature{
 		Step: feature.Step{Blocks: blocks, Prepare: prepare, Advance: advance},

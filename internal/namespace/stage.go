@@ -193,8 +193,8 @@ func (r *request) proceed() {
 		maps.Copy(watched, r.versions)
 	}
 	renamed, restore := r.syntax.rename(r)
-	if renamed == nil {
-		r.refuse("a key in a namespace cannot share a command with the empty key")
+	if renamed == nil || len(renamed.Keys) == 0 {
+		r.refuse("this command's keys cannot be renamed for their namespace, as when one of them is empty")
 		return
 	}
 	renamed.Command, renamed.Owner = r.op.Command, r.pool.Place(renamed.Keys[0])

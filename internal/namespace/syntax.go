@@ -1,6 +1,9 @@
 package namespace
 
 import (
+	"bytes"
+	"slices"
+
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
@@ -58,11 +61,10 @@ func (redisSyntax) rename(r *request) (*stage.Op, func(stage.Result) stage.Resul
 		}
 		renamed.Wire = resp.AppendCommand(renamed.Wire, args...)
 	}
-	switch {
-	case op.Prelude == 0:
+	if op.Prelude == 0 {
 		renamed = r.env.Derive(op, renamed.Wire)
-	case len(renamed.Keys) == 0: // all its keys are only watched, and they say where it runs
-		renamed.Keys = op.Keys
+	} else {
+		renamed.Keys = r.withOtherKeys(renamed.Keys)
 	}
 	return renamed, func(result stage.Result) stage.Result {
 		if result.Failed || op.Prelude > 0 || op.Command.Is(protocol.KeepsNames) {
@@ -70,4 +72,18 @@ func (redisSyntax) rename(r *request) (*stage.Op, func(stage.Result) stage.Resul
 		}
 		return result
 	}
+}
+
+// withOtherKeys adds those of a transaction's keys that its commands did not show: the
+// watched ones, and those of commands that are not in the table.
+func (r *request) withOtherKeys(stored [][]byte) [][]byte {
+	for _, key := range r.op.Keys {
+		if name, _ := r.pool.Namespaces.Of(key); name == nil {
+			stored = append(stored, key)
+		} else if version := r.versions[string(name)]; version != "" {
+			stored = append(stored, r.pool.AppendStoredName(nil, key, version))
+		}
+	}
+	slices.SortFunc(stored, bytes.Compare)
+	return slices.CompactFunc(stored, bytes.Equal)
 }

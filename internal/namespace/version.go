@@ -192,24 +192,33 @@ func (l *lookup) end(version string, failure *stage.Result) {
 
 // renewals has the versions that a loop has lately renewed. One that loses its place to
 // another is only renewed again.
-type renewals [4096]struct {
+type renewals struct {
+	entries []renewal // nil until the first
+}
+
+type renewal struct {
 	version [protocol.VersionSize]byte
 	until   time.Duration
 }
 
+const maxRenewals = 4096
+
 var renewalSeed = maphash.MakeSeed()
 
-func (r *renewals) place(version string) int {
-	return int(maphash.String(renewalSeed, version) % uint64(len(r)))
+func (r *renewals) entry(version string) *renewal {
+	if r.entries == nil {
+		r.entries = make([]renewal, maxRenewals)
+	}
+	return &r.entries[maphash.String(renewalSeed, version)%maxRenewals]
 }
 
 func (r *renewals) has(version string, now time.Duration) bool {
-	entry := &r[r.place(version)]
+	entry := r.entry(version)
 	return string(entry.version[:]) == version && now < entry.until
 }
 
 func (r *renewals) add(version string, until time.Duration) {
-	entry := &r[r.place(version)]
+	entry := r.entry(version)
 	copy(entry.version[:], version)
 	entry.until = until
 }

@@ -107,6 +107,9 @@ func newTable(spec documentSpec, root yamlfile.Position) (*Table, error) {
 	if err := table.addDatabases(at); err != nil {
 		return nil, err
 	}
+	if err := table.checkSharedNamespaces(at); err != nil {
+		return nil, err
+	}
 	return table, nil
 }
 

@@ -53,6 +53,11 @@ func (p *Pool) ReachesNamespaces() bool {
 	return slices.ContainsFunc(p.Reach(), func(reached *Pool) bool { return len(reached.Namespaces) > 0 })
 }
 
+// HasNamespaces reports whether any pool has one.
+func (t *Table) HasNamespaces() bool {
+	return slices.ContainsFunc(t.Pools, func(p *Pool) bool { return len(p.Namespaces) > 0 })
+}
+
 // AppendVersionKey appends the name of the key that holds a namespace's version.
 func (p *Pool) AppendVersionKey(dst, name []byte) []byte {
 	return p.AppendStoredName(dst, name, protocol.VersionRecord)
@@ -78,7 +83,7 @@ func (t *Table) linkNamespaces(specs map[string]poolSpec, pools yamlfile.Positio
 			}
 		}
 	}
-	if !slices.ContainsFunc(t.Pools, func(p *Pool) bool { return len(p.Namespaces) > 0 }) {
+	if !t.HasNamespaces() {
 		return nil
 	}
 	for _, pool := range t.Pools {
@@ -86,7 +91,7 @@ func (t *Table) linkNamespaces(specs map[string]poolSpec, pools yamlfile.Positio
 			return err
 		}
 	}
-	return t.checkSharedNamespaces(pools)
+	return nil
 }
 
 func (p *Pool) setNamespaces(rules []Namespace, list yamlfile.Position) error {
@@ -162,16 +167,20 @@ func (p *Pool) checkNamespacedKeys(at yamlfile.Position) error {
 	return nil
 }
 
-// checkSharedNamespaces keeps one key from having two names on one server.
+// checkSharedNamespaces keeps one key from having two names on one server. It runs once
+// the table has all its databases.
 func (t *Table) checkSharedNamespaces(pools yamlfile.Position) error {
+	if !t.HasNamespaces() {
+		return nil
+	}
 	users := map[Location][]Place{}
 	for _, place := range t.Places() {
 		for _, other := range users[place.Location()] {
 			for _, pair := range [][2]*Pool{{place.Pool, other.Pool}, {other.Pool, place.Pool}} {
 				for _, rule := range pair[0].Namespaces {
 					if place.SameServer(other) && !pair[1].Namespaces.Has(rule.Pattern) {
-						return pools.Key(pair[1].Name).Errorf("shares server %s with pool %q, so it needs the namespace %q too, or each would miss the other's writes",
-							place.Address(), pair[0].Name, rule.Pattern)
+						return pools.Key(pair[1].Declared()).Errorf("shares server %s with pool %q, so it needs the namespace %q too, or each would miss the other's writes",
+							place.Address(), pair[0].Declared(), rule.Pattern)
 					}
 				}
 			}

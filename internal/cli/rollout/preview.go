@@ -134,7 +134,9 @@ func Compare(survey fleet.Survey, draft Draft) (Preview, error) {
 	p.from, p.to = from, to
 	p.warnOfPools(from, to)
 	for _, r := range change.Renamings {
-		p.warn("pool %q: the keys that match %q start cold, since they enter or leave their namespaces", r.Pool, r.Pattern)
+		if from.Pool(r.Pool).Number == 0 {
+			p.warn("pool %q: the keys that match %q start cold, since they enter or leave their namespaces", r.Pool, r.Pattern)
+		}
 	}
 	return p, nil
 }

@@ -38,8 +38,7 @@ var errRenamesAndMoves = errors.New("the edit both moves keys and changes which 
 // Renamings compares the namespaces of the pools that have the same keys before and after
 // an edit: by their name, by a server, or by a prefix. The result is always in one order.
 func Renamings(from, to *routing.Table) (all []Renaming) {
-	hasSome := func(p *routing.Pool) bool { return len(p.Namespaces) > 0 }
-	if !slices.ContainsFunc(from.Pools, hasSome) && !slices.ContainsFunc(to.Pools, hasSome) {
+	if !from.HasNamespaces() && !to.HasNamespaces() {
 		return nil
 	}
 	compare := func(was, is *routing.Pool, prefix string) {
@@ -51,10 +50,10 @@ func Renamings(from, to *routing.Table) (all []Renaming) {
 		}
 	}
 	prefixes := slices.Concat([]string{""}, from.Prefixes(), to.Prefixes())
-	slices.Sort(prefixes)
+	prefixes = slices.Compact(slices.Sorted(slices.Values(prefixes)))
 	for _, was := range from.Pools {
 		if is := to.Pool(was.Name); is != nil {
-			for _, prefix := range slices.Compact(slices.Clone(prefixes)) {
+			for _, prefix := range prefixes {
 				compare(was.Route([]byte(prefix)), is.Route([]byte(prefix)), prefix)
 			}
 		}
