@@ -91,6 +91,7 @@ func TestFenceAcrossThreeProxies(t *testing.T) {
 			fenceRedisCommands(t, testbed.DialRedis(t, addrs[0]), testbed.DialRedis(t, addrs[1]))
 		} else {
 			fenceMemcachedCommands(t, testbed.DialMemcached(t, addrs[0]), testbed.DialMemcached(t, addrs[1]))
+			fenceBinaryCommands(t, testbed.DialBinary(t, addrs[0]), testbed.DialBinary(t, addrs[1]))
 		}
 	})
 }
@@ -159,4 +160,20 @@ func fenceMemcachedCommands(t *testing.T, reader, writer *testbed.MemcachedConn)
 	say(writer, "delete b", "NOT_FOUND", "touch a 100", "NOT_FOUND")
 	say(reader, "set a 0 0 1; 1; set b 0 0 1; 2; get a b", "STORED; STORED; VALUE a 0 1; 1; END")
 	say(reader, "mg YSBi b v; md YSBi b; ms YSBi 1 b; v; mg YSBi b v", "EN; NF; HD; EN")
+}
+
+func fenceBinaryCommands(t *testing.T, reader, writer *testbed.BinaryConn) {
+	t.Helper()
+	const stored, notFound, exists = 0, 1, 2
+	for _, key := range []string{"binary", "with a space"} {
+		for opcode, answer := range map[byte]uint16{testbed.OpSet: stored, testbed.OpAdd: exists} {
+			key := fmt.Sprint(key, opcode)
+			reader.Want(notFound, testbed.Packet{Opcode: testbed.OpGet, Key: key})
+			writer.Want(notFound, testbed.Packet{Opcode: testbed.OpDelete, Key: key})
+			reader.Want(answer, testbed.Store(opcode, key, "old", 0, 100))
+			reader.Want(notFound, testbed.Packet{Opcode: testbed.OpGet, Key: key})
+			reader.Want(stored, testbed.Store(opcode, key, "new", 0, 100))
+			writer.WantValue(key, "new")
+		}
+	}
 }

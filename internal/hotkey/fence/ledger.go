@@ -104,6 +104,17 @@ func (l *ledger) open(now instant) (count int64) {
 	return count
 }
 
+// settling is how long after a set a miss may still have been read before it.
+const settling = 20 * time.Millisecond
+
+// absent takes the time of a miss. A value that has expired or been evicted is no rival
+// to the next.
+func (l *ledger) absent(seen, now instant) {
+	if l.current && l.lastSet.add(settling) <= seen && len(l.passes) == 0 && l.open(now) == 0 {
+		l.write(now)
+	}
+}
+
 // miss opens a load.
 func (l *ledger) miss(now instant, fence time.Duration) {
 	end := now.add(fence)

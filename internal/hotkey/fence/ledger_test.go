@@ -75,6 +75,7 @@ func (w workload) run(seed uint64, milliseconds int) (hitRatio float64, stale in
 				r.wakes, r.waited = now+5, true
 			default:
 				reads++
+				l.absent(r.since, now)
 				if l.miss(now, testFence); random.Float64() >= w.forgetful && passed >= w.absentFor {
 					r.wakes, r.loading, r.row = now+1+instant(random.IntN(w.load)), true, row
 				}
@@ -137,6 +138,21 @@ func TestKeyThatNobodySetsDelaysNobodyAndStopsChangingItsLedger(t *testing.T) {
 	}
 	if size := len(l.encode()); changes > maxLoads+8 || size > 256 {
 		t.Errorf("%d changes, to a ledger of %d bytes", changes, size)
+	}
+}
+
+func TestValueThatExpiredIsNoRivalToTheNext(t *testing.T) {
+	for gap, want := range map[instant]bool{1: false, 500: true} {
+		var l ledger
+		now := instant(1e12)
+		l.miss(now, testFence)
+		l.set(now, testFence, 1, false)
+		now += gap
+		l.absent(now, now)
+		l.miss(now, testFence)
+		if kept := l.set(now, testFence, 2, false); kept != want {
+			t.Errorf("after a miss %d ms later, kept is %v", gap, kept)
+		}
 	}
 }
 

@@ -74,7 +74,7 @@ func (l *layout) locate(p *routing.Pool, owner int, key []byte) (routing.Place, 
 	case d != nil && d.standIns == nil:
 		at.Server = -1
 	case d != nil:
-		at, generation = routing.Place{Pool: d.pool, Server: d.standIns.Place(key)}, d.generation
+		at, generation = routing.Place{Pool: d.pool, Server: d.standIns.Place(key)}, d.generation+":"+strconv.Itoa(p.Number) // databases share a stand-in
 	}
 	if at.Server < 0 {
 		return routing.Place{}, spot{}

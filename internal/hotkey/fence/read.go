@@ -37,7 +37,7 @@ func (f *fence) note(op *stage.Op, result stage.Result, mayWait bool, done stage
 		return
 	}
 	result.Reply = bytes.Clone(result.Reply)
-	m := &miss{fence: f, op: op, result: result, done: done, pending: len(keys), since: f.env.Now()}
+	m := &miss{fence: f, op: op, result: result, done: done, pending: len(keys), since: f.env.Now(), seen: f.now()}
 	m.mayWait = mayWait && !store.IsPersonal(result)
 	for _, key := range keys {
 		if r, served := f.record(op, key); served {
@@ -58,6 +58,7 @@ type miss struct {
 	failure *pool.Error
 
 	since           time.Duration
+	seen            instant // the same, on the fleet's clocks
 	mayWait, waited bool
 }
 
@@ -68,6 +69,7 @@ func (m *miss) ask(r record) {
 	patient := m.mayWait && !m.loop.loaders.has(me) && m.loop.waiting < maxWaiting && m.loop.layout == m.layout
 	r.markBusy()
 	r.edit(edit{apply: func(l *ledger, now instant) {
+		l.absent(m.seen, now)
 		filled = m.waited && l.current
 		crowded = !filled && patient && l.crowded(now, m.env.Now()-m.since, m.patience())
 		if !filled && !crowded {

@@ -92,7 +92,14 @@ func (redis) Missed(env stage.Env, op *stage.Op, reply []byte) (keys [][]byte) {
 }
 
 func (redis) Changes(env stage.Env, op *stage.Op) (changes []Change) {
+	unlisted := false
 	for _, command := range commandsOf(env, op) {
+		if command.Command == nil && !unlisted && op.Command.Is(protocol.Write) { // it may write any of the transaction's keys
+			for _, key := range op.Keys {
+				changes = append(changes, Change{Key: key})
+			}
+			unlisted = true
+		}
 		effect, values := effectOf(command)
 		for i, key := range command.Keys {
 			if changes = append(changes, Change{Key: key, Effect: effect}); effect.Fills() {
