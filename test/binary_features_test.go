@@ -3,6 +3,7 @@ package e2e
 import (
 	"fmt"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/cacheproxy/cacheproxy/test/testbed"
@@ -150,5 +151,51 @@ func TestBinaryTokensDuringAReshard(t *testing.T) {
 	finish()
 	for _, key := range keys {
 		c.WantValue(key, "14")
+	}
+}
+
+func TestBinaryFence(t *testing.T) {
+	t.Parallel()
+	proxy := proxyOver(t, testbed.MemcachedPool("main", testbed.Memcached(t).Addr, testbed.Memcached(t).Addr).With("stampede: {fence: 10s}"))
+	reader, writer := testbed.DialBinary(t, proxy.Addr("main")), testbed.DialBinary(t, proxy.Addr("main"))
+	single, burst := []string{"k", binaryKey, longOddKey}, reshardKeys("burst", 4)
+	for _, key := range single {
+		reader.WantValue(key, "")
+	}
+	var gets []testbed.Packet
+	for _, key := range burst {
+		gets = append(gets, testbed.Packet{Opcode: testbed.OpGetKQ, Key: key})
+	}
+	if hits := reader.Burst(gets...); len(hits) > 0 {
+		t.Fatalf("got %v", hits)
+	}
+	for _, key := range slices.Concat(single, burst) {
+		writer.Want(testbed.StatusNotFound, testbed.Packet{Opcode: testbed.OpDelete, Key: key})
+		reader.Want(testbed.StatusOK, testbed.Store(testbed.OpSet, key, "old", 7, 1000))
+		reader.WantValue(key, "")
+		reader.Set(key, "new")
+		reader.WantValue(key, "new")
+	}
+}
+
+func TestBinaryNamespaces(t *testing.T) {
+	t.Parallel()
+	p := startOpenPool(t, testbed.MemcachedPool, testbed.Memcached, `namespaces: [{pattern: "user:*:", max_ttl: 1h}]`)
+	c, text := testbed.DialBinary(t, p.proxy.Addr("main")), testbed.DialMemcached(t, p.proxy.Addr("main"))
+	keys := []string{"user:1:k", "user:1:" + binaryKey, "user:1:" + longOddKey[:240], "user:1:" + strings.Repeat("k", 243)}
+	for _, key := range append(keys, "user:2:k") {
+		changeByToken(c, key, readerOf(t, c, key))
+	}
+	wantMeta(t, text, "VALUE user:1:k 0 2\r\n14\r\nEND", "get user:1:k")
+	c.Want(testbed.StatusOK, testbed.Packet{Opcode: testbed.OpDelete, Key: "user:1:"})
+	for _, key := range keys {
+		readerOf(t, c, key)("")
+	}
+
+	// A stored name is refused, and the rest of its burst is not.
+	stored := "user:2:k~cacheproxy:7QX2MB4KD6ZPAAAA"
+	got := c.Burst(testbed.Packet{Opcode: testbed.OpGetQ, Key: stored}, testbed.Packet{Opcode: testbed.OpGetQ, Key: "user:2:k"})
+	if len(got) != 2 || got[0].Status != testbed.StatusInvalid || got[1].Value != "14" {
+		t.Errorf("got %v", got)
 	}
 }

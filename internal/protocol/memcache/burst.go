@@ -47,7 +47,7 @@ func joinableKey(in []byte) []byte {
 	if length == 0 || length > min(maxKeyLength, len(in)-headerSize) || in[4] != 0 || binary.BigEndian.Uint32(in[8:]) != uint32(length) {
 		return nil
 	}
-	if key := in[headerSize:][:length]; isText(key) && !protocol.IsReserved(key) {
+	if key := in[headerSize:][:length]; isText(key) && !protocol.IsReserved(key) && !protocol.IsVersioned(key) {
 		return key
 	}
 	return nil
