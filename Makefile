@@ -13,7 +13,7 @@ NODE_CLIENTS := test/clients/testdata
 # keeps nutcracker in /usr/sbin.
 export PATH := $(CURDIR)/.tools/go/bin:$(PATH):/usr/sbin:$(CURDIR)/.tools/conda/bin
 
-.PHONY: build demo test test-servers test-binary test-redis8 test-valkey test-clients test-monitoring docs lint linter bench fuzz cross clean
+.PHONY: build demo test test-servers test-binary test-redis8 test-valkey test-mysql test-clients test-monitoring docs lint linter bench fuzz cross clean
 
 build:
 	@scripts/install.sh go
@@ -37,7 +37,7 @@ test:
 	$(GO_TEST) -tags portable ./internal/platform/netloop
 
 test-servers:
-	@scripts/install.sh redis-server redis-cli redis-benchmark memcached etcd etcdctl curl nutcracker memccapable
+	@scripts/install.sh redis-server redis-cli redis-benchmark memcached etcd etcdctl curl nutcracker memccapable postgres mariadbd
 
 test-binary:
 	scripts/race.sh go build -buildvcs=false -ldflags=-w -o $(RACE_BINARY) ./cmd/cacheproxy
@@ -47,6 +47,14 @@ test-redis8: $(CURDIR)/.tools/redis8/bin/redis-server
 test-valkey: $(CURDIR)/.tools/valkey/bin/valkey-server
 test-redis8 test-valkey:
 	PATH="$(<D):$$PATH" $(MAKE) test
+
+# Debian has MariaDB, but not MySQL.
+test-mysql: $(CURDIR)/.tools/mysql/bin/mysqld
+	@scripts/install.sh go redis-server memcached
+	PATH="$(<D):$$PATH" go test -count=1 ./test/invalidator -run TestMySQL -mysql mysql
+
+$(CURDIR)/.tools/mysql/bin/mysqld:
+	micromamba create -q -y -p $(CURDIR)/.tools/mysql -c conda-forge mysql-server
 
 # -p 1 because both packages write to docs/commands.md.
 docs:
@@ -102,7 +110,7 @@ cross:
 	GOOS=darwin GOARCH=arm64 CGO_ENABLED=0 go build -gcflags='all=-N -l' -o /dev/null ./cmd/cacheproxy
 	GOOS=linux GOARCH=arm64 CGO_ENABLED=0 go build -gcflags='all=-N -l' -o /dev/null ./cmd/cacheproxy
 
-.PHONY: chaos soak bench-fleet
+.PHONY: chaos soak bench-fleet bench-invalidator
 
 SEED ?= 1
 DURATION ?= 5m
@@ -119,6 +127,10 @@ soak:
 bench-fleet:
 	@scripts/install.sh go etcd
 	go run ./test/fleetbench $(ARGS)
+
+bench-invalidator: build
+	@scripts/install.sh redis-server postgres mariadbd
+	go run ./test/invalidatorbench -binary bin/cacheproxy $(ARGS)
 
 .PHONY: install dist test-dist check-deploy
 

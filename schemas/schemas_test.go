@@ -12,14 +12,15 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/cli/terminal"
 	"github.com/cacheproxy/cacheproxy/internal/config"
+	"github.com/cacheproxy/cacheproxy/internal/invalidator"
 	"github.com/cacheproxy/cacheproxy/internal/platform/yamlfile"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
-const processSchema, routingSchema = "cacheproxy.schema.json", "routing.schema.json"
+const processSchema, routingSchema, invalidatorSchema = "cacheproxy.schema.json", "routing.schema.json", "invalidator.schema.json"
 
 func TestManualSchemasAreCurrent(t *testing.T) {
-	for path, schema := range map[string]*yamlfile.Schema{processSchema: config.Schema(), routingSchema: routing.Schema()} {
+	for path, schema := range map[string]*yamlfile.Schema{processSchema: config.Schema(), routingSchema: routing.Schema(), invalidatorSchema: invalidator.Schema()} {
 		var want strings.Builder
 		err := terminal.JSON(&want, schema, "  ")
 		if err == nil && os.Getenv("UPDATE_DOCS") != "" {
@@ -53,6 +54,8 @@ func TestSchemasAcceptEverySample(t *testing.T) {
 		schema := processSchema
 		if strings.HasPrefix(filepath.Base(path), "routing") {
 			schema = routingSchema
+		} else if filepath.Base(path) == "invalidator.yaml" {
+			schema = invalidatorSchema
 		}
 		document, err := os.ReadFile(path)
 		if err == nil {

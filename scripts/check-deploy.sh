@@ -19,18 +19,20 @@ echo "== Prometheus"
 promtool check config deploy/prometheus/prometheus.yml
 
 echo "== systemd"
-# verify wants the program to exist, and only warns about a misspelt setting.
-sed 's|/usr/bin/cacheproxy|/bin/true|' deploy/systemd/cacheproxy.service >"$work/cacheproxy.service"
-systemd-analyze verify "$work/cacheproxy.service" >"$work/verify.log" 2>&1 || echo "verify failed" >>"$work/verify.log"
-if [ -s "$work/verify.log" ]; then
-	cat "$work/verify.log" >&2
-	exit 1
-fi
-systemd-analyze security --offline=true --threshold=20 "$work/cacheproxy.service" >"$work/security.log" || {
-	cat "$work/security.log" >&2
-	exit 1
-}
-tail -n 1 "$work/security.log"
+for unit in cacheproxy.service cacheproxy-invalidator.service; do
+	# verify wants the program to exist, and only warns about a misspelt setting.
+	sed 's|/usr/bin/cacheproxy|/bin/true|' "deploy/systemd/$unit" >"$work/$unit"
+	systemd-analyze verify "$work/$unit" >"$work/verify.log" 2>&1 || echo "verify failed" >>"$work/verify.log"
+	if [ -s "$work/verify.log" ]; then
+		cat "$work/verify.log" >&2
+		exit 1
+	fi
+	systemd-analyze security --offline=true --threshold=20 "$work/$unit" >"$work/security.log" || {
+		cat "$work/security.log" >&2
+		exit 1
+	}
+	tail -n 1 "$work/security.log"
+done
 
 echo "== Kubernetes"
 etcd=http://127.0.0.1:$((port + 1))

@@ -50,6 +50,8 @@ make_deb() {
 	doc=$root/usr/share/doc/cacheproxy
 	install -D "$files/cacheproxy" "$root/usr/bin/cacheproxy"
 	install -D -m 644 deploy/systemd/cacheproxy.service "$root/lib/systemd/system/cacheproxy.service"
+	install -D -m 644 deploy/systemd/cacheproxy-invalidator.service "$root/lib/systemd/system/cacheproxy-invalidator.service"
+	install -D -m 644 configs/invalidator.yaml "$root/etc/cacheproxy/invalidator.yaml"
 	install -D -m 644 configs/standalone.yaml "$root/etc/cacheproxy/cacheproxy.yaml"
 	install -D -m 644 configs/routing.yaml "$root/etc/cacheproxy/routing.yaml"
 	install -D -m 644 LICENSE "$doc/copyright"

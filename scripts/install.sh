@@ -12,6 +12,7 @@ have() {
 	python3-*) /usr/bin/python3 -c "import $(echo "${1#python3-}" | tr - _)" ;;
 	ruby-*) ruby -r "${1#ruby-}" -e '' ;;
 	php-*) php --ri "${1#php-}" ;;
+	postgres) command -v postgres || ls /usr/lib/postgresql/*/bin/postgres ;;
 	*) command -v "$1" ;;
 	esac >/dev/null 2>&1
 }
@@ -31,6 +32,8 @@ debian_packages() {
 	etcd) echo etcd-server ;;
 	etcdctl) echo etcd-client ;;
 	memccapable) echo libmemcached-tools ;;
+	postgres) echo postgresql ;;
+	mariadbd) echo mariadb-server-core mariadb-client-core ;; # these have no service
 	node) echo nodejs ;;
 	php) echo php-cli ;;
 	*) echo "$1" ;;
@@ -44,6 +47,8 @@ brew_formula() {
 	etcdctl) echo etcd ;;
 	cc) echo llvm ;;
 	memccapable) echo libmemcached ;;
+	postgres) echo postgresql ;;
+	mariadbd) echo mariadb ;;
 	npm) echo node ;;
 	*) echo "$1" ;;
 	esac
@@ -53,7 +58,8 @@ brew_formula() {
 # programs are wanted here, and etcd's service would take the demo's port.
 turn_off_service() {
 	case $1 in
-	redis-server | memcached | etcd | nutcracker)
+	postgres) turn_off_service postgresql ;;
+	postgresql | redis-server | memcached | etcd | nutcracker)
 		as_root service "$1" stop >/dev/null 2>&1 &&
 			as_root update-rc.d "$1" disable >/dev/null 2>&1 ||
 			echo "note: could not turn off the $1 service, which cacheproxy does not need" >&2

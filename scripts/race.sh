@@ -16,7 +16,8 @@ GOFLAGS="$GOFLAGS '-gcflags=regexp/...=$unwatched'"
 # Large libraries are not optimised either. None that the request path calls belongs
 # here, because tests count its allocations.
 for library in github.com/redis github.com/prometheus github.com/spf13 github.com/rivo go.etcd.io \
-	go.uber.org go.yaml.in golang.org/x/net golang.org/x/text google.golang.org; do
+	go.uber.org go.yaml.in golang.org/x/net golang.org/x/text google.golang.org \
+	github.com/jackc github.com/go-mysql-org github.com/pingcap github.com/goccy github.com/klauspost github.com/shopspring filippo.io; do
 	GOFLAGS="$GOFLAGS '-gcflags=$library/...=$unwatched -N -l'"
 done
 

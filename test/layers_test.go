@@ -14,7 +14,7 @@ const module = "github.com/cacheproxy/cacheproxy/"
 // folder and those of later rows, but no other folder of its own row.
 var layers = [][]string{
 	{"cli"},
-	{"daemon"},
+	{"daemon", "invalidator"},
 	{"proxy", "fleet", "hotkey", "failover", "reshard", "replica", "namespace"},
 	{"feature"},
 	{"stage"},

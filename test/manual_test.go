@@ -66,6 +66,9 @@ func TestManualExamplesPassCheck(t *testing.T) {
 	for path, page := range pages {
 		write("routing.yaml", first[usual][1])
 		for _, block := range blocks.FindAllStringSubmatch(page, -1) {
+			if strings.Contains("\n"+block[1], "\nsource:") {
+				continue // the invalidator's own tests load these
+			}
 			write("example.yaml", block[1])
 			args := []string{"check", "--config", "example.yaml", "routing.yaml"}
 			if isRouting(block) {

@@ -133,3 +133,46 @@ groups:
         annotations:
           summary: 'A refill of replicas keeps failing.'
           runbook_url: https://github.com/cacheproxy/cacheproxy/blob/main/docs/runbook.md#cacheproxyrefillstuck
+
+      # One job is taken to be one invalidator and its standbys.
+      - alert: CacheproxyInvalidatorDown
+        expr: |
+          max by (job) (last_over_time(cacheproxy_invalidator_following[1d]))
+          unless max by (job) (cacheproxy_invalidator_following) == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: 'No invalidator of {{ $labels.job }} follows the log.'
+          runbook_url: https://github.com/cacheproxy/cacheproxy/blob/main/docs/runbook.md#cacheproxyinvalidatordown
+
+      - alert: CacheproxyInvalidatorLag
+        expr: max by (job) (cacheproxy_invalidator_lag_seconds and cacheproxy_invalidator_following == 1) > 10
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: 'The deletes of {{ $labels.job }} are {{ $value | humanizeDuration }} behind the database.'
+          runbook_url: https://github.com/cacheproxy/cacheproxy/blob/main/docs/runbook.md#cacheproxyinvalidatorlag
+
+      - alert: CacheproxyInvalidatorRetainedLog
+        expr: max by (job) (cacheproxy_invalidator_retained_log_bytes) > 4 * 1024 ^ 3
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: 'The database keeps {{ $value | humanize1024 }}B of log for {{ $labels.job }}.'
+          runbook_url: https://github.com/cacheproxy/cacheproxy/blob/main/docs/runbook.md#cacheproxyinvalidatorretainedlog
+
+      - alert: CacheproxyInvalidatorGap
+        expr: max by (job, table) (cacheproxy_invalidator_stale) == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: 'Cached keys of {{ $labels.table }} may be stale.'
+          runbook_url: https://github.com/cacheproxy/cacheproxy/blob/main/docs/runbook.md#cacheproxyinvalidatorgap
+
+      - alert: CacheproxyInvalidatorProblems
+        expr: max by (job) (cacheproxy_invalidator_problems) > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: 'The database of {{ $labels.job }} has changed so that some rows give no keys.'
+          runbook_url: https://github.com/cacheproxy/cacheproxy/blob/main/docs/runbook.md#cacheproxyinvalidatorproblems

@@ -182,3 +182,31 @@ tests:
         eval_time: 8m
         exp_samples:
           - {labels: '{alertname="CacheproxyRefillStuck",job="stuck"}', value: 1}
+
+  - name: invalidators, but not a healthy one or its standby
+    interval: 1m
+    input_series:
+      - {series: 'cacheproxy_invalidator_following{job="fine",instance="a"}', values: 1x20}
+      - {series: 'cacheproxy_invalidator_following{job="fine",instance="b"}', values: 0x20}
+      - {series: 'cacheproxy_invalidator_lag_seconds{job="fine",instance="a"}', values: 0.01x20}
+      - {series: 'cacheproxy_invalidator_lag_seconds{job="fine",instance="b"}', values: 100x20}
+      - {series: 'cacheproxy_invalidator_retained_log_bytes{job="fine",instance="a"}', values: 1e8x20}
+      - {series: 'cacheproxy_invalidator_stale{job="fine",instance="a",table="a.b"}', values: 0x20}
+      - {series: 'cacheproxy_invalidator_problems{job="fine",instance="a"}', values: 0x20}
+      - {series: 'cacheproxy_invalidator_following{job="cut off",instance="a"}', values: 0x20}
+      - {series: 'cacheproxy_invalidator_following{job="gone",instance="a"}', values: 1 1 stale}
+      - {series: 'cacheproxy_invalidator_following{job="ill",instance="a"}', values: 1x20}
+      - {series: 'cacheproxy_invalidator_lag_seconds{job="ill",instance="a"}', values: 0+60x20}
+      - {series: 'cacheproxy_invalidator_retained_log_bytes{job="ill",instance="a"}', values: 5e9x20}
+      - {series: 'cacheproxy_invalidator_stale{job="ill",instance="a",table="a.b"}', values: 1x20}
+      - {series: 'cacheproxy_invalidator_problems{job="ill",instance="a"}', values: 2x20}
+    promql_expr_test:
+      - expr: count without (alertstate, severity) (ALERTS{alertstate="firing"})
+        eval_time: 10m
+        exp_samples:
+          - {labels: '{alertname="CacheproxyInvalidatorDown",job="cut off"}', value: 1}
+          - {labels: '{alertname="CacheproxyInvalidatorDown",job="gone"}', value: 1}
+          - {labels: '{alertname="CacheproxyInvalidatorLag",job="ill"}', value: 1}
+          - {labels: '{alertname="CacheproxyInvalidatorRetainedLog",job="ill"}', value: 1}
+          - {labels: '{alertname="CacheproxyInvalidatorGap",job="ill",table="a.b"}', value: 1}
+          - {labels: '{alertname="CacheproxyInvalidatorProblems",job="ill"}', value: 1}

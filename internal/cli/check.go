@@ -11,6 +11,8 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/cli/rollout"
 	"github.com/cacheproxy/cacheproxy/internal/cli/terminal"
 	"github.com/cacheproxy/cacheproxy/internal/config"
+	"github.com/cacheproxy/cacheproxy/internal/invalidator"
+	"github.com/cacheproxy/cacheproxy/internal/platform/yamlfile"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
@@ -104,17 +106,14 @@ func countServers(pool *routing.Pool) string {
 
 func newSchemaCommand() *cobra.Command {
 	return &cobra.Command{
-		Use:       "schema process|routing",
-		Short:     "Print the JSON Schema of the process file or the routing document",
+		Use:       "schema process|routing|invalidator",
+		Short:     "Print the JSON Schema of the process file, the routing document or the invalidator's file",
 		Example:   "  cacheproxy schema routing > routing.schema.json",
-		ValidArgs: []string{"process", "routing"},
+		ValidArgs: []string{"process", "routing", "invalidator"},
 		Args:      cobra.MatchAll(cobra.ExactArgs(1), cobra.OnlyValidArgs),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			schema := routing.Schema()
-			if args[0] == "process" {
-				schema = config.Schema()
-			}
-			return terminal.JSON(cmd.OutOrStdout(), schema, "  ")
+			schemas := map[string]func() *yamlfile.Schema{"process": config.Schema, "routing": routing.Schema, "invalidator": invalidator.Schema}
+			return terminal.JSON(cmd.OutOrStdout(), schemas[args[0]](), "  ")
 		},
 	}
 }

@@ -27,7 +27,7 @@ func Run(version string) int {
 		SilenceUsage:  true,
 		SilenceErrors: true,
 	}
-	root.AddCommand(newServeCommand(), newDemoCommand(), newVersionCommand())
+	root.AddCommand(newServeCommand(), newInvalidatorCommand(), newDemoCommand(), newVersionCommand())
 	root.AddCommand(newCheckCommand(), newLocateCommand(), newRebalanceCommand(), newImportCommand(), newSchemaCommand())
 	root.AddCommand(newPlanCommand(), newApplyCommand(), newHistoryCommand(), newRollbackCommand())
 	root.AddCommand(newStatusCommand(), newHotKeysCommand())

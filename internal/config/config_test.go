@@ -74,7 +74,7 @@ func TestShippedFilesAreValid(t *testing.T) {
 		}
 		if strings.HasPrefix(filepath.Base(path), "routing") {
 			_, err = routing.Parse(data)
-		} else {
+		} else if filepath.Base(path) != "invalidator.yaml" { // which deploy's tests load
 			_, err = Load(path)
 		}
 		if err != nil {
