@@ -3,6 +3,7 @@ package namespace
 import (
 	"bytes"
 	"crypto/rand"
+	"errors"
 	"hash/maphash"
 	"slices"
 	"time"
@@ -176,7 +177,7 @@ func (l *lookup) life() time.Duration { return l.maxTTL + l.slack() + 3*time.Sec
 // fail passes on a server's own words, such as that it is full, or else the failure.
 func (l *lookup) fail(reply store.Reply) {
 	failure := &stage.Result{Err: errDamaged}
-	if err, isFailure := reply.Err.(*pool.Error); isFailure {
+	if err, isFailure := errors.AsType[*pool.Error](reply.Err); isFailure {
 		failure.Err = err
 	} else if reply.Outcome == store.Refused && !bytes.HasPrefix(reply.Value, []byte("-WRONGTYPE")) {
 		failure = &stage.Result{Reply: append(bytes.Clone(reply.Value), '\r', '\n'), Failed: true}

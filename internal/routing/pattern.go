@@ -29,16 +29,17 @@ func (p Pattern) check() error {
 
 // Match returns the length of the name that key starts with, or 0.
 func (p Pattern) Match(key []byte) (n int) {
-	for i := 0; i < len(p); i++ {
-		if p[i] == '*' {
+	for i := range len(p) {
+		switch {
+		case p[i] == '*':
 			skipped := bytes.IndexByte(key[n:], p[i+1])
 			if skipped < 0 {
 				return 0
 			}
 			n += skipped
-		} else if n < len(key) && key[n] == p[i] {
+		case n < len(key) && key[n] == p[i]:
 			n++
-		} else {
+		default:
 			return 0
 		}
 	}
