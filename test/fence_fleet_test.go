@@ -37,11 +37,14 @@ func fenceFlush(t *testing.T, s valueStore, addrs []string) {
 func TestFenceWithTheRestOfAPool(t *testing.T) {
 	forEachValueStore(t, func(t *testing.T, s valueStore) {
 		p := testbed.StartProxy(t, testbed.ProxyConfig{
-			Routing:   testbed.Routing(s.pool.With(longFence)),
+			Routing:   testbed.Routing(s.pool.With(longFence, `namespaces: [{pattern: "user:*:", max_ttl: 1h}]`)),
 			Listeners: []testbed.Listener{{Protocol: s.pool.Protocol, Pool: "main", Extra: "allow: [flush]"}},
 		})
 		addrs := []string{p.Addr("main")}
 		fenceFlush(t, s, addrs)
+		tell(t, s, addrs, "user:1:a", "miss, invalidate user:1:, set old, miss, set new, is new")
+		tell(t, s, addrs, "user:1:b", "miss, invalidate user:1:, miss, set old, miss")
+		tell(t, s, addrs, "user:1:c", "miss, invalidate user:2:, set a, is a, invalidate user:1:, miss, set b, is b")
 
 		// One reader loads a key that is known to get set, and the others have its value.
 		tell(t, s, addrs, "hot", "miss, set a, delete, miss")

@@ -57,6 +57,8 @@ func tell(t *testing.T, s valueStore, addrs []string, key, story string) {
 			c.set(key, value)
 		case "delete":
 			c.delete(key)
+		case "invalidate":
+			c.delete(value)
 		case "added", "refused":
 			ok = c.add(key, value) == (verb == "added")
 		case "is":

@@ -117,13 +117,14 @@ func (r *request) divide(req *protocol.Request, a *admission, maxKeys int, whole
 				written[string(key)] = p
 			}
 		}
-		if at.claimed || claimedWhole {
+		switch {
+		case at.claimed || claimedWhole:
 			p.claim(a)
 			r.guard(key)
-		} else if at.steered {
+		case at.steered:
 			p.claimed, p.steered = true, true
 			r.guard(key)
-		} else if at.server.pool.watches(req.Command) {
+		case at.server.pool.watches(req.Command):
 			r.guard(key)
 		}
 		p.sample(key, len(p.positions))

@@ -154,6 +154,15 @@ func (l *ledger) write(now instant) {
 	l.missed, l.current, l.value, l.votes = false, false, 0, 0
 }
 
+// under takes the version of the key's namespace. Another than the last means that the
+// namespace has been deleted, which its keys' ledgers hear of in no other way.
+func (l *ledger) under(version uint64, now instant) {
+	if version != l.version {
+		l.write(now)
+		l.version = version
+	}
+}
+
 // lose stands for loads that cannot be known, all of them overtaken.
 func (l *ledger) lose(until instant) {
 	l.uncounted, l.doomed, l.end = max(l.uncounted, until), max(l.doomed, until), max(l.end, until)

@@ -8,6 +8,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/cespare/xxhash/v2"
+
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
@@ -108,14 +110,19 @@ func samePlaces(a, b *plan.View) bool {
 		})
 }
 
-// record reports false if no server takes the key's requests.
+// record reports false if no server takes the key's requests, or it is no client's.
+// A key in a namespace has one record for all its versions.
 func (f *fence) record(op *stage.Op, key []byte) (record, bool) {
 	at, here := f.layout.locate(op.Pool, op.Pool.Place(key), key)
-	if at.Pool == nil {
+	if at.Pool == nil || protocol.HoldsVersion(key) {
 		return record{}, false
 	}
-	digest := sha256.Sum256(key)
+	base, version := protocol.CutVersion(key)
+	digest := sha256.Sum256(base)
 	r := record{fence: f, server: f.servers[at.Pool][at.Server], name: protocol.ReservedPrefix + "fence:" + hex.EncodeToString(digest[:16]) + here.generation}
+	if version != nil {
+		r.version = xxhash.Sum64(version)
+	}
 	if here.generation == "" { // a pool with an outage cannot be flushed
 		r.host, r.cell = f.host(at.Server), digest[16]
 	}

@@ -69,6 +69,7 @@ func (m *miss) ask(r record) {
 	patient := m.mayWait && !m.loop.loaders.has(me) && m.loop.waiting < maxWaiting && m.loop.layout == m.layout
 	r.markBusy()
 	r.edit(edit{apply: func(l *ledger, now instant) {
+		l.under(r.version, now)
 		l.absent(m.seen, now)
 		filled = m.waited && l.current
 		crowded = !filled && patient && l.crowded(now, m.env.Now()-m.since, m.patience())

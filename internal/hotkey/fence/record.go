@@ -15,10 +15,11 @@ import (
 // A record is where a key's ledger is kept.
 type record struct {
 	*fence
-	server store.Sender
-	name   string
-	host   *host // nil on a stand-in
-	cell   uint8
+	server  store.Sender
+	name    string
+	host    *host // nil on a stand-in
+	cell    uint8
+	version uint64 // a hash of that of the key's namespace
 	// lost is until when loads may be under way that were noted on another server.
 	lost instant
 }

@@ -106,6 +106,7 @@ func (w *write) tell(k *written, l *ledger, now instant) {
 		l.write(now)
 	}
 	if k.Effect.Fills() && now < l.end {
+		l.under(k.record.version, now)
 		kept := l.set(now, w.length, xxhash.Sum64(k.Value), k.Effect == protocol.Adds)
 		k.dropped = !kept || len(l.passes) >= maxPasses
 		if !k.dropped && k.altered {
