@@ -71,8 +71,10 @@ func (m *miss) ask(r record) {
 	r.edit(edit{apply: func(l *ledger, now instant) {
 		l.under(r.version, now)
 		l.absent(m.seen, now)
-		filled = m.waited && l.current
-		crowded = !filled && patient && l.crowded(now, m.env.Now()-m.since, m.patience())
+		waited := m.env.Now() - m.since
+		landing := l.current && len(l.passes) > 0 && patient && waited < m.patience() // a read now could still miss
+		filled = m.waited && l.current && !landing
+		crowded = landing || !filled && patient && l.crowded(now, waited, m.patience())
 		if !filled && !crowded {
 			l.miss(now, m.length)
 		}
