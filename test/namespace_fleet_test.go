@@ -63,22 +63,27 @@ func (b *outageBed) editUnderTraffic(document string, staysNamespace bool) {
 func TestNamespacesInAFleet(t *testing.T) {
 	eachOutageBed(t, func(b *outageBed) {
 		b.etcd = testbed.Etcd(b)
-		b.etcd.PutRouting(b.document(toGutter))
+		patient := func(settings ...string) string { return testbed.Routing(b.pool.With(settings...), b.gutterPool) }
+		b.etcd.PutRouting(patient())
 		slowLink := testbed.StartRelay(b, b.etcd.Addr)
 		b.join(testbed.ProxyConfig{Etcd: b.etcd.Addr, EtcdExtra: neverExpires})
 		b.join(testbed.ProxyConfig{Etcd: slowLink.Addr, EtcdExtra: neverExpires})
 
 		// One proxy hears of each plan late, so the two straddle every step of an edit.
 		slowLink.Delay(20 * time.Millisecond)
-		for i, settings := range [][]string{{toGutter, fleetNamespaces}, {toGutter}, {toGutter, fleetNamespaces}} {
+		for i, settings := range [][]string{{fleetNamespaces}, nil, {fleetNamespaces}} {
 			b.users[0].write(fmt.Sprint("before ", i), "user:1:quiet", "outside")
-			b.editUnderTraffic(b.document(settings...), false)
+			b.editUnderTraffic(patient(settings...), false)
 			b.expect(outageMiss, "user:1:quiet")
 			b.expect(fmt.Sprint("before ", i), "outside")
 		}
 		slowLink.Delay(0)
 
 		// The version's server fails and returns, and so does that of some keys.
+		revision := b.etcd.PutRouting(b.document(toGutter, fleetNamespaces))
+		for _, p := range b.proxies {
+			p.AwaitRevision(revision)
+		}
 		deleted, deletedKeys := b.namespaceOn(0, 1)
 		other, divertedKeys := b.namespaceOn(1, 0)
 		_, rewrittenKeys := b.namespaceOn(0, 2)
@@ -98,7 +103,7 @@ func TestNamespacesInAFleet(t *testing.T) {
 		// A reshard moves versions and keys alike.
 		b.users[0].write("moved", all...)
 		b.pool.Servers = b.pool.Servers[1:]
-		b.editUnderTraffic(b.document(toGutter, fleetNamespaces), true)
+		b.editUnderTraffic(patient(fleetNamespaces), true)
 		b.expect("moved", all...)
 	})
 }

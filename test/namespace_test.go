@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
@@ -426,4 +427,16 @@ func TestNamespacesOnARedisCluster(t *testing.T) {
 	if redirects := proxy.Metric("cacheproxy_cluster_redirects_total"); redirects != 0 {
 		t.Errorf("%v stored names were not in their keys' slots", redirects)
 	}
+
+	// The pattern's removal waits for a migration, and uncovers no plain key.
+	hidden := keyOn(0, "user:2:")
+	cluster.node(0).Want("OK", "SET", hidden, "old")
+	m := cluster.beginMigration(hidden, 0, 1)
+	proxy.WriteRouting(testbed.Routing(cluster.pool()))
+	proxy.Signal(syscall.SIGHUP)
+	proxy.AwaitLogged("it is migrating a slot")
+	m.move(hidden)
+	m.finish()
+	testbed.Eventually(t, "the edit", func() bool { return proxy.Status().Settled })
+	retryUntilServed(t, c, "(nil)", "GET", hidden)
 }

@@ -34,6 +34,7 @@ const (
 
 var (
 	errDetached   = errors.New("this proxy has lost contact with its fleet")
+	errMigrating  = errors.New("it is migrating a slot")
 	errUnresolved = errors.New("its address is not known yet")
 )
 
@@ -184,6 +185,9 @@ func scanRedis(ctx context.Context, place routing.Place, visit func(keys [][]byt
 		return err
 	}
 	defer server.Conn.Close()
+	if err := checkNoMigration(ctx, server); err != nil {
+		return err
+	}
 	for cursor := "0"; ; {
 		reply, err := server.Conn.Command(ctx, "SCAN", cursor, "COUNT", scanCount)
 		page := reply.Items()
@@ -194,7 +198,20 @@ func scanRedis(ctx context.Context, place routing.Place, visit func(keys [][]byt
 			return err
 		}
 		if cursor = page[0].Text(); cursor == "0" {
-			return nil
+			return checkNoMigration(ctx, server)
 		}
 	}
+}
+
+// checkNoMigration fails while a Cluster may take a key from a node that has yet to be
+// scanned to one that has been.
+func checkNoMigration(ctx context.Context, server bulk.Server) error {
+	if !server.Place.Pool.IsCluster() {
+		return nil
+	}
+	nodes, err := server.Conn.Command(ctx, "CLUSTER", "NODES")
+	if text := nodes.Text(); err == nil && (strings.Contains(text, "->-") || strings.Contains(text, "-<-")) {
+		err = errMigrating
+	}
+	return server.Blame(err)
 }
