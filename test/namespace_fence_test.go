@@ -6,7 +6,7 @@ import (
 )
 
 func TestTheFenceCoversANamespacesDelete(t *testing.T) {
-	forEachValueStore(t, func(t *testing.T, s valueStore) {
+	forEachValueStore(t, func(_ *testing.T, s valueStore) {
 		settings := []string{fleetNamespaces, "stampede: {fence: 1m, lease: 1m}"}
 		reader, writer := s.dial(s.proxy(settings...).Addr("main")), s.dial(s.proxy(settings...).Addr("main"))
 		// In the second round, another key has made the new version before the late set comes.
