@@ -23,7 +23,9 @@ func TestAReplicatedKeyMayMissOnlyWithAllItsServersLost(t *testing.T) {
 		}
 		return publish(t, at, p)
 	}
-	kill := func(server string, at time.Duration) event { return event{server, at * time.Second, at * time.Second} }
+	kill := func(server string, at int) event {
+		return event{server, time.Duration(at) * time.Second, time.Duration(at) * time.Second}
+	}
 	for name, c := range map[string]struct {
 		plans   []published
 		kills   []event
