@@ -107,8 +107,9 @@ func (e *evidence) readsInZoneLoss(ops []op) map[string]int {
 			slices.ContainsFunc(e.plansIn(r.start, r.settled), func(p published) bool { return len(p.Table.ReplicatedPools()) == 0 }) {
 			continue
 		}
+		// Before the fault comes the last round's audit, whose connection may lead to a proxy since killed.
 		for i := range ops {
-			if o := &ops[i]; o.Kind == history.Read && r.start <= o.Start && o.End <= r.settled {
+			if o := &ops[i]; o.Kind == history.Read && faults[0].from <= o.Start && o.End <= r.settled {
 				if total++; o.Failed {
 					failed++
 				}
