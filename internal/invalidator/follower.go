@@ -48,7 +48,7 @@ func (f *follower[M]) Run(ctx context.Context, log *zap.Logger) error {
 		began := time.Now()
 		err := f.session(ctx)
 		if ctx.Err() != nil {
-			return nil //nolint:nilerr // being told to stop is what ended it
+			return nil
 		} else if isProblem(err) && !f.settled.Load() {
 			return err
 		}

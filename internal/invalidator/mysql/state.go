@@ -122,11 +122,12 @@ func (s *session) Start(ctx context.Context) (err error) {
 		return err
 	}
 	position, err := s.loadPosition(ctx)
-	if denied(err) {
+	switch {
+	case denied(err):
 		return change.Problems{fmt.Sprintf("the user may not keep the position; run: GRANT CREATE, SELECT, INSERT, UPDATE ON %s TO %s", s.stateTable(), s.account(ctx))}
-	} else if missing(err) {
+	case missing(err):
 		return change.Problems{fmt.Sprintf("there is no database %s to keep the position in; create it, or correct the URL", s.login.database)}
-	} else if err != nil {
+	case err != nil:
 		return err
 	}
 	if s.lost != "" {
