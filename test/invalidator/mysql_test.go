@@ -14,6 +14,7 @@ func TestMySQL(t *testing.T) {
 		{"values", mysqlValues}, {"rollbacks", mysqlRollbacks}, {"cascades", mysqlCascades}, {"statements", mysqlStatements}, {"look-aside", lookAside},
 	}, []scenario{
 		{"checks", mysqlChecks}, {"visibility", mysqlVisibility}, {"lost log", mysqlLostLog}, {"crash", crash},
+		{"tls", mysqlTLS}, {"no log", mysqlNoLog},
 	})
 }
 
@@ -204,4 +205,27 @@ func mysqlLostLog(r *rig) {
 		r.sql("UPDATE items SET n = n + 1")
 	}
 	resume()
+}
+
+func mysqlTLS(r *rig) {
+	certificate, key := r.certificate()
+	other, _ := r.certificate()
+	r.createItems()
+	r.restartServer("--ssl-cert="+certificate, "--ssl-key="+key)
+	r.sql("CREATE USER ~@localhost IDENTIFIED BY 'secret' REQUIRE SSL", "GRANT ALL ON *.* TO ~@localhost")
+	r.login, r.source = "~:secret", "url_env: DATABASE_URL, tls: {ca_file: "+other+"}"
+	r.watch(items)
+	if output, err := r.command("check"); err == nil || !strings.Contains(output, "certificate") {
+		r.Errorf("it trusted a stranger: %s", output)
+	}
+	r.source = "url_env: DATABASE_URL, tls: {ca_file: " + certificate + "}"
+	r.start(items)
+	r.deletes(keys("~:item:1"), "DELETE FROM items")
+	r.server.Args = r.server.Args[:len(r.server.Args)-2] // the files go with this scenario
+}
+
+func mysqlNoLog(r *rig) {
+	r.restartServer("--skip-log-bin")
+	r.watch()
+	r.refuses("log_bin is OFF")
 }

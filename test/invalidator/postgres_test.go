@@ -14,7 +14,7 @@ func TestPostgres(t *testing.T) {
 		{"privileges", leastPrivilege}, {"checks", postgresChecks}, {"values", postgresValues}, {"partitions", postgresPartitions},
 		{"lost key", postgresLostKey}, {"look-aside", lookAside}, {"failing server", failingServer}, {"logins", logins},
 	}, []scenario{
-		{"visibility", postgresVisibility}, {"lost slot", postgresLostSlot}, {"crash", crash},
+		{"visibility", postgresVisibility}, {"lost slot", postgresLostSlot}, {"crash", crash}, {"no log", postgresNoLog},
 	})
 }
 
@@ -152,4 +152,13 @@ func postgresLostSlot(r *rig) {
 	})
 	r.sql("ALTER SYSTEM RESET max_slot_wal_keep_size", "SELECT pg_reload_conf()")
 	resume()
+}
+
+func postgresNoLog(r *rig) {
+	testbed.Eventually(r.T, "the slots to go", func() bool { // with one, the server would not start
+		return len(r.sql("SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE NOT active", "SELECT 1 FROM pg_replication_slots")) == 0
+	})
+	r.restartServer("--wal_level=replica", "--max_replication_slots=0")
+	r.watch()
+	r.refuses("ALTER SYSTEM SET wal_level = logical", "ALTER SYSTEM SET max_replication_slots")
 }

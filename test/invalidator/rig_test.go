@@ -117,6 +117,15 @@ func (r *rig) sql(statements ...string) (values []string) {
 	return values
 }
 
+// restartServer adds to its arguments for good.
+func (r *rig) restartServer(args ...string) {
+	r.Helper()
+	r.server.Crash()
+	r.server.Args = append(r.server.Args, args...)
+	must(r.T, r.server.Restart())
+	r.db = r.dial(r.name)
+}
+
 // watch sets the tables, each as in `items: {keys: [...]}`.
 func (r *rig) watch(tables ...string) {
 	r.tables = ""
