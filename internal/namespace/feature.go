@@ -28,7 +28,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/stage/store"
 )
 
-// Feature returns namespaces. It must have the first stage that a request meets.
+// Feature returns namespaces. Its stage must come before all that work on stored keys.
 func Feature() feature.Feature {
 	return feature.Feature{
 		Step: feature.Step{Blocks: blocks, Prepare: prepare, Advance: advance},

@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/routing/placement"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
@@ -26,7 +27,10 @@ var guardSeed = maphash.MakeSeed()
 // anyClaimedKey is what a script guards in place of the keys that it does not name.
 var anyClaimedKey = []byte(protocol.ReservedPrefix)
 
-func (s *session) guardKey(key []byte) guardKey { return guardKey{s, maphash.Bytes(guardSeed, key)} }
+func (s *session) guardKey(key []byte) guardKey {
+	_, key = placement.CutRoutingPrefix(key) // with it and without may be one key
+	return guardKey{s, maphash.Bytes(guardSeed, key)}
+}
 
 // overtakes reports whether req could pass a guarded request on the same key.
 func (s *session) overtakes(req *protocol.Request, a *admission) bool {

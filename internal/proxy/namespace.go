@@ -36,8 +36,9 @@ func (r *routes) Sample(op *stage.Op, key []byte, done stage.Done) stage.Done {
 
 // renames reports whether the servers never see the key, so that sampling it would only mislead.
 func (p *part) renames(key []byte) bool {
-	name, _ := p.server.pool.table.Namespaces.Of(key)
-	return name != nil
+	table := p.server.pool.table
+	name, _ := table.Namespaces.Of(key)
+	return name != nil || len(table.Unprefixed(key)) < len(key)
 }
 
 // guardNamespace keeps a request in order with the deletes of its key's namespace, as

@@ -24,40 +24,43 @@ type documentSpec struct {
 }
 
 type poolSpec struct {
-	Protocol       protocol.Name       `yaml:"protocol" required:"true" oneof:"redis memcached"`
-	Placement      placement.Algorithm `yaml:"placement" default:"ring" oneof:"ring slots rendezvous jump ketama modula"`
-	Hash           string              `yaml:"hash" default:"fnv1a_64" oneof:"one_at_a_time md5 crc16 crc32 crc32a fnv1_64 fnv1a_64 fnv1_32 fnv1a_32 hsieh murmur jenkins"`
-	HashTag        *string             `yaml:"hash_tag"`
-	Timeout        time.Duration       `yaml:"timeout" default:"1s" min:"1ms" max:"24h"`
-	Servers        []serverSpec        `yaml:"servers"`
-	Databases      int                 `yaml:"databases" default:"1" min:"1" max:"256"`
-	Cluster        []string            `yaml:"cluster"`
-	Sentinel       []string            `yaml:"sentinel"`
-	ReplicaReads   *ReplicaReads       `yaml:"replica_reads"`
-	Replication    *replicationSpec    `yaml:"replication"`
-	Mirror         *mirrorSpec         `yaml:"mirror"`
-	Prefixes       map[string]string   `yaml:"prefixes"`
-	HotKeys        HotKeys             `yaml:"hot_keys"`
-	NearCache      *NearCache          `yaml:"near_cache"`
-	Stampede       stampedeSpec        `yaml:"stampede"`
-	Namespaces     []Namespace         `yaml:"namespaces"`
-	Failover       *failoverSpec       `yaml:"failover"`
-	OnReadError    OnReadError         `yaml:"on_read_error" default:"error" oneof:"error miss"`
-	Reshard        ReshardMode         `yaml:"reshard" oneof:"move swap"`
-	Strays         Strays              `yaml:"strays" oneof:"refuse delete"`
-	WhenFull       WhenFull            `yaml:"when_full" default:"refuse" oneof:"refuse evict"`
-	ReshardRate    int                 `yaml:"reshard_rate" default:"20000" min:"1" max:"10000000"`
-	SentinelAccess *accessSpec         `yaml:"sentinel_access"`
+	Protocol        protocol.Name       `yaml:"protocol" required:"true" oneof:"redis memcached"`
+	Placement       placement.Algorithm `yaml:"placement" default:"ring" oneof:"ring slots rendezvous jump ketama modula ch3 crc32"`
+	Hash            string              `yaml:"hash" default:"fnv1a_64" oneof:"one_at_a_time md5 crc16 crc32 crc32a fnv1_64 fnv1a_64 fnv1_32 fnv1a_32 hsieh murmur jenkins"`
+	HashTag         *string             `yaml:"hash_tag"`
+	Salt            string              `yaml:"salt"`
+	Timeout         time.Duration       `yaml:"timeout" default:"1s" min:"1ms" max:"24h"`
+	Servers         []serverSpec        `yaml:"servers"`
+	Databases       int                 `yaml:"databases" default:"1" min:"1" max:"256"`
+	Cluster         []string            `yaml:"cluster"`
+	Sentinel        []string            `yaml:"sentinel"`
+	ReplicaReads    *ReplicaReads       `yaml:"replica_reads"`
+	Replication     *replicationSpec    `yaml:"replication"`
+	Mirror          *mirrorSpec         `yaml:"mirror"`
+	Prefixes        map[string]string   `yaml:"prefixes"`
+	RoutingPrefixes []string            `yaml:"routing_prefixes"`
+	HotKeys         HotKeys             `yaml:"hot_keys"`
+	NearCache       *NearCache          `yaml:"near_cache"`
+	Stampede        stampedeSpec        `yaml:"stampede"`
+	Namespaces      []Namespace         `yaml:"namespaces"`
+	Failover        *failoverSpec       `yaml:"failover"`
+	OnReadError     OnReadError         `yaml:"on_read_error" default:"error" oneof:"error miss"`
+	Reshard         ReshardMode         `yaml:"reshard" oneof:"move swap"`
+	Strays          Strays              `yaml:"strays" oneof:"refuse delete"`
+	WhenFull        WhenFull            `yaml:"when_full" default:"refuse" oneof:"refuse evict"`
+	ReshardRate     int                 `yaml:"reshard_rate" default:"20000" min:"1" max:"10000000"`
+	SentinelAccess  *accessSpec         `yaml:"sentinel_access"`
 	accessSpec
 }
 
 type serverSpec struct {
-	Name     string   `yaml:"name"`
-	Address  string   `yaml:"address"`
-	Weight   int      `yaml:"weight" default:"1" min:"1" max:"1000000"`
-	Zone     string   `yaml:"zone"`
-	Slots    *string  `yaml:"slots"`
-	Replicas []string `yaml:"replicas"`
+	Name      string   `yaml:"name"`
+	Address   string   `yaml:"address"`
+	Weight    int      `yaml:"weight" default:"1" min:"1" max:"1000000"`
+	Ch3Weight *string  `yaml:"ch3_weight"`
+	Zone      string   `yaml:"zone"`
+	Slots     *string  `yaml:"slots"`
+	Replicas  []string `yaml:"replicas"`
 }
 
 // Parse validates a routing document, in YAML or JSON, and builds its table.
@@ -136,6 +139,9 @@ func newPool(name string, spec poolSpec, at yamlfile.Position) (*Pool, error) {
 	if tag := scheme.Tag; tag != "" && (len(tag) != 2 || tag[0] >= utf8.RuneSelf) {
 		return nil, at.Key("hash_tag").Errorf(`must be two ASCII characters, such as "{}", or "" for none`)
 	}
+	if err := spec.adoptMcrouter(&scheme, at); err != nil {
+		return nil, err
+	}
 	var err error
 	if pool.Servers, err = newServers(spec, at.Key("servers")); err != nil {
 		return nil, err
@@ -144,6 +150,9 @@ func newPool(name string, spec poolSpec, at yamlfile.Position) (*Pool, error) {
 		return nil, err
 	}
 	if err := pool.setPlacement(scheme, spec.Servers, at.Key("servers")); err != nil {
+		return nil, err
+	}
+	if err := pool.setRoutingPrefixes(spec, at); err != nil {
 		return nil, err
 	}
 	if err := pool.setReplication(spec, at); err != nil {

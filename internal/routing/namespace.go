@@ -44,7 +44,8 @@ func (all Namespaces) Has(pattern Pattern) bool {
 
 // NamespaceOf returns the name of the namespace of a key that is sent to the pool, or nil.
 func (p *Pool) NamespaceOf(key []byte) []byte {
-	name, _ := p.Route(key).Namespaces.Of(key)
+	p = p.Route(key)
+	name, _ := p.Namespaces.Of(p.Unprefixed(key))
 	return name
 }
 

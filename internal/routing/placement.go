@@ -13,6 +13,9 @@ import (
 // setPlacement checks what the document says of placement, and builds the pool's Map.
 func (p *Pool) setPlacement(scheme placement.Scheme, specs []serverSpec, list yamlfile.Position) error {
 	servers := p.weights()
+	if err := setCh3Weights(servers, scheme.Algorithm, specs, list); err != nil {
+		return err
+	}
 	if slices.ContainsFunc(specs, serverSpec.listsSlots) {
 		table, err := assignSlots(specs, list)
 		if err == nil {

@@ -64,6 +64,15 @@ func (t *Table) linkPrefixes(pool *Pool, targets map[string]string, at yamlfile.
 			x.targets = append(x.targets, target)
 		}
 	}
+	// A key goes to the same pool with a routing prefix as without.
+	for prefix := range targets {
+		for first := range pool.RoutingPrefixes {
+			if _, spelt := targets[first+prefix]; !spelt {
+				x.pools[first+prefix], x.starts[first[0]] = x.pools[prefix], true
+				x.lengths = append(x.lengths, len(first)+len(prefix))
+			}
+		}
+	}
 	slices.Sort(x.lengths)
 	slices.Reverse(x.lengths)
 	x.lengths = slices.Compact(x.lengths)

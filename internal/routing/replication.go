@@ -58,6 +58,7 @@ func (p *Pool) setReplication(spec poolSpec, at yamlfile.Position) error {
 	case spec.Failover != nil:
 		return at.Key("failover").Errorf("cannot be combined with replication, where a server's replicas stand in for it")
 	default:
+		p.Map = p.PoolPerZone(factor, zones)
 		p.Replication = p.Replicate(factor, zones)
 		return nil
 	}

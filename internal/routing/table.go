@@ -55,6 +55,9 @@ type Pool struct {
 	ReplicaReads   *ReplicaReads // nil if only primaries are read
 	Mirror         *Mirror       // nil if there is none
 
+	// RoutingPrefixes are taken off keys. If there are some, any other is refused.
+	RoutingPrefixes map[string]bool
+
 	// Databases is how many the declared pool has, and Number which of them this is.
 	Databases, Number int
 

@@ -12,6 +12,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/proxy"
 	"github.com/cacheproxy/cacheproxy/internal/proxy/clustermode"
+	"github.com/cacheproxy/cacheproxy/internal/proxy/routingprefix"
 	"github.com/cacheproxy/cacheproxy/internal/replica"
 	"github.com/cacheproxy/cacheproxy/internal/reshard"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
@@ -21,6 +22,7 @@ import (
 func features() []feature.Feature {
 	return []feature.Feature{
 		clustermode.Feature(),
+		routingprefix.Feature(),
 		namespace.Feature(),
 		hotkey.Feature(),
 		reshard.Feature(),

@@ -53,10 +53,13 @@ func ShortenTTL(req *protocol.Request, by protocol.Cut) []byte {
 }
 
 // Rename returns req with name's keys, which must need no base64, in place of its
-// own. Whatever it stores or touches lives for limit at most.
+// own. Whatever it stores or touches lives for limit at most, unless that is zero.
 func Rename(req *protocol.Request, name func(key []byte) []byte, limit time.Duration) []byte {
 	cmd, seconds := lookup(req.Args[0]), int64(limit/time.Second)
 	capped := func(dst, word []byte) []byte {
+		if limit == 0 {
+			return append(dst, word...)
+		}
 		exptime, ttl := readExptime(word)
 		if exptime == 0 || ttl > seconds {
 			exptime = seconds
@@ -83,7 +86,7 @@ func Rename(req *protocol.Request, name func(key []byte) []byte, limit time.Dura
 		}
 	}
 	stores := cmd.Is(protocol.Set) || cmd.Is(protocol.Delete) && FindFlag(flags, 'x') >= 0
-	if stores && FindFlag(flags, 'T') < 0 {
+	if stores && limit > 0 && FindFlag(flags, 'T') < 0 {
 		words = append(words, capped([]byte("T"), nil))
 	}
 	return reword(req, words)
@@ -92,7 +95,10 @@ func Rename(req *protocol.Request, name func(key []byte) []byte, limit time.Dura
 // RestoreKey takes the reply to a request that Rename gave the key name, and puts
 // req's own key back where it is echoed. req has one key, though it may repeat it.
 func RestoreKey(reply []byte, req *protocol.Request, name []byte) (restored []byte) {
-	key := req.Args[1]
+	key, before := req.Args[1], " k" // a short name may be a part of any word
+	if hasPrefix(reply, "ME ") {
+		before = "ME "
+	}
 	sizes := []int{bytes.IndexByte(reply, '\n')} // the parts that name the key at their first chance
 	switch cmd := lookup(req.Args[0]); {
 	case cmd.Shape == protocol.NamedItems:
@@ -101,10 +107,11 @@ func RestoreKey(reply []byte, req *protocol.Request, name []byte) (restored []by
 			exchange.AddKey(name)
 		}
 		_, _, _ = new(Codec).Scan(&exchange, reply) // the pool has checked it
-		key, sizes = req.Keys[0], exchange.Sizes
+		key, before, sizes = req.Keys[0], "VALUE ", exchange.Sizes
 	case cmd.meta != nil && FindFlag(MetaFlags(req.Args), 'b') >= 0:
 		key = slices.Concat(key, []byte(" b"))
 	}
+	name, key = append([]byte(before), name...), append([]byte(before), key...)
 	for _, size := range sizes {
 		restored = append(restored, bytes.Replace(reply[:size], name, key, 1)...)
 		reply = reply[size:]

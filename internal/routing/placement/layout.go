@@ -40,6 +40,18 @@ func (m *Map) Layout() Layout {
 		}
 		return layout
 	}
+	if pools, ok := m.placer.(poolPerZone); ok {
+		for position, i := range pools[0].servers {
+			layout.Shares[i] = positionalOf(pools[0].placer).share(position)
+		}
+		return layout
+	}
+	if p := positionalOf(m.placer); p != nil {
+		for i := range layout.Shares {
+			layout.Shares[i] = p.share(i)
+		}
+		return layout
+	}
 	total := float64(totalWeight(m.servers))
 	for i, server := range m.servers {
 		layout.Shares[i] = float64(server.Weight) / total

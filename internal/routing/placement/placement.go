@@ -26,10 +26,16 @@ const (
 	Jump       Algorithm = "jump"
 	Ketama     Algorithm = "ketama"
 	Modula     Algorithm = "modula"
+	Ch3        Algorithm = "ch3"
+	CRC32      Algorithm = "crc32"
 )
 
 // FromTwemproxy reports whether the algorithm is one of twemproxy's, which take a hash.
 func (a Algorithm) FromTwemproxy() bool { return a == Ketama || a == Modula }
+
+// FromMcrouter reports whether the algorithm is one of mcrouter's, which take a salt,
+// and know a server only by its position.
+func (a Algorithm) FromMcrouter() bool { return a == Ch3 || a == CRC32 }
 
 // MaxServers bounds a list of servers.
 const MaxServers = 4096
@@ -39,12 +45,15 @@ const MaxServers = 4096
 type Server struct {
 	Name   string
 	Weight int
+	// Refuses is how many in 2^32 of its keys the server passes on to others, under Ch3.
+	Refuses uint32
 }
 
 // A Scheme is all that decides a key's server, but for the servers themselves.
 type Scheme struct {
 	Algorithm Algorithm
 	Hash      string // for Ketama and Modula: a key of twemproxyHashes
+	Salt      string // for Ch3 and CRC32
 	Tag       Tag
 }
 
@@ -76,6 +85,8 @@ func New(scheme Scheme, servers []Server) Map {
 		m.placer = newKetama(servers, twemproxyHashes[m.Hash])
 	case m.Algorithm == Modula:
 		m.placer = newModula(servers, twemproxyHashes[m.Hash])
+	case m.Algorithm.FromMcrouter():
+		m.placer = newPositional(scheme, servers)
 	default:
 		m.placer = sharedRing(servers)
 	}
@@ -89,14 +100,17 @@ type onlyServer struct{}
 
 func (onlyServer) place([]byte) int { return 0 }
 
-// A Tag is an opening and a closing byte, or empty. If a key has something between
-// the two, only that is hashed.
+// A Tag is an opening and a closing byte, HashStop, or empty. If a key has something
+// between the two bytes, only that is hashed.
 type Tag string
 
 // Of returns the part of a key that places it. A namespace's version is no part of that.
 func (t Tag) Of(key []byte) []byte {
 	if key, _ = protocol.CutVersion(key); t == "" {
 		return key
+	}
+	if t == HashStop {
+		return beforeHashStop(key)
 	}
 	return tagged(key, t[0], t[1])
 }

@@ -14,7 +14,8 @@ import (
 //  3. if that is not enough, any others.
 //
 // On a ring, and by rendezvous, the owner is also its own zone's choice. So a new
-// server takes keys only from its own zone. It is immutable.
+// server takes keys only from its own zone. After PoolPerZone, the list is one server
+// of each zone in turn. It is immutable.
 type Preference struct {
 	Factor int
 
@@ -24,6 +25,7 @@ type Preference struct {
 	zoneOf  []int  // as in servers
 
 	zoneOrder, serverOrder ranking
+	pools                  poolPerZone // if set, it alone makes the list
 }
 
 type zone struct {
@@ -32,9 +34,12 @@ type zone struct {
 	placer  placer // among those
 }
 
+func (z *zone) place(key []byte) int { return z.servers[z.placer.place(key)] }
+
 // Replicate takes each server's zone. The factor is from 2 to the number of servers.
 func (m *Map) Replicate(factor int, zones []string) *Preference {
 	p := &Preference{Factor: factor, scheme: m.Scheme, servers: m.servers, zoneOf: make([]int, len(zones)), serverOrder: newRanking(m.servers)}
+	p.pools, _ = m.placer.(poolPerZone)
 	members := map[string][]int{}
 	for i, name := range zones {
 		members[name] = append(members[name], i)
@@ -50,7 +55,7 @@ func (m *Map) Replicate(factor int, zones []string) *Preference {
 			own, p.zoneOf[i] = append(own, m.servers[i]), z
 		}
 		p.zones = append(p.zones, zone{name, members[name], New(within, own).placer})
-		totals = append(totals, Server{name, int(totalWeight(own))})
+		totals = append(totals, Server{Name: name, Weight: int(totalWeight(own))})
 	}
 	p.zoneOrder = newRanking(totals)
 	return p
@@ -59,11 +64,17 @@ func (m *Map) Replicate(factor int, zones []string) *Preference {
 // List returns the servers of a key that has the given owner, in buffer if that has room.
 func (p *Preference) List(buffer []int, owner int, key []byte) []int {
 	key = p.scheme.Tag.Of(key)
-	list, hash := append(buffer[:0], owner), ^xxhash.Sum64(key)
+	list := append(buffer[:0], owner)
+	if p.pools != nil {
+		for z := 1; z < len(p.pools); z++ {
+			list = append(list, p.pools[z].place(key))
+		}
+		return list
+	}
+	hash := ^xxhash.Sum64(key)
 	for at := beforeFirst; len(list) < min(p.Factor, len(p.zones)); {
 		if at = p.zoneOrder.next(hash, at); p.zoneOrder.items[at.position] != p.zoneOf[owner] {
-			z := &p.zones[p.zoneOrder.items[at.position]]
-			list = append(list, z.servers[z.placer.place(key)])
+			list = append(list, p.zones[p.zoneOrder.items[at.position]].place(key))
 		}
 	}
 	for at := beforeFirst; len(list) < p.Factor; {
@@ -96,6 +107,9 @@ func (p *Preference) MayShare(i, j int) bool {
 func (p *Preference) Equal(other *Preference, same func(i, j int) bool) bool {
 	if p == nil || other == nil {
 		return p == other
+	}
+	if p.pools != nil || other.pools != nil {
+		return p.scheme == other.scheme && p.pools.equal(other.pools, same)
 	}
 	return p.Factor == other.Factor && p.scheme == other.scheme && slices.EqualFunc(p.serverOrder.items, other.serverOrder.items, func(i, j int) bool {
 		return p.servers[i] == other.servers[j] && p.zones[p.zoneOf[i]].name == other.zones[other.zoneOf[j]].name && same(i, j)

@@ -12,7 +12,7 @@ func TestListsTakeDistinctZonesFirst(t *testing.T) {
 	for _, algorithm := range []Algorithm{Ring, Slots, Rendezvous, Jump, Ketama, Modula} {
 		servers, zones := make([]Server, 5), make([]string, 5)
 		for i := range servers {
-			servers[i] = Server{fmt.Sprint("s", i), 1 + random.IntN(3)}
+			servers[i] = Server{Name: fmt.Sprint("s", i), Weight: 1 + random.IntN(3)}
 		}
 		m := New(Scheme{Algorithm: algorithm, Hash: "fnv1a_64", Tag: "{}"}, servers)
 		for factor := 2; factor <= len(servers); factor++ {
@@ -53,7 +53,7 @@ func distinct[T int | string](items []T) int {
 }
 
 func TestANewServerTakesKeysOnlyFromItsZone(t *testing.T) {
-	servers, zones := []Server{{"a1", 1}, {"a2", 2}, {"b1", 1}, {"b2", 1}, {"b3", 1}}, []string{"a", "a", "b", "b", "b"}
+	servers, zones := []Server{{Name: "a1", Weight: 1}, {Name: "a2", Weight: 2}, {Name: "b1", Weight: 1}, {Name: "b2", Weight: 1}, {Name: "b3", Weight: 1}}, []string{"a", "a", "b", "b", "b"}
 	const added, keys = 4, 1000
 	for _, algorithm := range []Algorithm{Ring, Rendezvous} {
 		before, after := New(Scheme{Algorithm: algorithm}, servers[:added]), New(Scheme{Algorithm: algorithm}, servers)

@@ -19,11 +19,11 @@ func TestPackingKeepsEveryArcsOwner(t *testing.T) {
 }
 
 func TestOnlyTheSameServersShareARing(t *testing.T) {
-	first := sharedRing([]Server{{"a", 1}, {"b", 1}})
-	if sharedRing([]Server{{"a", 1}, {"b", 1}}) != first {
+	first := sharedRing([]Server{{Name: "a", Weight: 1}, {Name: "b", Weight: 1}})
+	if sharedRing([]Server{{Name: "a", Weight: 1}, {Name: "b", Weight: 1}}) != first {
 		t.Error("the ring was built twice")
 	}
-	for _, servers := range [][]Server{{{"b", 1}, {"a", 1}}, {{"a", 1}, {"b", 2}}, {{"a", 1}, {"c", 1}}} {
+	for _, servers := range [][]Server{{{Name: "b", Weight: 1}, {Name: "a", Weight: 1}}, {{Name: "a", Weight: 1}, {Name: "b", Weight: 2}}, {{Name: "a", Weight: 1}, {Name: "c", Weight: 1}}} {
 		if sharedRing(servers) == first {
 			t.Errorf("%v got the ring of other servers", servers)
 		}
@@ -32,6 +32,6 @@ func TestOnlyTheSameServersShareARing(t *testing.T) {
 
 func BenchmarkNewRing(b *testing.B) {
 	for b.Loop() {
-		newRing([]Server{{"a", 1}, {"b", 1}, {"c", 1}})
+		newRing([]Server{{Name: "a", Weight: 1}, {Name: "b", Weight: 1}, {Name: "c", Weight: 1}})
 	}
 }

@@ -39,6 +39,15 @@ func Compare(from, to *Map, same func(i, j int) bool) Shift {
 		}
 		return s
 	}
+	// Where only positions count, a list of the same length hands on each position's keys whole.
+	if alike && positionalOf(from.placer).alike(positionalOf(to.placer)) {
+		for i := range from.servers {
+			if !same(i, i) {
+				s.add(i, i)
+			}
+		}
+		return s
+	}
 	// Under rendezvous, no key passes between two servers that both stay as they were.
 	steadyFrom, steadyTo := make([]bool, len(from.servers)), make([]bool, len(to.servers))
 	if alike && from.Algorithm == Rendezvous {
@@ -105,6 +114,9 @@ func samePlacer(from, to placer, same func(i, j int) bool) bool {
 	case *modula:
 		after, ok := to.(*modula)
 		return ok && before.Equal(&after.Buckets, same)
+	case poolPerZone:
+		after, ok := to.(poolPerZone)
+		return ok && before[:1].equal(after[:1], same)
 	case *ketama:
 		after, ok := to.(*ketama)
 		return ok && slices.EqualFunc(before.points, after.points, func(a, b ketamaPoint) bool {

@@ -42,7 +42,7 @@ type Dialect interface {
 	ShortenTTL(op *stage.Op, by protocol.Cut) []byte
 	// Divert returns op with name's keys in place of its own, none of which will then
 	// live for longer than limit, or nil if that is not safe. restore turns a reply to
-	// that into the reply to op.
+	// that into the reply to op. memcached takes a limit of zero for none.
 	Divert(env stage.Env, op *stage.Op, name func(key []byte) []byte, limit time.Duration) (diverted *stage.Op, restore func(stage.Result) stage.Result)
 
 	LookAside
