@@ -9,18 +9,12 @@ import (
 	"strings"
 	"time"
 
-	"github.com/cacheproxy/cacheproxy/internal/config"
+	"github.com/cacheproxy/cacheproxy/internal/cli/importer"
 	"github.com/cacheproxy/cacheproxy/internal/platform/credentials"
 	"github.com/cacheproxy/cacheproxy/internal/platform/yamlfile"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/routing/placement"
-)
-
-// The names of the two files that every conversion has.
-const (
-	ProcessFile = "cacheproxy.yaml"
-	RoutingFile = "routing.yaml"
 )
 
 const (
@@ -32,26 +26,13 @@ const (
 		"# While any twemproxy writes to these servers, change none of those, and do not set hot_keys.mode to copy.\n"
 )
 
-// A Conversion is a set of files, and what their reader should know.
-type Conversion struct {
-	Files []File
-	// Notes has a line for each setting that is dropped or works differently.
-	Notes []string
-	// Steps has what must be done to the servers before every key is found.
-	Steps []string
-
+type converter struct {
+	importer.Conversion
 	remarks []*yamlfile.Error // the Notes that have a line, as yet unsorted
 }
 
-// A File belongs in one directory with the others.
-type File struct {
-	Name    string
-	Content []byte
-	Secret  bool
-}
-
 // Convert reads a nutcracker.yml. admin is the address for the proxy's HTTP port.
-func Convert(source []byte, admin string) (*Conversion, error) {
+func Convert(source []byte, admin string) (*importer.Conversion, error) {
 	var pools map[string]sourcePool
 	root, err := yamlfile.Decode(source, &pools)
 	if err != nil {
@@ -60,8 +41,8 @@ func Convert(source []byte, admin string) (*Conversion, error) {
 	if len(pools) == 0 {
 		return nil, root.Errorf("there are no pools")
 	}
-	c := &Conversion{}
-	process, document := processFile{Admin: admin, RoutingFile: RoutingFile}, routingDocument{map[string]pool{}}
+	c := &converter{}
+	process, document := importer.Process{Admin: admin, RoutingFile: importer.RoutingFile}, routingDocument{Pools: map[string]pool{}}
 	for _, name := range slices.Sorted(maps.Keys(pools)) {
 		at := root.Key(name)
 		p, err := c.convertPool(name, pools[name], at)
@@ -75,7 +56,7 @@ func Convert(source []byte, admin string) (*Conversion, error) {
 		if l.Address == admin {
 			return nil, at.Key("listen").Errorf("is the admin address too; pass another with --admin")
 		}
-		if slices.ContainsFunc(process.Listeners, func(other listener) bool { return other.Address == l.Address }) {
+		if slices.ContainsFunc(process.Listeners, func(other importer.Listener) bool { return other.Address == l.Address }) {
 			return nil, at.Key("listen").Errorf("another pool listens on %.80q", l.Address)
 		}
 		document.Pools[name], process.Listeners = p, append(process.Listeners, l)
@@ -84,24 +65,23 @@ func Convert(source []byte, admin string) (*Conversion, error) {
 	if _, taken := pools["next"]; taken && slices.ContainsFunc(slices.Collect(maps.Values(document.Pools)), pool.failsOver) {
 		return nil, root.Key("next").Errorf("rename this pool: with auto_eject_hosts, the name stands for a pool's next server")
 	}
-	slices.SortStableFunc(c.remarks, func(a, b *yamlfile.Error) int { return a.Line - b.Line })
-	for _, remark := range c.remarks {
-		c.Notes = append(c.Notes, remark.Error())
-	}
+	c.Notes = importer.Lines(c.remarks)
 	c.Notes = append(c.Notes, "hot-key copying is off (hot_keys.mode: detect), since writes through twemproxy would leave copies stale")
-	if slices.ContainsFunc(process.Listeners, func(l listener) bool { return l.Protocol == protocol.Memcached }) {
-		c.Notes = append(c.Notes, "memcached values over 1 MiB are refused; if the servers run with -I, raise limits.max_item_size to match")
+	if slices.ContainsFunc(process.Listeners, func(l importer.Listener) bool { return l.Protocol == protocol.Memcached }) {
+		c.Notes = append(c.Notes, importer.ItemSizeNote)
 	}
-	return c, c.addDocuments(process, document)
+	files, err := document.Files(routingHeader, process)
+	c.Files = append(c.Files, files...)
+	return &c.Conversion, err
 }
 
 func (p pool) failsOver() bool { return p.Failover.To != "" }
 
-func (c *Conversion) note(at yamlfile.Position, format string, args ...any) {
+func (c *converter) note(at yamlfile.Position, format string, args ...any) {
 	c.remarks = append(c.remarks, at.Remark(format, args...))
 }
 
-func (c *Conversion) convertPool(name string, from sourcePool, at yamlfile.Position) (pool, error) {
+func (c *converter) convertPool(name string, from sourcePool, at yamlfile.Position) (pool, error) {
 	p := pool{
 		Protocol: protocol.Memcached, Placement: from.Distribution, Hash: from.Hash, HashTag: from.HashTag,
 		Timeout: c.convertTimeout(from, at.Key("timeout")).String(), HotKeys: hotKeys{Mode: string(routing.HotKeysDetect)},
@@ -149,7 +129,7 @@ func (c *Conversion) convertPool(name string, from sourcePool, at yamlfile.Posit
 // convertDatabase returns the database that holds the keys, which is not always
 // the one asked for: twemproxy sends SELECT before AUTH and ignores the refusal,
 // and sends none on a connection that opens at once, as a unix socket does.
-func (c *Conversion) convertDatabase(from sourcePool, servers []server, at yamlfile.Position) int {
+func (c *converter) convertDatabase(from sourcePool, servers []server, at yamlfile.Position) int {
 	var sockets []string
 	for _, s := range servers {
 		if network, path := routing.SplitAddress(s.Address); network == "unix" {
@@ -174,7 +154,7 @@ func (c *Conversion) convertDatabase(from sourcePool, servers []server, at yamlf
 	return 0
 }
 
-func (c *Conversion) convertTimeout(from sourcePool, at yamlfile.Position) time.Duration {
+func (c *converter) convertTimeout(from sourcePool, at yamlfile.Position) time.Duration {
 	switch timeout := time.Duration(from.Timeout) * time.Millisecond; {
 	case timeout == 0:
 		c.note(at, "waiting for ever, twemproxy's default, has no equivalent; set to %v", endlessTimeout)
@@ -187,30 +167,30 @@ func (c *Conversion) convertTimeout(from sourcePool, at yamlfile.Position) time.
 	}
 }
 
-func (c *Conversion) convertAuth(name string, from sourcePool, at yamlfile.Position) (login, error) {
+func (c *converter) convertAuth(name string, from sourcePool, at yamlfile.Position) (importer.Login, error) {
 	switch password := from.RedisAuth; {
 	case password == "":
-		return login{}, nil
+		return importer.Login{}, nil
 	case !from.Redis:
-		return login{}, at.Errorf("needs redis: true")
+		return importer.Login{}, at.Errorf("needs redis: true")
 	case len(password) > credentials.MaxPassword || strings.ContainsAny(password, "\r\n\uFEFF"):
-		return login{}, at.Errorf("must be one line of at most %d bytes", credentials.MaxPassword)
+		return importer.Login{}, at.Errorf("must be one line of at most %d bytes", credentials.MaxPassword)
 	}
 	// The number keeps names apart once cut short, or where letter case is ignored.
 	file := fmt.Sprintf("password-%d-%.64s", len(c.Files)+1, url.QueryEscape(name))
-	c.Files = append(c.Files, File{Name: file, Content: []byte(from.RedisAuth + "\n"), Secret: true})
+	c.Files = append(c.Files, importer.File{Name: file, Content: []byte(from.RedisAuth + "\n"), Secret: true})
 	c.note(at, "moved to the file %s; as before, clients log in with it too", file)
-	return login{file}, nil
+	return importer.Login{PasswordFile: file}, nil
 }
 
-func convertListener(name string, from sourcePool, p pool, at yamlfile.Position) (listener, error) {
+func convertListener(name string, from sourcePool, p pool, at yamlfile.Position) (importer.Listener, error) {
 	address, mode, err := parseListen(from.Listen)
 	if err != nil {
-		return listener{}, at.Key("listen").Errorf("%v", err)
+		return importer.Listener{}, at.Key("listen").Errorf("%v", err)
 	}
-	l := listener{Protocol: p.Protocol, Address: address, SocketMode: mode, Pool: name}
-	if p.Auth != (login{}) {
-		l.Users = []login{p.Auth}
+	l := importer.Listener{Protocol: p.Protocol, Address: address, SocketMode: mode, Pool: name}
+	if p.Auth != (importer.Login{}) {
+		l.Users = []importer.Login{p.Auth}
 	}
 	return l, nil
 }
@@ -218,10 +198,7 @@ func convertListener(name string, from sourcePool, p pool, at yamlfile.Position)
 // checkPool has the routing document's own rules judge a pool, and reports a
 // fault at the line that it came from. Keys and lists keep their names and order.
 func checkPool(name string, p pool, at yamlfile.Position) error {
-	text, err := yamlfile.Encode(routingDocument{map[string]pool{name: p}})
-	if err == nil {
-		_, err = routing.Parse(text)
-	}
+	err := routingDocument{Pools: map[string]pool{name: p}}.Check()
 	var fault *yamlfile.Error
 	if !errors.As(err, &fault) {
 		return err
@@ -234,21 +211,4 @@ func checkPool(name string, p pool, at yamlfile.Position) error {
 		at = at.Key("hash_tag")
 	}
 	return at.Errorf("%s", fault.Cause)
-}
-
-func (c *Conversion) addDocuments(process processFile, document routingDocument) error {
-	processText, processErr := yamlfile.Encode(process)
-	routingText, routingErr := yamlfile.Encode(document)
-	if err := errors.Join(processErr, routingErr); err != nil {
-		return err
-	}
-	routingText = append([]byte(routingHeader), routingText...)
-	if _, err := config.Parse(processText, "/"); err != nil {
-		return fmt.Errorf("the converted %s would not load: %w", ProcessFile, err)
-	}
-	if _, err := routing.Parse(routingText); err != nil {
-		return fmt.Errorf("the converted %s would not load: %w", RoutingFile, err)
-	}
-	c.Files = append(c.Files, File{Name: RoutingFile, Content: routingText}, File{Name: ProcessFile, Content: processText})
-	return nil
 }

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/cacheproxy/cacheproxy/internal/cli/importer"
 	"github.com/cacheproxy/cacheproxy/internal/config"
 	"github.com/cacheproxy/cacheproxy/internal/platform/yamlfile"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
@@ -25,7 +26,7 @@ func sample(t testing.TB) []byte {
 	return source
 }
 
-func mustConvert(t *testing.T, source []byte) *Conversion {
+func mustConvert(t *testing.T, source []byte) *importer.Conversion {
 	t.Helper()
 	c, err := Convert(source, admin)
 	if err != nil {
@@ -34,15 +35,15 @@ func mustConvert(t *testing.T, source []byte) *Conversion {
 	return c
 }
 
-func (c *Conversion) content(name string) []byte {
-	return c.Files[slices.IndexFunc(c.Files, func(f File) bool { return f.Name == name })].Content
+func content(c *importer.Conversion, name string) []byte {
+	return c.Files[slices.IndexFunc(c.Files, func(f importer.File) bool { return f.Name == name })].Content
 }
 
 func TestConvertsEverySetting(t *testing.T) {
 	c := mustConvert(t, sample(t))
 	for name, want := range map[string]string{
 		"password-1-sessions": "open: sesame\n",
-		ProcessFile: `admin: 127.0.0.1:9150
+		importer.ProcessFile: `admin: 127.0.0.1:9150
 routing_file: routing.yaml
 listeners:
   - protocol: redis
@@ -58,7 +59,7 @@ listeners:
     users:
       - password_file: password-1-sessions
 `,
-		RoutingFile: routingHeader + `pools:
+		importer.RoutingFile: routingHeader + `pools:
   carts:
     protocol: redis
     placement: ketama
@@ -97,7 +98,7 @@ listeners:
       - address: unix:/run/redis.sock
         weight: 1
 `} {
-		if got := string(c.content(name)); got != want {
+		if got := string(content(c, name)); got != want {
 			t.Errorf("%s is\n%s\nwant\n%s", name, got, want)
 		}
 	}
@@ -141,7 +142,7 @@ func TestFaultsHaveALineAndACause(t *testing.T) {
 
 func TestWriteGuardsSecretsAndOtherFiles(t *testing.T) {
 	c, dir := mustConvert(t, sample(t)), t.TempDir()
-	mine := filepath.Join(dir, ProcessFile)
+	mine := filepath.Join(dir, importer.ProcessFile)
 	if err := os.WriteFile(mine, []byte("mine"), 0o600); err != nil {
 		t.Fatal(err)
 	}
@@ -178,11 +179,11 @@ func FuzzConvert(f *testing.F) {
 				t.Fatalf("%q is not in the directory", file.Name)
 			}
 		}
-		process, err := config.Parse(c.content(ProcessFile), "/")
+		process, err := config.Parse(content(c, importer.ProcessFile), "/")
 		if err != nil {
 			t.Fatal(err)
 		}
-		table, err := routing.Parse(c.content(RoutingFile))
+		table, err := routing.Parse(content(c, importer.RoutingFile))
 		if err != nil {
 			t.Fatal(err)
 		}
