@@ -110,8 +110,10 @@ func TestImportFindsEveryKeyWhereMcrouterHasIt(t *testing.T) {
 	c.Send("set /*/*/A 3 0 1\r\n1\r\nincr A 1\r\nincr /*/*/A 1\r\nget A /east/web/A /*/*/B\r\nmg /*/*/A k t v\r\ndelete /*/*/A\r\nget A\r\n")
 	c.Expect("STORED\r\n2\r\n3\r\nVALUE A 3 1\r\n3\r\nVALUE /east/web/A 3 1\r\n3\r\nEND\r\nVA 1 k/*/*/A t-1\r\n3\r\nDELETED\r\nEND\r\n")
 	for key, why := range map[string]string{"/west/web/A": "not among", "/*/*/": "cannot be used", "/*/*/__cacheproxy:x": "cannot be used"} {
-		if reply := c.Do("delete " + key); !strings.HasPrefix(reply, "CLIENT_ERROR") || !strings.Contains(reply, why) {
-			t.Errorf("delete %s: got %q", key, reply)
+		for _, command := range []string{"delete ", "get ", "get A ", "mg "} {
+			if reply := c.Do(command + key); !strings.HasPrefix(reply, "SERVER_ERROR") || !strings.Contains(reply, why) {
+				t.Errorf("%s%s: got %q", command, key, reply)
+			}
 		}
 	}
 

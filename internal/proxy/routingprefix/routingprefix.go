@@ -77,7 +77,7 @@ func (s *stripper) Handle(op *stage.Op, done stage.Done) {
 		return
 	}
 	if why := s.objection(op.Home, prefix, name); why != "" {
-		done(stage.Result{Reply: s.dialect.AppendError(nil, protocol.ClientError, why), Failed: true})
+		done(stage.Result{Reply: s.dialect.AppendError(nil, protocol.ServerError, why), Failed: true})
 		return
 	}
 	bare, restore := s.dialect.Divert(s.env, op, func([]byte) []byte { return name }, 0)
