@@ -99,19 +99,19 @@ func (l *lab) measureSpread(p peer, backends []string, connections int) (s sprea
 	viral := l.reads(skew.Draw(2, skew.ViralPercent))
 	var after time.Duration
 	for start := time.Now(); time.Since(start) < settleTime; {
-		if s, err = l.observe(proxy, viral, glance); err != nil {
+		if s, err = l.observe(proxy, viral, balancePipeline, glance); err != nil {
 			return s, err
 		}
 		if viralReads := s.requests * skew.ViralPercent / 100; after == 0 && slices.Max(s.commands) < viralReads/2 {
 			after = time.Since(start)
 		}
 	}
-	s, err = l.observe(proxy, viral, l.balanceTime())
+	s, err = l.observe(proxy, viral, balancePipeline, l.balanceTime())
 	s.after = after
 	return s, err
 }
 
-func (l *lab) observe(proxy subject, load source, duration time.Duration) (spread, error) {
+func (l *lab) observe(proxy subject, load source, pipeline int, duration time.Duration) (spread, error) {
 	before, err := skew.Count(l.protocol.name, proxy.backends)
 	if err != nil {
 		return spread{}, err
@@ -126,7 +126,7 @@ func (l *lab) observe(proxy subject, load source, duration time.Duration) (sprea
 	if err != nil {
 		return spread{}, err
 	}
-	return spread{requests: len(batches) * balancePipeline, elapsed: elapsed, commands: after.Since(before)}, nil
+	return spread{requests: len(batches) * pipeline, elapsed: elapsed, commands: after.Since(before)}, nil
 }
 
 // reads spells each request as it is drawn, since a script of a million keys

@@ -20,7 +20,7 @@ func (l *lab) compareBinary() error {
 	if l.protocol.name != "memcached" {
 		return nil
 	}
-	for _, work := range l.workloads {
+	for _, work := range basic(l.workloads) {
 		work.only = onlyReads // a write would change the CAS token that each response must have
 		runners, err := l.prepareAll([]peer{ours{}.named("text"), ours{}.named("binary")}, work)
 		if err == nil {

@@ -24,8 +24,9 @@ type client struct {
 	socket
 	stream io.ReadWriter // the socket, or TLS over it
 	batch
-	received int
-	since    time.Time
+	received  int    // bytes of replies, or answers to queries
+	unmatched []byte // the start of the next answer
+	since     time.Time
 }
 
 // A socket blocks: the proxies take a whole batch without its replies being
@@ -92,6 +93,12 @@ func (c *client) read(buffer []byte) (done bool, err error) {
 		n, err := c.stream.Read(buffer)
 		if err != nil {
 			return false, fmt.Errorf("reading a reply: %w", err)
+		}
+		if len(c.queries) > 0 {
+			if done, err = c.checkQueries(buffer[:n]); err != nil {
+				return false, err
+			}
+			continue
 		}
 		if due := c.replies[c.received:]; !bytes.HasPrefix(due, buffer[:n]) {
 			return false, fmt.Errorf("wrong reply: got %.200q, want %.200q", buffer[:n], due)

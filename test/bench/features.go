@@ -30,7 +30,7 @@ func printFeaturesHeading(options) {
 }
 
 func (l *lab) compareFeatures() error {
-	for _, work := range l.workloads {
+	for _, work := range basic(l.workloads) {
 		if err := l.compareFeaturesAt(work); err != nil {
 			return fmt.Errorf("%s: %w", work, err)
 		}

@@ -122,6 +122,7 @@ func (g *generator) runAtRate(next source, rate float64, limit time.Duration) ([
 func (g *generator) send(next source, since time.Time) (more bool, err error) {
 	c := g.idle[0]
 	c.requests, c.replies, c.received, c.since = c.requests[:0], c.replies[:0], 0, since
+	c.queries = c.queries[:0]
 	if next(&c.batch); len(c.requests) == 0 {
 		return false, nil
 	}

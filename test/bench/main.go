@@ -55,6 +55,7 @@ var studies = []study{
 	{"idle", printIdleHeading, (*lab).compareIdle},
 	{"scale", printScaleHeading, (*lab).compareScales},
 	{"balance", printBalanceHeading, (*lab).compareBalance},
+	{"shards", printShardsHeading, (*lab).compareShards},
 	{"reshard", printReshardHeading, (*lab).compareReshards},
 }
 
@@ -111,7 +112,7 @@ func parseFlags() (opts options, err error) {
 	protocolNames, studyNames, workloadNames := names(dialects), names(studies), names(workloads)
 	flag.StringVar(&protocolNames, "protocol", protocolNames, "protocols to run, separated by commas")
 	flag.StringVar(&studyNames, "study", studyNames, "studies to run, separated by commas")
-	flag.StringVar(&workloadNames, "workload", workloadNames, "workloads of the cpu, features and binary studies, separated by commas")
+	flag.StringVar(&workloadNames, "workload", workloadNames, "workloads of the cpu, features, binary and shards studies, separated by commas")
 	flag.IntVar(&opts.rounds, "rounds", 11, "turns that each proxy takes")
 	flag.DurationVar(&opts.duration, "duration", 250*time.Millisecond, "length of one turn")
 	flag.IntVar(&opts.connections, "connections", 50, "client connections")

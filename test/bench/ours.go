@@ -30,7 +30,9 @@ type ours struct {
 	zoned    bool // the servers are in two zones, and the proxy in the first
 }
 
-func (o ours) named(name string) peer { return peer{name, o.configure, o.manners} }
+func (o ours) named(name string) peer {
+	return peer{name: name, configure: o.configure, manners: o.manners, ours: true}
+}
 
 func (o ours) configure(l *lab, at site) (localserver.Spec, error) {
 	// Names keep placement the same from run to run, whatever the ports.

@@ -17,6 +17,7 @@ type peer struct {
 	name      string
 	configure func(*lab, site) (localserver.Spec, error)
 	manners   manners
+	ours      bool
 }
 
 var (

@@ -13,6 +13,9 @@ import (
 const (
 	warmUp = 200 * time.Millisecond
 
+	// leadIn precedes a turn at a skewed shape, since keys cool while others take theirs.
+	leadIn = 600 * time.Millisecond
+
 	// populateLimit is far more than writing every key takes.
 	populateLimit = time.Minute
 )
@@ -21,6 +24,7 @@ const (
 type runner struct {
 	subject
 	name    string
+	ours    bool
 	script  *script
 	samples []sample
 }
@@ -37,7 +41,7 @@ type sample struct {
 // so each writes them all.
 func (l *lab) prepare(p peer, backends []string, work workload) (*runner, error) {
 	s, err := l.launch(p, backends, cmp.Or(work.connections, l.connections))
-	r := &runner{subject: s, name: p.name, script: newScript(l.protocol, work)}
+	r := &runner{subject: s, name: p.name, ours: p.ours, script: newScript(l.protocol, work)}
 	if err == nil {
 		_, err = s.load.run(r.script.populate(), populateLimit)
 	}
@@ -52,7 +56,7 @@ func (l *lab) prepare(p peer, backends []string, work workload) (*runner, error)
 
 // prepareAll puts the peers before the same fresh backends.
 func (l *lab) prepareAll(peers []peer, work workload) ([]*runner, error) {
-	backends, err := l.startBackends(backendCount)
+	backends, err := l.startBackends(cmp.Or(work.servers, backendCount))
 	runners := make([]*runner, len(peers))
 	for i := 0; i < len(peers) && err == nil; i++ {
 		runners[i], err = l.prepare(peers[i], backends, work)
@@ -88,6 +92,11 @@ func (l *lab) race(runners []*runner, pace pace) error {
 }
 
 func (r *runner) takeTurn(seed uint64, rate float64, duration time.Duration) error {
+	if shape := r.script.shape; shape != nil && shape.exponent > 1 {
+		if err := r.settle(leadIn); err != nil {
+			return err
+		}
+	}
 	before, err := usageOf(r.pid)
 	if err != nil {
 		return err

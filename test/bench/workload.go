@@ -5,6 +5,7 @@ package main
 import (
 	"fmt"
 	"math/rand/v2"
+	"slices"
 	"strings"
 
 	"github.com/cacheproxy/cacheproxy/internal/cli/demo/localserver"
@@ -12,7 +13,7 @@ import (
 
 const readPercent = 90
 
-// A workload is a mix of reads and single-key writes over keys that all exist.
+// A workload is a mix of reads and single-key writes over keys that all exist at first.
 type workload struct {
 	name        string
 	pipeline    int // requests that a connection sends before it reads
@@ -22,6 +23,9 @@ type workload struct {
 	connections int // 0 for -connections
 	hotPercent  int // of reads that start with key 0, which the mix never writes
 	only        only
+	servers     int     // 0 for backendCount
+	shape       *shape  // nil for the even mix of reads and writes
+	floor       float64 // the least that the best peer's CPU should be, over ours
 }
 
 // only narrows a workload to one half of the mix.
@@ -33,13 +37,22 @@ const (
 )
 
 var (
-	plain       = workload{name: "plain", pipeline: 1, keysPerRead: 1, valueSize: 100, keys: 10_000}
-	pipeline16  = workload{name: "pipeline16", pipeline: 16, keysPerRead: 1, valueSize: 100, keys: 10_000}
-	get20       = workload{name: "get20", pipeline: 1, keysPerRead: 20, valueSize: 100, keys: 10_000}
-	largeValues = workload{name: "16KiB", pipeline: 1, keysPerRead: 1, valueSize: 16 << 10, keys: 1000}
+	plain       = workload{name: "plain", pipeline: 1, keysPerRead: 1, valueSize: 100, keys: 10_000, floor: 1.6}
+	pipeline16  = workload{name: "pipeline16", pipeline: 16, keysPerRead: 1, valueSize: 100, keys: 10_000, floor: 2.1}
+	get20       = workload{name: "get20", pipeline: 1, keysPerRead: 20, valueSize: 100, keys: 10_000, floor: 2.2}
+	largeValues = workload{name: "16KiB", pipeline: 1, keysPerRead: 1, valueSize: 16 << 10, keys: 1000, floor: 1.4}
+	fewClients  = workload{name: "4clients", pipeline: 1, keysPerRead: 1, valueSize: 100, keys: 10_000, connections: 4, floor: 1.15}
+	manyServers = workload{name: "40servers", pipeline: 1, keysPerRead: 1, valueSize: 100, keys: 10_000, servers: 40, floor: 1.3}
 
-	workloads = []workload{plain, pipeline16, get20, largeValues}
+	workloads = append([]workload{plain, pipeline16, get20, largeValues, fewClients, manyServers}, shapes...)
 )
+
+// basic returns those of the workloads that have the usual mix, clients and servers.
+func basic(all []workload) []workload {
+	return slices.DeleteFunc(slices.Clone(all), func(w workload) bool { return !w.isBasic() })
+}
+
+func (w workload) isBasic() bool { return w.shape == nil && w.servers == 0 && w.connections == 0 }
 
 func (w workload) String() string { return w.name }
 
@@ -105,10 +118,14 @@ func bulk(s string) string { return fmt.Sprintf("$%d\r\n%s\r\n", len(s), s) }
 type script struct {
 	workload
 	readHead, readTail text
-	readItems, writes  []text // by key
+	readItems, writes  []text       // by key
+	shaped             *shapeScript // in place of those, for a shape
 }
 
 func newScript(d dialect, w workload) *script {
+	if w.shape != nil {
+		return &script{workload: w, shaped: newShapeScript(d, w)}
+	}
 	s := &script{workload: w, readHead: d.readHead(w.keysPerRead), readTail: d.readTail}
 	for i := range w.keys {
 		key, value := item(i, w.valueSize)
@@ -126,7 +143,10 @@ func item(number, valueSize int) (key, value string) {
 }
 
 // A batch is what one connection sends at once, and must get back.
-type batch struct{ requests, replies []byte }
+type batch struct {
+	requests, replies []byte
+	queries           []*query // in place of replies that cannot be known beforehand
+}
 
 func (b *batch) add(t text) {
 	b.requests = append(b.requests, t.request...)
@@ -138,6 +158,9 @@ type source func(*batch)
 
 // populate writes every key once.
 func (s *script) populate() source {
+	if s.shaped != nil {
+		return s.shaped.populate()
+	}
 	left := s.writes
 	return func(b *batch) {
 		if len(left) > 0 {
@@ -149,6 +172,9 @@ func (s *script) populate() source {
 
 // mix draws the workload's requests without end, the same ones for the same seed.
 func (s *script) mix(seed uint64) source {
+	if s.shaped != nil {
+		return s.shaped.mix(seed)
+	}
 	random := rand.New(rand.NewPCG(seed, 0))
 	return func(b *batch) {
 		for range s.pipeline {
