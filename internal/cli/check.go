@@ -63,6 +63,9 @@ func check(cmd *cobra.Command, configPath, routingPath string) (report string, e
 		if err := cfg.CheckPools(table); err != nil {
 			return "", fmt.Errorf("%s: %w", configPath, err)
 		}
+		if err := table.CheckWithoutEtcd(); err != nil && cfg.Etcd == nil {
+			return "", fmt.Errorf("%s: %w", draft.Name, err)
+		}
 		if allowlist := cfg.Allowlist(); allowlist != nil {
 			if err := table.CheckSecrets(allowlist.Vet); err != nil {
 				return "", fmt.Errorf("%s: %w", draft.Name, err)
@@ -92,6 +95,9 @@ func zoneNotes(cfg *config.Config, table *routing.Table) (notes string) {
 }
 
 func countServers(pool *routing.Pool) string {
+	if pool.Undiscovered() {
+		return "servers from DNS at " + cmp.Or(pool.Discovery.SRV, pool.Discovery.Name)
+	}
 	if pool.IsCluster() {
 		return fmt.Sprint("cluster seeds ", len(pool.Cluster))
 	}

@@ -65,6 +65,11 @@ func newLocateCommand() *cobra.Command {
 		if pool == nil {
 			return fmt.Errorf("--pool must be one of %s, not %.64q", strings.Join(l.table.Names(), ", "), poolName)
 		}
+		for _, reached := range pool.Reach() {
+			if reached.Undiscovered() {
+				return fmt.Errorf("pool %q takes its servers from DNS, and this document has none yet; ask a running fleet, with --etcd or --config", reached.Name)
+			}
+		}
 		return l.locateKeys(pool, keys, cmd.InOrStdin(), cmd.OutOrStdout())
 	}
 	return cmd

@@ -6,6 +6,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/cacheproxy/cacheproxy/internal/daemon/admin"
 	"github.com/cacheproxy/cacheproxy/internal/fleet/etcd"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 )
@@ -35,6 +36,14 @@ func newOrderCommands() []*cobra.Command {
 				"new one does, and keys that have not moved yet read as missing. No key is served stale.",
 			Example: "  cacheproxy abandon --config cacheproxy.yaml",
 			Args:    cobra.NoArgs,
+		}),
+		orderCommand(accept, "the pool will take the servers that DNS lists", &cobra.Command{
+			Use:   "accept POOL",
+			Short: "Accept an answer from DNS that drops over half of a pool",
+			Long: "Let a pool that uses discovery reshard to the answer that status shows as waiting.\n" +
+				"It holds for that answer only. The keys of dropped servers that no longer answer are lost.",
+			Example: "  cacheproxy accept main --etcd 127.0.0.1:2379",
+			Args:    cobra.ExactArgs(1),
 		}),
 		orderCommand(forget, "the fleet no longer waits for the proxy", &cobra.Command{
 			Use:   "forget PROXY",
@@ -72,6 +81,19 @@ func give(kind plan.OrderKind) action {
 		}
 		return operator.Give(ctx, order)
 	}
+}
+
+func accept(ctx context.Context, operator *etcd.Operator, args []string) error {
+	survey, err := operator.Survey(ctx)
+	if err != nil {
+		return err
+	}
+	for _, r := range admin.DescribeDiscovery(survey) {
+		if r.Pool == args[0] && r.Held != "" {
+			return operator.Give(ctx, plan.Order{Kind: plan.OrderAccept, Pool: r.Pool, Answer: r.Held})
+		}
+	}
+	return fmt.Errorf("no answer from DNS waits for pool %q; cacheproxy status lists those that do", args[0])
 }
 
 func forget(ctx context.Context, operator *etcd.Operator, args []string) error {

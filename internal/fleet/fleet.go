@@ -78,6 +78,8 @@ type State struct {
 	// Proxies is the size of the fleet when last counted.
 	Proxies int
 	Leading bool
+	// Discovery is set while leading.
+	Discovery []plan.DiscoveryReport
 	// Detached means that the fleet may be changing plans without this proxy.
 	Detached bool
 	// ServesUntil is when requests will fail unless etcd or the servers confirm
@@ -115,6 +117,11 @@ type Survey struct {
 	// Vanished are the proxies that have lost their lease, and may be serving.
 	Vanished []plan.RosterEntry
 	Order    *plan.Order // the newest, answered or not
+
+	// Document is the text that an operator stored in etcd at the revision WrittenAt,
+	// and what it needs of Discovered.
+	WrittenAt  int64
+	Discovered routing.Discovered
 }
 
 // Settled reports whether the newest document has been handled and every member

@@ -48,6 +48,8 @@ type FeatureReports struct {
 
 	// ClusterNodes are the proxy's listeners with cluster_mode, while they are ready.
 	ClusterNodes []ClusterNode `json:"cluster_nodes,omitempty"`
+	// Discovery is set on the leader.
+	Discovery []DiscoveryReport `json:"discovery,omitempty"`
 }
 
 // Level counts the releases that added to what a member must honour. The first

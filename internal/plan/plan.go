@@ -71,6 +71,8 @@ type Order struct {
 	Kind   OrderKind `json:"kind"`
 	Pool   string    `json:"pool,omitempty"`
 	Server string    `json:"server,omitempty"`
+	// Answer is the Held of a DiscoveryReport.
+	Answer string `json:"answer,omitempty"`
 }
 
 // OrderKind says what an Order asks for.
@@ -83,6 +85,8 @@ const (
 	OrderFlush OrderKind = "flush"
 	// OrderAbandon gives up the reshard under way.
 	OrderAbandon OrderKind = "abandon"
+	// OrderAccept takes up an answer from DNS that drops over half of a pool.
+	OrderAccept OrderKind = "accept"
 )
 
 // A Receipt is the leader's answer to the newest order.

@@ -31,6 +31,7 @@ type poolSpec struct {
 	Salt            string              `yaml:"salt"`
 	Timeout         time.Duration       `yaml:"timeout" default:"1s" min:"1ms" max:"24h"`
 	Servers         []serverSpec        `yaml:"servers"`
+	Discovery       *Discovery          `yaml:"discovery"`
 	Databases       int                 `yaml:"databases" default:"1" min:"1" max:"256"`
 	Cluster         []string            `yaml:"cluster"`
 	Sentinel        []string            `yaml:"sentinel"`
@@ -51,6 +52,8 @@ type poolSpec struct {
 	ReshardRate     int                 `yaml:"reshard_rate" default:"20000" min:"1" max:"10000000"`
 	SentinelAccess  *accessSpec         `yaml:"sentinel_access"`
 	accessSpec
+
+	undiscovered bool
 }
 
 type serverSpec struct {
@@ -66,8 +69,7 @@ type serverSpec struct {
 // Parse validates a routing document, in YAML or JSON, and builds its table.
 // The same document always gives the same table, or the same error.
 func Parse(document []byte) (*Table, error) {
-	var spec documentSpec
-	root, err := yamlfile.Decode(document, &spec)
+	spec, root, err := decodeDocument(document)
 	if err != nil {
 		return nil, err
 	}
@@ -128,6 +130,7 @@ func newPool(name string, spec poolSpec, at yamlfile.Position) (*Pool, error) {
 	}
 	pool := &Pool{Name: name, Protocol: spec.Protocol, Timeout: spec.Timeout, OnReadError: spec.OnReadError}
 	pool.Cluster, pool.Sentinel, pool.Databases = spec.Cluster, spec.Sentinel, spec.Databases
+	pool.Discovery, pool.undiscovered = spec.Discovery, spec.undiscovered
 	pool.Reshard = Reshard{Mode: spec.Reshard, Strays: spec.Strays, WhenFull: spec.WhenFull, Rate: spec.ReshardRate}
 	scheme := placement.Scheme{Algorithm: spec.Placement, Hash: spec.Hash}
 	switch {
@@ -168,7 +171,7 @@ func newPool(name string, spec poolSpec, at yamlfile.Position) (*Pool, error) {
 }
 
 func newServers(pool poolSpec, list yamlfile.Position) ([]Server, error) {
-	if !list.Present() && len(pool.Cluster) == 0 {
+	if !list.Present() && len(pool.Cluster) == 0 && pool.Discovery == nil {
 		return nil, list.Errorf("a value is required")
 	}
 	if n := len(pool.Servers); n == 0 || n > placement.MaxServers {

@@ -16,8 +16,7 @@ import (
 // how many changed hands, which is the fewest that can. In the input, a new
 // server may lack slots, and those of a removed one may belong to nobody.
 func Rebalance(document []byte, pool string) (balanced []byte, moved int, err error) {
-	var spec documentSpec
-	root, err := yamlfile.Decode(document, &spec)
+	spec, root, err := decodeDocument(document)
 	if err != nil {
 		return nil, 0, err
 	}
@@ -38,6 +37,8 @@ func Rebalance(document []byte, pool string) (balanced []byte, moved int, err er
 	switch {
 	case p.IsCluster():
 		return nil, 0, at.Key("cluster").Errorf("Redis Cluster keeps its own slots; use redis-cli --cluster rebalance")
+	case p.Discovery != nil:
+		return nil, 0, at.Key("discovery").Errorf("the slots of servers from DNS are always dealt evenly")
 	case p.Algorithm != placement.Slots:
 		return nil, 0, at.Key("placement").Errorf("only slots can be rebalanced, and the placement is %s; change the weights instead", p.Algorithm)
 	}

@@ -49,8 +49,9 @@ type Pool struct {
 	Reshard     Reshard
 	Replication *placement.Preference // nil if each key has one server
 
-	Cluster        []string // seed addresses, for a Redis Cluster
-	Sentinel       []string // addresses, for a pool of Sentinel masters
+	Discovery      *Discovery // nil if the document lists the servers
+	Cluster        []string   // seed addresses, for a Redis Cluster
+	Sentinel       []string   // addresses, for a pool of Sentinel masters
 	SentinelAccess Access
 	ReplicaReads   *ReplicaReads // nil if only primaries are read
 	Mirror         *Mirror       // nil if there is none
@@ -61,11 +62,12 @@ type Pool struct {
 	// Databases is how many the declared pool has, and Number which of them this is.
 	Databases, Number int
 
-	declared    string // empty for number 0
-	identities  Identities
-	prefixes    *prefixes // nil if there are none
-	slotless    []string
-	shardDigest uint64
+	declared     string // empty for number 0
+	identities   Identities
+	prefixes     *prefixes // nil if there are none
+	slotless     []string
+	shardDigest  uint64
+	undiscovered bool
 }
 
 // Server is one backend.

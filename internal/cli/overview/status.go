@@ -93,6 +93,11 @@ func StatusOf(ctx context.Context, survey fleet.Survey, window time.Duration) St
 	if why := admin.DescribeWait(survey); why != "" {
 		s.problem("the stored document waits: %s", why)
 	}
+	for _, r := range admin.DescribeDiscovery(survey) {
+		if r.Problem != "" {
+			s.problem("pool %q does not follow DNS: %s", r.Pool, r.Problem)
+		}
+	}
 	if s.Reshard != nil && s.Reshard.Progress.Trouble != "" {
 		s.problem("the reshard is held up: %s", s.Reshard.Progress.Trouble)
 	}
@@ -114,6 +119,9 @@ func StatusOf(ctx context.Context, survey fleet.Survey, window time.Duration) St
 	if table := TableOf(survey); table != nil {
 		seen := observe(table, survey.Members, measurements)
 		for _, pool := range table.DeclaredPools() {
+			if pool.Undiscovered() {
+				continue
+			}
 			s.addReplication(pool, p, survey.Members)
 			s.addServers(pool, p, seen[pool.Name])
 		}

@@ -8,6 +8,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/fleet/etcd"
 	"github.com/cacheproxy/cacheproxy/internal/fleet/leader"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
 // An Outcome is what came of storing a draft.
@@ -20,8 +21,9 @@ type Outcome struct {
 }
 
 // Pin fails unless the stored document is at the revision that an operator saw.
+// What discovery has changed since is no edit.
 func Pin(survey fleet.Survey, revision int64) error {
-	if stored := survey.Document.Revision; stored != revision {
+	if stored := survey.Document.Revision; revision < survey.WrittenAt || revision > stored {
 		return fmt.Errorf("%w: it is at revision %d, not %d, so nothing was written; run plan again", etcd.ErrConflict, stored, revision)
 	}
 	return nil
@@ -39,7 +41,7 @@ func Apply(ctx context.Context, operator *etcd.Operator, survey fleet.Survey, dr
 			return Outcome{}, err
 		}
 	}
-	stored, err := operator.Replace(ctx, survey.Document.Revision, draft.Text)
+	stored, err := operator.Replace(ctx, survey.WrittenAt, routing.Written(draft.Text))
 	if err != nil {
 		return Outcome{}, err
 	}
@@ -55,7 +57,7 @@ func Apply(ctx context.Context, operator *etcd.Operator, survey fleet.Survey, dr
 
 // Document returns the draft as it is stored.
 func (o Outcome) Document(draft Draft) plan.Document {
-	return plan.Document{Revision: o.Applied, Text: draft.Text}
+	return plan.Document{Revision: o.Applied, Text: routing.Written(draft.Text)}
 }
 
 func (o Outcome) String() string {

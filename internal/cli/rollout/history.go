@@ -12,6 +12,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
 	"github.com/cacheproxy/cacheproxy/internal/fleet/etcd"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
 // A History lists routing documents, newest first.
@@ -68,13 +69,14 @@ func (h History) At(revision int64) (Entry, error) {
 }
 
 // Undo returns the entry that takes the last edit back: after a rejection the one
-// in force, and otherwise the newest that differs from the stored document.
+// in force, and otherwise the newest that differs from the stored document
+// by more than what discovery found.
 func (h History) Undo(survey fleet.Survey) (Entry, error) {
 	stored := survey.Document
 	if i := slices.IndexFunc(h, func(e Entry) bool { return e.InForce }); i >= 0 && rejection(survey, stored) != nil {
 		return h[i], nil
 	}
-	if i := slices.IndexFunc(h, func(e Entry) bool { return e.Text != stored.Text }); i >= 0 {
+	if i := slices.IndexFunc(h, func(e Entry) bool { return routing.Written(e.Text) != routing.Written(stored.Text) }); i >= 0 {
 		return h[i], nil
 	}
 	return Entry{}, errors.New("the history has no earlier document to go back to")

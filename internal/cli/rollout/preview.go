@@ -88,6 +88,7 @@ type ServerShare struct {
 // the fleet would reject it on sight.
 func Compare(survey fleet.Survey, draft Draft) (Preview, error) {
 	base := baseOf(survey)
+	draft.Text = routing.WithDiscovered(draft.Text, survey.Discovered)
 	in := &leader.Input{Plan: survey.Plan, InForce: leader.Parse(base), Members: survey.Members}
 	in.Newest = leader.Parse(plan.Document{Revision: survey.Document.Revision + 1, Text: draft.Text}, in.InForce)
 	if in.Newest.Err != nil {
@@ -108,6 +109,11 @@ func Compare(survey fleet.Survey, draft Draft) (Preview, error) {
 		p.warn("this edit waits: %s", why)
 	}
 	from, to := in.InForce.Table, in.Newest.Table
+	for _, pool := range to.DiscoveryPools() {
+		if pool.Undiscovered() {
+			p.Notes = append(p.Notes, fmt.Sprintf("pool %q gets its servers when the leader asks DNS, so what moves there is not known yet", pool.Name))
+		}
+	}
 	if from == nil {
 		return p, nil
 	}
@@ -117,6 +123,9 @@ func Compare(survey fleet.Survey, draft Draft) (Preview, error) {
 		}
 	}
 	for _, flow := range diff.Flows(from, to) {
+		if flow.From.Undiscovered() || flow.To.Undiscovered() {
+			continue
+		}
 		// A fleet moves only the keys that its listeners lead to.
 		flow.Carried = flow.Carried && (len(survey.Members) == 0 || change.MovesIn(flow.From))
 		p.addMove(flow)
@@ -155,7 +164,11 @@ func baseOf(survey fleet.Survey) plan.Document {
 
 // CompareFiles previews the step from one document to another, as a fleet would take it.
 func CompareFiles(old, draft Draft) (Preview, error) {
-	p, err := Compare(fleet.Survey{Document: plan.Document{Revision: 1, Text: old.Text}}, draft)
+	found, err := routing.DiscoveredIn(old.Text)
+	if err != nil {
+		return Preview{}, fmt.Errorf("%s: %w", old.Name, err)
+	}
+	p, err := Compare(fleet.Survey{Document: plan.Document{Revision: 1, Text: old.Text}, Discovered: found}, draft)
 	p.Revision, p.Diff = 0, textDiff(old.Name, old.Text, draft.Name, draft.Text)
 	return p, err
 }
@@ -200,6 +213,7 @@ func (p *Preview) warnOfPools(from, to *routing.Table) {
 			p.warn("pool %q is removed", was.Name)
 		case pool.Protocol != was.Protocol:
 			p.warn("pool %q changes to %s, and starts cold", was.Name, pool.Protocol)
+		case was.Undiscovered() || pool.Undiscovered():
 		case !slices.Equal(was.Cluster, pool.Cluster):
 			p.warn("pool %q: Redis Cluster decides where its keys live, and the proxy moves none; "+
 				"they are found only if the old and new addresses lead to the same data", was.Name)

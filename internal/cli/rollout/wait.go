@@ -15,6 +15,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/fleet/etcd"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/platform/wakeup"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
 const (
@@ -45,6 +46,9 @@ func Wait(ctx context.Context, operator *etcd.Operator, document plan.Document, 
 	progress, lastSeen := Progress{Step: "no answer from etcd"}, time.Now()
 	for {
 		survey, err := operator.Survey(ctx)
+		if survey.WrittenAt <= document.Revision && routing.Written(survey.Document.Text) == routing.Written(document.Text) {
+			document = survey.Document // the same edit, with what discovery has found
+		}
 		switch rejected := rejection(survey, document); {
 		case errors.Is(err, etcd.ErrUnavailable):
 		case err != nil:
@@ -78,7 +82,7 @@ func progressOf(survey fleet.Survey) Progress {
 	p := survey.Plan
 	switch {
 	case p == nil:
-		return Progress{Step: "waiting for the leader"}
+		return Progress{Step: "waiting for the leader", Detail: admin.DescribeWait(survey)}
 	case len(survey.Unfenced()) > 0:
 		return Progress{Step: "stopping a proxy that vanished", Detail: survey.Unfenced()[0].ID}
 	case p.Reshard != nil && p.Reshard.To != survey.Document.Revision:

@@ -49,6 +49,7 @@ func (c collector) Collect(out chan<- prometheus.Metric) {
 	flag(leading, state.Leading)
 	flag(detached, state.Detached)
 	flag(resharding, state.Plan != nil && state.Plan.Reshard != nil)
+	collectDiscovery(sheet, state.Discovery)
 	sheet.Add(droppedLogLines, float64(c.DroppedLogLines()))
 	if !state.LastContact.IsZero() {
 		sheet.Add(etcdContactAge, time.Since(state.LastContact).Seconds())

@@ -38,6 +38,8 @@ type Status struct {
 	Reshard *Reshard      `json:"reshard,omitempty"`
 	Refill  *Refill       `json:"refill,omitempty"`
 
+	Discovery []plan.DiscoveryReport `json:"discovery,omitempty"`
+
 	Leader  string        `json:"leader"`
 	Members []plan.Member `json:"members"`
 	// Vanished are the proxies that have lost their lease, and may be serving.
@@ -60,8 +62,11 @@ type Reshard struct {
 	Progress plan.ReshardReport `json:"progress"`
 }
 
-// DescribeWait is empty unless an edit waits for an upgrade, a server of a replicated pool or a change of namespaces.
+// DescribeWait is empty unless an edit waits for DNS, an upgrade, a server of a replicated pool or a change of namespaces.
 func DescribeWait(survey fleet.Survey) string {
+	if why := describeDiscoveryWait(survey); why != "" {
+		return why
+	}
 	p, outdated := survey.Plan, plan.Outdated(survey.Members)
 	if p == nil || p.Reshard != nil || p.Handled(survey.Document) {
 		return ""
@@ -151,6 +156,7 @@ func (o Options) status(survey fleet.Survey, err error) Status {
 	status.Vanished, status.Shared = survey.Vanished, state.Shared
 	status.Outages, status.Reshard = describeOutages(state.Plan), DescribeReshard(state.Plan, survey.Members)
 	status.Refill, status.RoutingWaits = DescribeRefill(state.Plan, survey.Members), DescribeWait(survey)
+	status.Discovery = DescribeDiscovery(survey)
 	status.Settled = survey.Settled() && survey.Plan.Generation == status.Plan
 	if err != nil {
 		status.FleetError = err.Error()

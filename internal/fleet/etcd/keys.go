@@ -19,6 +19,7 @@ type keys struct {
 	members  string // a prefix
 	order    string
 	plan     string
+	resolved string
 	roster   string // a prefix
 	routing  string
 	// versions is the history's prefix. It sorts last, so no survey or watch carries it.
@@ -29,7 +30,8 @@ func newKeys(prefix string) keys {
 	prefix = strings.TrimRight(prefix, "/")
 	return keys{
 		root: prefix, election: prefix + "/election/", members: prefix + "/members/", order: prefix + "/order",
-		plan: prefix + "/plan", roster: prefix + "/roster/", routing: prefix + "/routing", versions: prefix + "/versions/",
+		plan: prefix + "/plan", resolved: prefix + "/resolved",
+		roster: prefix + "/roster/", routing: prefix + "/routing", versions: prefix + "/versions/",
 	}
 }
 
@@ -56,6 +58,8 @@ type decoder struct {
 	keys     keys
 	planFrom *mvccpb.KeyValue
 	decoded  map[*mvccpb.KeyValue]plan.Member
+
+	writtenFrom, resolvedFrom *mvccpb.KeyValue
 }
 
 func (d *decoder) refresh(stored map[string]*mvccpb.KeyValue) {
@@ -63,10 +67,7 @@ func (d *decoder) refresh(stored map[string]*mvccpb.KeyValue) {
 		d.planFrom = kv
 		d.Plan, d.planErr = decodePlan(kv)
 	}
-	d.Document = plan.Document{}
-	if kv := stored[d.keys.routing]; kv != nil {
-		d.Document = plan.Document{Revision: kv.ModRevision, Text: string(kv.Value)}
-	}
+	d.refreshDocument(stored[d.keys.routing], stored[d.keys.resolved])
 
 	d.Order = nil
 	if kv := stored[d.keys.order]; kv != nil {

@@ -16,6 +16,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
+	"github.com/cacheproxy/cacheproxy/internal/fleet/discovery"
 	"github.com/cacheproxy/cacheproxy/internal/fleet/leader"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/platform/credentials"
@@ -83,6 +84,8 @@ func (s *session) lead(election *concurrency.Election) error {
 	}
 	l := leadership{session: s, election: election, watched: watched, decoded: decoder{keys: s.keys}, input: leader.Input{Vet: credentials.Vet}}
 	l.driver = s.NewDriver(s.ctx, stampInterval)
+	l.discoverer = discovery.New(s.ctx, l.driver.Changed)
+	defer l.reportDiscovery(nil)
 	for {
 		if err := l.act(); err != nil {
 			return err
@@ -120,6 +123,10 @@ type leadership struct {
 	decoded  decoder
 	input    leader.Input
 	driver   *fleet.Driver
+
+	discoverer *discovery.Discoverer
+	// waiting is the last document that was kept back for discovery, to spare compiling it again.
+	waiting leader.Parsed
 
 	// wroteAt is the revision of the last write. Nothing is decided until the
 	// watch has caught up with it.
@@ -164,11 +171,14 @@ func (l *leadership) act() error {
 	in := &l.input
 	l.awaitUnlisted()
 	in.Plan, in.Members, in.Vanished, in.Order = l.decoded.Plan, l.decoded.Members, l.decoded.Vanished, l.decoded.Order
-	in.Newest = leader.Parse(l.decoded.Document, in.Newest, in.InForce)
+	in.Newest = leader.Parse(l.decoded.Document, in.Newest, in.InForce, l.waiting)
 	if !in.Newest.Exists() {
 		in.Newest.Err = fmt.Errorf("%w at %s in etcd", in.Newest.Err, l.keys.routing)
 	}
 	fleet.ParseInForce(in)
+	if proceed, err := l.discover(); !proceed {
+		return err
+	}
 	if proceed, err := l.checkServers(); !proceed {
 		return err
 	}

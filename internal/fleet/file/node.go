@@ -127,6 +127,9 @@ func (n *node) accept(r reading) {
 		return
 	}
 	n.input.Newest = leader.Parse(plan.Document{Revision: n.versions, Text: r.text}, n.input.InForce)
+	if err := n.input.Newest.Table.CheckWithoutEtcd(); err != nil {
+		n.input.Newest.Table, n.input.Newest.Err = nil, err
+	}
 }
 
 // lead joins if need be, and takes the next step.

@@ -35,6 +35,8 @@ type Input struct {
 	Findings *Findings
 	// Order is the operator's newest, or nil.
 	Order *plan.Order
+	// AcceptRefusal is what came of an OrderAccept, which changes nothing in the plan.
+	AcceptRefusal error
 	// Topology is the leader's own, and only guides where copies go.
 	Topology routing.Topology
 	// Alone is set for a proxy on a routing file.
@@ -118,6 +120,9 @@ func (in *Input) answerOrder(d *feature.Draft) bool {
 		return false
 	}
 	err := fmt.Errorf("the leader knows no order %q", order.Kind)
+	if order.Kind == plan.OrderAccept {
+		err = in.AcceptRefusal
+	}
 	for _, step := range in.Steps {
 		if takeUp := step.Orders[order.Kind]; takeUp != nil {
 			err = takeUp(d, order)

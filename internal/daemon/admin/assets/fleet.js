@@ -12,6 +12,7 @@ function state(snapshot) {
   if (snapshot.fleet_error) return badge("warn", "Fleet unknown");
   if (snapshot.routing_error) return badge("bad", "Edit rejected");
   if (snapshot.pools.some((pool) => pool.replication?.lost > 0)) return badge("bad", "Keys without a server");
+  if (snapshot.discovery?.some((pool) => pool.problem)) return badge("warn", "Not following DNS");
   if (snapshot.reshard) return badge("busy", "Resharding");
   if (snapshot.refill) return badge("busy", "Refilling");
   if (snapshot.pools.some((pool) => pool.replication?.short > 0)) return badge("warn", "Short of replicas");
@@ -29,12 +30,13 @@ export function summary(snapshot, failure) {
 
 export const notice = (tone, title, text) => html(`p.notice.${tone}`, html("strong", title), " ", text);
 
-export function notices({ not_ready, detached, fleet_error, routing_error, routing_waits, offer_login }) {
+export function notices({ not_ready, detached, fleet_error, routing_error, routing_waits, discovery, offer_login }) {
   return [
     not_ready && notice("bad", "This proxy is not ready.", not_ready),
     detached && notice("bad", "This proxy is detached.", "The fleet may be changing plans without it."),
     routing_error && notice("bad", "The newest routing document is not in force.", routing_error),
     routing_waits && notice("warn", "The newest routing document waits.", routing_waits),
+    ...(discovery ?? []).map(({ pool, problem }) => problem && notice("warn", `Pool ${pool} does not follow DNS.`, problem)),
     fleet_error && notice("warn", "etcd could not be asked about the fleet.", fleet_error),
     offer_login && html("p.quiet", withAttributes(html("a", "Log in"), { href: "login" }), " to see the names of keys."),
   ];
