@@ -19,7 +19,7 @@ var ErrNewerFormat = errors.New("written by a newer cacheproxy: upgrade this one
 
 // A Record is a value that the fleet stores.
 type Record interface {
-	Plan | Member | Order | Version | RosterEntry | Summary
+	Plan | Member | Order | Version | RosterEntry | Summary | Resolved
 }
 
 type envelope[R Record] struct {

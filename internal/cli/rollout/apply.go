@@ -1,6 +1,7 @@
 package rollout
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 
@@ -23,7 +24,7 @@ type Outcome struct {
 // Pin fails unless the stored document is at the revision that an operator saw.
 // What discovery has changed since is no edit.
 func Pin(survey fleet.Survey, revision int64) error {
-	if stored := survey.Document.Revision; revision < survey.WrittenAt || revision > stored {
+	if stored := survey.Document.Revision; revision < cmp.Or(survey.WrittenAt, stored) || revision > stored {
 		return fmt.Errorf("%w: it is at revision %d, not %d, so nothing was written; run plan again", etcd.ErrConflict, stored, revision)
 	}
 	return nil

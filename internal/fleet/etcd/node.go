@@ -4,8 +4,8 @@
 // A node works in sessions (session.go). Each keeps the lease alive (lease.go),
 // registers and follows the plan (membership.go), and stands for election
 // (leadership.go). The leader also fences proxies that have vanished (roster.go),
-// recovers a plan that etcd has lost (recovery.go), keeps the history and stores the
-// servers found in DNS (discovery.go).
+// recovers a plan that etcd has lost (recovery.go), keeps the history and stores
+// the servers found in DNS (discovery.go).
 package etcd
 
 import (
