@@ -147,7 +147,7 @@ test-dist:
 	scripts/test-dist.sh
 
 check-deploy:
-	@scripts/install.sh docker-compose kubectl kube-apiserver etcd openssl promtool systemd-analyze
+	@scripts/install.sh go helm docker-compose kubectl kube-apiserver etcd openssl promtool systemd-analyze
 	scripts/check-deploy.sh
 
 clean:

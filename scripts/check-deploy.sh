@@ -65,3 +65,62 @@ done
 kube create namespace check
 kube label namespace check pod-security.kubernetes.io/warn=restricted
 kube apply --namespace check --validate=strict -f deploy/kubernetes
+
+echo "== Helm"
+full=deploy/helm/examples/full.yaml
+# Helm remarks on each link that it follows.
+chart() {
+	helm "$@" 2>"$work/helm.log" || {
+		cat "$work/helm.log" >&2
+		exit 1
+	}
+}
+chart lint --strict --quiet deploy/helm
+chart lint --strict --quiet deploy/helm --values $full
+for bad in replica=2 config.admin=:1 invalidator.enabled=true; do
+	if helm template bad deploy/helm --set $bad >"$work/bad.log" 2>&1 || ! grep -q schema "$work/bad.log"; then
+		echo "the chart's schema does not refuse $bad" >&2
+		exit 1
+	fi
+done
+# These stand in for the Prometheus Operator's definitions, and take any spec.
+for kind in ServiceMonitor PrometheusRule; do
+	plural=$(echo "${kind}s" | tr '[:upper:]' '[:lower:]')
+	kube apply -f - <<-END
+		{"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition",
+		"metadata": {"name": "$plural.monitoring.coreos.com"},
+		"spec": {"group": "monitoring.coreos.com", "scope": "Namespaced", "names": {"kind": "$kind", "plural": "$plural"},
+		"versions": [{"name": "v1", "served": true, "storage": true,
+		"schema": {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}}}]}}
+	END
+	kube wait --for condition=established "crd/$plural.monitoring.coreos.com"
+done
+rm -rf "$work/cache"
+
+# From the package, which must hold what the links lead to.
+chart package deploy/helm --destination "$work/chart"
+release() {
+	chart template --namespace check "$@" "$work"/chart/*.tgz >"$work/release.yaml"
+	kube apply --namespace check --validate=strict -f "$work/release.yaml"
+}
+# stored KIND/NAME FIELD FILE
+stored() { kube get --namespace check "$1" --output "jsonpath={$2}" >"$work/$3"; }
+go build -o "$work/cacheproxy" ./cmd/cacheproxy
+check_release() {
+	stored "configmap/$1-cacheproxy" '.data.cacheproxy\.yaml' cacheproxy.yaml
+	stored "configmap/$1-cacheproxy-routing" '.data.routing\.yaml' routing.yaml
+	"$work/cacheproxy" check --config "$work/cacheproxy.yaml" "$work/routing.yaml"
+}
+release plain
+release plain --set-file routing=deploy/compose/routing.yaml
+check_release plain
+cmp "$work/routing.yaml" deploy/compose/routing.yaml
+release full --values $full
+release full --values $full --set image.tag=next >/dev/null # an upgrade may edit nothing immutable
+check_release full
+stored configmap/full-cacheproxy-invalidator '.data.invalidator\.yaml' invalidator.yaml
+go test -count=1 -run TestInvalidatorFiles ./deploy -rendered "$work/invalidator.yaml"
+stored prometheusrule/full-cacheproxy .spec rules.json
+promtool check rules "$work/rules.json"
+stored configmap/full-cacheproxy-dashboard '.data.cacheproxy\.json' dashboard.json
+cmp "$work/dashboard.json" deploy/grafana/dashboard.json

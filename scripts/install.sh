@@ -88,14 +88,14 @@ install_programs() {
 	for program; do turn_off_service "$program"; done
 }
 
-# Debian has no API server, and its kubectl and Compose are too old for deploy/.
+# Debian has no API server or Helm, and its kubectl and Compose are too old for deploy/.
 install_cluster_tools() {
 	if ! have micromamba; then
-		echo "Missing: docker-compose 2, kubectl or kube-apiserver. Install them, or micromamba to fetch them." >&2
+		echo "Missing: docker-compose 2, helm, kubectl or kube-apiserver. Install them, or micromamba to fetch them." >&2
 		exit 1
 	fi
-	echo "Installing docker-compose, kubectl and kube-apiserver into .tools/conda"
-	micromamba create -q -y -p "$PWD/.tools/conda" -c conda-forge docker-compose kubernetes-client kubernetes-server
+	echo "Installing docker-compose, helm, kubectl and kube-apiserver into .tools/conda"
+	micromamba create -q -y -p "$PWD/.tools/conda" -c conda-forge docker-compose kubernetes-helm kubernetes-client kubernetes-server
 }
 
 # From 1.21, Go fetches the toolchain that go.mod names by itself. An older one,
@@ -121,7 +121,7 @@ PATH=$PWD/.tools/go/bin:$PATH:/usr/sbin:$PWD/.tools/conda/bin
 missing=
 for program; do
 	case $program in
-	docker-compose | kubectl | kube-apiserver) have "$program" || install_cluster_tools ;;
+	docker-compose | helm | kubectl | kube-apiserver) have "$program" || install_cluster_tools ;;
 	*) have "$program" || missing="$missing $program" ;;
 	esac
 done

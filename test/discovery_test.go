@@ -100,7 +100,7 @@ func TestDiscoveryFollowsDNS(t *testing.T) {
 		says(problem)
 		dns.AwaitLookups(t, 5)
 	}
-	first.AwaitMetric(1, "cacheproxy_discovery_failing", "pool", "main")
+	first.AwaitMetric(1, "cacheproxy_discovery_failing", "pool=main")
 	cli(document, "apply", "-", "--wait", "--if-revision", fmt.Sprint(written)).want(0, "Already stored")
 	if now := proxy.Status().RoutingRevision; now != revision {
 		t.Fatalf("the revision went from %d to %d", revision, now)
@@ -136,7 +136,7 @@ func TestDiscoveryFollowsDNS(t *testing.T) {
 
 	t.Log("dropping over half waits for an operator")
 	dns.Serve(pods{"a": b}.zone())
-	proxy.AwaitMetric(1, "cacheproxy_discovery_held", "pool", "main")
+	proxy.AwaitMetric(1, "cacheproxy_discovery_held", "pool=main")
 	says("drops 2 of the 3")
 	if dns.AwaitLookups(t, 5); !has(pods{"a": b, "b": a, "c": d}) {
 		t.Fatal("the pool did not wait")

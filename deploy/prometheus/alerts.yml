@@ -65,6 +65,22 @@ groups:
           summary: 'The newest routing document is not in force.'
           runbook_url: https://github.com/cacheproxy/cacheproxy/blob/main/docs/runbook.md#cacheproxyroutingrejected
 
+      - alert: CacheproxyDiscoveryHeld
+        expr: max by (job, pool) (cacheproxy_discovery_held) == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: 'DNS would drop over half of {{ $labels.pool }}, which waits for an operator.'
+          runbook_url: https://github.com/cacheproxy/cacheproxy/blob/main/docs/runbook.md#cacheproxydiscoveryheld
+
+      - alert: CacheproxyDiscoveryFailing
+        expr: max by (job, pool) (cacheproxy_discovery_failing) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: '{{ $labels.pool }} does not follow DNS.'
+          runbook_url: https://github.com/cacheproxy/cacheproxy/blob/main/docs/runbook.md#cacheproxydiscoveryfailing
+
       # Any target that was a proxy within the hour.
       - alert: CacheproxyProxyDown
         expr: up == 0 and on (job, instance) last_over_time(cacheproxy_plan_number[1h])

@@ -85,6 +85,21 @@ tests:
         eval_time: 8m
         exp_samples: []
 
+  - name: pools that do not follow DNS, until they do
+    interval: 1m
+    input_series:
+      - {series: 'cacheproxy_discovery_held{instance="a", pool="main"}', values: 1x7 0x5}
+      - {series: 'cacheproxy_discovery_failing{instance="a", pool="pages"}', values: 1x7 0x5}
+    promql_expr_test:
+      - expr: count without (alertstate, severity) (ALERTS{alertstate="firing"})
+        eval_time: 6m
+        exp_samples:
+          - {labels: '{alertname="CacheproxyDiscoveryHeld", pool="main"}', value: 1}
+          - {labels: '{alertname="CacheproxyDiscoveryFailing", pool="pages"}', value: 1}
+      - expr: count without (alertstate, severity) (ALERTS{alertstate="firing"})
+        eval_time: 10m
+        exp_samples: []
+
   - name: a detached proxy
     interval: 1m
     input_series:
