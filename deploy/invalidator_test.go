@@ -1,11 +1,14 @@
 package deploy_test
 
 import (
+	"flag"
 	"regexp"
 	"testing"
 
 	"github.com/cacheproxy/cacheproxy/internal/invalidator"
 )
+
+var rendered = flag.String("rendered", "", "also check this file, from the Helm chart")
 
 func TestInvalidatorFiles(t *testing.T) {
 	t.Parallel()
@@ -15,6 +18,9 @@ func TestInvalidatorFiles(t *testing.T) {
 			t.Fatalf("%v\n%s", err, text)
 		}
 		return cfg
+	}
+	if *rendered != "" {
+		parse(read(t, *rendered))
 	}
 	installed := find(t, "systemd/cacheproxy-invalidator.service", `ExecStart=.* invalidator --config (.+)`)
 	parse(read(t, "../"+find(t, "../scripts/dist.sh", `(\S+) "\$root`+regexp.QuoteMeta(installed)+`"`)))

@@ -33,12 +33,9 @@ type DNSServer struct {
 // DNS starts a server that knows nothing.
 func DNS(t testing.TB) *DNSServer {
 	t.Helper()
-	s := &DNSServer{Addr: FreeAddr(t)}
+	tcp, udp := listenOnBoth(t)
+	s := &DNSServer{Addr: tcp.Addr().String()}
 	s.Serve(Zone{})
-	tcp, err := new(net.ListenConfig).Listen(t.Context(), "tcp", s.Addr)
-	must(t, err)
-	udp, err := new(net.ListenConfig).ListenPacket(t.Context(), "udp", s.Addr)
-	must(t, err)
 	var running sync.WaitGroup
 	t.Cleanup(func() {
 		_, _ = tcp.Close(), udp.Close()
@@ -64,6 +61,21 @@ func DNS(t testing.TB) *DNSServer {
 		}
 	})
 	return s
+}
+
+// listenOnBoth cannot use FreeAddr, which reserves a port by holding its UDP side.
+func listenOnBoth(t testing.TB) (net.Listener, net.PacketConn) {
+	t.Helper()
+	for tries := 1; ; tries++ {
+		tcp, err := new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:0")
+		must(t, err)
+		udp, err := new(net.ListenConfig).ListenPacket(t.Context(), "udp", tcp.Addr().String())
+		if err == nil || tries == 20 {
+			must(t, err)
+			return tcp, udp
+		}
+		_ = tcp.Close()
+	}
 }
 
 // Serve sets the zone. Of several, each SRV look-up gets the next.
