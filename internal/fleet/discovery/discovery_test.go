@@ -69,7 +69,7 @@ func TestOnlyASteadyAnswerCounts(t *testing.T) {
 	t.Parallel()
 	// A letter is an answer and ! a failure. Under each, + if the reading is then steady.
 	for script, want := range map[string]string{
-		"aaaabbb":                   "--++--+",
+		"aaaabbbcccddd":             "--++--+--+--+",
 		"aa!aaa":                    "-----+",
 		"aaabaaaaaa":                "--+------+",
 		"ababbbbaaaabbbbbbbbbbbbbb": "----------------------+++",

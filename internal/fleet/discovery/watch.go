@@ -3,19 +3,24 @@ package discovery
 import (
 	"context"
 	"errors"
+	"fmt"
 	"math/bits"
 	"slices"
 	"sync/atomic"
+
+	"github.com/cespare/xxhash/v2"
 
 	"github.com/cacheproxy/cacheproxy/internal/platform/wakeup"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
-// An answer counts once it has come minRepeats times in a row. Each further change
-// among the last 32 answers adds as many, up to maxRepeats.
+// An answer counts once it has come minRepeats times in a row. Each relapse, a change
+// back to a recent answer, adds as many, up to maxRepeats. Changes to new answers
+// add none, or a rolling restart would leave each pod out of reach for longer.
 const (
 	minRepeats = 3
 	maxRepeats = 12
+	memory     = 32 // answers
 )
 
 var errFlapping = errors.New("the answer from DNS keeps changing")
@@ -24,8 +29,11 @@ var errFlapping = errors.New("the answer from DNS keeps changing")
 type reading struct {
 	answer  answer
 	repeats int
-	changes uint32 // a bit for each recent answer that differed from the one before
-	failure error  // of the last look-up
+	failure error // of the last look-up
+
+	recent   [memory]uint64 // digests, the newest first
+	relapses uint32         // a bit for each of those
+	unsteady int            // answers since the last steady one
 }
 
 // then returns the reading after one more look-up.
@@ -34,23 +42,31 @@ func (r reading) then(found answer, err error) reading {
 		r.repeats = 0
 		return r
 	}
-	if r.changes <<= 1; !slices.Equal(found, r.answer) {
-		if r.answer != nil {
-			r.changes |= 1
+	digest := xxhash.New()
+	for _, record := range found {
+		fmt.Fprintln(digest, record.host, record.address)
+	}
+	if r.relapses <<= 1; !slices.Equal(found, r.answer) {
+		if slices.Contains(r.recent[:], digest.Sum64()) {
+			r.relapses |= 1
 		}
 		r.answer, r.repeats = found, 0
 	}
-	r.repeats = min(r.repeats+1, maxRepeats)
+	copy(r.recent[1:], r.recent[:])
+	r.recent[0], r.repeats = digest.Sum64(), min(r.repeats+1, maxRepeats)
+	if r.unsteady++; r.steady() {
+		r.unsteady = 0
+	}
 	return r
 }
 
 func (r reading) steady() bool {
-	return r.repeats >= min(minRepeats*max(bits.OnesCount32(r.changes), 1), maxRepeats)
+	return r.repeats >= min(minRepeats*(1+bits.OnesCount32(r.relapses)), maxRepeats)
 }
 
 // problem is nil for an answer that is only too new.
 func (r reading) problem() error {
-	if r.failure == nil && !r.steady() && bits.OnesCount32(r.changes) >= maxRepeats/minRepeats {
+	if r.failure == nil && r.unsteady > maxRepeats {
 		return errFlapping
 	}
 	return r.failure
