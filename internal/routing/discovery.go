@@ -55,7 +55,7 @@ func (t *Table) DiscoveryPools() []*Pool {
 // CheckWithoutEtcd returns an error if the table is of no use to a proxy on a routing file.
 func (t *Table) CheckWithoutEtcd() error {
 	if pools := t.DiscoveryPools(); len(pools) > 0 {
-		return fmt.Errorf("pool %q: discovery needs etcd, since proxies on routing files would each ask DNS and could disagree on where a key is", pools[0].Name)
+		return fmt.Errorf("pool %q: discovery needs etcd, to remember which servers have the keys when DNS changes, and to keep proxies agreed; a routing_file must list them", pools[0].Name)
 	}
 	return nil
 }

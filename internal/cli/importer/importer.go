@@ -43,8 +43,14 @@ type File struct {
 // Process is the part of a process file that a conversion writes.
 type Process struct {
 	Admin       string     `yaml:"admin"`
-	RoutingFile string     `yaml:"routing_file"`
+	RoutingFile string     `yaml:"routing_file,omitempty"`
+	Etcd        *Etcd      `yaml:"etcd,omitempty,flow"`
 	Listeners   []Listener `yaml:"listeners"`
+}
+
+// Etcd takes the place of the routing file, for a document that needs a fleet.
+type Etcd struct {
+	Endpoints []string `yaml:"endpoints"`
 }
 
 // A Listener is one of a Process.
@@ -77,17 +83,24 @@ func (d Document[Pool]) Check() error {
 
 // Files returns the two files, having checked that they load. header is a comment for the document.
 func (d Document[Pool]) Files(header string, process Process) ([]File, error) {
-	processText, processErr := yamlfile.Encode(process)
-	routingText, routingErr := yamlfile.Encode(d)
-	if err := errors.Join(processErr, routingErr); err != nil {
+	routingText, err := yamlfile.Encode(d)
+	if err != nil {
 		return nil, err
 	}
 	routingText = append([]byte(header), routingText...)
+	table, err := routing.Parse(routingText)
+	if err != nil {
+		return nil, fmt.Errorf("the converted %s would not load: %w", RoutingFile, err)
+	}
+	if table.CheckWithoutEtcd() != nil {
+		process.RoutingFile, process.Etcd = "", &Etcd{Endpoints: []string{"127.0.0.1:2379"}}
+	}
+	processText, err := yamlfile.Encode(process)
+	if err != nil {
+		return nil, err
+	}
 	if _, err := config.Parse(processText, "/"); err != nil {
 		return nil, fmt.Errorf("the converted %s would not load: %w", ProcessFile, err)
-	}
-	if _, err := routing.Parse(routingText); err != nil {
-		return nil, fmt.Errorf("the converted %s would not load: %w", RoutingFile, err)
 	}
 	return []File{{Name: RoutingFile, Content: routingText}, {Name: ProcessFile, Content: processText}}, nil
 }

@@ -125,6 +125,7 @@ func (c *converter) poolOver(origin flow, shards []*shardSet) (pool, error) {
 		p.Placement, p.Salt, p.Servers, p.Discovery.SRV = "", "", nil, first.pool.srv
 		c.step(first.at, "dnssrv becomes discovery, with the default placement. The file does not give the servers' order, so the cache starts cold: "+
 			"stop every mcrouter first, and flush the servers whenever you switch either way. To keep it warm, list the servers in mcrouter's order and import again")
+		c.step(first.at, "discovery needs etcd: set etcd.endpoints in the process file, and store the routing document with cacheproxy apply")
 	}
 	if !first.pool.keepsPrefix {
 		p.RoutingPrefixes = c.routingPrefixes
