@@ -173,3 +173,38 @@ func TestDiscoveryWithoutAFleet(t *testing.T) {
 		t.Errorf("DNS was asked %d times", n)
 	}
 }
+
+func TestDiscoveryTakesOverAReplicatedPool(t *testing.T) {
+	t.Parallel()
+	etcd, dns := testbed.Etcd(t), testbed.DNS(t)
+	a, b, c := testbed.Memcached(t), testbed.Memcached(t), testbed.Memcached(t)
+	const pool = "pools:\n  main:\n    protocol: memcached\n    timeout: 10s\n    replication: {factor: 2}\n"
+	listed := etcd.PutRouting(pool + fmt.Sprintf("    servers: [{address: %q}, {address: %q}]\n", a.Addr, b.Addr))
+	proxy := testbed.StartProxy(t, testbed.ProxyConfig{Etcd: etcd.Addr, Threads: 1, Listeners: []testbed.Listener{{Protocol: "memcached", Pool: "main"}}})
+	client := testbed.Dial(t, proxy.Addr("main"))
+	const keys = 30
+	for i := range keys {
+		client.Send(fmt.Sprintf("set k%d 0 0 1\r\nv\r\n", i))
+		client.Expect("STORED\r\n")
+	}
+
+	dns.Serve(pods{"a": a}.zone())
+	etcd.PutRouting(pool + fmt.Sprintf("    discovery: {srv: _memcache._tcp.test., resolver: %q, interval: 20ms}\n", dns.Addr))
+	proxy.AwaitMetric(1, "cacheproxy_discovery_failing", "pool=main")
+	if text := proxy.StatusText(); !strings.Contains(text, "does not fit the document") || proxy.Status().RoutingRevision != listed {
+		t.Fatalf("with fewer servers than replicas: %s", text)
+	}
+
+	dns.Serve(pods{"a": a, "b": b, "c": c}.zone())
+	testbed.Eventually(t, "the pool to follow DNS", func() bool {
+		status := proxy.Status()
+		return status.Settled && status.RoutingRevision > listed
+	})
+	if text := proxy.StatusText(); !strings.Contains(text, c.Addr) {
+		t.Fatalf("the new server is missing: %s", text)
+	}
+	for i := range keys {
+		client.Send(fmt.Sprintf("get k%d\r\n", i))
+		client.Expect(fmt.Sprintf("VALUE k%d 0 1\r\nv\r\nEND\r\n", i))
+	}
+}
