@@ -23,9 +23,14 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/platform/credentials"
+	"github.com/cacheproxy/cacheproxy/internal/platform/resident"
 )
 
-const readyPollInterval = 5 * time.Millisecond
+const (
+	readyPollInterval = 5 * time.Millisecond
+	// startUpTime is how long after its first plan a process is done with starting.
+	startUpTime = 500 * time.Millisecond
+)
 
 type daemon struct {
 	cfg       *config.Config
@@ -46,6 +51,9 @@ func Run(ctx context.Context, cfg *config.Config, restart <-chan os.Signal, log 
 	// A busy event loop seldom yields, so everything else needs a processor too.
 	if runtime.GOMAXPROCS(0) <= cfg.Threads {
 		runtime.GOMAXPROCS(cfg.Threads + 1)
+	}
+	if !cfg.Pprof { // nobody could ask for the samples, and each walks a stack
+		runtime.MemProfileRate = 0
 	}
 	reload := make(chan os.Signal, 1)
 	signal.Notify(reload, syscall.SIGHUP)
@@ -87,11 +95,13 @@ func open(cfg *config.Config, reload <-chan os.Signal, log *zap.Logger) (_ *daem
 	d.listeners = newListeners(cfg.Listeners, d.process, d.failed, d.log)
 	self := fleet.NewMember(d.adminPort.socket.Addr().String(), d.listeners.needs)
 	self.Secrets = cfg.Allowlist()
+	started := sync.OnceFunc(func() { time.AfterFunc(startUpTime, resident.Shed) })
 	d.node, err = node.New(node.Options{
 		Config: cfg, Self: self, Successor: d.process.IsSuccessor(), Reload: reload, Log: d.log,
 		Applied: func(view *plan.View) {
 			d.listeners.follow(view, d.node.Proxy)
 			d.advertise()
+			started()
 		},
 	})
 	if err != nil {

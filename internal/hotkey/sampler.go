@@ -42,13 +42,10 @@ type record struct {
 	kind   recordKind
 }
 
+// A batch grows to what the traffic needs, and is used again.
 type batch struct {
 	records []record
 	keys    []byte // of the read and write records, end to end
-}
-
-func newBatch() *batch {
-	return &batch{make([]record, 0, batchRecords), make([]byte, 0, batchKeyBytes)}
 }
 
 // A mailbox passes batches from one loop to the harvester. The loop never
@@ -67,14 +64,14 @@ type sleeper struct {
 }
 
 func newMailbox(harvester *sleeper) *mailbox {
-	m := &mailbox{spare: newBatch(), harvester: harvester}
-	m.open.Store(newBatch())
+	m := &mailbox{spare: &batch{}, harvester: harvester}
+	m.open.Store(&batch{})
 	return m
 }
 
 func (m *mailbox) put(r record, key []byte) {
 	b := m.open.Swap(nil)
-	if len(b.records) < cap(b.records) && len(key) <= cap(b.keys)-len(b.keys) {
+	if len(b.records) < batchRecords && len(key) <= batchKeyBytes-len(b.keys) {
 		b.records, b.keys = append(b.records, r), append(b.keys, key...)
 	}
 	m.open.Store(b)

@@ -3,12 +3,12 @@ package proxy
 import (
 	"cmp"
 	"maps"
-	"runtime/debug"
 	"slices"
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/platform/netloop"
 	"github.com/cacheproxy/cacheproxy/internal/platform/prefetch"
+	"github.com/cacheproxy/cacheproxy/internal/platform/resident"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 )
 
@@ -162,7 +162,7 @@ func (w *worker) trimMemory() {
 	}
 	if released >= worthReturningBusy || idle && w.memory.trimmed >= worthReturningIdle {
 		w.memory.trimmed = 0
-		go debug.FreeOSMemory()
+		go resident.Shed()
 	}
 }
 
