@@ -32,7 +32,8 @@ type options struct {
 	chart       string
 
 	// Paths of programs.
-	binary, baseline, predixy, memcachedProxy string
+	binary, predixy, memcachedProxy string
+	baselines                       []string
 }
 
 // A study answers one question, for one protocol at a time.
@@ -126,7 +127,10 @@ func parseFlags() (opts options, err error) {
 		}
 	}
 	flag.Func("binary", "a cacheproxy to measure, instead of building one", absolute(&opts.binary))
-	flag.Func("baseline", "another cacheproxy to compare with", absolute(&opts.baseline))
+	flag.Func("baseline", "another cacheproxy to compare with; may be repeated", func(given string) error {
+		opts.baselines = append(opts.baselines, "")
+		return absolute(&opts.baselines[len(opts.baselines)-1])(given)
+	})
 	flag.Func("predixy", "a Predixy to compare with", absolute(&opts.predixy))
 	flag.Func("memcached-proxy", "a memcached built with its proxy, to compare with", absolute(&opts.memcachedProxy))
 	flag.Parse()

@@ -21,13 +21,13 @@ import (
 // ours is one way to run cacheproxy. The zero value has a fleet's defaults.
 type ours struct {
 	manners
-	process  string // one more setting of the process
-	etcd     bool
-	pool     string // one more setting of the pool
-	hotKeys  string
-	cluster  bool
-	baseline bool
-	zoned    bool // the servers are in two zones, and the proxy in the first
+	process string // one more setting of the process
+	etcd    bool
+	pool    string // one more setting of the pool
+	hotKeys string
+	cluster bool
+	program string // in place of -binary
+	zoned   bool   // the servers are in two zones, and the proxy in the first
 }
 
 func (o ours) named(name string) peer {
@@ -74,12 +74,8 @@ listeners:
   - {protocol: %s, address: %q, pool: main%s}
 `, at.admin, source, o.process, l.protocol, at.listen, secure))
 
-	program := l.binary
-	if o.baseline {
-		program = l.baseline
-	}
 	return localserver.Spec{
-		Program: program,
+		Program: cmp.Or(o.program, l.binary),
 		Args:    []string{"serve", "--config", path},
 		Ready:   localserver.ServesOK("http://" + at.admin + "/readyz"),
 	}, errors.Join(routingErr, certErr, err)

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"path/filepath"
 	"strings"
 
 	"github.com/cacheproxy/cacheproxy/internal/cli/demo/localserver"
@@ -23,7 +24,6 @@ type peer struct {
 var (
 	cacheproxy     = ours{}.named("cacheproxy")
 	withoutIOURing = ours{process: "io_uring: false"}.named("no io_uring")
-	baseline       = ours{baseline: true}.named("baseline")
 	twemproxy      = peer{name: "twemproxy", configure: configureTwemproxy}
 	predixy        = peer{name: "Predixy", configure: configurePredixy}
 	memcachedProxy = peer{name: "memcached proxy", configure: configureMemcachedProxy}
@@ -39,8 +39,8 @@ func (l *lab) proxies() []peer {
 	if l.memcachedProxy != "" && l.protocol.name == "memcached" {
 		peers = append(peers, memcachedProxy)
 	}
-	if l.baseline != "" {
-		peers = append(peers, baseline)
+	for _, path := range l.baselines {
+		peers = append(peers, ours{program: path}.named("+"+filepath.Base(path)))
 	}
 	return peers
 }

@@ -4,6 +4,7 @@ package main
 
 import (
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/test/bench/skew"
@@ -32,7 +33,7 @@ func (l *lab) compareShards() error {
 			continue
 		}
 		work.connections, work.pipeline = shardsConnections, shardsPipeline
-		for _, p := range []peer{cacheproxy, twemproxy} {
+		for _, p := range slices.DeleteFunc(l.proxies(), func(p peer) bool { return !p.ours && p.name != twemproxy.name }) {
 			if err := l.measureShards(p, backends, work); err != nil {
 				return fmt.Errorf("%s: %w", work, err)
 			}
