@@ -129,6 +129,17 @@ func TestPoolSettingsCarryOver(t *testing.T) {
 	}
 }
 
+func TestServersFromDNSBecomeDiscovery(t *testing.T) {
+	c, err := Convert([]byte(onePool(`"servers": ["dnssrv:_cache._tcp.example.invalid"]`)), usual)
+	if err != nil {
+		t.Fatal(err)
+	}
+	srv, process := load(t, c).Discovery.SRV, string(c.Files[1].Content)
+	if srv != "_cache._tcp.example.invalid" || !strings.Contains(process, "etcd:") || !strings.Contains(strings.Join(c.Steps, ""), "starts cold") {
+		t.Errorf("got %q, with the steps %q and:\n%s", srv, c.Steps, process)
+	}
+}
+
 func TestPrefixesLeadWhereMcroutersDo(t *testing.T) {
 	source := file(`"routes": [{"aliases": ["/east/web/"], "route": {"type": "PrefixSelectorRoute", "wildcard": "PoolRoute|A",
 		"policies": {"a:": "PoolRoute|A", "b:": "PoolRoute|B", "b:back:": "PoolRoute|A", "b:c:": "PoolRoute|C"}}},
