@@ -14,7 +14,8 @@ type Replication struct {
 	// Absences has the servers that are not in service. Among those that may be
 	// read, the first to become so comes first.
 	Absences []Absence `json:"absences,omitempty"`
-	// Processes tells which run of each server has its keys, where that is known.
+	// Processes tells which run of each server has its keys, where that is known. It
+	// also has the servers that a reshard is about to put in a replicated pool.
 	Processes map[routing.ServerID]Process `json:"processes,omitempty"`
 	// Unsynced names the pools that were taken as they were, and whose keys have
 	// yet to be copied from their primaries. Until then reads prefer those.
@@ -73,6 +74,12 @@ func (r *Replication) Absence(id routing.ServerID) *Absence {
 		return &r.Absences[i]
 	}
 	return nil
+}
+
+// Unprobed reports whether a server counts as in service though its process is not
+// known. Its restart would go unnoticed, so it must not yet be given any key.
+func (r *Replication) Unprobed(id routing.ServerID) bool {
+	return r.Processes[id] == 0 && r.Absence(id) == nil
 }
 
 // HoldsWrites reports whether some writes wait for the plan's barrier.
@@ -176,7 +183,8 @@ type ReplicaReport struct {
 	Reached []routing.ServerID `json:"reached,omitempty"`
 	// Ended has the plan's Processes that are over, as the server has restarted.
 	Ended map[routing.ServerID]Process `json:"ended,omitempty"`
-	// Running has those that the plan lacks. Only the monitor gives it.
+	// Running has those that the plan lacks. Only the monitor gives it, and the
+	// proxy that checks a reshard's servers.
 	Running map[routing.ServerID]Process `json:"running,omitempty"`
 	// FillFailed says that within PlaceholderLife the proxy may have left a placeholder.
 	FillFailed bool `json:"fill_failed,omitempty"`

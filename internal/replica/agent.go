@@ -72,7 +72,7 @@ func (a *agent) follow(view *plan.View, _ <-chan struct{}) (stopped <-chan struc
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	before := a.view.Swap(view)
-	if reflect.ValueOf(before.Plan.Replication).IsZero() && reflect.ValueOf(view.Plan.Replication).IsZero() {
+	if reflect.ValueOf(before.Plan.Replication).IsZero() && reflect.ValueOf(view.Plan.Replication).IsZero() && Checker(view.Plan) != a.ID {
 		return nil
 	}
 	a.logChanges(before, view)

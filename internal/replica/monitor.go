@@ -46,6 +46,7 @@ type probe struct {
 	place   routing.Place
 	id      routing.ServerID
 	absent  bool
+	coming  bool // it is of a reshard's new table, so only its process counts
 	passed  bool
 	process plan.Process // 0 if it did not say
 }
@@ -104,10 +105,17 @@ func (m *monitor) choose(view *plan.View) (probes []probe) {
 		for i := range own {
 			id := p.ServerID(i)
 			own[i] = probe{place: routing.Place{Pool: p, Server: i}, id: id, absent: service.Absent(i)}
-			unknown := r.Monitor == m.ID && r.Processes[id] == 0 && !own[i].absent
+			unknown := r.Monitor == m.ID && r.Unprobed(id)
 			all = all || unknown || service.States[i].Written() && (m.streaks[id] < 0 || ended[id] != 0)
 		}
 		probes = append(probes, slices.DeleteFunc(own, func(p probe) bool { return !patrol && !all && !p.absent })...)
+	}
+	if Checker(view.Plan) == m.ID {
+		for _, p := range view.Change.New.ReplicatedPools() {
+			for i := range p.Servers {
+				probes = append(probes, probe{place: routing.Place{Pool: p, Server: i}, id: p.ServerID(i), coming: true})
+			}
+		}
 	}
 	return probes
 }
@@ -130,7 +138,7 @@ func (m *monitor) probe(ctx context.Context, p *probe) {
 		return err
 	}) == nil
 	// An absent server must answer on both before it is brought back.
-	if p.passed == p.absent {
+	if p.passed == p.absent && !p.coming {
 		second, cancel := context.WithTimeout(ctx, secondTimeout)
 		defer cancel()
 		p.passed = m.Answers(second, target)
@@ -141,8 +149,14 @@ func (m *monitor) conclude(view *plan.View, probes []probe) {
 	r := &view.Plan.Replication
 	streaks, undecided := map[routing.ServerID]int{}, false
 	var found plan.ReplicaReport
-	failing := slices.ContainsFunc(probes, func(p probe) bool { return !p.passed && !p.absent })
+	failing := slices.ContainsFunc(probes, func(p probe) bool { return !p.passed && !p.absent && !p.coming })
 	for _, p := range probes {
+		if p.coming {
+			if p.process != 0 && p.process != r.Processes[p.id] {
+				found.Running = with(found.Running, p.id, p.process)
+			}
+			continue
+		}
 		streak := min(m.streaks[p.id], 0) - 1
 		if p.passed {
 			streak = max(m.streaks[p.id], 0) + 1

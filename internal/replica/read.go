@@ -52,7 +52,7 @@ func (g *group) newRead(op *stage.Op, holders []int, primary *server, done stage
 		r = &read{}
 		r.onReply = r.heard
 	}
-	r.group, r.op, r.done, r.primary, r.mayRepair = g, op, done, primary, !g.changing(holders)
+	r.group, r.op, r.done, r.primary, r.mayRepair = g, op, done, primary, g.whyNoFill(holders) == nil
 	r.consider(primary)
 	for _, i := range holders {
 		// One that is refilling has nothing that the primary lacks.

@@ -54,6 +54,9 @@ func (s *server) trusted() bool { return s.current() && !s.restarted() }
 
 func (s *server) restarted() bool { return s.current() && s.process != 0 && s.found != s.process }
 
+// unprobed is as in plan.Replication.
+func (s *server) unprobed() bool { return s.process == 0 && s.state == plan.InService }
+
 // healthy reports whether the server is worth a reader's time. If not, it has it checked.
 func (s *server) healthy() bool {
 	if !s.Available() || s.restarted() {

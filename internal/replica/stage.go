@@ -125,9 +125,17 @@ func (g *group) holders(owner int, key []byte) []int {
 	return g.scratch
 }
 
-// changing reports whether proxies on the next plan may have another primary for a key.
-func (g *group) changing(holders []int) bool {
-	return slices.ContainsFunc(holders, func(i int) bool { return g.States[i].HoldsWrites() })
+// whyNoFill says why a key's servers may get no value now, or returns nil.
+func (g *group) whyNoFill(holders []int) *pool.Error {
+	for _, i := range holders {
+		switch s := g.servers[i]; {
+		case s.state.HoldsWrites(): // proxies on the next plan may have another primary
+			return errChanging
+		case s.unprobed():
+			return errUnprobed
+		}
+	}
+	return nil
 }
 
 // Screen implements stage.Stage.
@@ -143,6 +151,8 @@ func (g *group) Screen(access *stage.Access) stage.Verdict {
 			if s.suspect(); g.env.Now()-s.suspectedAt < ejectionWait {
 				return stage.Hold
 			}
+		case s.unprobed():
+			return stage.Hold
 		}
 	}
 	return stage.Claim
@@ -151,6 +161,7 @@ func (g *group) Screen(access *stage.Access) stage.Verdict {
 var (
 	errNoServer = &pool.Error{Failure: pool.Unavailable, Message: "every server of the key is out of service"}
 	errChanging = &pool.Error{Failure: pool.Unavailable, Message: "a server of the key is leaving or entering service; the request was not sent"}
+	errUnprobed = &pool.Error{Failure: pool.Unavailable, Message: "the fleet has yet to probe a new server of the key; the request was not sent"}
 )
 
 // Handle implements stage.Handler. A memcached op has one key.
@@ -161,8 +172,8 @@ func (g *group) Handle(op *stage.Op, done stage.Done) {
 		done(stage.Result{Err: errNoServer})
 	case !op.Command.Is(protocol.Write):
 		g.read(op, holders, g.servers[primary], done)
-	case g.changing(holders): // only a stage's own write, which is not screened
-		done(stage.Result{Err: errChanging})
+	case g.whyNoFill(holders) != nil: // a stage's own write is not screened
+		done(stage.Result{Err: g.whyNoFill(holders)})
 	default:
 		g.write(op, holders, g.servers[primary], done)
 	}

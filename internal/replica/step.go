@@ -26,6 +26,8 @@ type step struct {
 	votes
 	table *routing.Table // the next plan's
 	pools []*routing.Pool
+	// coming has those of the table that a reshard is to put in force.
+	coming []*routing.Pool
 	// drained is set if the barrier has passed, and the step has changed nothing that
 	// a sweep would have to wait for.
 	drained bool
@@ -34,12 +36,19 @@ type step struct {
 func newStep(d *feature.Draft, table *routing.Table) *step {
 	r := &d.Next.Replication
 	r.Absences, r.Processes = slices.Clone(r.Absences), maps.Clone(r.Processes)
-	return &step{Draft: d, Replication: r, votes: newVotes(d), table: table, pools: table.ReplicatedPools(), drained: d.BarrierPassed()}
+	return &step{Draft: d, Replication: r, votes: newVotes(d), table: table, pools: table.ReplicatedPools(), coming: comingPools(d), drained: d.BarrierPassed()}
+}
+
+func comingPools(d *feature.Draft) []*routing.Pool {
+	if r := d.Next.Reshard; r != nil && r.Coming() {
+		return d.TableOf(r.Other).ReplicatedPools()
+	}
+	return nil
 }
 
 func advance(d *feature.Draft) bool {
 	table, before := d.TableOf(d.Next.Routing), d.Next.Replication
-	if len(table.ReplicatedPools()) == 0 {
+	if len(table.ReplicatedPools())+len(comingPools(d)) == 0 {
 		d.Next.Replication = plan.Replication{}
 		return !reflect.ValueOf(before).IsZero()
 	}
@@ -60,6 +69,9 @@ func advance(d *feature.Draft) bool {
 	}
 	if len(s.Processes) == 0 {
 		s.Processes = nil
+	}
+	if len(s.Unsynced) == 0 {
+		s.Unsynced = nil
 	}
 	return !reflect.DeepEqual(before, d.Next.Replication)
 }
@@ -99,14 +111,19 @@ func (s *step) followEdit() {
 
 // forgetUnlisted drops the servers that no replicated pool lists.
 func (s *step) forgetUnlisted() {
-	listed := map[routing.ServerID]bool{}
-	for _, pool := range s.pools {
+	listed, coming := serversOf(s.pools), serversOf(s.coming)
+	s.Absences = slices.DeleteFunc(s.Absences, func(a plan.Absence) bool { return !listed[a.Store] })
+	maps.DeleteFunc(s.Processes, func(id routing.ServerID, _ plan.Process) bool { return !listed[id] && !coming[id] })
+}
+
+func serversOf(pools []*routing.Pool) map[routing.ServerID]bool {
+	ids := map[routing.ServerID]bool{}
+	for _, pool := range pools {
 		for i := range pool.Servers {
-			listed[pool.ServerID(i)] = true
+			ids[pool.ServerID(i)] = true
 		}
 	}
-	s.Absences = slices.DeleteFunc(s.Absences, func(a plan.Absence) bool { return !listed[a.Store] })
-	maps.DeleteFunc(s.Processes, func(id routing.ServerID, _ plan.Process) bool { return !listed[id] })
+	return ids
 }
 
 // enter puts a server in a state.
@@ -174,17 +191,35 @@ func (s *step) eject(pool *routing.Pool) {
 	}
 }
 
+// noteProcesses lets writes and copies begin: see plan.Replication.Unprobed.
 func (s *step) noteProcesses() {
-	if !s.HasRoom(feature.Medium) {
+	if !s.HasRoom(feature.High) {
 		return
 	}
-	for _, pool := range s.pools {
-		for i := range pool.Servers {
-			if id := pool.ServerID(i); s.Processes[id] == 0 && s.Absence(id) == nil {
-				s.noteProcess(id, s.reportOf(s.Monitor).Running[id])
+	listed := serversOf(s.pools)
+	for id, process := range s.reportOf(s.Monitor).Running {
+		if listed[id] && s.Unprobed(id) {
+			s.noteProcess(id, process)
+		}
+	}
+	if checker := Checker(s.Next); checker != "" {
+		coming := serversOf(s.coming)
+		for id, process := range s.reportOf(checker).Running {
+			// A newcomer has no keys yet, so it may still restart, as to pass the check.
+			if coming[id] && (!listed[id] || s.Unprobed(id)) {
+				s.noteProcess(id, process)
 			}
 		}
 	}
+}
+
+// Checker returns the member that is checking a reshard's servers, or "". It also
+// says which process each is, for the pools that are to be replicated.
+func Checker(p *plan.Plan) string {
+	if r := p.Reshard; r != nil && r.Phase == plan.PhaseChecking {
+		return r.Sweep.Member
+	}
+	return ""
 }
 
 func (s *step) noteProcess(id routing.ServerID, process plan.Process) {
@@ -208,16 +243,21 @@ func (s *step) takeSweepReport() {
 	for _, place := range work.refill {
 		s.enter(place.ID(), plan.Refilled)
 	}
-	if s.stopSweep(); len(work.sync) > 0 {
-		s.Unsynced = nil
+	for _, pool := range work.sync {
+		s.Unsynced = plan.Without(s.Unsynced, pool.Name)
 	}
+	s.stopSweep()
 }
 
 func (s *step) stopSweep() { s.Sweep, s.drained = "", false }
 
 // assignSweep starts one only when every proxy writes as the sweep will expect.
 func (s *step) assignSweep() {
-	if monitor := s.chooseMonitor(s.Monitor); monitor != s.Monitor {
+	monitor := ""
+	if len(s.pools) > 0 {
+		monitor = s.chooseMonitor(s.Monitor)
+	}
+	if monitor != s.Monitor {
 		s.Monitor = monitor
 		s.stopSweep()
 	}

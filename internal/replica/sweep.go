@@ -17,8 +17,11 @@ type sweepWork struct {
 // workOf returns what a plan leaves to a sweep. table is the plan's, and may be nil.
 func workOf(p *plan.Plan, table *routing.Table) (w sweepWork) {
 	for _, pool := range table.ReplicatedPools() {
+		probed := true
 		for i, state := range p.Replication.Service(pool).States {
 			switch place := (routing.Place{Pool: pool, Server: i}); {
+			case p.Replication.Unprobed(place.ID()):
+				probed = false
 			case state == plan.Cleaning && !skipped(p, place.ID()):
 				w.clean = append(w.clean, place)
 			case state == plan.Refilling && !skipped(p, place.ID()):
@@ -26,7 +29,7 @@ func workOf(p *plan.Plan, table *routing.Table) (w sweepWork) {
 			}
 		}
 		// A reshard may change the primaries before a sweep has stopped.
-		if slices.Contains(p.Replication.Unsynced, pool.Name) && p.Reshard == nil {
+		if slices.Contains(p.Replication.Unsynced, pool.Name) && probed && p.Reshard == nil {
 			w.sync = append(w.sync, pool)
 		}
 	}
@@ -38,7 +41,8 @@ func workOf(p *plan.Plan, table *routing.Table) (w sweepWork) {
 
 func (w sweepWork) equal(other sweepWork) bool {
 	sameStore := func(a, b routing.Place) bool { return a.ID() == b.ID() }
-	return slices.EqualFunc(w.clean, other.clean, sameStore) && slices.EqualFunc(w.refill, other.refill, sameStore) && len(w.sync) == len(other.sync)
+	samePool := func(a, b *routing.Pool) bool { return a.Name == b.Name }
+	return slices.EqualFunc(w.clean, other.clean, sameStore) && slices.EqualFunc(w.refill, other.refill, sameStore) && slices.EqualFunc(w.sync, other.sync, samePool)
 }
 
 // A Sweep is the decisions of one sweep. It does no I/O.

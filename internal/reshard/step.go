@@ -136,7 +136,7 @@ func (s *step) followSweep() bool {
 			r.FrozenSince = s.Now.UTC()
 		}
 		r.Frozen = report.ToFreeze
-	case !report.Done:
+	case !report.Done, r.Phase == plan.PhaseChecking && s.awaitsProbes():
 		return false
 	case s.neighbour(1) == plan.PhaseHold:
 		// This plan holds nothing, so its barrier shows at no cost that every proxy answers.

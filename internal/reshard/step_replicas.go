@@ -15,6 +15,18 @@ func absentReplicas(p *plan.Plan, change *diff.Change) []routing.ServerID {
 	return change.Stores(func(n *diff.Node) bool { return (n.Source || n.Destination) && p.Replication.Absence(n.ID) != nil })
 }
 
+// awaitsProbes keeps keys from a replicated pool's server until its restart would show.
+func (s *step) awaitsProbes() bool {
+	to := s.TableOf(s.r.Other)
+	if len(to.ReplicatedPools()) == 0 {
+		return false
+	}
+	change, err := diff.Tables(s.Table, to, s.r.Homes)
+	return err == nil && slices.ContainsFunc(change.Nodes, func(n *diff.Node) bool {
+		return n.Destination && n.New.Pool.Replication != nil && s.Next.Replication.Unprobed(n.ID)
+	})
+}
+
 // skipAbsentReplicas acts in the very plan in which a server leaves service. So its
 // barrier ends the sweep, before the server has missed a write.
 func skipAbsentReplicas(d *feature.Draft) bool {

@@ -179,6 +179,9 @@ func (f *fleet) stores(c *command, key string) (ids []routing.ServerID) {
 	for _, name := range c.list(key) {
 		place, found := plan.ServerName{Pool: "main", Server: name}.In(f.InForce.Table)
 		if !found {
+			place, found = plan.ServerName{Pool: "main", Server: name}.In(f.Newest.Table)
+		}
+		if !found {
 			c.data.Fatalf(c, "unknown server %q", name)
 		}
 		ids = append(ids, place.ID())

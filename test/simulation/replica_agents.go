@@ -50,6 +50,15 @@ func probeReplicas(w *world) bool {
 			}
 		}
 	}
+	if replica.Checker(view.Plan) == p.id {
+		for _, pool := range view.Change.New.ReplicatedPools() {
+			for i := range pool.Servers {
+				if s := w.listed(pool, i); p.reaches(s) {
+					found.Running[pool.ServerID(i)] = w.processOf(s)
+				}
+			}
+		}
+	}
 	w.replication.reports[p] = found
 	w.logf("%s probes: %d down, %d reached, %d restarted", p.id, len(found.Down), len(found.Reached), len(found.Ended))
 	return true

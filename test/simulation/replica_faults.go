@@ -70,19 +70,13 @@ func cutProxyOff(w *world) bool {
 	return struck != nil
 }
 
-// restartServer has one come back empty before any probe fails. It spares those whose
-// process a proxy has yet to learn, as nothing could tell.
+// restartServer has one come back empty before any probe fails. A plain pool promises
+// nothing then, and nor does one whose first document was edited before its first probe.
 func restartServer(w *world) bool {
 	s, ok := pick(w, w.pickVictims(), func(s *server) bool {
-		return !slices.ContainsFunc(w.store.plans[w.oldestPlanInUse():], func(view *plan.View) bool {
-			pool, r := view.Table.Pool(poolName), &view.Plan.Replication
-			for i := range pool.Servers {
-				if w.listed(pool, i) == s {
-					return r.Processes[pool.ServerID(i)] == 0 && r.Absence(pool.ServerID(i)) == nil
-				}
-			}
-			return true
-		})
+		plain := func(view *plan.View) bool { return view.Table.Pool(poolName).Replication == nil }
+		edited := w.store.newest().Plan.Routing != w.store.plans[0].Plan.Routing
+		return !slices.ContainsFunc(w.store.plans[w.oldestPlanInUse():], plain) && !(edited && w.takenAsItWas(s))
 	})
 	if !ok {
 		return false
@@ -106,8 +100,23 @@ func restartServer(w *world) bool {
 	for _, e := range w.orphans {
 		w.cutOff(e)
 	}
-	w.beginRun(s)
+	if w.beginRun(s); w.takenAsItWas(s) {
+		w.preload(s) // nobody answers for what it held before the fleet first saw it
+	}
 	return true
+}
+
+// takenAsItWas reports whether a server has been in the pool from the start, and never probed.
+func (w *world) takenAsItWas(s *server) bool {
+	return !slices.ContainsFunc(w.store.plans, func(view *plan.View) bool {
+		pool := view.Table.Pool(poolName)
+		for i := range pool.Servers {
+			if w.listed(pool, i) == s {
+				return !view.Plan.Replication.Unprobed(pool.ServerID(i))
+			}
+		}
+		return true
+	})
 }
 
 // oldestPlanInUse is an index in the store's plans.

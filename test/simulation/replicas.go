@@ -34,8 +34,9 @@ var zones = []string{"a", "b", "c"}
 // replication is what a run knows of its replicated pool.
 type replication struct {
 	hardship
-	victim  string // the zone, for oneZone
-	agents  []move // go on while the fleet heals
+	victim  string        // the zone, for oneZone
+	first   *routing.Pool // in the first document
+	agents  []move        // go on while the fleet heals
 	runs    map[*server]*serverRun
 	reports map[*proxy]plan.ReplicaReport // on their way to etcd
 	ledger
@@ -86,15 +87,25 @@ func (w *world) setUpReplicas(h hardship) {
 	w.store.zones = slices.Concat(zones, zones)
 	w.store.weights = [][]int{{1, 1, 1, 0, 0}, {1, 1, 1, 1, 1}, {1, 1, 0, 1, 1}}[w.random.IntN(3)]
 	w.setFactor(2 + w.random.IntN(2))
-	for _, first := range [][2]string{{counterKey, "0"}, {listKey, "."}} {
-		key, value, pool := first[0], first[1], w.store.document.Table.Pool(poolName)
-		for _, i := range pool.Holders(nil, []byte(key)) {
-			w.listed(pool, i).do(w.write(key, value, 0), protocol.Single)
-		}
+	w.replication.first = w.store.document.Table.Pool(poolName)
+	for _, s := range w.servers {
+		w.preload(s)
 	}
 	if h == anything {
 		for _, key := range keys {
 			w.record(history.Op{Kind: history.Loss, Key: key, End: history.Never})
+		}
+	}
+}
+
+// preload gives a server the keys that it has before the run begins.
+func (w *world) preload(s *server) {
+	pool := w.replication.first
+	for _, item := range [][2]string{{counterKey, "0"}, {listKey, "."}} {
+		for _, i := range pool.Holders(nil, []byte(item[0])) {
+			if w.listed(pool, i) == s {
+				s.do(w.write(item[0], item[1], 0), protocol.Single)
+			}
 		}
 	}
 }

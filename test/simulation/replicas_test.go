@@ -1,6 +1,7 @@
 package simulation
 
 import (
+	"maps"
 	"regexp"
 	"slices"
 	"testing"
@@ -37,6 +38,7 @@ func TestBrokenReplicationIsCaught(t *testing.T) {
 		"no barrier after joining": func(s *scenario) { s.onLead = append(s.onLead, skipBarrierAfter(plan.Joining)) },
 		"no flush before a refill": func(s *scenario) { s.skipsCleanups = true },
 		"no restart check":         func(s *scenario) { s.replicas.hidesRestarts = true },
+		"no wait for a probe":      trustUnprobed,
 		"one round of a flush":     flushOnce,
 		"a replica with no token":  func(s *scenario) { s.onSend = append(s.onSend, swapBlindly) },
 		"a replica with no TTL":    func(s *scenario) { s.onSend = append(s.onSend, swapForever) },
@@ -77,11 +79,36 @@ func dropTag(_ *world, c *call) {
 
 // takeFor has the stages see one state as another.
 func takeFor(state, other plan.ReplicaState) func(*scenario) {
+	return mislead(func(_ *world, _ *routing.Pool, r *plan.Replication) {
+		for i := range r.Absences {
+			if a := &r.Absences[i]; a.State == state {
+				a.State = other
+			}
+		}
+	})
+}
+
+// trustUnprobed has the stages take whichever process they find for the fleet's. That
+// shows only at the start of a run, so it makes probes rare and restarts frequent.
+func trustUnprobed(s *scenario) {
+	s.moves[0].weight = 1
+	s.moves = append(s.moves, move{weight: 4, play: restartServer})
+	mislead(func(w *world, pool *routing.Pool, r *plan.Replication) {
+		for i := range pool.Servers {
+			if id := pool.ServerID(i); r.Unprobed(id) {
+				r.Processes[id] = w.processOf(w.listed(pool, i))
+			}
+		}
+	})(s)
+}
+
+// mislead edits the plans that the stages see.
+func mislead(edit func(*world, *routing.Pool, *plan.Replication)) func(*scenario) {
 	return func(s *scenario) {
 		features := s.features
 		s.features = func(p *proxy) []stage.Feature {
 			list := features(p)
-			list[1] = misled{list[1], state, other}
+			list[1] = misled{list[1], p.world, edit}
 			return list
 		}
 	}
@@ -89,16 +116,15 @@ func takeFor(state, other plan.ReplicaState) func(*scenario) {
 
 type misled struct {
 	stage.Feature
-	state, other plan.ReplicaState
+	world *world
+	edit  func(*world, *routing.Pool, *plan.Replication)
 }
 
 func (m misled) Bind(env stage.Env, view *plan.View, pool *routing.Pool, next stage.Handler) stage.Stage {
 	seen, p := *view, *view.Plan
-	seen.Plan, p.Replication.Absences = &p, slices.Clone(p.Replication.Absences)
-	for i := range p.Replication.Absences {
-		if a := &p.Replication.Absences[i]; a.State == m.state {
-			a.State = m.other
-		}
-	}
+	r := &p.Replication
+	seen.Plan, r.Absences, r.Processes = &p, slices.Clone(r.Absences), map[routing.ServerID]plan.Process{}
+	maps.Copy(r.Processes, view.Plan.Replication.Processes)
+	m.edit(m.world, pool, r)
 	return m.Feature.Bind(env, &seen, pool, next)
 }
