@@ -126,7 +126,9 @@ func (s *server) check() {
 
 // layout has placeholders expire by the server's own clock.
 func (s *server) layout() store.Replicas {
-	return store.ReplicasAt(s.time + int64((s.group.env.Now()-s.readAt)/time.Second))
+	layout := store.ReplicasAt(s.time + int64((s.group.env.Now()-s.readAt)/time.Second))
+	layout.Room = s.group.room
+	return layout
 }
 
 // newFill returns one of a key on this server, which must be ready.
@@ -162,14 +164,19 @@ func (s *server) noteFill(reply store.Reply) {
 // readSource reads a key from its primary, for a fill.
 func (s *server) readSource(key []byte, then func(store.Reply)) {
 	store.Replicas{}.Peek(key).Run(s, func(source store.Reply) {
-		if source.Outcome == store.Unanswered {
-			s.suspect()
-		} else if !s.trusted() {
-			source = store.Reply{Outcome: store.Unanswered, Err: s.untrusted()}
-		}
 		s.traffic.readBytes += uint64(len(source.Value))
-		then(source)
+		then(s.vouchFor(source))
 	})
+}
+
+// vouchFor takes what a primary has just said of a key, and fails it if that may be a new process.
+func (s *server) vouchFor(source store.Reply) store.Reply {
+	if source.Outcome == store.Unanswered {
+		s.suspect()
+	} else if !s.trusted() {
+		return store.Reply{Outcome: store.Unanswered, Err: s.untrusted()}
+	}
+	return source
 }
 
 func (s *server) untrusted() *pool.Error {

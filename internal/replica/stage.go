@@ -19,6 +19,9 @@ import (
 // service. After that they fail at once.
 const ejectionWait = 2 * time.Second
 
+// roomSize is the largest request that is worded without allocating.
+const roomSize = 16 << 10
+
 var (
 	readsMetric      = stats.Counter("replica_reads_total", "Reads that the servers of a zone answered, and whether that is the proxy's own.", "pool", "zone", "local")
 	readBytesMetric  = stats.Counter("replica_read_bytes_total", "Bytes of replies that reads and fills took from a zone.", "pool", "zone", "local")
@@ -54,6 +57,8 @@ type poolState struct {
 	fallbacks, repairs uint64
 	repairing          int
 	spare              []*read
+	spareWrites        []*write
+	room               []byte // for wording requests
 	mapped             []byte // the last reply whose tokens Accept changed
 }
 
@@ -76,6 +81,9 @@ func (l *loop) Bind(env stage.Env, view *plan.View, p *routing.Pool, _ stage.Han
 	g := &group{Service: r.Service(p), poolState: state, env: env, alerts: l.alerts, tagged: map[tag]*server{}, synced: !slices.Contains(r.Unsynced, p.Name)}
 	if state.document != view.Plan.Routing.Revision || !slices.Equal(state.states, g.States) {
 		state.document, state.states, state.changedAt = view.Plan.Routing.Revision, g.States, env.Now()
+	}
+	if state.room == nil {
+		state.room = make([]byte, 0, roomSize)
 	}
 	known, zones := state.health, state.zones
 	l.pools[p.Name], state.health, state.zones = state, map[pool.Target]*health{}, map[string]*traffic{}

@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/cacheproxy/cacheproxy/internal/plan"
@@ -22,6 +23,8 @@ const (
 	freshRound = 3
 	// maxRounds bounds the tries at a key whose placeholder keeps vanishing.
 	maxRounds = 32
+	// A loop keeps so many writes for reuse, each with a reply of up to this size.
+	maxSpareWrites, maxSpareReply = 2048, 256
 )
 
 var errVanishing = errors.New("the key keeps vanishing from it")
@@ -31,20 +34,33 @@ var errVanishing = errors.New("the key keeps vanishing from it")
 //	claim each follower ─▶ run on the primary, and read it back ─▶ swap on each follower
 //
 // So a follower that is down fails the write before it has changed anything, and
-// followers get what the primary made of the command, whatever that was.
+// followers get what the primary made of the command, whatever that was. A set that
+// is stored needs no reading back: it is as if that had come right behind it.
 type write struct {
+	attempt
+	// The rest outlasts a write, so that the next allocates nothing.
+	followers []*follower
+	reply     []byte
+	onChecked func(*pool.Error)
+	onResult  stage.Done
+}
+
+type attempt struct {
 	*group
-	op        *stage.Op
-	key       []byte
-	done      stage.Done
-	primary   *server
-	followers []follower
-	pending   int // steps of the present stage
+	op      *stage.Op
+	key     []byte
+	done    stage.Done
+	primary *server
+	pending int // steps of the present stage
 
 	// issuer is the follower that gave out the op's token, if one did.
 	issuer   *follower
 	original store.Reply // on the primary, if it was looked at first
 	diverged bool        // the issuer's value is not the primary's
+
+	// source is what the primary held just after the op. If foreseen, it was taken from the op.
+	source   store.Reply
+	foreseen bool
 
 	result  stage.Result
 	failure *pool.Error
@@ -52,11 +68,14 @@ type write struct {
 
 type follower struct {
 	*server
-	write      *write
 	claim      store.Reply
 	claimedOn  uint64 // the connection
 	round      int
 	cannotHold bool // it refused the value, so it must only lose its old one
+	swapping   bool // its first round has reached the last step
+
+	write  *write
+	runner *store.Runner // of its first round
 }
 
 func (g *group) write(op *stage.Op, holders []int, primary *server, done stage.Done) {
@@ -64,20 +83,56 @@ func (g *group) write(op *stage.Op, holders []int, primary *server, done stage.D
 		done(stage.Result{Reply: store.For(protocol.Memcached).AppendError(nil, protocol.ClientError, refusal), Failed: true})
 		return
 	}
-	w := &write{group: g, op: op, key: op.Keys[0], done: done, primary: primary, followers: make([]follower, 0, len(holders)-1)}
-	issuer := g.tagged[tagOf(memcache.Token(op.Parsed()))]
+	w := g.newWrite()
+	w.group, w.op, w.key, w.done, w.primary = g, op, op.Keys[0], done, primary
+	var issuer *server
+	if token := memcache.Token(op.Parsed()); token != 0 {
+		issuer = g.tagged[tagOf(token)]
+	}
 	for _, i := range holders {
 		if s := g.servers[i]; s != primary && s.state.Written() {
-			if w.followers = append(w.followers, follower{server: s, write: w}); s == issuer && s.state == plan.InService {
-				w.issuer = &w.followers[len(w.followers)-1]
+			if f := w.addFollower(s); s == issuer && s.state == plan.InService {
+				w.issuer = f
 			}
 		}
 	}
 	w.pending = len(w.followers) + 1
-	checked := func(failure *pool.Error) { w.step(failure, w.claim) }
-	primary.await(checked)
-	for i := range w.followers {
-		w.followers[i].await(checked)
+	for _, f := range w.followers {
+		f.await(w.onChecked)
+	}
+	primary.await(w.onChecked)
+}
+
+func (g *group) newWrite() (w *write) {
+	if last := len(g.spareWrites) - 1; last >= 0 {
+		w, g.spareWrites = g.spareWrites[last], g.spareWrites[:last]
+		return w
+	}
+	w = &write{}
+	w.onChecked, w.onResult = func(failure *pool.Error) { w.step(failure, w.claim) }, w.heard
+	return w
+}
+
+func (w *write) addFollower(s *server) *follower {
+	n := len(w.followers)
+	if w.followers = slices.Grow(w.followers, 1)[:n+1]; w.followers[n] == nil {
+		f := &follower{write: w}
+		w.followers[n], f.runner = f, store.NewRunner(f.heard)
+	}
+	w.followers[n].server = s
+	return w.followers[n]
+}
+
+// finish is the last use of a write: each of its steps has ended.
+func (w *write) finish(result stage.Result) {
+	w.done(result)
+	state := w.poolState
+	if len(state.spareWrites) < maxSpareWrites && cap(w.reply) <= maxSpareReply {
+		for _, f := range w.followers {
+			*f = follower{write: w, runner: f.runner}
+		}
+		w.attempt, w.followers = attempt{}, w.followers[:0]
+		state.spareWrites = append(state.spareWrites, w)
 	}
 }
 
@@ -106,15 +161,10 @@ func (w *write) claim() {
 	}
 	slot := store.Slot{Key: w.key}
 	w.pending = len(w.followers) + 1
-	for i := range w.followers {
-		f := &w.followers[i]
+	for _, f := range w.followers {
 		layout := f.layout()
 		layout.WithValue = f == w.issuer
-		layout.Claim(slot).Run(f, func(claim store.Reply) {
-			f.noteFill(claim)
-			f.claim, f.claimedOn = kept(claim), f.Connection()
-			w.step(f.failureOf(claim), w.run)
-		})
+		f.runner.Run(layout.Claim(slot), f.Server)
 	}
 	// A server that was a follower a moment ago may have a placeholder.
 	if w.issuer == nil && w.env.Now()-w.changedAt > plan.PlaceholderLife {
@@ -125,6 +175,16 @@ func (w *write) claim() {
 		w.original = kept(original)
 		w.step(w.primary.failureOf(original), w.run)
 	})
+}
+
+// heard takes the reply to the first claim, and then to the first swap.
+func (f *follower) heard(reply store.Reply) {
+	if f.noteFill(reply); f.swapping {
+		f.filled(reply)
+		return
+	}
+	f.claim, f.claimedOn = kept(reply), f.Connection()
+	f.write.step(f.failureOf(reply), f.write.run)
 }
 
 func kept(reply store.Reply) store.Reply {
@@ -150,19 +210,49 @@ func (w *write) run() {
 	if w.original.Outcome == store.Pending {
 		store.Replicas{}.Release(store.Slot{Key: w.key}, w.original.Token).Run(w.primary, nil)
 	}
-	op := *w.op
+	op := w.op
 	if wire := memcache.MapToken(op.Parsed(), w.primaryToken); wire != nil {
+		op = new(*op)
 		op.Wire = wire
 	}
 	w.primary.traffic.writeBytes += uint64(len(op.Wire))
-	w.primary.Forward(&op, func(result stage.Result) {
-		if w.result = result; op.Command.Is(protocol.ShowsTokens) {
-			w.result.Reply = memcache.AppendMappedTokens(nil, result.Reply, w.primary.clientToken)
-		} else {
-			w.result.Reply = bytes.Clone(result.Reply)
+	w.pending = 1
+	w.primary.Forward(op, w.onResult)
+	if item, ok := memcache.WholeItem(w.op.Parsed()); ok {
+		w.source, w.foreseen = store.Replicas{}.Written(&item), true
+	} else {
+		w.readBack()
+	}
+}
+
+// heard takes the primary's reply.
+func (w *write) heard(result stage.Result) {
+	if w.op.Command.Is(protocol.ShowsTokens) {
+		w.reply = memcache.AppendMappedTokens(w.reply[:0], result.Reply, w.primary.clientToken)
+	} else {
+		w.reply = append(w.reply[:0], result.Reply...)
+	}
+	w.result = stage.Result{Reply: w.reply, Failed: result.Failed, Err: result.Err}
+	switch {
+	case !w.foreseen:
+	case result.Err != nil:
+		w.source = w.primary.vouchFor(store.Reply{Outcome: store.Unanswered, Err: result.Err})
+	case memcache.Stored(result.Reply):
+		w.source = w.primary.vouchFor(w.source)
+	default: // a set that is refused may have removed the old item
+		w.readBack()
+	}
+	w.step(nil, w.replicate)
+}
+
+func (w *write) readBack() {
+	w.pending++
+	w.primary.readSource(w.key, func(source store.Reply) {
+		if w.source = source; w.pending > 1 { // it was refused, ahead of the op's reply
+			w.source = kept(source)
 		}
+		w.step(nil, w.replicate)
 	})
-	w.primary.readSource(w.key, w.replicate)
 }
 
 // primaryToken turns a client's token into the primary's. One from a follower stands
@@ -177,8 +267,8 @@ func (w *write) primaryToken(token uint64) uint64 {
 	return w.primary.ownToken(token)
 }
 
-// replicate has the primary's reply, and what it held just after.
-func (w *write) replicate(source store.Reply) {
+func (w *write) replicate() {
+	source := &w.source
 	if source.Err != nil {
 		w.failure = w.primary.blame(source.Err)
 		w.fail(pool.Disconnected, "may have taken effect")
@@ -188,17 +278,28 @@ func (w *write) replicate(source store.Reply) {
 	// at a cas would keep each other from ever succeeding.
 	unchanged := w.result.Err == nil && source.Outcome == store.Found && !memcache.Changed(w.op.Parsed(), w.result.Reply)
 	w.pending = len(w.followers) + 1
-	for i := range w.followers {
-		switch f := &w.followers[i]; {
+	for _, f := range w.followers {
+		switch {
 		case unchanged && f.claim.Outcome == store.Found && (f != w.issuer || !w.diverged):
 			w.step(nil, w.answer)
 		case f.claim.Outcome == store.Absent || f.claimedOn != f.Connection():
 			f.nextRound()
 		default:
-			f.newFill(w.key, store.Found, func(put func(store.Reply)) { put(source) }, f.filled).Resume(f.claim)
+			f.swap(source)
 		}
 	}
 	w.step(nil, w.answer)
+}
+
+// swap is the last step of a store.Fill whose claim came before the op.
+func (f *follower) swap(source *store.Reply) {
+	f.swapping = true
+	f.traffic.writeBytes += uint64(len(source.Value))
+	if layout, slot := f.layout(), (store.Slot{Key: f.write.key}); source.Outcome == store.Found {
+		f.runner.Run(layout.Swap(slot, f.claim.Token, source.Item), f.Server)
+	} else {
+		f.runner.Run(layout.Release(slot, f.claim.Token), f.Server)
+	}
 }
 
 func (f *follower) filled(reply store.Reply) {
@@ -247,17 +348,17 @@ func (w *write) answer() {
 	if w.failure != nil {
 		w.result = failed(pool.Disconnected, "may have taken effect", w.failure)
 	}
-	w.done(w.result)
+	w.finish(w.result)
 }
 
 // fail ends a write that has made no swap.
 func (w *write) fail(kind pool.Failure, outcome string) {
-	for i := range w.followers {
-		if f := &w.followers[i]; f.claim.Outcome == store.Pending && f.claimedOn == f.Connection() {
-			store.Replicas{}.Release(store.Slot{Key: w.key}, f.claim.Token).Run(f, f.noteFill)
+	for _, f := range w.followers {
+		if f.claim.Outcome == store.Pending && f.claimedOn == f.Connection() {
+			store.Replicas{}.Release(store.Slot{Key: w.key}, f.claim.Token).Run(f.Server, f.server.noteFill)
 		}
 	}
-	w.done(failed(kind, outcome, w.failure))
+	w.finish(failed(kind, outcome, w.failure))
 }
 
 func failed(kind pool.Failure, outcome string, cause *pool.Error) stage.Result {

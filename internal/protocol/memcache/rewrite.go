@@ -5,6 +5,7 @@ import (
 	"math"
 	"slices"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
@@ -143,6 +144,42 @@ func Stores(req *protocol.Request) (flags uint64, setsToken bool) {
 	}
 	return flags, setsToken
 }
+
+// WholeItem takes a write that replaces whatever was there, and returns what an mg
+// would show once it is Stored. The item borrows from req. It reports false for any
+// other write, and for one whose expiry only the server's clock can tell.
+func WholeItem(req *protocol.Request) (item MetaItem, ok bool) {
+	switch cmd := lookup(req.Args[0]); {
+	case cmd == setCommand:
+		if item.Flags, ok = parsePlain(req.Args[2], math.MaxUint32); ok {
+			item.TTL, ok = parseSigned(req.Args[3])
+		}
+	case cmd.syntax == metaStorage:
+		flags := MetaFlags(req.Args)
+		ok = true
+		for i := 0; ok && i < len(flags); i++ {
+			switch word := flags[i]; word[0] {
+			case 'F':
+				item.Flags, ok = parsePlain(word[1:], math.MaxUint32)
+			case 'T':
+				item.TTL, ok = parseSigned(word[1:])
+			default:
+				ok = string(word) == "MS" || strings.IndexByte("bckOs"+cacheTTLFlag, word[0]) >= 0
+			}
+		}
+	}
+	if !ok || item.TTL < 0 || item.TTL > MaxRelativeExptime {
+		return MetaItem{}, false
+	}
+	if item.TTL == 0 {
+		item.TTL = -1
+	}
+	item.Found, item.Value = true, req.Wire[bytes.IndexByte(req.Wire, '\n')+1:len(req.Wire)-len(crlf)]
+	return item, true
+}
+
+// Stored reports whether the reply to a set or an ms says that the item is in place.
+func Stored(reply []byte) bool { return hasPrefix(reply, "STORED") || hasPrefix(reply, "HD") }
 
 // Changed reports whether a write may have changed an item that was there, given its reply.
 func Changed(req *protocol.Request, reply []byte) bool {

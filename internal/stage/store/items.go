@@ -16,11 +16,16 @@ type Items struct {
 	// Deadline is when a placeholder expires, in Unix seconds on the server's own clock,
 	// so that one that comes late is dead on arrival. With none, Claim puts none.
 	Deadline int64
+	// Room is where Swap and a replica's Claim are worded if they fit. A request must then
+	// be sent before the next is made.
+	Room []byte
 }
 
 // ItemsAt takes the time on the server's clock. That is set once a second, so placeholders
 // get a second less than plan.PlaceholderLife.
-func ItemsAt(now int64) Items { return Items{now + int64(plan.PlaceholderLife/time.Second) - 1} }
+func ItemsAt(now int64) Items {
+	return Items{Deadline: now + int64(plan.PlaceholderLife/time.Second) - 1}
+}
 
 // Claim implements Layout.
 func (i Items) Claim(at Slot) Request {
@@ -42,9 +47,9 @@ func metaClaim(reply []byte) Reply {
 }
 
 // Swap implements Layout.
-func (Items) Swap(at Slot, token Token, item Item) Request {
-	flags := make(metaWords, 0, usualMetaWords).signed(" F", int64(item.Flags)).signed(" T", exptime(item.TTL))
-	return metaSwap(at.Key, token, string(flags), item.Value)
+func (i Items) Swap(at Slot, token Token, item Item) Request {
+	words := make(metaWords, 0, usualMetaWords).signed(" ", int64(len(item.Value))).token(token)
+	return metaStore(i.Room, at.Key, words.signed(" F", int64(item.Flags)).signed(" T", exptime(item.TTL)), item.Value)
 }
 
 // Release implements Layout.
@@ -62,14 +67,17 @@ func (Items) Peek(key []byte) Request { return metaRead(metaOriginal, key, " v f
 // value. An item that a client is refreshing ahead of its expiry has a good value.
 func metaOriginal(reply []byte) Reply {
 	item, ok := memcache.ParseMetaItem(reply)
-	r := replyOf(&item)
-	switch {
-	case !ok:
+	if !ok {
 		return unexpected(reply)
-	case r.TTL > 0 && item.Found && item.Flags != PlaceholderFlags && (!item.Leased || !item.Stale && len(item.Value) > 0):
+	}
+	return original(&item)
+}
+
+func original(item *memcache.MetaItem) Reply {
+	r := replyOf(item)
+	r.Outcome = Absent
+	if r.TTL > 0 && item.Found && item.Flags != PlaceholderFlags && (!item.Leased || !item.Stale && len(item.Value) > 0) {
 		r.Outcome = Found
-	default:
-		r.Outcome = Absent
 	}
 	return r
 }

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strconv"
 	"time"
+	"unsafe"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
@@ -16,13 +17,12 @@ import (
 type memcached struct{ *memcache.Codec }
 
 func meta(decode decoder, command string, key []byte, flags string) Request {
-	return Request{Wire: metaLine(command, key, flags, 0), Shape: protocol.Meta, decode: decode}
+	return Request{Wire: metaLine(nil, command, key, flags, 0), Shape: protocol.Meta, decode: decode}
 }
 
-// metaLine leaves room for a data block of the given size.
-func metaLine(command string, key []byte, flags string, size int) []byte {
-	room := make([]byte, 0, len(command)+len(key)+len(flags)+size+len(" \r\n\r\n"))
-	return memcache.AppendMetaLine(room, command, key, flags)
+// metaLine appends to dst, and leaves room for a data block of the given size.
+func metaLine(dst []byte, command string, key []byte, flags string, size int) []byte {
+	return memcache.AppendMetaLine(slices.Grow(dst, len(command)+len(key)+len(flags)+size+len(" \r\n\r\n")), command, key, flags)
 }
 
 // metaWords builds the end of a meta command's line. Every write of a replicated pool
@@ -39,6 +39,9 @@ func (w metaWords) token(token Token) metaWords {
 	return strconv.AppendUint(append(w, " C"...), uint64(token), 10)
 }
 
+// text is valid until w changes. A conversion would allocate for more than 32 bytes.
+func (w metaWords) text() string { return unsafe.String(unsafe.SliceData(w), len(w)) }
+
 // metaRead is an mg of a client's key. Its flags must include c.
 func metaRead(decode decoder, key []byte, flags string) Request {
 	request := meta(decode, "mg", key, flags)
@@ -48,14 +51,28 @@ func metaRead(decode decoder, key []byte, flags string) Request {
 
 func metaSwap(key []byte, token Token, flags string, value []byte) Request {
 	words := make(metaWords, 0, usualMetaWords).signed(" ", int64(len(value))).token(token)
-	line := metaLine("ms", key, string(append(words, flags...)), len(value))
+	return metaStore(nil, key, append(words, flags...), value)
+}
+
+// metaStore words an ms in room.
+func metaStore(room, key []byte, words metaWords, value []byte) Request {
+	line := metaLine(room[:0], "ms", key, words.text(), len(value))
 	return Request{Wire: append(append(line, value...), "\r\n"...), Shape: protocol.Meta, decode: metaSwapped}
+}
+
+func metaSwapped(reply []byte) Reply {
+	switch string(reply) {
+	case "HD\r\n":
+		return Reply{Outcome: Stored}
+	case "EX\r\n", "NF\r\n":
+		return Reply{Outcome: Conflict}
+	}
+	return unexpected(reply)
 }
 
 var (
 	memcachedStored  = oneOf(map[string]Outcome{"STORED\r\n": Stored, "NOT_STORED\r\n": Conflict, "EXISTS\r\n": Conflict, "NOT_FOUND\r\n": Conflict})
 	memcachedFlushed = oneOf(map[string]Outcome{"OK\r\n": Deleted})
-	metaSwapped      = oneOf(map[string]Outcome{"HD\r\n": Stored, "EX\r\n": Conflict, "NF\r\n": Conflict})
 	metaDeleted      = oneOf(map[string]Outcome{"HD\r\n": Deleted, "NF\r\n": Deleted, "EX\r\n": Conflict})
 )
 

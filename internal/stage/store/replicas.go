@@ -1,7 +1,16 @@
 package store
 
+import (
+	"strconv"
+
+	"github.com/cacheproxy/cacheproxy/internal/protocol"
+	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
+)
+
 // PlaceholderFlags are the client flags of the empty item that Replicas puts as a placeholder.
 const PlaceholderFlags = 0xcac4e9f1
+
+var placeholderWords = " 0 ME F" + strconv.FormatUint(PlaceholderFlags, 10) + " T"
 
 // Replicas is Items for a server that clients read while it is filled. Its placeholders
 // can be told from every client's item, and its copies never outlast their source.
@@ -18,19 +27,18 @@ func ReplicasAt(now int64) Replicas { return Replicas{Items: ItemsAt(now)} }
 //
 // It keeps the lease of a stale item, since giving that back would change the token.
 func (r Replicas) Claim(at Slot) Request {
-	request := r.Inspect(at)
-	request.clientKey = nil
-	words := make(metaWords, 0, usualMetaWords).signed(" 0 ME F", PlaceholderFlags).signed(" T", r.Deadline)
-	request.first = append(metaLine("ms", at.Key, string(words), 0), "\r\n"...)
-	return request
+	put := metaStore(r.Room, at.Key, make(metaWords, 0, usualMetaWords).signed(placeholderWords, r.Deadline), nil).Wire
+	return Request{first: put, Wire: metaLine(put[len(put):], "mg", at.Key, r.asks(), 0), Shape: protocol.Meta, decode: metaReplica}
 }
 
 // Inspect is a Claim that puts no placeholder.
-func (r Replicas) Inspect(at Slot) Request {
+func (r Replicas) Inspect(at Slot) Request { return metaRead(metaReplica, at.Key, r.asks()) }
+
+func (r Replicas) asks() string {
 	if r.WithValue {
-		return metaRead(metaReplica, at.Key, " v f c u")
+		return " v f c u"
 	}
-	return metaRead(metaReplica, at.Key, " f c u")
+	return " f c u"
 }
 
 func metaReplica(reply []byte) Reply {
@@ -51,8 +59,12 @@ func metaReplica(reply []byte) Reply {
 // Peek gives Found only for an item that is worth copying, with the life that it is sure to have.
 func (Replicas) Peek(key []byte) Request { return metaRead(metaLasting, key, " v f t c u") }
 
-func metaLasting(reply []byte) Reply {
-	r := metaOriginal(reply)
+// Written is what a Peek would give just after a write that stored the item.
+func (Replicas) Written(item *memcache.MetaItem) Reply { return lasting(original(item)) }
+
+func metaLasting(reply []byte) Reply { return lasting(metaOriginal(reply)) }
+
+func lasting(r Reply) Reply {
 	if r.TTL = r.MinLife(); r.Outcome == Found && r.TTL == 0 {
 		r.Outcome = Absent
 	}

@@ -168,6 +168,26 @@ func (r Request) Run(on Sender, then func(Reply)) {
 	r.send(stage.Client{}, on, func(result stage.Result) { then(r.Decode(result)) })
 }
 
+// A Runner runs one request at a time, and unlike Request.Run allocates nothing.
+type Runner struct {
+	request Request
+	then    func(Reply)
+	done    stage.Done
+}
+
+// NewRunner returns one whose replies go to then.
+func NewRunner(then func(Reply)) *Runner {
+	r := &Runner{then: then}
+	r.done = func(result stage.Result) { r.then(r.request.Decode(result)) }
+	return r
+}
+
+// Run is as Request.Run.
+func (r *Runner) Run(request Request, on Sender) {
+	r.request.decode, r.request.clientKey = request.decode, request.clientKey
+	request.send(stage.Client{}, on, r.done)
+}
+
 // send gives back a lease that was meant for a client before it calls done.
 func (r Request) send(client stage.Client, on Sender, done stage.Done) {
 	if r.first != nil {
