@@ -56,6 +56,7 @@ type poolState struct {
 
 	fallbacks, repairs uint64
 	repairing          int
+	rewrites           uint64 // the latest claims in a row that found their key
 	spare              []*read
 	spareWrites        []*write
 	room               []byte // for wording requests

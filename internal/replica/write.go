@@ -23,6 +23,9 @@ const (
 	freshRound = 3
 	// maxRounds bounds the tries at a key whose placeholder keeps vanishing.
 	maxRounds = 32
+	// After so many claims in a row have found their key, the next puts no placeholder
+	// unless it must. That saves a command, and costs a round trip for a new key.
+	rewriteStreak = 16
 	// A loop keeps so many writes for reuse, each with a reply of up to this size.
 	maxSpareWrites, maxSpareReply = 2048, 256
 )
@@ -72,6 +75,7 @@ type follower struct {
 	claimedOn  uint64 // the connection
 	round      int
 	cannotHold bool // it refused the value, so it must only lose its old one
+	hopeful    bool // its first claim puts no placeholder
 	swapping   bool // its first round has reached the last step
 
 	write  *write
@@ -159,32 +163,46 @@ func (w *write) claim() {
 		w.fail(pool.Unavailable, "was not sent")
 		return
 	}
-	slot := store.Slot{Key: w.key}
 	w.pending = len(w.followers) + 1
 	for _, f := range w.followers {
-		layout := f.layout()
-		layout.WithValue = f == w.issuer
-		f.runner.Run(layout.Claim(slot), f.Server)
+		f.hopeful = w.rewrites >= rewriteStreak
+		f.sendClaim()
 	}
 	// A server that was a follower a moment ago may have a placeholder.
 	if w.issuer == nil && w.env.Now()-w.changedAt > plan.PlaceholderLife {
 		w.step(nil, w.run)
 		return
 	}
-	store.Replicas{WithValue: w.issuer != nil}.Inspect(slot).Run(w.primary, func(original store.Reply) {
+	store.Replicas{WithValue: w.issuer != nil}.Inspect(store.Slot{Key: w.key}).Run(w.primary, func(original store.Reply) {
 		w.original = kept(original)
 		w.step(w.primary.failureOf(original), w.run)
 	})
 }
 
-// heard takes the reply to the first claim, and then to the first swap.
+func (f *follower) sendClaim() {
+	layout := f.layout()
+	layout.WithValue, layout.NoPlaceholder = f == f.write.issuer, f.hopeful
+	f.runner.Run(layout.Claim(store.Slot{Key: f.write.key}), f.Server)
+}
+
+// heard takes the replies of the first round.
 func (f *follower) heard(reply store.Reply) {
-	if f.noteFill(reply); f.swapping {
+	w := f.write
+	switch {
+	case f.swapping:
+		f.noteFill(reply)
 		f.filled(reply)
-		return
+	case f.hopeful && reply.Outcome == store.Absent:
+		f.hopeful = false
+		f.sendClaim()
+	default:
+		f.noteFill(reply)
+		if w.rewrites++; reply.Outcome != store.Found {
+			w.rewrites = 0
+		}
+		f.claim, f.claimedOn = kept(reply), f.Connection()
+		w.step(f.failureOf(reply), w.run)
 	}
-	f.claim, f.claimedOn = kept(reply), f.Connection()
-	f.write.step(f.failureOf(reply), f.write.run)
 }
 
 func kept(reply store.Reply) store.Reply {

@@ -18,6 +18,8 @@ type Replicas struct {
 	Items
 	// WithValue has Claim and Inspect give the value that they find.
 	WithValue bool
+	// NoPlaceholder spares Claim a command. It then gives Absent for a vacant slot.
+	NoPlaceholder bool
 }
 
 // ReplicasAt is as ItemsAt.
@@ -27,8 +29,12 @@ func ReplicasAt(now int64) Replicas { return Replicas{Items: ItemsAt(now)} }
 //
 // It keeps the lease of a stale item, since giving that back would change the token.
 func (r Replicas) Claim(at Slot) Request {
-	put := metaStore(r.Room, at.Key, make(metaWords, 0, usualMetaWords).signed(placeholderWords, r.Deadline), nil).Wire
-	return Request{first: put, Wire: metaLine(put[len(put):], "mg", at.Key, r.asks(), 0), Shape: protocol.Meta, decode: metaReplica}
+	put, room := []byte(nil), r.Room[:0]
+	if !r.NoPlaceholder {
+		put = metaStore(room, at.Key, make(metaWords, 0, usualMetaWords).signed(placeholderWords, r.Deadline), nil).Wire
+		room = put[len(put):]
+	}
+	return Request{first: put, Wire: metaLine(room, "mg", at.Key, r.asks(), 0), Shape: protocol.Meta, decode: metaReplica}
 }
 
 // Inspect is a Claim that puts no placeholder.
