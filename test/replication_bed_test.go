@@ -27,12 +27,16 @@ type zoneBed struct {
 var twoZones = []string{"a1", "a2", "b1", "b2"}
 
 func newZoneBed(t *testing.T, factor int, names []string, settings ...string) *zoneBed {
+	return newLeasedZoneBed(t, neverExpires, factor, names, settings...)
+}
+
+func newLeasedZoneBed(t *testing.T, lease string, factor int, names []string, settings ...string) *zoneBed {
 	t.Parallel()
 	b := &zoneBed{T: t, etcd: testbed.Etcd(t), servers: map[string]*testbed.Server{}}
 	revision := b.put(factor, names, settings...)
 	for _, zone := range []string{"a", "b"} {
 		b.proxies = append(b.proxies, testbed.StartProxy(t, testbed.ProxyConfig{
-			Etcd: b.etcd.Addr, EtcdExtra: neverExpires, Extra: "zone: " + zone, Threads: 1,
+			Etcd: b.etcd.Addr, EtcdExtra: lease, Extra: "zone: " + zone, Threads: 1,
 			Listeners: []testbed.Listener{{Protocol: "memcached", Pool: "main", Extra: "allow: [flush]"}},
 		}))
 	}
