@@ -58,7 +58,11 @@ func TestBrokenReplicationIsCaught(t *testing.T) {
 func flushOnce(s *scenario) {
 	*s = *replicaScenario(evictions, false)
 	s.replicas.flushesOnce = true
-	s.moves = append(s.moves, move{weight: 4, play: startFlush}, move{weight: 8, play: evictReplica})
+	s.setUp = func(w *world) {
+		w.setUpReplicas(evictions)
+		w.replication.mayFlush = true
+	}
+	s.moves = append(s.moves, move{weight: 4, play: startFlush}, move{weight: 8, play: startTouch}, move{weight: 8, play: startWrite}, move{weight: 8, play: stallLink})
 }
 
 func skipBarrierAfter(state plan.ReplicaState) func(*world, *leader.Input) {
