@@ -46,13 +46,14 @@ func TestReplicatedWriteTakesOnlyTheStepsItNeeds(t *testing.T) {
 	}
 
 	t.Log("a rewrite is not read back, and soon puts no placeholder")
-	const rewrites = 200 // many more than the reads and writes of stamps
-	reads, stores := counted(primary, "cmd_get"), counted(follower, "cmd_set")
+	const rewrites = 200 // which dwarf the probes and stamps
+	value := strings.Repeat("v", 800)
+	read, stores := counted(primary, "bytes_written"), counted(follower, "cmd_set")
 	for range rewrites {
-		b.setAll(0, []string{key}, "v")
+		b.setAll(0, []string{key}, value)
 	}
-	if reads, stores = counted(primary, "cmd_get")-reads, counted(follower, "cmd_set")-stores; reads >= rewrites || stores >= 3*rewrites/2 {
-		t.Errorf("%d sets made %d reads of the primary, and %d writes to the follower", rewrites, reads, stores)
+	if read, stores = counted(primary, "bytes_written")-read, counted(follower, "cmd_set")-stores; read >= rewrites*len(value) || stores >= 3*rewrites/2 {
+		t.Errorf("%d sets read %d bytes from the primary, and made %d writes to the follower", rewrites, read, stores)
 	}
 	fresh := []string{b.keyOwnedBy("a1", "new")}
 	b.setAll(0, fresh, "v")

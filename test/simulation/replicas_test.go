@@ -54,7 +54,7 @@ func TestBrokenReplicationIsCaught(t *testing.T) {
 	}
 }
 
-// flushOnce shows only if an old value is filled in during the flush, so it makes both frequent.
+// flushOnce shows only if an old value is filled in during the flush, so it draws each flush out.
 func flushOnce(s *scenario) {
 	*s = *replicaScenario(evictions, false)
 	s.replicas.flushesOnce = true
@@ -62,7 +62,18 @@ func flushOnce(s *scenario) {
 		w.setUpReplicas(evictions)
 		w.replication.mayFlush = true
 	}
-	s.moves = append(s.moves, move{weight: 4, play: startFlush}, move{weight: 8, play: startTouch}, move{weight: 8, play: startWrite}, move{weight: 8, play: stallLink})
+	s.moves = append(s.moves, move{weight: 300, play: delayFlush}, move{weight: 10, play: startRead})
+}
+
+// delayFlush holds one back on its way to the primary of the busiest key.
+func delayFlush(w *world) bool {
+	l, ok := pick(w, w.links(), func(l *link) bool {
+		return !l.stalled && len(l.requests) > 0 && string(l.requests[0].wire) == w.wipe && l.server == w.owner(w.store.newest(), keys[w.keyHabit%len(keys)])
+	})
+	if ok {
+		l.stalled = true
+	}
+	return ok
 }
 
 func skipBarrierAfter(state plan.ReplicaState) func(*world, *leader.Input) {

@@ -33,7 +33,7 @@ var luckySeeds = map[string]uint64{
 	"memcached: no wait for proxies that left":   7,
 	"memcached: no wait for the other proxies":   11,
 	"memcached: no wait past retiring":           3,
-	"memcached: one round of a flush":            34,
+	"memcached: one round of a flush":            12,
 	"memcached: untagged tokens":                 6,
 	"redis: a rename ends the outage":            9,
 	"redis: answer before invalidation":          3,
