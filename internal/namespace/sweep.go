@@ -18,7 +18,6 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/platform/wakeup"
 	"github.com/cacheproxy/cacheproxy/internal/pool"
-	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 	"github.com/cacheproxy/cacheproxy/internal/routing/diff"
 	"github.com/cacheproxy/cacheproxy/internal/stage/bulk"
@@ -27,16 +26,11 @@ import (
 
 const (
 	maxServersAtOnce = 8
-	scanCount        = "1000"
 	retryPause       = time.Second
 	maxTrouble       = 1 << 10
 )
 
-var (
-	errDetached   = errors.New("this proxy has lost contact with its fleet")
-	errMigrating  = errors.New("it is migrating a slot")
-	errUnresolved = errors.New("its address is not known yet")
-)
+var errDetached = errors.New("this proxy has lost contact with its fleet")
 
 // A sweeper is one proxy's part in a plan.Renaming.
 type sweeper struct {
@@ -142,9 +136,6 @@ func (s *sweeper) persist(ctx context.Context, j job) {
 
 // sweep deletes the keys on one server that the patterns' change would revive.
 func (s *sweeper) sweep(ctx context.Context, place routing.Place, patterns []diff.Renaming) error {
-	if place.Pool.Unresolved(place.Server) || place.Pool.IsCluster() && place.Pool.ShardDigest() == 0 {
-		return bulk.Blame(place, errUnresolved)
-	}
 	client := bulk.NewClient()
 	defer client.Close()
 	visit := func(keys [][]byte) error {
@@ -163,10 +154,7 @@ func (s *sweeper) sweep(ctx context.Context, place routing.Place, patterns []dif
 		}
 		return bulk.Use(ctx, client, place, func(server bulk.Server) error { return server.Blame(deleteAll(ctx, server.Conn, requests)) })
 	}
-	if place.Pool.Protocol == protocol.Memcached {
-		return bulk.Scan(ctx, place, visit)
-	}
-	return scanRedis(ctx, place, visit)
+	return bulk.ScanAny(ctx, place, visit)
 }
 
 func deleteAll(ctx context.Context, conn *pool.Conn, requests []pool.Request) error {
@@ -177,41 +165,4 @@ func deleteAll(ctx context.Context, conn *pool.Conn, requests []pool.Request) er
 		}
 	})
 	return cmp.Or(err, refusal)
-}
-
-func scanRedis(ctx context.Context, place routing.Place, visit func(keys [][]byte) error) error {
-	server, err := bulk.Open(ctx, place)
-	if err != nil {
-		return err
-	}
-	defer server.Conn.Close()
-	if err := checkNoMigration(ctx, server); err != nil {
-		return err
-	}
-	for cursor := "0"; ; {
-		reply, err := server.Conn.Command(ctx, "SCAN", cursor, "COUNT", scanCount)
-		page := reply.Items()
-		if len(page) != 2 {
-			return server.Blame(cmp.Or(err, errors.New("its reply to a scan has no cursor")))
-		}
-		if err := visit(page[1].Words()); err != nil {
-			return err
-		}
-		if cursor = page[0].Text(); cursor == "0" {
-			return checkNoMigration(ctx, server)
-		}
-	}
-}
-
-// checkNoMigration fails while a Cluster may take a key from a node that has yet to be
-// scanned to one that has been.
-func checkNoMigration(ctx context.Context, server bulk.Server) error {
-	if !server.Place.Pool.IsCluster() {
-		return nil
-	}
-	nodes, err := server.Conn.Command(ctx, "CLUSTER", "NODES")
-	if text := nodes.Text(); err == nil && (strings.Contains(text, "->-") || strings.Contains(text, "-<-")) {
-		err = errMigrating
-	}
-	return server.Blame(err)
 }

@@ -45,6 +45,7 @@ type FeatureReports struct {
 	Copies      CopyReport     `json:"copies,omitzero"`
 	Replicas    ReplicaReport  `json:"replicas,omitzero"`
 	Renaming    RenamingReport `json:"renaming,omitzero"`
+	Folding     FoldReport     `json:"folding,omitzero"`
 
 	// ClusterNodes are the proxy's listeners with cluster_mode, while they are ready.
 	ClusterNodes []ClusterNode `json:"cluster_nodes,omitempty"`

@@ -54,6 +54,7 @@ type Plan struct {
 
 	Replication Replication `json:"replication,omitzero"`
 	Renaming    *Renaming   `json:"renaming,omitempty"`
+	Counters    Counters    `json:"counters,omitzero"`
 
 	Clusters []Cluster `json:"clusters,omitempty"`
 }

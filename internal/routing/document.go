@@ -44,6 +44,7 @@ type poolSpec struct {
 	NearCache       *NearCache          `yaml:"near_cache"`
 	Stampede        stampedeSpec        `yaml:"stampede"`
 	Namespaces      []Namespace         `yaml:"namespaces"`
+	SplitCounters   *Counters           `yaml:"split_counters"`
 	Failover        *failoverSpec       `yaml:"failover"`
 	OnReadError     OnReadError         `yaml:"on_read_error" default:"error" oneof:"error miss"`
 	Reshard         ReshardMode         `yaml:"reshard" oneof:"move swap"`
@@ -115,6 +116,9 @@ func newTable(spec documentSpec, root yamlfile.Position) (*Table, error) {
 	if err := table.checkSharedNamespaces(at); err != nil {
 		return nil, err
 	}
+	if err := table.checkCounters(at); err != nil {
+		return nil, err
+	}
 	return table, nil
 }
 
@@ -131,6 +135,7 @@ func newPool(name string, spec poolSpec, at yamlfile.Position) (*Pool, error) {
 	pool := &Pool{Name: name, Protocol: spec.Protocol, Timeout: spec.Timeout, OnReadError: spec.OnReadError}
 	pool.Cluster, pool.Sentinel, pool.Databases = spec.Cluster, spec.Sentinel, spec.Databases
 	pool.Discovery, pool.undiscovered = spec.Discovery, spec.undiscovered
+	pool.Counters = spec.SplitCounters
 	pool.Reshard = Reshard{Mode: spec.Reshard, Strays: spec.Strays, WhenFull: spec.WhenFull, Rate: spec.ReshardRate}
 	scheme := placement.Scheme{Algorithm: spec.Placement, Hash: spec.Hash}
 	switch {

@@ -44,6 +44,7 @@ type Pool struct {
 	NearCache   *NearCache // nil if off
 	Stampede    Stampede
 	Namespaces  Namespaces
+	Counters    *Counters // nil if none is split
 	Failover    *Failover // nil if keys are never diverted
 	OnReadError OnReadError
 	Reshard     Reshard

@@ -101,6 +101,7 @@ func sections(view *plan.View) (all []section) {
 	add(len(p.Replication.Unsynced) > 0, "unsynced", nil, "unsynced: %v", p.Replication.Unsynced)
 	add(p.Replication.Monitor != "", "monitor", nil, "monitor: %s", p.Replication.Monitor)
 	add(p.Replication.Sweep != "", "replica sweep", nil, "replica sweep: %s", p.Replication.Sweep)
+	add(!reflect.ValueOf(p.Counters).IsZero(), "counters", fieldsOf(p.Counters), "counters")
 	add(len(p.HotKeys) > maxListed, "hot keys", nil, "hot keys: %d", len(p.HotKeys))
 	for _, key := range p.HotKeys {
 		var copies []string

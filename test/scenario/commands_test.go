@@ -167,6 +167,8 @@ func (f *fleet) report(c *command, m *plan.FeatureReports) {
 		m.Replicas.Running = f.processes(c, "running")
 	case "report-refill":
 		m.Replicas.Refill = plan.RefillReport{Sweep: cmp.Or(c.text("id"), f.Plan.Replication.Sweep), Done: true, Cleaned: f.processes(c, "cleaned")}
+	case "report-fold":
+		m.Folding = plan.FoldReport{Sweep: cmp.Or(c.text("id"), f.Plan.Counters.Sweep), Done: c.flag("done")}
 	case "report-fill":
 		m.FillFailure = plan.FillFailure{Cause: c.text("failure"), Final: c.flag("final")}
 	default:

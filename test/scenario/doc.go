@@ -25,6 +25,7 @@
 //	report-sweep NAMES [id=ID] [done] [hold[=ID]] [dead=ADDRESSES] [revived=ADDRESSES] [freeze=TAG] [refusal=TEXT]
 //	report-poll NAMES [reached=ADDRESSES]
 //	report-fill NAMES [failure=TEXT] [final]
+//	report-fold NAMES [id=ID] [done]
 //	report-replicas NAMES [down=SERVERS] [reached=SERVERS] [restarted=SERVERS] [running=SERVERS]
 //	report-refill NAMES [id=ID] [cleaned=SERVERS]  finish a sweep of replicas
 //

@@ -14,6 +14,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/routing/diff"
 )
 
 // surveyTimeout keeps /v1/status answering while etcd does not.
@@ -62,7 +63,7 @@ type Reshard struct {
 	Progress plan.ReshardReport `json:"progress"`
 }
 
-// DescribeWait is empty unless an edit waits for DNS, an upgrade, a server of a replicated pool or a change of namespaces.
+// DescribeWait is empty unless an edit waits for DNS, an upgrade, a server of a replicated pool or a change of namespaces or split counters.
 func DescribeWait(survey fleet.Survey) string {
 	if why := describeDiscoveryWait(survey); why != "" {
 		return why
@@ -70,6 +71,9 @@ func DescribeWait(survey fleet.Survey) string {
 	p, outdated := survey.Plan, plan.Outdated(survey.Members)
 	if p == nil || p.Reshard != nil || p.Handled(survey.Document) {
 		return ""
+	}
+	if why := p.Counters.Awaits(survey.Members); why != "" {
+		return why
 	}
 	if why := describeNamespaceWait(survey); why != "" {
 		return why
@@ -79,6 +83,9 @@ func DescribeWait(survey fleet.Survey) string {
 	}
 	if table := leader.Parse(survey.Document).Table; table != nil && table.HasDatabases() {
 		return "no pool gets more databases while proxy " + outdated.ID + " runs an earlier release; upgrade it"
+	}
+	if table := leader.Parse(survey.Document).Table; table != nil && len(diff.CounterPrefixes(table)) > 0 {
+		return "no counter is split while proxy " + outdated.ID + " runs an earlier release; upgrade it"
 	}
 	return "no keys move while proxy " + outdated.ID + " runs an earlier release; upgrade it"
 }

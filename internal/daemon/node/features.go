@@ -8,6 +8,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/failover"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/hotkey"
+	"github.com/cacheproxy/cacheproxy/internal/hotkey/counter"
 	"github.com/cacheproxy/cacheproxy/internal/namespace"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/proxy"
@@ -24,6 +25,7 @@ func features() []feature.Feature {
 		clustermode.Feature(),
 		routingprefix.Feature(),
 		namespace.Feature(),
+		counter.Feature(),
 		hotkey.Feature(),
 		reshard.Feature(),
 		failover.Feature(),

@@ -75,7 +75,7 @@ func (n *node) overtaken() bool {
 		// A later plan has ended whatever outage or move this one still has. Of two
 		// documents, either may have asked for a swap.
 		superseded := n.busy && summary.Epoch > view.Plan.Epoch
-		renamed := len(diff.Renamings(view.Table, other)) > 0
+		renamed := len(diff.Renamings(view.Table, other)) > 0 || diff.ChangesCounters(view.Table, other)
 		if summary.Busy() || superseded || renamed || leader.Moves(view.Table, other, homes...) && leader.Moves(other, view.Table, homes...) {
 			n.Log.Warn("another proxy has changed where keys are on these servers; taking that up")
 			n.setOvertaken(true)

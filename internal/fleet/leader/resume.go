@@ -64,8 +64,8 @@ func Resume(in *Input, past *Past, wanted Parsed) (*plan.Plan, error) {
 		return p.Number > 0 && dropped
 	}
 	moves := Moves(from, to, homes...) || len(past.Outages) > 0 && slices.ContainsFunc(from.Pools, dropped)
-	// Keys that change names need an ordinary edit as much as those that change servers.
-	moves = moves || !past.Foreign && len(diff.Renamings(from, to)) > 0
+	// Keys that change names or forms need an ordinary edit as much as those that change servers.
+	moves = moves || !past.Foreign && (len(diff.Renamings(from, to)) > 0 || diff.ChangesCounters(from, to))
 	if cause := past.objection(from, to, homes, moves); cause != "" {
 		return nil, fmt.Errorf("the servers were last used with another routing document, and %s. "+
 			"Start with that document and edit it afterwards, or set reshard: swap to let the keys that change servers start cold", cause)

@@ -114,7 +114,7 @@ func samePlaces(a, b *plan.View) bool {
 // A key in a namespace has one record for all its versions.
 func (f *fence) record(op *stage.Op, key []byte) (record, bool) {
 	at, here := f.layout.locate(op.Pool, op.Pool.Place(key), key)
-	if at.Pool == nil || protocol.HoldsVersion(key) {
+	if at.Pool == nil || protocol.HoldsVersion(key) || protocol.ServesCounter(key) {
 		return record{}, false
 	}
 	base, version := protocol.CutVersion(key)

@@ -65,7 +65,7 @@ func (t *tracker) clientNames(stored [][]byte) (keys [][]byte) {
 	for _, key := range stored {
 		if base, _ := protocol.CutVersion(key); protocol.HoldsVersion(key) {
 			keys = append(keys, t.forgetNamespace(base)...)
-		} else {
+		} else if !protocol.ServesCounter(key) {
 			keys = append(keys, base)
 		}
 	}
@@ -86,9 +86,10 @@ func versionPrefixes(home *routing.Pool, prefixes []string) (more []string) {
 }
 
 // withClientName takes a message, which may be a notification about a stored name. It
-// leaves one about a version as it is, and so hidden.
+// leaves one about a version or a counter's own keys as it is, and so hidden.
 func withClientName(channel string, payload []byte) (string, []byte) {
 	switch {
+	case protocol.ServesCounter(payload), protocol.ServesCounter([]byte(channel)):
 	case strings.HasPrefix(channel, keyeventPrefix) && !protocol.HoldsVersion(payload):
 		payload, _ = protocol.CutVersion(payload)
 	case strings.HasPrefix(channel, keyspacePrefix) && !protocol.HoldsVersion([]byte(channel)):

@@ -207,7 +207,7 @@ func (l *listing) count() stage.Result {
 		case size <= smallServer:
 			total, small[at] = total+size, size
 			asked, wires = append(asked, at), append(wires, firstPage)
-		case !l.holdsMovingCopies(at) && (len(at.Pool.Namespaces) == 0 || size > maxMixedServer):
+		case !l.holdsMovingCopies(at) && (len(at.Pool.Namespaces) == 0 && at.Pool.Counters == nil || size > maxMixedServer):
 			total += size
 			for _, names := range command.Batches(at, l.reservedKeys(at)) {
 				asked, wires = append(asked, at), append(wires, command.Array(append([]string{"EXISTS"}, names...)...))
