@@ -30,7 +30,7 @@ func Run(version string) int {
 	root.AddCommand(newServeCommand(), newInvalidatorCommand(), newDemoCommand(), newVersionCommand())
 	root.AddCommand(newCheckCommand(), newLocateCommand(), newRebalanceCommand(), newImportCommand(), newSchemaCommand())
 	root.AddCommand(newPlanCommand(), newApplyCommand(), newHistoryCommand(), newRollbackCommand())
-	root.AddCommand(newStatusCommand(), newHotKeysCommand())
+	root.AddCommand(newStatusCommand(), newHotKeysCommand(), newTopCommand())
 	root.AddCommand(newOrderCommands()...)
 	return execute(root)
 }

@@ -141,7 +141,7 @@ func (d *daemon) serveAdmin(ctx context.Context) error {
 		}
 	}
 	d.adminPort.serve(admin.NewServer(admin.Options{
-		Fleet: d.node.Fleet, View: d.node.View, DataPath: d.node.Collector(), Ready: d.ready,
+		Fleet: d.node.Fleet, View: d.node.View, DataPath: d.node.Collector(), Top: d.node.Top, Ready: d.ready,
 		Log: d.log, DroppedLogLines: d.droppedLogLines.Load, HideKeys: d.cfg.HidesKeys(), Pprof: d.cfg.Pprof,
 		Trusting: d.cfg.TrustsAdminReaders(d.adminPort.onLoopback()), Login: d.cfg.AdminLogin,
 	}), d.failed)

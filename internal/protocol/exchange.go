@@ -77,6 +77,10 @@ func (x *Exchange) AddKey(key []byte) {
 	}
 }
 
+// Missed reports whether an item of a whole reply has no value. RESP's nulls are shorter
+// than its empty string.
+func (x *Exchange) Missed(item int) bool { return x.Sizes[item] < len("$0\r\n\r\n") }
+
 // Usual reports whether the reply is one that a Terse command leaves out.
 func (x *Exchange) Usual(command *Command) bool {
 	if command.Is(Lookup) {

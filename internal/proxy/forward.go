@@ -143,6 +143,9 @@ func (s *session) forward(req *protocol.Request, a *admission) {
 			}
 		}
 	}
+	if s.worker.lookout.due(req) {
+		r.sight(req)
+	}
 	p.send(req, req.Wire)
 	if server.pool.mirror != nil {
 		server.pool.mirrorWhole(req)

@@ -90,6 +90,9 @@ func emptied[T *part | int32 | uint64](list []T) []T {
 
 func (w *worker) recyclePart(p *part) {
 	p.reply.Reset()
+	if p.sighted {
+		p.dropSightings()
+	}
 	if p.observed {
 		p.settleWrite(nil)
 	}

@@ -15,6 +15,8 @@ var (
 	hitsMetric           = stats.Counter("hits_total", "Values that clients asked for and got.", "pool")
 	missesMetric         = stats.Counter("misses_total", "Values that clients asked for and that do not exist.", "pool")
 	failedAsMissesMetric = stats.Counter("failed_reads_as_misses_total", "Values reported missing because their server failed, under on_read_error: miss.", "pool")
+	localMetric          = stats.Counter("local_requests_total", "Client requests that the proxy answered or refused at once, with no server.", "pool")
+	extraPartsMetric     = stats.Counter("extra_parts_total", "Parts of split commands, beyond the first of each.", "pool")
 	redirectsMetric      = stats.Counter("cluster_redirects_total", "MOVED, ASK and TRYAGAIN replies that the proxy followed.", "pool")
 	mirroredMetric       = stats.Counter("mirror_requests_total", "Requests sent to a pool's mirror.", "pool")
 	mirrorDropsMetric    = stats.Counter("mirror_dropped_total", "Requests not mirrored, because the mirror was down or behind, or had their keys on several servers.", "pool")
@@ -46,6 +48,7 @@ type poolCounters struct {
 	requests, hits, misses           uint64
 	rejected, errorReplies           uint64
 	redirects, mirrored, mirrorDrops uint64
+	local, extraParts                uint64
 	failedAsMisses                   uint64
 	failures                         [pool.Failures]uint64
 	duration, queueTime              stats.Histogram
@@ -53,6 +56,12 @@ type poolCounters struct {
 }
 
 func (c *poolCounters) countLocal(rejected bool) {
+	c.local++
+	c.countUnrouted(rejected)
+}
+
+// countUnrouted is also for a slow command, which may have asked servers.
+func (c *poolCounters) countUnrouted(rejected bool) {
 	c.requests++
 	if rejected {
 		c.rejected++
@@ -74,6 +83,8 @@ func (c *poolCounters) report(sheet *stats.Sheet, name string) {
 	sheet.Add(hitsMetric, float64(c.hits), name)
 	sheet.Add(missesMetric, float64(c.misses), name)
 	sheet.Add(failedAsMissesMetric, float64(c.failedAsMisses), name)
+	sheet.Add(localMetric, float64(c.local), name)
+	sheet.Add(extraPartsMetric, float64(c.extraParts), name)
 	sheet.Add(redirectsMetric, float64(c.redirects), name)
 	sheet.Add(mirroredMetric, float64(c.mirrored), name)
 	sheet.Add(mirrorDropsMetric, float64(c.mirrorDrops), name)

@@ -46,6 +46,8 @@ type Options struct {
 	Zone string
 	// Sampling makes one event loop's source of samplers.
 	Sampling func() stage.Sampling
+	// Sightings makes the place for one event loop's sightings.
+	Sightings func() stage.Sightings
 }
 
 // Proxy is the data path of one process.

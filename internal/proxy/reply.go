@@ -50,6 +50,9 @@ func (p *part) Receive(reply pool.Reply) {
 	if r.command.Is(protocol.Terse) && reply.Err == nil && exchange.Usual(r.command) {
 		r.silent = true
 	}
+	if p.sighted {
+		p.reportSightings(reply)
+	}
 	if p.sampled {
 		p.weighSamples(reply)
 	}

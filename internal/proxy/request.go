@@ -59,17 +59,19 @@ type part struct {
 	claimed  bool
 	steered  bool // if it is claimed: by the short cut
 	sampled  bool // it has samples
+	sighted  bool // it has sightings
 	observed bool // it has written
 	watched  bool // it has asked
 	call     pool.Call
 
-	via      command.Via // while it is claimed and unsent
-	onResult stage.Done  // receiveResult, bound once
-	steering *steering   // nil until it is first steered
-	samples  []sample
-	written  writtenKeys
-	asked    []byte // the request, for a stage.MissWatcher
-	metaMiss []byte // only under on_read_error: miss
+	via       command.Via // while it is claimed and unsent
+	onResult  stage.Done  // receiveResult, bound once
+	steering  *steering   // nil until it is first steered
+	samples   []sample
+	sightings *sighting
+	written   writtenKeys
+	asked     []byte // the request, for a stage.MissWatcher
+	metaMiss  []byte // only under on_read_error: miss
 
 	// Only for a split request:
 	open      **part // where it is noted while keys may still join it

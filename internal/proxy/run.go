@@ -41,6 +41,9 @@ func (s *session) runBy(deadline time.Duration, req *protocol.Request, client st
 	if server.pool.mirror != nil && client.Private == nil && req.Prelude > 0 {
 		server.pool.mirrorWhole(req) // a transaction that no watch can abort
 	}
+	if req.Prelude > 0 {
+		done = s.sightTransaction(req, done)
+	}
 	// A blocking command keeps its reply, or what it popped would be lost.
 	mayBlock := client.Private != nil && req.Prelude == 0
 	s.runOn(server, req, client, func(result stage.Result) {

@@ -52,7 +52,8 @@ type lookout struct {
 // A sighting is one that awaits its reply.
 type sighting struct {
 	next *sighting
-	item int // its place among its part's keys
+	// Its part has among keys, and item is its place there.
+	item, among int
 	stage.Sighting
 }
 
@@ -137,7 +138,7 @@ func (l *lookout) open(s *session, req *protocol.Request, position int, weight f
 		seen.ClientName = s.redis.Name()
 	}
 	seen.Weight, seen.Sent, seen.Write = float32(weight), uint32(sentFor(req, position)), req.Command.Is(protocol.Write)
-	seen.Hits, seen.Misses, seen.Received, seen.item = 0, 0, 0, 0
+	seen.Hits, seen.Misses, seen.Received, seen.item, seen.among = 0, 0, 0, 0, len(req.Keys)
 	return seen
 }
 
@@ -170,14 +171,14 @@ func (r *request) sight(req *protocol.Request) {
 		p := &r.whole
 		if r.split {
 			p = r.parts[r.order[position]]
+			seen.among = len(p.positions)
 			seen.item, _ = slices.BinarySearch(p.positions, position)
 		}
 		p.sighted, p.sightings, seen.next = true, seen, p.sightings
 	})
 }
 
-// reportSightings is for a part of so many keys.
-func (p *part) reportSightings(reply pool.Reply, keys int) {
+func (p *part) reportSightings(reply pool.Reply) {
 	r, exchange := p.request, &p.call.Exchange
 	l := &r.session.worker.lookout
 	for seen := p.sightings; seen != nil; seen = seen.next {
@@ -185,7 +186,7 @@ func (p *part) reportSightings(reply pool.Reply, keys int) {
 		// A failure that the client gets as a miss is no longer a look-up.
 		seen.Failed = reply.Err != nil || exchange.Failed || r.command.Is(protocol.Lookup) && !p.call.Lookup
 		if !seen.Failed {
-			seen.answer(exchange, reply.Len(), keys, p.call.Lookup)
+			seen.answer(exchange, reply.Len(), p.call.Lookup)
 		}
 		l.report(&seen.Sighting)
 	}
@@ -198,7 +199,8 @@ func (p *part) dropSightings() {
 }
 
 // answer takes the key's part of a reply of so many bytes.
-func (seen *sighting) answer(exchange *protocol.Exchange, bytes, keys int, lookup bool) {
+func (seen *sighting) answer(exchange *protocol.Exchange, bytes int, lookup bool) {
+	keys := seen.among
 	hits, misses := float32(exchange.Hits)/float32(keys), float32(exchange.Misses)/float32(keys)
 	seen.Received = uint32(bytes / keys)
 	if exchange.Shape == protocol.Items || exchange.Shape == protocol.NamedItems {

@@ -60,7 +60,11 @@ func (w *worker) tellCommands(tell func(*rediscmd.Client)) {
 }
 
 func (s *session) Answer(result stage.Result) command.Outcome {
-	s.newestHome().stats.countLocal(!command.Succeeded(result))
+	if counters := s.newestHome().stats; s.task == nil {
+		counters.countLocal(!command.Succeeded(result))
+	} else {
+		counters.countUnrouted(!command.Succeeded(result))
+	}
 	if result.Err != nil {
 		result.Reply = s.errorReply(protocol.ServerError, result.Err.Message)
 	}

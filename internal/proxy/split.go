@@ -33,6 +33,9 @@ func (s *session) forwardSplit(req *protocol.Request, a *admission) {
 	}
 	r := s.begin(req, a.keys[0].server.pool)
 	r.divide(req, a, maxKeys, whole)
+	if w.lookout.due(req) {
+		r.sight(req)
+	}
 	r.pending = len(r.parts) + 1 // a stage may answer at once
 	for _, p := range r.parts {
 		if p.open != nil {
@@ -148,7 +151,9 @@ func (r *request) addPart(server *serverRoute) *part {
 	p := w.spare.parts.take()
 	p.reply = w.loop.Arena.NewQueue()
 	p.prepare(r, server, nil)
-	p.index = int32(len(r.parts))
+	if p.index = int32(len(r.parts)); p.index > 0 {
+		server.pool.stats.extraParts++
+	}
 	r.split, r.parts = true, append(r.parts, p)
 	return p
 }

@@ -54,6 +54,8 @@ type worker struct {
 	access     stage.Access
 	reparsed   protocol.Request
 
+	lookout lookout
+
 	parsed    protocol.Request // the request being dispatched
 	admission admission        // its own
 	scratch   []byte           // for a message that is copied at once
@@ -100,6 +102,7 @@ func newWorker(p *Proxy, options *Options) (*worker, error) {
 	if options.Features != nil {
 		w.features = options.Features()
 	}
+	w.lookout.start(loop, options.Sightings)
 	if options.Sampling != nil {
 		w.sampling = options.Sampling()
 	}

@@ -18,7 +18,7 @@ type prefixes struct {
 
 func (p *Pool) followPrefixes(key []byte) *Pool {
 	for p.prefixes != nil {
-		next := p.prefixes.match(key)
+		next, _ := p.prefixes.match(key)
 		if next == nil {
 			break
 		}
@@ -27,18 +27,18 @@ func (p *Pool) followPrefixes(key []byte) *Pool {
 	return p
 }
 
-func (x *prefixes) match(key []byte) *Pool {
+func (x *prefixes) match(key []byte) (to *Pool, length int) {
 	if len(key) == 0 || !x.starts[key[0]] {
-		return nil
+		return nil, 0
 	}
 	for _, n := range x.lengths {
 		if n <= len(key) {
 			if pool := x.pools[string(key[:n])]; pool != nil {
-				return pool
+				return pool, n
 			}
 		}
 	}
-	return nil
+	return nil, 0
 }
 
 func (t *Table) linkPrefixes(pool *Pool, targets map[string]string, at yamlfile.Position) error {

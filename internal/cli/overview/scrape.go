@@ -3,13 +3,7 @@ package overview
 import (
 	"context"
 	"encoding/json"
-	"errors"
-	"fmt"
 	"io"
-	"net"
-	"net/http"
-	"net/netip"
-	"os"
 	"time"
 
 	dto "github.com/prometheus/client_model/go"
@@ -22,29 +16,17 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/platform/wakeup"
 )
 
-const (
-	scrapeTimeout  = 3 * time.Second
-	maxScrapeSize  = 64 << 20
-	maxScrapesOpen = 128
-)
-
 // A measurement is what one proxy's admin port says, or why it says nothing.
 type measurement struct {
 	servers map[plan.ServerName]admin.Load // with rates for Requests and Errors
 	err     error
 }
 
-var adminClient = &http.Client{
-	Timeout:       scrapeTimeout,
-	Transport:     &http.Transport{DisableKeepAlives: true},
-	CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
-}
-
 // measureAll scrapes each member twice, a window apart.
 func measureAll(ctx context.Context, members []plan.Member, window time.Duration) []measurement {
 	measurements := make([]measurement, len(members))
 	var tasks errgroup.Group
-	tasks.SetLimit(maxScrapesOpen)
+	tasks.SetLimit(admin.MaxFetches)
 	for i := range members {
 		tasks.Go(func() error {
 			measurements[i].servers, measurements[i].err = measure(ctx, &members[i], window)
@@ -76,57 +58,24 @@ func measure(ctx context.Context, member *plan.Member, window time.Duration) (ma
 	return servers, err
 }
 
-var errOtherLoopback = errors.New("its admin port is on another host's loopback")
-
 // adminAddress returns the address of a member's admin port as seen from this host.
 func adminAddress(ctx context.Context, member *plan.Member) (string, error) {
-	host, port, err := net.SplitHostPort(member.Admin)
-	if err != nil {
-		return "", errors.New("its record has no admin address")
+	address, local, err := admin.AddressOf(member)
+	if !local {
+		return address, err
 	}
-	ip, _ := netip.ParseAddr(host) // a name is neither of the cases below
-	everywhere, loopback := host == "" || ip.IsUnspecified(), host == "localhost" || ip.IsLoopback()
-	own, _ := os.Hostname()
-	switch {
-	case !everywhere && !loopback:
-		return member.Admin, nil
-	case member.Host != own && loopback:
-		return "", errOtherLoopback
-	case member.Host != own:
-		return net.JoinHostPort(member.Host, port), nil
-	case everywhere:
-		host = "localhost"
-	}
-	// Containers and cloned machines share host names, so ask who answers.
-	address := net.JoinHostPort(host, port)
 	var status struct{ ID string }
-	err = fetch(ctx, address, "/v1/status", func(body io.Reader) error { return json.NewDecoder(body).Decode(&status) })
+	err = admin.Fetch(ctx, address, "/v1/status", nil, func(body io.Reader) error { return json.NewDecoder(body).Decode(&status) })
 	if err == nil && status.ID != member.ID {
-		err = errOtherLoopback
+		err = admin.ErrOtherLoopback
 	}
 	return address, err
-}
-
-func fetch(ctx context.Context, address, path string, read func(io.Reader) error) error {
-	request, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://"+address+path, nil)
-	if err != nil {
-		return err
-	}
-	response, err := adminClient.Do(request)
-	if err != nil {
-		return fmt.Errorf("its admin port does not answer: %w", errors.Unwrap(err))
-	}
-	defer response.Body.Close()
-	if response.StatusCode != http.StatusOK {
-		return fmt.Errorf("%s gave status %d", path, response.StatusCode)
-	}
-	return read(http.MaxBytesReader(nil, response.Body, maxScrapeSize))
 }
 
 // Scrape returns each server's counters from the admin port of one proxy.
 func Scrape(ctx context.Context, address string) (map[plan.ServerName]admin.Load, error) {
 	var families map[string]*dto.MetricFamily
-	err := fetch(ctx, address, "/metrics", func(body io.Reader) (err error) {
+	err := admin.Fetch(ctx, address, "/metrics", nil, func(body io.Reader) (err error) {
 		parser := expfmt.NewTextParser(model.UTF8Validation)
 		families, err = parser.TextToMetricFamilies(body)
 		return err

@@ -15,6 +15,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/config"
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
+	"github.com/cacheproxy/cacheproxy/internal/hotkey/top"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 )
 
@@ -26,6 +27,7 @@ type Options struct {
 	// Ready returns why the proxy should get no traffic, or nil.
 	Ready    func() error
 	DataPath prometheus.Collector
+	Top      *top.Tracker
 	Log      *zap.Logger
 	// DroppedLogLines counts those past the log's rate limit.
 	DroppedLogLines func() uint64
@@ -53,6 +55,7 @@ func NewServer(o Options) *http.Server {
 	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{ErrorLog: errorLog, MaxRequestsInFlight: 16}))
 	mux.HandleFunc("GET /v1/status", guard.handler(Options.serveStatus))
 	mux.HandleFunc("GET /v1/hotkeys", guard.handler(Options.serveHotKeys))
+	mux.HandleFunc("GET /v1/top", guard.handler((&tops{fleets: map[topView]keptTop{}}).serve))
 	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "ok") })
 	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, _ *http.Request) {
 		if err := o.Ready(); err != nil {

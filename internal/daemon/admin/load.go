@@ -1,6 +1,7 @@
 package admin
 
 import (
+	"slices"
 	"strings"
 
 	dto "github.com/prometheus/client_model/go"
@@ -23,6 +24,8 @@ type Load struct {
 type PoolLoad struct {
 	Load
 	Servers map[string]*Load `json:"servers"` // a replica's name is its address
+	// Counted has the counters of the terms, by their metrics.
+	Counted map[string]float64 `json:"counted"`
 }
 
 // LoadsOf reads the data path's metrics, so the page and Prometheus cannot disagree.
@@ -30,8 +33,11 @@ func LoadsOf(families []*dto.MetricFamily) map[string]*PoolLoad {
 	pools := map[string]*PoolLoad{}
 	for _, family := range families {
 		name := strings.TrimPrefix(strings.TrimPrefix(family.GetName(), "cacheproxy_"), "server_")
+		isTerm := slices.ContainsFunc(terms, func(t Term) bool { return t.Metric == name })
 		for _, series := range family.GetMetric() {
-			if l := loadFor(pools, series); l != nil {
+			if pool, l := loadFor(pools, series); l != nil && isTerm {
+				pool.Counted[name] += series.GetCounter().GetValue()
+			} else if l != nil {
 				l.add(name, series)
 			}
 		}
@@ -39,8 +45,8 @@ func LoadsOf(families []*dto.MetricFamily) map[string]*PoolLoad {
 	return pools
 }
 
-// loadFor returns nil for a series of no pool.
-func loadFor(pools map[string]*PoolLoad, series *dto.Metric) *Load {
+// loadFor returns nils for a series of no pool.
+func loadFor(pools map[string]*PoolLoad, series *dto.Metric) (*PoolLoad, *Load) {
 	var pool, server string
 	for _, label := range series.GetLabel() {
 		switch label.GetName() {
@@ -51,19 +57,19 @@ func loadFor(pools map[string]*PoolLoad, series *dto.Metric) *Load {
 		}
 	}
 	if pool == "" {
-		return nil
+		return nil, nil
 	}
 	if pools[pool] == nil {
-		pools[pool] = &PoolLoad{Servers: map[string]*Load{}}
+		pools[pool] = &PoolLoad{Servers: map[string]*Load{}, Counted: map[string]float64{}}
 	}
 	p := pools[pool]
 	if server == "" {
-		return &p.Load
+		return p, &p.Load
 	}
 	if p.Servers[server] == nil {
 		p.Servers[server] = &Load{}
 	}
-	return p.Servers[server]
+	return p, p.Servers[server]
 }
 
 func (l *Load) add(name string, series *dto.Metric) {

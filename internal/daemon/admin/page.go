@@ -34,6 +34,9 @@ type snapshot struct {
 	Loads   map[string]*PoolLoad        `json:"loads"`
 	Layouts map[string]placement.Layout `json:"layouts"`
 	HotKeys []ownedKey                  `json:"hot_keys"`
+	Terms   []Term                      `json:"terms"`
+	// Fates has a sentence for each server that is out, by pool.
+	Fates map[string]map[string]string `json:"fates"`
 	// OfferLogin is set if logging in would show key names.
 	OfferLogin bool `json:"offer_login"`
 }
@@ -111,13 +114,14 @@ func (p *page) take(ctx context.Context, o Options) (snapshot, error) {
 	if err != nil {
 		return s, err
 	}
-	s.Loads = LoadsOf(families)
+	s.Loads, s.Terms = LoadsOf(families), terms
 
 	view := o.View()
 	if view == nil {
 		return s, nil
 	}
 	s.Pools, s.Layouts = pools(view, survey.Members), p.layouts.of(view.Table) // of one table, so that their indexes agree
+	s.Fates = fates(view, s.Loads)
 	for _, key := range o.hotKeys(survey, surveyErr) {
 		if pool := view.Table.Pool(key.Pool); pool != nil {
 			s.HotKeys = append(s.HotKeys, ownedKey{o.showHotKey(key), pool.Servers[pool.Place(key.Key)].Name})

@@ -22,6 +22,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/fleet/etcd"
 	"github.com/cacheproxy/cacheproxy/internal/fleet/file"
 	"github.com/cacheproxy/cacheproxy/internal/fleet/topology"
+	"github.com/cacheproxy/cacheproxy/internal/hotkey/top"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/platform/stats"
 	"github.com/cacheproxy/cacheproxy/internal/pool"
@@ -45,6 +46,7 @@ type Options struct {
 type Node struct {
 	Proxy *proxy.Proxy
 	Fleet fleet.Node
+	Top   *top.Tracker
 
 	path         *path
 	drainTimeout time.Duration
@@ -55,12 +57,17 @@ type Node struct {
 // New returns a node that has yet to join its fleet.
 func New(o Options) (*Node, error) {
 	cfg := o.Config
-	n := &Node{drainTimeout: cfg.DrainTimeout}
+	n := &Node{Top: top.New(), drainTimeout: cfg.DrainTimeout}
 	n.path = &path{agents: newAgents(n.host(o)), watcher: topology.NewWatcher(o.Log), applied: o.Applied, log: o.Log}
+	tracking := feature.Agent{Follow: n.Top.Follow, Run: n.Top.Run}
+	if !cfg.HidesKeys() {
+		tracking.Metrics = n.Top.Metrics
+	}
+	n.path.agents = append(n.path.agents, tracking)
 
 	options := proxy.Options{
 		Threads: cfg.Threads, IOURing: cfg.IOURing, Limits: cfg.Limits, Zone: cfg.Zone, Suspect: n.path.watcher.Suspect,
-		Log: o.Log, SlowLog: proxy.SlowLog{Threshold: cfg.SlowLog, HideKeys: cfg.HidesKeys()},
+		Log: o.Log, SlowLog: proxy.SlowLog{Threshold: cfg.SlowLog, HideKeys: cfg.HidesKeys()}, Sightings: n.Top.Feed,
 	}
 	n.path.agents.plugInto(&options)
 	var err error

@@ -89,6 +89,9 @@ func (c *Client) clientInfo(*protocol.Request) stage.Result {
 		c.id(), c.Peer(), i.name, c.Database(), c.access.user(), version, i.library, i.libraryVersion)))
 }
 
+// Name is what the client has called itself, or empty.
+func (c *Client) Name() string { return c.identity.name }
+
 func (c *Client) getName(*protocol.Request) stage.Result {
 	if c.identity.name == "" {
 		return command.Reply(command.VersionOf(c).Null(nil))

@@ -19,6 +19,11 @@ export function duration(seconds) {
   return seconds >= 0.0009995 ? `${compact.format(seconds * 1e3)} ms` : `${Math.round(seconds * 1e6)} µs`;
 }
 
+export function bytes(n) {
+  const power = Math.min(Math.floor(Math.log2(Math.max(n, 1) / 0.976) / 10), 3);
+  return `${compact.format(power ? n / 1024 ** power : Math.round(n))} ${["B", "KiB", "MiB", "GiB"][power]}`;
+}
+
 export const moment = (text) => new Date(text).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
 
 // printable spells out the characters that would hide, or reorder their neighbours.

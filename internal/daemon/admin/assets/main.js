@@ -3,6 +3,7 @@
 import { fold, html, toggleFold, update } from "./dom.js";
 import { failoverCard, membersCard, notice, notices, replicasCard, reshardCard, summary } from "./fleet.js";
 import { poolCard } from "./pool.js";
+import { Top } from "./top.js";
 import { Traffic } from "./traffic.js";
 
 const pollMillis = 1000;
@@ -10,6 +11,7 @@ const timeoutMillis = 5000;
 const shownPools = 12;
 
 const traffic = new Traffic();
+const top = new Top();
 let snapshot; // the last that came
 let failure; // why no newer one has
 
@@ -19,6 +21,7 @@ function cards() {
     html("div.stack", notices(snapshot), failoverCard(snapshot), replicasCard(snapshot), reshardCard(snapshot)),
     pools.map((pool) => poolCard(pool, snapshot, traffic)),
     more,
+    top.card(snapshot),
     membersCard(snapshot),
   ];
 }
@@ -36,6 +39,7 @@ async function poll() {
     if (!response.ok) throw new Error(`HTTP ${response.status}`);
     snapshot = await response.json();
     traffic.add(snapshot);
+    top.poll(snapshot).then(draw);
     failure = undefined;
   } catch (error) {
     failure = error.message;
@@ -50,8 +54,9 @@ async function tick() {
 }
 
 document.addEventListener("click", ({ target }) => {
-  if (!target.dataset?.fold) return;
-  toggleFold(target.dataset.fold);
+  if (target.dataset?.fold) toggleFold(target.dataset.fold);
+  else if (target.dataset?.scope !== undefined) top.toggle(snapshot);
+  else return;
   draw();
 });
 

@@ -3,6 +3,8 @@
 import { bar, colourOf, lines, ring } from "./charts.js";
 import { badge, fold, html, table } from "./dom.js";
 import { duration, percent, plural, printable, rate, times } from "./format.js";
+import { ledger } from "./ledger.js";
+import { own } from "./traffic.js";
 
 const shownServers = 16;
 const shownKeys = 8;
@@ -26,13 +28,22 @@ export function poolCard(pool, snapshot, traffic) {
         html("span.quiet", `${pool.protocol} · ${layout.placement} · ${plural(servers.length, "server", "servers")}`,
           pool.replication && ` · factor ${pool.replication.factor}`)),
       figures(traffic.now(pool.name))),
+    html("div.stack", fates(own(snapshot.fates, pool.name))),
     html("div.body",
       picture(layout, servers, total),
       html("div",
         lines(shown.map(({ name, colour }) => ({ colour, points: traffic.history(pool.name, name) }))),
         serverTable(shown, total, (replica) => traffic.now(pool.name, replica.address)),
-        more)),
+        more,
+        ledger(snapshot.terms, traffic.sums(pool.name)))),
     hotKeys(pool, snapshot.hot_keys.filter((key) => key.pool === pool.name), servers));
+}
+
+// fates gives one sentence for all the servers that share it.
+function fates(byServer = {}) {
+  const sentences = [...new Set(Object.values(byServer))];
+  return sentences.map((sentence) => html("p.notice.warn.fate",
+    html("strong", `${Object.keys(byServer).filter((name) => byServer[name] === sentence).join(", ")}:`), " ", sentence));
 }
 
 function figures({ requests, hitRatio, latency, errors }) {

@@ -15,7 +15,7 @@ function ratesBetween(before, now, seconds) {
 }
 
 // Names are the operator's, and one such as "constructor" must not find Object's.
-const own = (object, name) => (object && Object.hasOwn(object, name) ? object[name] : undefined);
+export const own = (object, name) => (object && Object.hasOwn(object, name) ? object[name] : undefined);
 
 export class Traffic {
   #samples = [];
@@ -41,6 +41,17 @@ export class Traffic {
   now(pool, server) {
     const last = this.#samples.length - 1;
     return { ...this.#rates(last, pool, server), breakerOpen: Boolean(this.#load(last, pool, server)?.breaker_open) };
+  }
+
+  // sums gives the rates that a pool's ledger is made of. Its servers include replicas, and those that keys are leaving.
+  sums(pool) {
+    const [before, now] = [this.#load(this.#samples.length - 2, pool), this.#load(this.#samples.length - 1, pool)];
+    const seconds = this.#samples.at(-1).clock - this.#samples.at(-2)?.clock;
+    return {
+      requests: this.now(pool).requests,
+      servers: Object.keys(now?.servers ?? {}).reduce((sum, server) => sum + (this.now(pool, server).requests || 0), 0),
+      counted: (metric) => Math.max((now?.counted[metric] ?? 0) - (before?.counted[metric] ?? 0), 0) / seconds,
+    };
   }
 
   history(pool, server) {
