@@ -7,6 +7,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/cacheproxy/cacheproxy/internal/config"
+	"github.com/cacheproxy/cacheproxy/internal/hotkey/top"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/platform/yamlfile"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
@@ -29,7 +30,8 @@ func serve(t testing.TB, pool testbed.Pool, slowLog proxy.SlowLog, features ...s
 	}
 	p, err := proxy.New(proxy.Options{
 		Threads: 1, IOURing: true, Limits: defaults, Log: zap.NewNop(), SlowLog: slowLog,
-		Features: func() []stage.Feature { return features },
+		Sightings: top.New().Feed,
+		Features:  func() []stage.Feature { return features },
 	})
 	if err != nil {
 		t.Fatal(err)

@@ -12,9 +12,9 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
-// A few of the keys that sampling.go counts for hot keys would not do here: those are
-// stored names, of some pools only. So a loop has a second, sparser countdown, over keys
-// as clients name them, and follows each key that it picks until the reply.
+// The samples that package top works from. Those of sampling.go are stored names, and
+// only of pools with hot keys. So a loop has a second, sparser countdown, over keys as
+// clients name them, and follows each key that it picks until the reply.
 
 const (
 	// A loop sights every key of up to fullySighted a second. Beyond that its
@@ -154,7 +154,7 @@ func (l *lookout) release(list *sighting) {
 // sentFor is one key's part of a request: its own value if each has one, or an even share.
 func sentFor(req *protocol.Request, position int) (bytes int) {
 	keys := len(req.Keys)
-	if keys == 1 || req.Command.Split != protocol.SplitStatus {
+	if keys == 1 || len(req.Args) <= keys || req.Command.Split != protocol.SplitStatus {
 		return len(req.Wire) / keys
 	}
 	const framing = len("$10\r\n\r\n")
@@ -203,7 +203,7 @@ func (seen *sighting) answer(exchange *protocol.Exchange, bytes int, lookup bool
 	keys := seen.among
 	hits, misses := float32(exchange.Hits)/float32(keys), float32(exchange.Misses)/float32(keys)
 	seen.Received = uint32(bytes / keys)
-	if exchange.Shape == protocol.Items || exchange.Shape == protocol.NamedItems {
+	if (exchange.Shape == protocol.Items || exchange.Shape == protocol.NamedItems) && seen.item < len(exchange.Sizes) {
 		hits, misses, seen.Received = 1, 0, uint32(exchange.Sizes[seen.item])
 		if exchange.Missed(seen.item) {
 			hits, misses = 0, 1

@@ -52,6 +52,10 @@ func TestPageShowsAViralKeyAsText(t *testing.T) {
 	for _, want := range []string{key, `"binary\xff\xfe"`, `turned\u{202e}round\u{1b}`, long} {
 		b.await(".keys code", want)
 	}
+	b.await(".top .hottest code", key)
+	b.await(".top .prefixes code", "<img src=x")
+	b.await(".top .heading", "2 proxies")
+	b.await(".ledger", "merged with another read")
 	if evaluate[bool](b, `window.ran || document.querySelector("main img, main b") !== null`) {
 		t.Error("the key became markup")
 	}
@@ -98,6 +102,7 @@ func TestPageFollowsTroubleAndChange(t *testing.T) {
 	servers[1].Kill()
 	b.await(".failover [aria-current]", "diverted")
 	b.await(".servers td.name", "s1diverted")
+	b.await(".fate", "s1: Its keys are served by the pool's other servers")
 	servers[1].Restart()
 	b.await(stateBadge, "Settled")
 
@@ -165,6 +170,7 @@ func TestPageFollowsAReplicaOutAndBack(t *testing.T) {
 	servers[0].Kill()
 	b.await(stateBadge, "Short of replicas")
 	b.await(".servers td.name", "a1zone eu-west-1aout")
+	b.await(".fate", "a1: Its keys are read and written on their other replicas")
 	b.await(".replicas", "100% of keys are short of replicas")
 	servers[0].Restart()
 	b.await(".replicas [aria-current]", "refilling")

@@ -144,35 +144,42 @@ func realNames(byName map[string]*branch, starred *branch, depth, minKeys int) (
 	if depth == 0 {
 		minKeys = promisingKeys
 	}
-	tails, total := map[string]bool{}, starred.requests
-	noteTails := func(b *branch) {
-		for _, p := range b.paths {
-			if strings.Trim(p.tail(), star+string(p.separator)) != "" {
-				tails[p.tail()] = true
-			}
-		}
-	}
+	tails, total := idTails{}, starred.requests
+	tails.add(starred)
 	for name, b := range byName {
 		// With one key under it, a first segment must at least have come up again and again.
 		if total += b.requests; b.keys() >= minKeys || depth == 0 && !b.paths[0].last && samples(b.paths) >= provenKeys {
 			names = append(names, name)
-		} else if depth > 0 {
-			noteTails(b)
+		} else {
+			tails.add(b)
 		}
 	}
-	if depth == 0 {
-		slices.SortFunc(names, func(a, b string) int {
-			return cmp.Or(cmp.Compare(byName[b].requests, byName[a].requests), cmp.Compare(a, b))
-		})
-		return names[:min(len(names), maxFirstNames)]
+	small := func(name string) bool { return byName[name].requests < largeShare*total }
+	if many := len(names); depth > 0 {
+		return slices.DeleteFunc(names, func(name string) bool { return many > maxNames && small(name) || tails.cover(byName[name]) })
+	} else if many > crowd {
+		names = slices.DeleteFunc(names, func(name string) bool { return small(name) && tails.cover(byName[name]) })
 	}
-	noteTails(starred)
-	tooMany := len(names) > maxNames
-	return slices.DeleteFunc(names, func(name string) bool {
-		b := byName[name]
-		// A busy user has many keys too, but they go on just as the other users' do.
-		return tooMany && b.requests < largeShare*total || !slices.ContainsFunc(b.paths, func(p *path) bool { return !tails[p.tail()] })
+	slices.SortFunc(names, func(a, b string) int {
+		return cmp.Or(cmp.Compare(byName[b].requests, byName[a].requests), cmp.Compare(a, b))
 	})
+	return names[:min(len(names), maxFirstNames)]
+}
+
+// idTails has the variety of keys for each way in which they go on after an id. A busy
+// user has many keys, as a real name does, but they go on just as other users' do.
+type idTails map[string]uint32
+
+func (t idTails) add(b *branch) {
+	for _, p := range b.paths {
+		if tail := p.tail(); strings.ContainsFunc(tail, func(r rune) bool { return r != '*' && r != rune(p.separator) }) {
+			t[tail] |= p.Variety
+		}
+	}
+}
+
+func (t idTails) cover(b *branch) bool {
+	return !slices.ContainsFunc(b.paths, func(p *path) bool { return bits.OnesCount32(t[p.tail()]) < provenKeys })
 }
 
 func samples(paths []*path) (n int) {

@@ -11,6 +11,8 @@ import (
 const (
 	// maxValues is how many are kept, when they go down to half as many.
 	maxValues = 256
+	// maxFraming is about the most that a miss or a delete takes, beside its key.
+	maxFraming = 48
 	// valueLife is how long a value is listed after it was last seen at its size.
 	valueLife = 10 * time.Minute
 )
@@ -23,13 +25,12 @@ type values struct {
 }
 
 func (v *values) add(seen *stage.Sighting, now time.Time) {
-	size := 0
-	if seen.Hits > 0 || seen.Misses == 0 && !seen.Write {
-		size = int(seen.Received)
-	} else if seen.Write {
-		size = int(max(seen.Sent, seen.Received))
+	size := int(seen.Received)
+	if seen.Write {
+		size = max(size, int(seen.Sent))
 	}
-	if v.expire(now); seen.Failed || size <= v.least {
+	valueless := seen.Failed || seen.Hits == 0 && size < len(seen.Key())+maxFraming
+	if v.expire(now); valueless || size <= v.least {
 		return
 	}
 	name := keyName{placeOf(seen.Pool), string(seen.Key()), seen.Cut}
