@@ -114,7 +114,7 @@ func TestTopEstimatesAKnownMix(t *testing.T) {
 	var rounds float64
 	rows := map[string]top.Prefix{}
 	testbed.Eventually(t, "enough samples", func() bool {
-		for range 20 {
+		for range 5 {
 			c.Do(batch...)
 			rounds++
 		}
@@ -198,11 +198,16 @@ func TestPageAddsUp(t *testing.T) {
 		Fates map[string]map[string]string
 	}
 	first, second := testbed.Redis(t), testbed.Redis(t)
-	proxy := testbed.StartProxy(t, testbed.ProxyConfig{Routing: testbed.Routing(
+	etcd := testbed.Etcd(t)
+	revision := etcd.PutRouting(testbed.Routing(
 		testbed.RedisPool("main", first.Addr, second.Addr),
 		testbed.RedisPool("merged", testbed.Redis(t).Addr).With("hot_keys: {pinned: [viral]}"),
 		testbed.RedisPool("near", testbed.Redis(t).Addr).With("hot_keys: {pinned: [viral]}", "near_cache: {ttl: 1s}"),
-	)})
+	))
+	proxy := testbed.StartProxy(t, testbed.ProxyConfig{Etcd: etcd.Addr, Listeners: []testbed.Listener{
+		{Protocol: "redis", Pool: "main"}, {Protocol: "redis", Pool: "merged"}, {Protocol: "redis", Pool: "near"},
+	}})
+	proxy.AwaitRevision(revision)
 	for pool, metric := range map[string]string{"main": "extra_parts_total", "merged": "hotkey_coalesced_reads_total", "near": "near_cache_hits_total"} {
 		c := testbed.DialRedis(t, proxy.Addr(pool))
 		c.Want("OK", "SET", "viral", "1")
