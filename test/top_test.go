@@ -201,7 +201,7 @@ func TestPageAddsUp(t *testing.T) {
 	etcd := testbed.Etcd(t)
 	revision := etcd.PutRouting(testbed.Routing(
 		testbed.RedisPool("main", first.Addr, second.Addr),
-		testbed.RedisPool("merged", testbed.Redis(t).Addr).With("hot_keys: {pinned: [viral]}"),
+		testbed.RedisPool("merged", testbed.Redis(t).Addr, testbed.Redis(t).Addr).With("hot_keys: {pinned: [viral]}"),
 		testbed.RedisPool("near", testbed.Redis(t).Addr).With("hot_keys: {pinned: [viral]}", "near_cache: {ttl: 1s}"),
 	))
 	proxy := testbed.StartProxy(t, testbed.ProxyConfig{Etcd: etcd.Addr, Listeners: []testbed.Listener{
@@ -228,7 +228,10 @@ func TestPageAddsUp(t *testing.T) {
 		for _, term := range page.Terms {
 			sum += float64(term.Sign) * pool.Counted[term.Metric]
 		}
-		if sum != pool.Requests || sum == 0 {
+		// Only copies take steps of their own: a look that finds none, and a fill.
+		ownSteps := 2 * proxy.Metric("cacheproxy_hotkey_copy_fills_total", "pool="+name)
+		ownSteps += proxy.Metric("cacheproxy_hotkey_invalidations_total", "pool="+name)
+		if sum < pool.Requests || sum > pool.Requests+ownSteps || sum == 0 {
 			t.Errorf("pool %s has %v requests, and its terms come to %v: %v", name, pool.Requests, sum, pool.Counted)
 		}
 	}

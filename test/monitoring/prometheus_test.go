@@ -71,13 +71,13 @@ func startBusyDemo(t *testing.T) (admin string) {
 	})
 	store(t, redis, 100)
 	repeat(t, redis, forKeys(120, "GET"))
-	repeat(t, memcached, "set item 0 0 1\r\nv\r\nget item\r\n")
+	repeat(t, memcached, "set item 0 0 1\r\nv\r\nget item\r\nget user:1:name\r\n")
 
 	found, err := filepath.Glob(tmp + "/*/routing-grown.yaml")
 	if err != nil || len(found) != 1 {
 		t.Fatalf("the demo's second document: %v, %v", found, err)
 	}
-	must(t, os.WriteFile(found[0], []byte(read(t, found[0])+"    near_cache: {ttl: 1s}\n"), 0o600))
+	must(t, os.WriteFile(found[0], []byte(read(t, found[0])+"    near_cache: {ttl: 1s}\n    namespaces: [{pattern: \"user:*:\"}]\n"), 0o600))
 	run(t, exec.Command(testbed.Binary(t), "apply", found[0], "--etcd", etcd, "--wait"))
 	return admin
 }
