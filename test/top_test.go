@@ -228,9 +228,9 @@ func TestPageAddsUp(t *testing.T) {
 		for _, term := range page.Terms {
 			sum += float64(term.Sign) * pool.Counted[term.Metric]
 		}
-		// Only copies take steps of their own: a look that finds none, and a fill.
+		// The steps of their own that copies take, and the near cache to learn a TTL.
 		ownSteps := 2 * proxy.Metric("cacheproxy_hotkey_copy_fills_total", "pool="+name)
-		ownSteps += proxy.Metric("cacheproxy_hotkey_invalidations_total", "pool="+name)
+		ownSteps += proxy.Metric("cacheproxy_hotkey_invalidations_total", "pool="+name) + proxy.Metric("cacheproxy_near_cache_misses_total", "pool="+name)
 		if sum < pool.Requests || sum > pool.Requests+ownSteps || sum == 0 {
 			t.Errorf("pool %s has %v requests, and its terms come to %v: %v", name, pool.Requests, sum, pool.Counted)
 		}
