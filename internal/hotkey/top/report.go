@@ -15,7 +15,7 @@ const (
 	listedPrefixes = 100
 	listed         = 50
 	// minSamples keeps a key that was merely lucky from passing for a hot one.
-	minSamples = 5
+	minSamples = 10
 
 	// UnixClient is the address of a client on a Unix socket.
 	UnixClient = "unix"
