@@ -15,6 +15,9 @@ func (t *Table) NamedPrefixes() (all []NamedPrefix) {
 		for _, prefix := range pool.sortedPrefixes() {
 			all = append(all, NamedPrefix{pool.Route([]byte(prefix)).Name, prefix})
 		}
+		for _, prefix := range pool.Counters.All() {
+			all = append(all, NamedPrefix{pool.Name, prefix})
+		}
 		for _, rule := range pool.Namespaces {
 			all = append(all, NamedPrefix{pool.Name, string(rule.Pattern)})
 		}
@@ -31,6 +34,9 @@ func (p *Pool) PrefixesOf(key []byte, visit func(prefix []byte)) {
 		}
 		visit(key[:length])
 		p = next
+	}
+	if prefix := p.Counters.PrefixOf(key); prefix != "" {
+		visit(key[:len(prefix)])
 	}
 	if _, rule := p.Namespaces.Of(key); rule != nil {
 		visit([]byte(rule.Pattern))

@@ -14,6 +14,7 @@ type Term struct {
 
 var terms = []Term{
 	{"hotkey_coalesced_reads_total", "merged with another read", 1},
+	{"hotkey_combined_requests_total", "combined with another request", 1},
 	{"near_cache_hits_total", "from the near cache", 1},
 	{"local_requests_total", "answered by the proxy", 1},
 	{"failover_refused_requests_total", "refused as their server is out", 1},
