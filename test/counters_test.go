@@ -313,7 +313,7 @@ func (b counterBed) memcachedCommands() {
 // setsMeetSplits has one client set a key that others keep splitting. A set that met a
 // head would leave parts open, and the client's own increment would vanish into one.
 func (b counterBed) setsMeetSplits() {
-	const key, apart, own = "views:set", 1_000_000_000, 1_000_000
+	const key, apart, step = "views:set", 1_000_000_000, 1_000_000
 	var stopped atomic.Bool
 	var running sync.WaitGroup
 	defer running.Wait()
@@ -332,12 +332,12 @@ func (b counterBed) setsMeetSplits() {
 		b.users[0].write(fmt.Sprint(round*apart), key)
 		for i := range 1 + round%30 {
 			if user := b.users[i%2]; user.redis != nil {
-				user.redis.Do("INCRBY", key, fmt.Sprint(own))
+				user.redis.Do("INCRBY", key, fmt.Sprint(step))
 			} else {
-				user.memcached.Do(fmt.Sprint("incr ", key, " ", own))
+				user.memcached.Do(fmt.Sprint("incr ", key, " ", step))
 			}
 		}
-		if got, _ := strconv.Atoi(b.users[1].tryRead(key)); got/own != round*apart/own+1+round%30 {
+		if got, _ := strconv.Atoi(b.users[1].tryRead(key)); got/step != round*apart/step+1+round%30 {
 			b.Fatalf("the counter is %d in round %d", got, round)
 		}
 	})
@@ -353,6 +353,20 @@ func (b counterBed) setsMeetSplits() {
 	if got := owner.tryRead("views:gated"); got != "150" {
 		b.Errorf("a counter with a command at its gate is %q on its server", got)
 	}
+
+	// A split under way keeps a command waiting at the gate.
+	own := func(role string) string {
+		return string(table.Pool("main").AppendStoredName(nil, []byte("views:locked"), role))
+	}
+	owner = b.dial(b.owner("views:locked"))
+	owner.write("1", own(protocol.CounterLock))
+	running.Go(func() { b.users[0].tryWrite("views:locked", "5") })
+	testbed.Eventually(b, "the set to reach the gate", func() bool { return owner.tryRead(own(protocol.CounterGate)) == "1" })
+	if got := b.users[1].tryRead("views:locked"); got != outageMiss {
+		b.Errorf("a set of %s passed the lock", got)
+	}
+	owner.write(outageMiss, own(protocol.CounterLock))
+	testbed.Eventually(b, "the set to run", func() bool { return b.users[1].tryRead("views:locked") == "5" })
 }
 
 func (b counterBed) losesAPart() {
