@@ -77,8 +77,11 @@ func startBusyDemo(t *testing.T) (admin string) {
 	if err != nil || len(found) != 1 {
 		t.Fatalf("the demo's second document: %v, %v", found, err)
 	}
-	must(t, os.WriteFile(found[0], []byte(read(t, found[0])+"    near_cache: {ttl: 1s}\n    namespaces: [{pattern: \"user:*:\"}]\n"), 0o600))
-	run(t, exec.Command(testbed.Binary(t), "apply", found[0], "--etcd", etcd, "--wait"))
+	// An edit that moves keys may not also add a namespace.
+	for _, setting := range []string{"near_cache: {ttl: 1s}", `namespaces: [{pattern: "user:*:"}]`} {
+		must(t, os.WriteFile(found[0], []byte(read(t, found[0])+"    "+setting+"\n"), 0o600))
+		run(t, exec.Command(testbed.Binary(t), "apply", found[0], "--etcd", etcd, "--wait"))
+	}
 	return admin
 }
 

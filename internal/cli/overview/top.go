@@ -82,11 +82,8 @@ func (s TopScreen) Print(ctx context.Context, read TopSource, asJSON bool) error
 // Run redraws a terminal until ctx ends. The last reading stays on it.
 func (s TopScreen) Run(ctx context.Context, read TopSource) error {
 	const home, clearLine, clearBelow, noWrap, wrap = "\x1b[H", "\x1b[K", "\x1b[J", "\x1b[?7l", "\x1b[?7h"
-	for start := "\x1b[2J"; ; start = "" {
-		report := read(ctx)
-		if ctx.Err() != nil {
-			return nil
-		}
+	start := "\x1b[2J"
+	for report := read(ctx); ctx.Err() == nil; report, start = read(ctx), "" {
 		s.sort(&report)
 		_, height, _ := terminal.Size(s.Out)
 		text := time.Now().Format(time.TimeOnly) + "  " + topText(report, func(lengths []int, otherLines int) []int {
@@ -102,6 +99,7 @@ func (s TopScreen) Run(ctx context.Context, read TopSource) error {
 		}
 		wakeup.Sleep(ctx, s.Interval)
 	}
+	return nil
 }
 
 // shareOut deals lines to tables of some lengths. The first gets two for each of another's.

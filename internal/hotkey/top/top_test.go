@@ -93,7 +93,7 @@ func ratesOf(r Report) map[string]float64 {
 func TestRandomKeysPushOutNoPrefix(t *testing.T) {
 	r := newRig(1)
 	users := rand.NewZipf(r.random, 1.2, 1, 1e5)
-	real := map[string]func() string{
+	genuine := map[string]func() string{
 		"order:*":         func() string { return fmt.Sprint("order:", r.random.Int()) },
 		"app:cart:*":      func() string { return "app:cart:" + r.word() },
 		"user:*:post:*":   func() string { return fmt.Sprint("user:", word(users.Uint64()), ":post:", r.random.Int()) },
@@ -108,7 +108,7 @@ func TestRandomKeysPushOutNoPrefix(t *testing.T) {
 	}
 	const rounds, noisePerRound = 200, 80 // each real prefix has about 1% of the traffic
 	for range rounds {
-		for _, key := range real {
+		for _, key := range genuine {
 			r.see(key())
 		}
 		for i := range noisePerRound {
@@ -120,7 +120,7 @@ func TestRandomKeysPushOutNoPrefix(t *testing.T) {
 	}
 	report := r.Report(r.now.Add(time.Second), "")
 	rates, total := ratesOf(report), 0.0
-	for prefix := range real {
+	for prefix := range genuine {
 		if math.Abs(rates[prefix]/(10*rounds)-1) > 0.05 {
 			t.Errorf("%s has %v of %d", prefix, rates[prefix], 10*rounds)
 		}
@@ -128,7 +128,7 @@ func TestRandomKeysPushOutNoPrefix(t *testing.T) {
 	for _, rate := range rates {
 		total += rate
 	}
-	if want := 10 * rounds * (len(real) + noisePerRound); total != float64(want) || len(rates) != len(real)+len(noise) {
+	if want := 10 * rounds * (len(genuine) + noisePerRound); total != float64(want) || len(rates) != len(genuine)+len(noise) {
 		t.Errorf("the rows add up to %v of %d: %v", total, want, rates)
 	}
 	if len(report.Keys) != 1 || report.Keys[0].Key != "flags:checkout" || report.Clients[0].Name != "flags:checkout" {
