@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/feature"
+	"github.com/cacheproxy/cacheproxy/internal/hotkey/combine"
 	"github.com/cacheproxy/cacheproxy/internal/hotkey/copies"
 	"github.com/cacheproxy/cacheproxy/internal/hotkey/fence"
 	"github.com/cacheproxy/cacheproxy/internal/hotkey/nearcache"
@@ -24,7 +25,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
-// Feature returns the detection of hot keys, their copies, the near cache, stampede leases and the fence.
+// Feature returns the detection of hot keys, their copies, combining, the near cache, stampede leases and the fence.
 func Feature() feature.Feature {
 	return feature.Feature{
 		Step: feature.Step{
@@ -51,7 +52,7 @@ type agent struct {
 }
 
 func (a *agent) stages() []stage.Feature {
-	return []stage.Feature{fence.New(), stampede.New(), a.near.Feature(), a.copies.Feature()}
+	return []stage.Feature{fence.New(), stampede.New(), a.near.Feature(), a.copies.Feature(), combine.New()}
 }
 
 func (a *agent) follow(view *plan.View, drained <-chan struct{}) <-chan struct{} {

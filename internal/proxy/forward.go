@@ -24,8 +24,9 @@ func (s *session) route(req *protocol.Request, via command.Via) bool {
 		return s.hold(req)
 	}
 	s.flow.heldSince = 0
+	combining := s.riders.count > 0 || a.keys[0].server.pool.combining
 	switch {
-	case s.guards > 0 && s.overtakes(req, a):
+	case combining && !s.combine(req, a), !combining && s.guards > 0 && s.overtakes(req, a):
 		s.state = awaitingKey
 		return false
 	case len(req.Keys) > 1 && req.Command.Split != protocol.NoSplit:
@@ -39,10 +40,11 @@ func (s *session) route(req *protocol.Request, via command.Via) bool {
 // An admission is where a request's keys are, and what the stages make of them.
 // A worker has one, which lasts until something is sent.
 type admission struct {
-	keys    []location    // for a request with none, the first server of its pool
-	verdict stage.Verdict // the strongest
-	script  bool          // it may write claimed keys that it does not name
-	via     command.Via   // only if it is claimed
+	keys     []location    // for a request with none, the first server of its pool
+	verdict  stage.Verdict // the strongest
+	script   bool          // it may write claimed keys that it does not name
+	via      command.Via   // only if it is claimed
+	combined bool          // its pool's combiner will take it
 }
 
 type location struct {
@@ -76,7 +78,7 @@ func (s *session) admit(req *protocol.Request, via command.Via) (*admission, *re
 		return nil, &detached
 	}
 	a := &s.worker.admission
-	a.keys, a.verdict, a.script = a.keys[:0], stage.Pass, false
+	a.keys, a.verdict, a.script, a.combined = a.keys[:0], stage.Pass, false, false
 	screened := via != nil
 	before := s.routes.lookups
 	if s.routes.lookups += len(req.Keys); before < manyLookups && s.routes.lookups >= manyLookups {
@@ -146,7 +148,11 @@ func (s *session) forward(req *protocol.Request, a *admission) {
 	if s.worker.lookout.due(req) {
 		r.sight(req)
 	}
-	p.send(req, req.Wire)
+	if a.combined {
+		p.ride(req)
+	} else {
+		p.send(req, req.Wire)
+	}
 	if server.pool.mirror != nil {
 		server.pool.mirrorWhole(req)
 	}

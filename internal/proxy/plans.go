@@ -39,6 +39,9 @@ type poolRoutes struct {
 	mirror   *poolRoutes         // nil if there is none
 	stats    *poolCounters
 
+	combining bool           // the combiner is active
+	combiner  stage.Combiner // nil if there is none
+
 	namespaced bool          // some keys that are sent to it are in namespaces
 	databases  []*poolRoutes // by number; only the first has them
 
@@ -123,6 +126,10 @@ func (p *poolRoutes) chainStages(view *plan.View) {
 		p.sampler = sampling(p.table)
 	}
 	for _, feature := range slices.Backward(p.routes.worker.features) {
+		if combining, ok := feature.(stage.CombiningFeature); ok {
+			p.combiner = combining.Combiner(p.routes.worker.loop, p.routes, p.table)
+			p.combining = p.combiner != nil && p.combiner.Active()
+		}
 		if st := feature.Bind(p.routes, view, p.table, p.chain); st != nil {
 			p.stages, p.chain = append(p.stages, st), st
 			if observer, ok := st.(stage.WriteObserver); ok {

@@ -72,6 +72,10 @@ func (s *session) dispatch(req *protocol.Request) bool {
 			s.reject(req, &noPool)
 			return true
 		}
+		if req.Action == protocol.Special && !s.makeWay(nil) {
+			s.state = awaitingKey
+			return false
+		}
 		if outcome := s.offer(req); outcome != command.Pass {
 			return outcome == command.Done
 		}

@@ -33,7 +33,10 @@ func (p *part) takeSample(key []byte, item int) {
 	}
 	write := p.request.command.Is(protocol.Write)
 	ticket, skip := bound.sampler.Sample(bound.routes.Now(), key, write)
-	bound.stats.untilSample = skip
+	if bound.stats.untilSample = skip; bound.combiner != nil {
+		bound.combiner.Notice(key, write, skip+1)
+		bound.combining = bound.combiner.Active()
+	}
 	if !write {
 		p.sampled, p.samples = true, append(p.samples, sample{ticket, item})
 	}

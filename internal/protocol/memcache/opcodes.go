@@ -126,3 +126,6 @@ func (s status) String() string {
 	}
 	return "Invalid arguments"
 }
+
+// IsQuiet reports whether a binary request draws no response when it goes as usual.
+func IsQuiet(opcode byte) bool { return opcodes[opcode].quiet }

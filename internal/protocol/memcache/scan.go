@@ -73,6 +73,8 @@ func (c *Codec) Scan(x *protocol.Exchange, in []byte) (consumed int, done bool, 
 			x.Misses = x.Keys - x.Hits
 		case x.Hits == 0 && hasPrefix(line, "SERVER_ERROR"):
 			x.Failed = true
+		case x.Shape == protocol.Statistics && string(line) == "ERROR\r\n": // it lacks that group
+			x.Failed = true
 		case string(line) == Unauthenticated:
 			err = errNeedsLogin
 		default:

@@ -1,0 +1,42 @@
+package combine
+
+import "time"
+
+const (
+	// A batch may wait so long, for so many connections.
+	maxLinger = time.Millisecond
+	maxCrowd  = 12
+	// regrowth is how long after a wait in vain the crowd stays as small.
+	regrowth = 25 * time.Millisecond
+)
+
+// A batch is sent when the loop's iteration ends, which delays nothing. But a proxy that
+// keeps up with its clients sees few at a time, and the key may then still cost its owner
+// more than a fair share. Only such a key's batch lingers for more connections, and for
+// no more than have lately come.
+type pace struct {
+	commands int // sent for it, as in heat
+	others   int // connections to wait for, besides the first
+	growsAt  time.Duration
+	opener   *line // of its latest batch
+}
+
+func (c *combiner) mayLinger(key *hotKey, opener *line) bool {
+	if key.opener == opener { // it may have the key to itself
+		return false
+	}
+	key.opener = opener
+	h := &c.state.heat
+	busy := float64(key.tally.reads+key.tally.writes) >= float64(c.pool.HotKeys.MinRate)*(c.loop.Now()-h.since).Seconds()
+	return busy && key.commands*max(len(c.pool.Servers), 2) > h.commands
+}
+
+// learn hears how many connections a batch that might linger had.
+func (p *pace) learn(now time.Duration, connections int) {
+	switch {
+	case connections <= p.others:
+		p.others, p.growsAt = p.others-1, now+regrowth
+	case now >= p.growsAt:
+		p.others = min(p.others+1, maxCrowd-1)
+	}
+}
