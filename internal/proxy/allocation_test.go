@@ -9,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/cacheproxy/cacheproxy/internal/hotkey/combine"
 	"github.com/cacheproxy/cacheproxy/internal/hotkey/fence"
 	"github.com/cacheproxy/cacheproxy/internal/proxy"
 	"github.com/cacheproxy/cacheproxy/test/testbed"
@@ -90,5 +91,13 @@ func TestHitsBehindAFenceAllocateNothing(t *testing.T) {
 	conn.Expect("STORED\r\n")
 	if n := allocationsPerRound(t, conn, "get a\r\nmg a v\r\n", "VALUE a 0 1\r\n1\r\nEND\r\nVA 1\r\n1\r\n"); n > 0 {
 		t.Errorf("%d allocations a round on memcached", n)
+	}
+}
+
+func TestCombiningAllocatesNothing(t *testing.T) {
+	conn := testbed.Dial(t, serve(t, testbed.MemcachedPool("main", testbed.Memcached(t).Addr).With("hot_keys: {min_rate: 1}"), proxy.SlowLog{}, combine.New()))
+	const set, hit = "set a 0 0 1\r\n1\r\n", "VALUE a 0 1\r\n1\r\nEND\r\n"
+	if n := allocationsPerRound(t, conn, set+"get a\r\n"+set+"incr a 1\r\nincr a 1\r\n", "STORED\r\n"+hit+"STORED\r\n2\r\n3\r\n"); n > 0 {
+		t.Errorf("%d allocations a round", n)
 	}
 }

@@ -3,10 +3,12 @@ package proxy_test
 import (
 	"net"
 	"testing"
+	"time"
 
 	"go.uber.org/zap"
 
 	"github.com/cacheproxy/cacheproxy/internal/config"
+	"github.com/cacheproxy/cacheproxy/internal/hotkey"
 	"github.com/cacheproxy/cacheproxy/internal/hotkey/top"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/platform/yamlfile"
@@ -28,10 +30,15 @@ func serve(t testing.TB, pool testbed.Pool, slowLog proxy.SlowLog, features ...s
 	if _, err := yamlfile.Decode([]byte("{}"), &defaults); err != nil {
 		t.Fatal(err)
 	}
+	var sampling func() stage.Sampling
+	if len(features) > 0 {
+		sampling = hotkey.NewDetector(time.Now()).Sampling
+	}
 	p, err := proxy.New(proxy.Options{
 		Threads: 1, IOURing: true, Limits: defaults, Log: zap.NewNop(), SlowLog: slowLog,
 		Sightings: top.New().Feed,
 		Features:  func() []stage.Feature { return features },
+		Sampling:  sampling,
 	})
 	if err != nil {
 		t.Fatal(err)

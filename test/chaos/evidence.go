@@ -15,6 +15,7 @@ type evidence struct {
 	rounds   []round
 	plans    []published
 	copyHits int
+	combined int
 
 	// A rejection lasts into the rounds after its edit, if they have none.
 	edits, rejectedEdits, rejectedRounds int
@@ -72,6 +73,9 @@ func (e *evidence) compare(before, after map[string]float64) {
 		if strings.HasPrefix(series, "cacheproxy_hotkey_copy_hits_total") {
 			e.copyHits += int(max(count-before[series], 0))
 		}
+		if strings.HasPrefix(series, "cacheproxy_hotkey_combined_requests_total") {
+			e.combined += int(max(count-before[series], 0))
+		}
 	}
 }
 
@@ -124,7 +128,7 @@ func (e *evidence) faultCounts() map[string]int {
 
 func (e *evidence) counts() map[string]int {
 	counts := map[string]int{
-		"plans": len(e.plans), "reads answered by a copy": e.copyHits, switches: e.switchesIn(0, history.Never),
+		"plans": len(e.plans), "reads answered by a copy": e.copyHits, "requests combined": e.combined, switches: e.switchesIn(0, history.Never),
 		"edits rejected": e.rejectedEdits, "rounds that ended with the routing rejected": e.rejectedRounds,
 	}
 	for _, kind := range absences {
@@ -161,6 +165,9 @@ func (e *evidence) gaps() (gaps []string) {
 func (e *evidence) longGaps(first layout) (gaps []string) {
 	if e.counts()[ejections] == 0 {
 		gaps = append(gaps, "no server was taken out of service")
+	}
+	if e.combined == 0 {
+		gaps = append(gaps, "no request was combined")
 	}
 	happened := e.faultCounts()
 	for _, kind := range kindNames(first) {

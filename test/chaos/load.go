@@ -119,6 +119,8 @@ func (l *load) choose(random *rand.Rand) []request {
 	}
 	busy, other := register(random.IntN(busyRegisters)), register(random.IntN(registers))
 	switch dice := random.IntN(100); {
+	case dice < 6:
+		return l.burst(register(busyRegisters), random)
 	case dice < 42:
 		return []request{read(hot)}
 	case dice < 44:
@@ -141,6 +143,16 @@ func (l *load) choose(random *rand.Rand) []request {
 	}
 	log := logName(round, 1+random.IntN(logs-1))
 	return []request{l.write(log), read(log), l.write(log)}[:1+random.IntN(3)]
+}
+
+// burst keeps a key write-hot, so that its requests are combined.
+func (l *load) burst(key string, random *rand.Rand) (requests []request) {
+	for range 10 {
+		if requests = append(requests, l.change(key, random)); random.IntN(3) == 0 {
+			requests = append(requests, read(key))
+		}
+	}
+	return requests
 }
 
 func read(keys ...string) (r request) {

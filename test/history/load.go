@@ -42,6 +42,8 @@ type Traffic struct {
 	// ReadsPerWrite holds writers back to keep at least this ratio, which pauses
 	// alone lose on a slow machine.
 	ReadsPerWrite int
+	// Pipeline, unless zero, has each writer send so many requests at once, half of them reads.
+	Pipeline int
 }
 
 // NewLoad returns a Load with no traffic yet. The seed fixes each client's
@@ -65,6 +67,9 @@ func (l *Load) Start(traffic Traffic, addrs ...string) (stop func()) {
 			act, pause, cost := u.read, traffic.ReadPause, int64(-1)
 			if i >= traffic.Readers {
 				act, pause, cost = u.change, traffic.WritePause, int64(traffic.ReadsPerWrite)
+				if traffic.Pipeline > 0 {
+					act = l.newPipeliner(u, traffic.Pipeline).exchange
+				}
 			}
 			running.Go(func() {
 				for ctx.Err() == nil && l.Len() < maxOps {
