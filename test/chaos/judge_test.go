@@ -218,9 +218,10 @@ func TestMostlyRejectedEditsAreAGap(t *testing.T) {
 
 func TestALongRunMustHaveEveryKindOfFault(t *testing.T) {
 	e, s := twoRounds(t), newSchedule(rand.New(rand.NewPCG(1, 1)), firstLayout, false)
-	if gaps := e.longGaps(firstLayout); len(gaps) != len(kindNames(firstLayout))+len(absences)+1 {
+	if gaps := e.longGaps(firstLayout); len(gaps) != len(kindNames(firstLayout))+len(absences)+2 {
 		t.Errorf("with no fault: got %q", gaps)
 	}
+	e.combined = 1
 	for range 50 {
 		for _, f := range s.next() {
 			e.faults = append(e.faults, event{f.name, 0, f.lasts})

@@ -2,6 +2,7 @@ package combine
 
 import (
 	"bytes"
+	"cmp"
 	"slices"
 
 	"github.com/cacheproxy/cacheproxy/internal/platform/buffer"
@@ -169,7 +170,15 @@ func (b *batch) add(p *place, req *protocol.Request, rider stage.Rider) {
 	m := &b.members[len(b.members)-1]
 	m.wire.Append(req.Wire)
 	m.change.Field = g.field
-	b.link(&g.members, inGroup)
+	fresh := s.count == 0 || s.latest != p.group
+	if fresh && s.count > 0 {
+		b.groups[s.latest].led = true
+	}
+	if fresh && m.change.Motion == protocol.Replaces && !g.led {
+		b.lead(p.group)
+	} else {
+		b.link(&g.members, inGroup)
+	}
 	b.link(&s.members, inSeat)
 	s.count, s.latest, s.claimed = s.count+1, p.group, s.claimed || g.claimed
 	if g.unsettles(&m.change) {
@@ -178,6 +187,20 @@ func (b *batch) add(p *place, req *protocol.Request, rider stage.Rider) {
 	g.written = g.written || req.Command.Is(protocol.Write)
 	if !b.lingers || len(b.seats) > b.opener.others || len(b.members) > protocol.MaxMerged/2 {
 		b.loop.ScheduleBy(&b.timer, b.loop.Now())
+	}
+}
+
+// lead puts the newest member first in its group. That is a replacement which none of its
+// connection's requests precedes there, so the fetches that came earlier can find its value
+// and need no command.
+func (b *batch) lead(index int) {
+	g, at := b.groups[index], int32(len(b.members))
+	b.members[at-1].next[inGroup] = g.members.first
+	g.members, g.led = chain{at, cmp.Or(g.members.last, at)}, true
+	for _, s := range b.seats {
+		if s.count > 0 && s.latest == index && !b.habits.RefusalRemoves {
+			s.unsettled |= 1 << index
+		}
 	}
 }
 

@@ -18,7 +18,7 @@ const (
 // instant of one of these.
 const (
 	read        = iota // for the reads that no write has decided
-	firstRemove        // if a replacement follows
+	firstRemove        // if a replacement follows, and its reply depends on the old value
 	write              // the last replacement, or the sum
 	lastRemove         // the first removal that none follows
 	commands
@@ -32,6 +32,7 @@ type group struct {
 	field    []byte
 	members  chain
 	written  bool // some member writes
+	led      bool // its first member is settled: it is a replacement, or some connection has gone on to a later group
 	ended    bool
 	commands [commands]command
 	awaited  int
@@ -55,7 +56,7 @@ func (g *group) start(b *batch, p *place) {
 		}
 	}
 	g.batch, g.sort, g.field = b, p.sort, append(g.field[:0], p.change.Field...)
-	g.members, g.written, g.ended, g.sum = chain{}, false, false, 0
+	g.members, g.written, g.led, g.ended, g.sum = chain{}, false, false, false, 0
 }
 
 // unsettles reports whether a new member may be sent after its batch: by itself if the
@@ -76,7 +77,8 @@ func (g *group) choose() (members int) {
 			chosen[write] = m
 			g.sum += m.change.Delta
 		case protocol.Replaces:
-			if chosen[firstRemove] == nil {
+			// After a replacement, a removal's reply is known, unless a refusal leaves the old value.
+			if chosen[firstRemove] == nil && (chosen[write] == nil || !g.habits.RefusalRemoves) {
 				chosen[firstRemove] = chosen[lastRemove]
 			}
 			chosen[write], chosen[lastRemove] = m, nil

@@ -51,7 +51,7 @@ func TestTheCrowdFollowsTheClients(t *testing.T) {
 			}
 			p.learn(now, min(clients, p.others+1))
 		}
-		if want := min(clients, maxCrowd) - 1; p.others < want || p.others > want+1 || inVain > 60 {
+		if want := min(clients, maxCrowd) - 1; p.others < want || p.others > want+1 || inVain > 80 {
 			t.Errorf("with %d clients it waits for %d others, and did so in vain %d times in a second", clients, p.others, inVain)
 		}
 	}

@@ -5,14 +5,14 @@ import "time"
 const (
 	// A batch may wait so long, for so many connections.
 	maxLinger = time.Millisecond
-	maxCrowd  = 12
+	maxCrowd  = 32
 	// regrowth is how long after a wait in vain the crowd stays as small.
 	regrowth = 25 * time.Millisecond
 )
 
 // A batch is sent when the loop's iteration ends, which delays nothing. But a proxy that
 // keeps up with its clients sees few at a time, and the key may then still cost its owner
-// more than a fair share. Only such a key's batch lingers for more connections, and for
+// over half of a fair share. Only such a key's batch lingers for more connections, and for
 // no more than have lately come.
 type pace struct {
 	commands int // sent for it, as in heat
@@ -28,7 +28,7 @@ func (c *combiner) mayLinger(key *hotKey, opener *line) bool {
 	key.opener = opener
 	h := &c.state.heat
 	busy := float64(key.tally.reads+key.tally.writes) >= float64(c.pool.HotKeys.MinRate)*(c.loop.Now()-h.since).Seconds()
-	return busy && key.commands*max(len(c.pool.Servers), 2) > h.commands
+	return busy && 2*key.commands*len(c.pool.Servers) > h.commands
 }
 
 // learn hears how many connections a batch that might linger had.

@@ -88,7 +88,7 @@ func (r *replay) remove(m *member) {
 		c = &r.commands[firstRemove]
 	}
 	switch {
-	case !c.ran():
+	case c.member != nil && !c.ran():
 		r.fail(m, c.result)
 		return
 	case c.member == m && (r.holds != holdsValue || c == &r.commands[lastRemove]):
