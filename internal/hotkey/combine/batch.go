@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"slices"
+	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/platform/buffer"
 	"github.com/cacheproxy/cacheproxy/internal/platform/netloop"
@@ -25,6 +26,7 @@ type batch struct {
 	opener  *hotKey // whose pace it goes by
 	lingers bool
 	sent    bool
+	joined  time.Duration // when the latest seat was taken
 	timer   netloop.Timer
 
 	members []member
@@ -163,7 +165,7 @@ func (b *batch) add(p *place, req *protocol.Request, rider stage.Rider) {
 	if s == nil {
 		b.seats = extend(b.seats)
 		s = b.seats[len(b.seats)-1]
-		*s = seat{line: p.line, batch: b}
+		*s, b.joined = seat{line: p.line, batch: b}, b.loop.Now()
 		p.line.seats = append(p.line.seats, s)
 	}
 	b.members = append(b.members, member{rider: rider, wire: b.loop.Arena.NewSpan(), change: p.change, shape: req.Command.Shape})
@@ -215,7 +217,7 @@ func (b *batch) withdraw(s *seat) {
 func (b *batch) send() {
 	b.open = slices.DeleteFunc(b.open, func(other *batch) bool { return other == b })
 	if b.sent = true; b.lingers {
-		b.opener.learn(b.loop.Now(), len(b.seats))
+		b.opener.learn(b.loop.Now(), b.joined, len(b.seats))
 	}
 	for _, s := range b.seats {
 		if s.unsettled == 0 {

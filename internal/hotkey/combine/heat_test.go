@@ -49,7 +49,7 @@ func TestTheCrowdFollowsTheClients(t *testing.T) {
 			if now += 100 * time.Microsecond; clients <= p.others {
 				inVain++
 			}
-			p.learn(now, min(clients, p.others+1))
+			p.learn(now, now-maxLinger, min(clients, p.others+1))
 		}
 		if want := min(clients, maxCrowd) - 1; p.others < want || p.others > want+1 || inVain > 80 {
 			t.Errorf("with %d clients it waits for %d others, and did so in vain %d times in a second", clients, p.others, inVain)

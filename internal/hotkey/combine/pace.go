@@ -31,12 +31,12 @@ func (c *combiner) mayLinger(key *hotKey, opener *line) bool {
 	return busy && 2*key.commands*len(c.pool.Servers) > h.commands
 }
 
-// learn hears how many connections a batch that might linger had.
-func (p *pace) learn(now time.Duration, connections int) {
+// learn hears how many connections a batch that might linger had, and when the last came.
+func (p *pace) learn(now, joined time.Duration, connections int) {
 	switch {
-	case connections <= p.others:
-		p.others, p.growsAt = p.others-1, now+regrowth
-	case now >= p.growsAt:
+	case connections > p.others && now >= p.growsAt:
 		p.others = min(p.others+1, maxCrowd-1)
+	case connections <= p.others && now-joined > maxLinger/2: // perhaps all are waiting already
+		p.others, p.growsAt = p.others-1, now+regrowth
 	}
 }
