@@ -123,7 +123,8 @@ func (c *combiner) laneOf(key []byte) uint64 {
 // Offer implements stage.Combiner.
 func (c *combiner) Offer(from stage.Line, req *protocol.Request, offer stage.Offer) bool {
 	key := c.state.keys[string(req.Keys[0])]
-	if key == nil || c.loop.Now() < key.restsUntil {
+	// A split counter's replies are estimates made for one connection, from which no others follow.
+	if key == nil || c.loop.Now() < key.restsUntil || c.pool.Counters.Covers(key.name) {
 		return false
 	}
 	p := &c.offered
