@@ -253,11 +253,11 @@ func (w *write) heard(result stage.Result) {
 	w.result = stage.Result{Reply: w.reply, Failed: result.Failed, Err: result.Err}
 	switch {
 	case !w.foreseen:
-	case result.Err != nil:
+	case result.Err != nil && result.Err.Failure != pool.TooLarge:
 		w.source = w.primary.vouchFor(store.Reply{Outcome: store.Unanswered, Err: result.Err})
 	case memcache.Stored(result.Reply):
 		w.source = w.primary.vouchFor(w.source)
-	default: // a set that is refused may have removed the old item
+	default: // a refusal may have removed the old item, and a client that has left gets no reply
 		w.readBack()
 	}
 	w.step(nil, w.replicate)
@@ -266,7 +266,7 @@ func (w *write) heard(result stage.Result) {
 func (w *write) readBack() {
 	w.pending++
 	w.primary.readSource(w.key, func(source store.Reply) {
-		if w.source = source; w.pending > 1 { // it was refused, ahead of the op's reply
+		if w.source = source; w.pending > 1 { // the op was not sent, and has yet to say so
 			w.source = kept(source)
 		}
 		w.step(nil, w.replicate)
