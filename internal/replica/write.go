@@ -373,7 +373,7 @@ func (w *write) answer() {
 func (w *write) fail(kind pool.Failure, outcome string) {
 	for _, f := range w.followers {
 		if f.claim.Outcome == store.Pending && f.claimedOn == f.Connection() {
-			store.Replicas{}.Release(store.Slot{Key: w.key}, f.claim.Token).Run(f.Server, f.server.noteFill)
+			store.Replicas{}.Release(store.Slot{Key: w.key}, f.claim.Token).Run(f.Server, f.noteFill)
 		}
 	}
 	w.finish(failed(kind, outcome, w.failure))

@@ -76,7 +76,7 @@ func restartServer(w *world) bool {
 	s, ok := pick(w, w.pickVictims(), func(s *server) bool {
 		plain := func(view *plan.View) bool { return view.Table.Pool(poolName).Replication == nil }
 		edited := w.store.newest().Plan.Routing != w.store.plans[0].Plan.Routing
-		return !slices.ContainsFunc(w.store.plans[w.oldestPlanInUse():], plain) && !(edited && w.takenAsItWas(s))
+		return !slices.ContainsFunc(w.store.plans[w.oldestPlanInUse():], plain) && (!edited || !w.takenAsItWas(s))
 	})
 	if !ok {
 		return false
