@@ -89,6 +89,7 @@ func TestFenceAcrossThreeProxies(t *testing.T) {
 				tell(t, valueStore{t, s.server, s.pool}, addrs, strings.ReplaceAll(name, " ", "_"), story)
 			})
 		}
+		fenceKnowsConnections(t, s, addrs)
 		if s.pool.Protocol == "redis" {
 			fenceRedisCommands(t, testbed.DialRedis(t, addrs[0]), testbed.DialRedis(t, addrs[1]))
 		} else {
@@ -178,4 +179,51 @@ func fenceBinaryCommands(t *testing.T, reader, writer *testbed.BinaryConn) {
 			writer.WantValue(key, "new")
 		}
 	}
+}
+
+// In these, each reader misses and sets on a connection of its own, and other clients come between.
+func fenceKnowsConnections(t *testing.T, s valueStore, addrs []string) {
+	for i, story := range []string{
+		"set new, delete, miss", "delete, set new, miss", "set new, set newer, miss", "set new, delete, miss, miss",
+	} {
+		for _, key := range []string{fmt.Sprint("slow set ", i), fmt.Sprint("slow add ", i)} {
+			key = strings.ReplaceAll(key, " ", "_")
+			slow := s.dial(addrs[0])
+			slow.want(key, noValue)
+			if tell(t, s, addrs, key, story); strings.Contains(key, "set") {
+				slow.set(key, "old")
+			} else {
+				slow.add(key, "old")
+			}
+			tell(t, s, addrs, key, "absent")
+		}
+	}
+	// One connection fills a key again and again.
+	reader := s.dial(addrs[0])
+	for _, value := range []string{"a", "b", "c"} {
+		reader.want("refilled", noValue)
+		reader.set("refilled", value)
+		reader.set("refilled", value)
+		tell(t, s, addrs, "refilled", "is "+value+", delete")
+	}
+}
+
+func TestFenceOutlivesItsRecords(t *testing.T) {
+	forEachValueStore(t, func(t *testing.T, s valueStore) {
+		addrs := []string{s.proxy(longFence).Addr("main")}
+		slow, server := s.dial(addrs[0]), s.dial(s.server.Addr)
+		for i, story := range []string{"delete", "delete, miss"} {
+			key := fmt.Sprint("k", i)
+			slow.want(key, noValue)
+			server.flush() // as a restart or an eviction would
+			tell(t, s, addrs, key, story)
+			slow.set(key, "old")
+			tell(t, s, addrs, key, "absent")
+		}
+		tell(t, s, addrs, "k0", "miss, set new, is new")
+		if server.redis != nil { // one this large is not listed whole
+			server.redis.Do("EVAL", "for i = 1, 2100 do redis.call('SET', i, 1) end", "0")
+			slow.redis.Want("2101", "DBSIZE")
+		}
+	})
 }

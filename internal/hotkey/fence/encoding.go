@@ -9,7 +9,7 @@ func (l *ledger) encode() []byte {
 	words := []int64{
 		format, int64(l.uncounted), int64(l.end), int64(l.doomed), int64(l.unsure), int64(l.value), l.votes,
 		int64(l.lastSet), int64(l.queue), int64(l.starved), int64(l.drain), int64(l.version),
-		bit(l.missed) | bit(l.current)<<1 | bit(l.mayQueue)<<2, int64(len(l.loads)), l.wasted,
+		bit(l.missed) | bit(l.current)<<1 | bit(l.mayQueue)<<2, int64(len(l.loads)), l.wasted, int64(l.era),
 	}
 	for _, some := range l.loads {
 		words = append(words, int64(l.end-some.end), some.count)
@@ -31,7 +31,7 @@ func bit(b bool) int64 {
 	return 0
 }
 
-const headWords = 15
+const headWords = 16
 
 func decode(stored []byte) (l ledger, ok bool) {
 	w := make([]int64, 0, 2*headWords)
@@ -48,7 +48,7 @@ func decode(stored []byte) (l ledger, ok bool) {
 	l = ledger{
 		uncounted: instant(w[1]), end: instant(w[2]), doomed: instant(w[3]), unsure: instant(w[4]), value: uint64(w[5]), votes: w[6],
 		lastSet: instant(w[7]), queue: instant(w[8]), starved: instant(w[9]), drain: instant(w[10]), version: uint64(w[11]),
-		missed: w[12]&1 != 0, current: w[12]&2 != 0, mayQueue: w[12]&4 != 0, wasted: w[14],
+		missed: w[12]&1 != 0, current: w[12]&2 != 0, mayQueue: w[12]&4 != 0, wasted: w[14], era: uint64(w[15]),
 	}
 	for rest := w[headWords:]; len(rest) > 0; rest = rest[2:] {
 		if int64(len(l.loads)) < w[13] {

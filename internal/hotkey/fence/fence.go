@@ -13,6 +13,8 @@
 //     answered, and a write waits for the passes that it finds. So a set is either
 //     dropped, or in place before the write runs (write.go).
 //
+// A connection that sets what it has missed is also checked against that miss (loaders.go).
+//
 // A flush erases the records, so it leaves word of which keys may have had one (flush.go).
 //
 // The key itself is only touched through the stages below, so copies, replicas, stand-ins
@@ -46,7 +48,7 @@ type counters struct{ dropped, loads, waits uint64 }
 type feature struct {
 	pools   map[string]*counters
 	clock   func() time.Time
-	writes  uint64 // a count that starts at random, so no two loops give a pass one id
+	ids     uint64 // a count that starts at random, so no two loops give the same id
 	waiting int
 	loaders loaders
 
@@ -56,10 +58,16 @@ type feature struct {
 
 // New returns one event loop's fence.
 func New() stage.Feature {
-	return &feature{pools: map[string]*counters{}, clock: time.Now, writes: rand.Uint64()}
+	return &feature{pools: map[string]*counters{}, clock: time.Now, ids: rand.Uint64()}
 }
 
 func (f *feature) now() instant { return instant(f.clock().UnixMilli()) }
+
+// newID names a pass or an era. It is never zero.
+func (f *feature) newID() uint64 {
+	f.ids++
+	return f.ids<<1 | 1
+}
 
 // Bind implements stage.Feature.
 func (f *feature) Bind(env stage.Env, view *plan.View, pool *routing.Pool, next stage.Handler) stage.Stage {

@@ -37,10 +37,11 @@ type model struct {
 	stage.Env
 	*world
 	stage     stage.Handler
-	next      func() // its one step to come
-	history   string // all that it has heard, which decides its state
-	lastHeard int    // where the last reply starts in that
-	polled    []byte // the record when it last paused
+	forgetful *feature // if set, it is made to forget its clients before each request
+	next      func()   // its one step to come
+	history   string   // all that it has heard, which decides its state
+	lastHeard int      // where the last reply starts in that
+	polled    []byte   // the record when it last paused
 }
 
 type modelServer struct {
@@ -131,6 +132,9 @@ func (w *world) serve(words [][]byte) string {
 }
 
 func (m *model) do(command string, then func(reply string)) {
+	if m.forgetful != nil {
+		m.forgetful.loaders = loaders{}
+	}
 	op := m.Derive(nil, resp.AppendCommand(nil, strings.Fields(command)...))
 	m.stage.Handle(op, func(result stage.Result) { then(string(result.Reply)) })
 }
@@ -165,17 +169,40 @@ func writing(command string) client {
 	}
 }
 
+// rewriting sets the new row and then deletes it, so its set closes a reader's load.
+func rewriting(m *model) {
+	m.next = func() {
+		m.row++
+		m.history += "committed"
+		m.do("SET k 1", func(string) {
+			m.do("DEL k", func(string) {
+				m.settled = m.row
+				looking(m)
+			})
+		})
+	}
+}
+
 type scene struct {
 	clients []client
 	// atTheEnd is for a scene in which a stale value may be readable for a while.
 	atTheEnd bool
+	pooled   bool // each request comes on another connection
+}
+
+func pooled(s scene) scene {
+	s.pooled = true
+	return s
 }
 
 func (s scene) start(w world) *world {
 	for i, c := range s.clients {
 		m := &model{world: &w}
-		loop := &feature{pools: map[string]*counters{}, clock: func() time.Time { return time.Unix(1e9, 0) }, writes: uint64(i) << 32, waiting: maxWaiting}
+		loop := &feature{pools: map[string]*counters{}, clock: func() time.Time { return time.Unix(1e9, 0) }, ids: uint64(i) << 32, waiting: maxWaiting}
 		m.stage = loop.Bind(m, modelView, modelView.Table.Pools[0], m)
+		if s.pooled {
+			m.forgetful = loop
+		}
 		w.proxies = append(w.proxies, m)
 		c(m)
 	}
@@ -242,6 +269,7 @@ var (
 
 	oneDelete    = scene{clients: []client{loading(""), deleting}}
 	oneOverwrite = scene{clients: []client{loading(""), setting}}
+	oneRewrite   = scene{clients: []client{loading(""), rewriting}}
 	oneLooker    = scene{clients: []client{loading(""), looking, deleting}}
 
 	everyScene = flag.Bool("every-scene", false, "also try every order of two loaders and a writer")
@@ -249,16 +277,18 @@ var (
 
 func TestNoOrderLeavesAStaleValue(t *testing.T) {
 	scenes := map[string]scene{
-		"a delete":               oneDelete,
-		"an overwrite":           oneOverwrite,
-		"an add and a delete":    {clients: []client{loading(" NX"), deleting}},
-		"an add and a set":       {clients: []client{loading(" NX"), setting}},
-		"a miss that never sets": oneLooker,
+		"a delete":                pooled(oneDelete),
+		"an overwrite":            pooled(oneOverwrite),
+		"an add and a delete":     {clients: []client{loading(" NX"), deleting}, pooled: true},
+		"an add and a set":        {clients: []client{loading(" NX"), setting}, pooled: true},
+		"a miss that never sets":  pooled(oneLooker),
+		"a set, a delete, a miss": oneRewrite,
 	}
 	if *everyScene {
-		scenes["two loaders"] = scene{clients: []client{loading(""), loading(""), deleting}}
-		scenes["two loaders and a set"] = scene{clients: []client{loading(""), loading(""), setting}, atTheEnd: true}
-		scenes["two adds"] = scene{clients: []client{loading(" NX"), loading(" NX"), deleting}}
+		scenes["two loaders"] = scene{clients: []client{loading(""), loading(""), deleting}, pooled: true}
+		scenes["two loaders and a set"] = scene{clients: []client{loading(""), loading(""), setting}, pooled: true, atTheEnd: true}
+		scenes["two known loaders and a set"] = scene{clients: []client{loading(""), loading(""), setting}, atTheEnd: true}
+		scenes["two adds"] = scene{clients: []client{loading(" NX"), loading(" NX"), deleting}, pooled: true}
 	}
 	for name, s := range scenes {
 		fault, states, cached := s.explore(world{flaw: func(*ledger) {}})
@@ -273,11 +303,12 @@ func TestEachStepIsNeeded(t *testing.T) {
 		scene
 		world
 	}{
-		"noting a miss":            {oneDelete, world{flaw: func(l *ledger) { l.loads, l.end = nil, 0 }}},
-		"dooming open loads":       {oneLooker, world{flaw: func(l *ledger) { l.doomed = 0 }}},
+		"noting a miss":            {pooled(oneDelete), world{flaw: func(l *ledger) { l.loads, l.end = nil, 0 }}},
+		"dooming open loads":       {pooled(oneLooker), world{flaw: func(l *ledger) { l.doomed = 0 }}},
+		"knowing the connection":   {pooled(oneRewrite), world{flaw: func(*ledger) {}}},
 		"waiting for passes":       {oneDelete, world{flaw: func(l *ledger) { l.passes = nil }}},
-		"keeping the closed loads": {oneOverwrite, world{flaw: func(l *ledger) { l.end = map[bool]instant{true: l.end}[len(l.loads) > 0] }}},
-		"compare-and-swap":         {oneLooker, world{flaw: func(*ledger) {}, noSwap: true}},
+		"keeping the closed loads": {pooled(oneOverwrite), world{flaw: func(l *ledger) { l.end = map[bool]instant{true: l.end}[len(l.loads) > 0] }}},
+		"compare-and-swap":         {pooled(oneLooker), world{flaw: func(*ledger) {}, noSwap: true}},
 	} {
 		if fault, _, _ := c.explore(c.world); !strings.HasPrefix(fault, "stale") {
 			t.Errorf("no order fails without %s", name)

@@ -37,6 +37,7 @@ type ledger struct {
 	uncounted instant // until then, there are more
 	end       instant // of the last load, open or not: until then a set may be a load's
 	version   uint64  // of the key's namespace, when it was last heard of
+	era       uint64  // names the time since the last write; zero until a load begins in it
 
 	// doomed is until when an open load may be one that a write has overtaken.
 	doomed instant
@@ -151,7 +152,7 @@ func (l *ledger) write(now instant) {
 	if l.open(now) > 0 {
 		l.doomed = l.end
 	}
-	l.missed, l.current, l.value, l.votes = false, false, 0, 0
+	l.missed, l.current, l.value, l.votes, l.era = false, false, 0, 0, 0
 }
 
 // under takes the version of the key's namespace. Another than the last means that the
@@ -173,14 +174,26 @@ func (l *ledger) lose(until instant) {
 // miss is let through meanwhile, so that the cache can still fill.
 func (l *ledger) doubt(until instant) { l.unsure, l.end = max(l.unsure, until), max(l.end, until) }
 
+// A fill is a set or an add.
+type fill struct {
+	value uint64 // a hash
+	add   bool
+	late  bool // its client's last miss is known to be of an earlier era
+}
+
 // set closes a load, and reports whether the value may be stored. If not, a set that is
 // not an add must delete the key, since it may be a writer's.
-func (l *ledger) set(now instant, fence time.Duration, value uint64, add bool) (keep bool) {
-	open := l.open(now)
+func (l *ledger) set(now instant, fence time.Duration, f fill) (keep bool) {
+	open, value, add := l.open(now), f.value, f.add
 	doomed := open > 0 && now < l.doomed
 	switch {
 	case l.current && value == l.value:
 		keep = true
+	case f.late && !doomed: // its load has been closed or lost, so the open ones are others'
+		if !add {
+			l.write(now)
+		}
+		return false
 	case add && !doomed && l.unsure <= now: // the count is exact, and the server decides
 		keep = true
 	case l.current: // one of the two may be a writer's, and the other older
@@ -189,7 +202,7 @@ func (l *ledger) set(now instant, fence time.Duration, value uint64, add bool) (
 			l.queue = now.add(patience(fence))
 		}
 	case doomed:
-		keep = l.vote(now, fence, value, open)
+		keep = l.vote(now, fence, value, open) && !f.late
 	default:
 		keep = open > 0 && l.missed
 	}

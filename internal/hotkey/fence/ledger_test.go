@@ -39,7 +39,7 @@ func (w workload) run(seed uint64, milliseconds int) (hitRatio float64, stale in
 		if w.noisy {
 			value = random.Uint64()
 		}
-		if cached = row; now < l.end && !l.set(now, testFence, value, false) {
+		if cached = row; now < l.end && !l.set(now, testFence, fill{value: value}) {
 			cached = 0
 		}
 	}
@@ -146,11 +146,11 @@ func TestValueThatExpiredIsNoRivalToTheNext(t *testing.T) {
 		var l ledger
 		now := instant(1e12)
 		l.miss(now, testFence)
-		l.set(now, testFence, 1, false)
+		l.set(now, testFence, fill{value: 1})
 		now += gap
 		l.absent(now, now)
 		l.miss(now, testFence)
-		if kept := l.set(now, testFence, 2, false); kept != want {
+		if kept := l.set(now, testFence, fill{value: 2}); kept != want {
 			t.Errorf("after a miss %d ms later, kept is %v", gap, kept)
 		}
 	}
@@ -161,7 +161,7 @@ func FuzzLedger(f *testing.F) {
 	l.miss(1e12, testFence)
 	l.miss(1e12+500, testFence)
 	l.write(1e12 + 600)
-	l.set(1e12+700, testFence, 1<<63, false)
+	l.set(1e12+700, testFence, fill{value: 1 << 63})
 	f.Add(l.encode())
 	f.Fuzz(func(t *testing.T, stored []byte) {
 		l, ok := decode(stored)
@@ -169,7 +169,7 @@ func FuzzLedger(f *testing.F) {
 			t.Errorf("%+v came back as %+v", l, again)
 		}
 		l.expire(1e12)
-		l.set(1e12, testFence, 1, false)
+		l.set(1e12, testFence, fill{value: 1})
 		l.miss(1e12, testFence)
 	})
 }

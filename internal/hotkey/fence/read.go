@@ -3,7 +3,6 @@ package fence
 import (
 	"bytes"
 	"cmp"
-	"hash/maphash"
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/pool"
@@ -64,9 +63,10 @@ type miss struct {
 
 func (m *miss) ask(r record) {
 	var filled, crowded bool
-	me := loader{m.op.Client.Account, r.name}
+	var opened load
+	me, era := r.loader(m.op), m.loop.newID()
 	// A loader would hold up its own set, and a waiting reader the next plan's barrier.
-	patient := m.mayWait && !m.loop.loaders.has(me) && m.loop.waiting < maxWaiting && m.loop.layout == m.layout
+	patient := m.mayWait && m.loop.loaders.find(me).end <= m.now() && m.loop.waiting < maxWaiting && m.loop.layout == m.layout
 	r.markBusy()
 	r.edit(edit{apply: func(l *ledger, now instant) {
 		l.under(r.version, now)
@@ -77,6 +77,8 @@ func (m *miss) ask(r record) {
 		crowded = landing || !filled && patient && l.crowded(now, waited, m.patience())
 		if !filled && !crowded {
 			l.miss(now, m.length)
+			l.era = cmp.Or(l.era, era)
+			opened = load{l.era, now.add(m.length)}
 		}
 	}, done: func(err *pool.Error) {
 		switch {
@@ -88,7 +90,7 @@ func (m *miss) ask(r record) {
 			m.pause(r)
 		default:
 			m.counters.loads++
-			m.loop.loaders.add(me)
+			m.loop.loaders.add(me, opened)
 			m.noted(nil)
 		}
 	}})
@@ -128,37 +130,5 @@ func (m *miss) noted(err *pool.Error) {
 		m.done(tookEffect(m.failure))
 	default:
 		m.done(stage.Result{Err: m.failure})
-	}
-}
-
-// loaders remembers which of a loop's clients have had a miss of which keys, until they
-// set them. A newer one may push one out, which then waits like any other reader.
-type loaders [1024]uint64
-
-type loader struct {
-	client pool.Account
-	record string
-}
-
-var loaderSeed = maphash.MakeSeed()
-
-func (all *loaders) slot(l loader) (slot *uint64, hash uint64) {
-	hash = maphash.Comparable(loaderSeed, l)
-	return &all[hash%uint64(len(all))], hash
-}
-
-func (all *loaders) add(l loader) {
-	slot, hash := all.slot(l)
-	*slot = hash
-}
-
-func (all *loaders) has(l loader) bool {
-	slot, hash := all.slot(l)
-	return *slot == hash
-}
-
-func (all *loaders) remove(l loader) {
-	if slot, hash := all.slot(l); *slot == hash {
-		*slot = 0
 	}
 }

@@ -35,6 +35,7 @@ type write struct {
 type written struct {
 	store.Change // the last that fills it, if any does
 	record       record
+	missed       load // the last that this client began
 	altered      bool // something else in the write changes it
 
 	dropped bool
@@ -48,8 +49,7 @@ type releaser interface {
 }
 
 func (f *fence) write(op *stage.Op, done stage.Done) {
-	f.loop.writes++
-	w := &write{fence: f, op: op, done: done, id: f.loop.writes<<1 | 1, since: f.env.Now()}
+	w := &write{fence: f, op: op, done: done, id: f.loop.newID(), since: f.env.Now()}
 	if len(op.Keys) > 1 {
 		w.byName = map[string]*written{}
 	}
@@ -68,7 +68,7 @@ func (w *write) add(change store.Change) {
 			k.Change = change
 		}
 	} else if r, served := w.record(w.op, change.Key); served {
-		k = &written{Change: change, record: r}
+		k = &written{Change: change, record: r, missed: w.loop.loaders.find(r.loader(w.op))}
 		if w.keys = append(w.keys, k); w.byName != nil {
 			w.byName[string(k.Key)] = k
 		}
@@ -105,9 +105,12 @@ func (w *write) tell(k *written, l *ledger, now instant) {
 	if k.altered || !k.Effect.Fills() || k.Effect == protocol.Stores && len(l.passes) >= maxPasses {
 		l.write(now)
 	}
+	if k.Effect.Fills() && l.end <= now && now < k.missed.end { // the server has lost the record
+		l.doubt(k.missed.end)
+	}
 	if k.Effect.Fills() && now < l.end {
 		l.under(k.record.version, now)
-		kept := l.set(now, w.length, xxhash.Sum64(k.Value), k.Effect == protocol.Adds)
+		kept := l.set(now, w.length, fill{xxhash.Sum64(k.Value), k.Effect == protocol.Adds, now < k.missed.end && k.missed.era != l.era})
 		k.dropped = !kept || len(l.passes) >= maxPasses
 		if !k.dropped && k.altered {
 			k.ahead = slices.Clone(l.passes)
@@ -188,7 +191,7 @@ func (w *write) run() {
 	dropped := false
 	for _, k := range w.keys {
 		if k.Effect.Fills() {
-			w.loop.loaders.remove(loader{w.op.Client.Account, k.record.name})
+			w.loop.loaders.remove(k.record.loader(w.op))
 		}
 		if !k.dropped {
 			continue

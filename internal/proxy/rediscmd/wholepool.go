@@ -184,7 +184,8 @@ const (
 	// smallServer is the most keys on a server that DBSIZE looks at one by one.
 	smallServer = 2000
 	// maxMixedServer is the most keys that it goes through to tell a server's own
-	// from those that a reshard has copied to it or has yet to purge, or from orphans.
+	// from those that a reshard has copied to it or has yet to purge, from orphans, or from
+	// the fence's records.
 	maxMixedServer = 250_000
 )
 
@@ -207,7 +208,7 @@ func (l *listing) count() stage.Result {
 		case size <= smallServer:
 			total, small[at] = total+size, size
 			asked, wires = append(asked, at), append(wires, firstPage)
-		case !l.holdsMovingCopies(at) && (len(at.Pool.Namespaces) == 0 && at.Pool.Counters == nil || size > maxMixedServer):
+		case !l.holdsMovingCopies(at) && (len(at.Pool.Namespaces) == 0 && at.Pool.Counters == nil && at.Pool.Stampede.Fence == 0 || size > maxMixedServer):
 			total += size
 			for _, names := range command.Batches(at, l.reservedKeys(at)) {
 				asked, wires = append(asked, at), append(wires, command.Array(append([]string{"EXISTS"}, names...)...))
