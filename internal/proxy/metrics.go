@@ -121,11 +121,12 @@ func (w *worker) report(sheet *stats.Sheet, requests serverCounts) {
 }
 
 // Collector gives Prometheus the data path's metrics.
-func (p *Proxy) Collector() prometheus.Collector { return collector{p, &skewMeter{}} }
+func (p *Proxy) Collector() prometheus.Collector { return collector{p, &skewMeter{}, &stats.Ratchet{}} }
 
 type collector struct {
-	proxy *Proxy
-	skew  *skewMeter
+	proxy   *Proxy
+	skew    *skewMeter
+	ratchet *stats.Ratchet
 }
 
 // Describe lists nothing, because the series follow the routing table.
@@ -138,9 +139,11 @@ func (c collector) Collect(out chan<- prometheus.Metric) {
 	sheet.Add(acceptedMetric, float64(p.accepted.Load()))
 	sheet.Add(turnedAwayMetric, float64(p.turnedAway.Load()))
 	requests := serverCounts{}
-	for _, w := range p.workers {
-		w.loop.Call(func() { w.report(sheet, requests) })
-	}
+	c.ratchet.Fill(sheet, func() {
+		for _, w := range p.workers {
+			w.loop.Call(func() { w.report(sheet, requests) })
+		}
+	})
 	c.skew.report(sheet, requests)
 	sheet.Collect(out)
 }
