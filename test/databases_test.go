@@ -338,3 +338,18 @@ func TestDatabasesAreReadFromASentinelsReplica(t *testing.T) {
 	testbed.Eventually(t, "the replica to be read", func() bool { return c.Do("GET", b.key).Text == "the replica's" })
 	converse(t, c, "GET "+b.other+";SELECT 0;GET "+b.key, "(nil)", "OK", "kept")
 }
+
+func TestAnEditThatNeedsMoreDatabasesThanAServerHasIsNotStored(t *testing.T) {
+	t.Parallel()
+	etcd, pool := testbed.Etcd(t), testbed.RedisPool("main", testbed.Redis(t, "--databases", "4").Addr, testbed.FreeAddr(t))
+	for _, command := range []string{"plan", "apply"} {
+		run := runCLI(t, testbed.Routing(pool.With("databases: 5")), command, "-", "--etcd", etcd.Addr)
+		if run.code != 1 || !strings.Contains(run.stderr, `server "s0" has no database 4`) {
+			t.Errorf("%s: %+v", command, run)
+		}
+	}
+	// The other server is out of reach, which stops nothing.
+	if run := runCLI(t, testbed.Routing(pool.With("databases: 4")), "apply", "-", "--if-revision", "0", "--etcd", etcd.Addr); run.code != 0 {
+		t.Errorf("%+v", run)
+	}
+}

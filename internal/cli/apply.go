@@ -111,7 +111,7 @@ func newPlanCommand() *cobra.Command {
 	flags, asJSON := addFleetFlags(cmd), addJSONFlag(cmd)
 	from := cmd.Flags().String("from", "", "compare with this `FILE`, not with etcd")
 	strict := cmd.Flags().Bool("check", false, "exit 6 if there is anything to apply")
-	offline := cmd.Flags().Bool("offline", false, "do not ask the cache servers about their memory")
+	offline := cmd.Flags().Bool("offline", false, "do not ask the cache servers about their memory and databases")
 	for _, other := range []string{"config", "etcd", "prefix"} {
 		cmd.MarkFlagsMutuallyExclusive("from", other)
 	}
@@ -121,6 +121,9 @@ func newPlanCommand() *cobra.Command {
 			return err
 		}
 		if !*offline {
+			if err := preview.CheckDatabases(cmd.Context()); err != nil {
+				return fmt.Errorf("%s: %w", args[0], err)
+			}
 			preview.CheckRoom(cmd.Context())
 		}
 		if err := show(cmd, preview, *asJSON); err != nil || !preview.Changed {

@@ -36,6 +36,9 @@ func Apply(ctx context.Context, operator *etcd.Operator, survey fleet.Survey, dr
 	if err != nil || !preview.Changed {
 		return Outcome{Preview: preview, Applied: preview.Revision}, err
 	}
+	if err := preview.CheckDatabases(ctx); err != nil {
+		return Outcome{}, fmt.Errorf("%s: nothing was written: %w", draft.Name, err)
+	}
 	leaderless := survey.Leader == ""
 	if leaderless && leader.Parse(survey.Document).Err == nil && rejection(survey, survey.Document) == nil {
 		if err := operator.Record(ctx, survey.Document); err != nil {

@@ -114,7 +114,7 @@ func Compare(survey fleet.Survey, draft Draft) (Preview, error) {
 			p.Notes = append(p.Notes, fmt.Sprintf("pool %q gets its servers when the leader asks DNS, so what moves there is not known yet", pool.Name))
 		}
 	}
-	if from == nil {
+	if p.from, p.to = from, to; from == nil {
 		return p, nil
 	}
 	if len(survey.Members) == 0 {
@@ -140,7 +140,6 @@ func Compare(survey fleet.Survey, draft Draft) (Preview, error) {
 			p.transfers = append(p.transfers, transfer{flow.From, flow.To})
 		}
 	}
-	p.from, p.to = from, to
 	p.warnOfPools(from, to)
 	for _, r := range change.Renamings {
 		if from.Pool(r.Pool).Number == 0 {
