@@ -223,3 +223,25 @@ func ttlOf(t *testing.T, c *testbed.MemcachedConn, key string) (ttl int) {
 	}
 	return ttl
 }
+
+func TestBinaryStoresThatAServerFindsTooLargeKeepTheOldValue(t *testing.T) {
+	t.Parallel()
+	const limit, stored, tooLarge = 512 << 10, 0, 3
+	small := []string{"-I", fmt.Sprint(limit)}
+	theirs := testbed.DialBinary(t, testbed.Memcached(t, small...).Addr)
+	ours := testbed.DialBinary(t, proxyOver(t, testbed.MemcachedPool("main", testbed.Memcached(t, small...).Addr)).Addr("main"))
+	for _, c := range []*testbed.BinaryConn{theirs, ours} {
+		const fits = limit - len("k") - 59
+		c.Set("k", "old")
+		for _, size := range []int{fits + 1, limit + 1000} {
+			value := strings.Repeat("v", size)
+			c.Want(tooLarge, testbed.Store(testbed.OpAdd, "k", value, 0, 0))
+			c.Want(tooLarge, testbed.Store(testbed.OpReplace, "k", value, 0, 0))
+			c.Want(tooLarge, testbed.Packet{Opcode: testbed.OpAppend, Key: "k", Value: value})
+			c.Want(tooLarge, testbed.Packet{Opcode: testbed.OpPrepend, Key: "k", Value: value})
+			c.WantValue("k", "old")
+		}
+		c.Want(tooLarge, testbed.Store(testbed.OpReplace, "k", strings.Repeat("v", fits), 1, 0))
+		c.Want(stored, testbed.Store(testbed.OpReplace, "k", strings.Repeat("v", fits), 0, 0))
+	}
+}

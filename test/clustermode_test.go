@@ -89,9 +89,22 @@ func TestStockGoClientsTakeAFleetForACluster(t *testing.T) {
 			return nil
 		}
 		// The first is both the clients' seed and the one that lists the keys.
+		// Clients that are busy meanwhile are sent on to the others, and fail no request.
+		stopped, failure := make(chan struct{}), make(chan error)
+		go func() {
+			var err error
+			for last := false; !last && err == nil; err = readAll() {
+				select {
+				case <-stopped:
+					last = true
+				default:
+				}
+			}
+			failure <- err
+		}()
 		fleet.Stop(0, syscall.SIGTERM)
-		// A request may fail while a client fetches the map in the background.
-		testbed.Eventually(t, "the clients to carry on without one that left", func() bool { return readAll() == nil })
+		close(stopped)
+		wantResult(true, <-failure)(t, true)
 		fleet.AwaitMap()
 		wantEachKeyOnce(t, fleet.Addrs(), keys)
 
@@ -99,11 +112,6 @@ func TestStockGoClientsTakeAFleetForACluster(t *testing.T) {
 		fleet.AwaitMap()
 		testbed.Eventually(t, "the clients to carry on without one that was killed", func() bool { return readAll() == nil })
 		wantEachKeyOnce(t, fleet.Addrs(), keys)
-
-		fleet.Etcd.PutRouting(testbed.Routing(fleet.Pool.With(`hash_tag: ""`)))
-		testbed.Eventually(t, "an edit that drops hash tags to be rejected", func() bool {
-			return strings.Contains(fleet.Proxies[0].Status().RoutingError, "cluster_mode needs hash_tag")
-		})
 	})
 }
 

@@ -77,7 +77,7 @@ func check(cmd *cobra.Command, configPath, routingPath string) (report string, e
 		report += fmt.Sprintf("  %s: protocol %s, placement %s, timeout %s, %s\n",
 			pool.Name, pool.Protocol, pool.Algorithm, pool.Timeout, countServers(pool))
 	}
-	return report + zoneNotes(cfg, table), nil
+	return report + zoneNotes(cfg, table) + tagNotes(cfg, table), nil
 }
 
 // zoneNotes tells of what is valid, but may not be meant. cfg may be nil.
@@ -89,6 +89,19 @@ func zoneNotes(cfg *config.Config, table *routing.Table) (notes string) {
 		leadsThere := func(l config.Listener) bool { return slices.Contains(table.Pool(l.Pool).Reach(), pool) }
 		if zones := rollout.Zones(pool); cfg != nil && len(zones) > 0 && !slices.Contains(zones, cfg.Zone) && slices.ContainsFunc(cfg.Listeners, leadsThere) {
 			notes += fmt.Sprintf("Note: the process file's zone is not one of pool %q's (%s), so this proxy reads from every zone\n", pool.Name, strings.Join(zones, ", "))
+		}
+	}
+	return notes
+}
+
+// tagNotes tells of the pools in which Cluster clients' tags do not keep keys together.
+func tagNotes(cfg *config.Config, table *routing.Table) (notes string) {
+	for _, pool := range table.DeclaredPools() {
+		leadsThere := func(l config.Listener) bool {
+			return l.ClusterMode && slices.Contains(table.Pool(l.Pool).Reach(), pool)
+		}
+		if cfg != nil && pool.Tag != "{}" && len(pool.Servers) > 1 && slices.ContainsFunc(cfg.Listeners, leadsThere) {
+			notes += fmt.Sprintf("Note: pool %q lacks hash_tag: \"{}\", so Cluster clients can get CROSSSLOT for keys that share a tag\n", pool.Name)
 		}
 	}
 	return notes

@@ -3,8 +3,6 @@ package config
 import (
 	"strings"
 	"testing"
-
-	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
 func parseListener(listener string) (*Config, error) {
@@ -32,30 +30,6 @@ func TestClusterModeSettings(t *testing.T) {
 	} {
 		if _, err := parseListener(listener); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%s: got %v, want %s", listener, err, want)
-		}
-	}
-}
-
-func TestClusterModeNeedsAClustersHashTags(t *testing.T) {
-	config, err := parseListener("redis, address: 'h:1', cluster_mode: true")
-	if err != nil {
-		t.Fatal(err)
-	}
-	const two = "protocol: redis, servers: [{address: 'a:1'}, {address: 'a:2'}]"
-	for pools, refused := range map[string]bool{
-		"p: {" + two + "}": false,
-		"p: {" + two + ", placement: ketama, hash_tag: '{}'}":                                                 false,
-		"p: {protocol: redis, servers: [{address: 'a:1'}], hash_tag: ''}":                                     false,
-		"p: {" + two + ", placement: ketama}":                                                                 true,
-		"p: {" + two + ", hash_tag: '[]'}":                                                                    true,
-		"q: {" + two + ", hash_tag: ''}, p: {protocol: redis, servers: [{address: 'a:3'}], prefixes: {x: q}}": true,
-	} {
-		table, err := routing.Parse([]byte("pools: {" + pools + "}"))
-		if err != nil {
-			t.Fatal(err)
-		}
-		if err := config.CheckPools(table); refused != (err != nil) || refused && !strings.Contains(err.Error(), `needs hash_tag: "{}"`) {
-			t.Errorf("%s: got %v", pools, err)
 		}
 	}
 }

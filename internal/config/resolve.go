@@ -127,10 +127,6 @@ func (c *Config) CheckPools(table *routing.Table) error {
 			return at.Key("pool").Errorf("the routing document has no pool %.64q; the nearest is %q", listener.Pool, yamlfile.Nearest(listener.Pool, table.Names()))
 		case pool.Protocol != listener.Protocol:
 			return at.Key("protocol").Errorf("pool %q speaks %s, not %s", pool.Name, pool.Protocol, listener.Protocol)
-		case listener.ClusterMode:
-			if err := pool.CheckClusterTags(); err != nil {
-				return at.Key("cluster_mode").Errorf("%v", err)
-			}
 		}
 	}
 	return nil

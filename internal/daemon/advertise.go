@@ -9,8 +9,12 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/platform/wakeup"
 )
 
-// withdrawTimeout is how long a stopping proxy waits for the fleet to stop advertising it.
-const withdrawTimeout = time.Second
+const (
+	// withdrawTimeout is how long a stopping proxy waits for the fleet to stop advertising it.
+	withdrawTimeout = time.Second
+	// redirectTime is how long it then sends clients to other nodes.
+	redirectTime = 500 * time.Millisecond
+)
 
 // advertise tells the fleet of the listeners with cluster_mode, if they have become
 // ready or ceased to be.
@@ -35,14 +39,19 @@ func (d *daemon) withdraw() {
 		time.Sleep(withdrawTimeout) // for the successor's report, so that the nodes keep their places
 		return
 	}
-	d.advertise()
-	ctx, cancel := context.WithTimeout(context.Background(), withdrawTimeout)
-	defer cancel()
 	advertised := func(node plan.ClusterNode) bool {
 		c := d.node.View().Plan.Cluster(node.ClusterGroup)
 		return c != nil && len(c.Nodes) > 1 && slices.Contains(c.Nodes, node.Address)
 	}
+	wasAdvertised := slices.ContainsFunc(d.listeners.nodes, advertised)
+	if d.advertise(); !wasAdvertised {
+		return
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), withdrawTimeout)
+	defer cancel()
 	for ctx.Err() == nil && slices.ContainsFunc(d.listeners.nodes, advertised) {
 		wakeup.Sleep(ctx, readyPollInterval)
 	}
+	d.node.Proxy.SendAway()
+	time.Sleep(redirectTime)
 }

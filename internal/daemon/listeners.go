@@ -39,7 +39,7 @@ type listeners struct {
 func newListeners(configs []config.Listener, process *handover.Process, failed chan<- error, log *zap.Logger) *listeners {
 	l := &listeners{configs: configs, process: process, failed: failed, log: log, notReady: errors.New("not listening yet")}
 	for _, c := range configs {
-		l.needs = append(l.needs, plan.Need{Pool: c.Pool, Protocol: c.Protocol, ClusterMode: c.ClusterMode})
+		l.needs = append(l.needs, plan.Need{Pool: c.Pool, Protocol: c.Protocol})
 	}
 	return l
 }

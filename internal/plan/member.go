@@ -70,8 +70,6 @@ func Outdated(members []Member) *Member {
 type Need struct {
 	Pool     string        `json:"pool"`
 	Protocol protocol.Name `json:"protocol"`
-	// ClusterMode needs the pool to honour a Cluster's hash tags.
-	ClusterMode bool `json:"cluster_mode,omitempty"`
 }
 
 // CheckNeeds returns an error unless table has every pool in needs, each with
@@ -83,10 +81,6 @@ func CheckNeeds(needs []Need, table *routing.Table) error {
 			return fmt.Errorf("a %s listener needs pool %q, which the document does not define", need.Protocol, need.Pool)
 		case pool.Protocol != need.Protocol:
 			return fmt.Errorf("a %s listener needs pool %q, which the document makes a %s pool", need.Protocol, need.Pool, pool.Protocol)
-		case need.ClusterMode:
-			if err := pool.CheckClusterTags(); err != nil {
-				return err
-			}
 		}
 	}
 	return nil

@@ -19,7 +19,7 @@ func (p *poolRoutes) mirrorWhole(req *protocol.Request) {
 	}
 	to := p.mirror.locate(req.Keys[0])
 	for _, key := range req.Keys[1:] {
-		if p.mirror.locate(key) != to {
+		if p.mirror.locate(key) != to || p.table.NamespaceOf(key) != nil {
 			p.stats.mirrorDrops++
 			return
 		}
@@ -34,7 +34,11 @@ func (p *poolRoutes) mirrorKey(codec protocol.Codec, req *protocol.Request, posi
 	}
 }
 
+// mirrors leaves out the keys of namespaces, which no invalidation would reach there.
 func (p *poolRoutes) mirrors(command *protocol.Command, key []byte) bool {
+	if p.table.NamespaceOf(key) != nil {
+		return false
+	}
 	if command.Is(protocol.Write) {
 		return p.table.Mirror.Writes && p.table.Mirrors(key)
 	}

@@ -138,6 +138,13 @@ func (p *Proxy) TakeServersForDown(down bool) {
 	}
 }
 
+// SendAway has listeners with cluster_mode redirect their clients, once they are off the map.
+func (p *Proxy) SendAway() {
+	for _, w := range p.workers {
+		w.loop.Call(func() { w.sendsAway = true })
+	}
+}
+
 // Answers is a pool.Pinger.
 func (p *Proxy) Answers(ctx context.Context, target pool.Target) bool {
 	answered := make(chan bool, len(p.workers))

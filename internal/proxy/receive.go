@@ -67,7 +67,7 @@ func (s *session) dispatch(req *protocol.Request) bool {
 	if s.routes != s.worker.routes {
 		s.bind()
 	}
-	if s.intercepted || req.Action == protocol.Special || req.Unlisted {
+	if s.intercepted || req.Action == protocol.Special || req.Unlisted || s.SendsAway() {
 		if s.home == nil && req.Action != protocol.Close && s.homeless() == &noPool {
 			s.reject(req, &noPool)
 			return true

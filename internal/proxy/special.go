@@ -115,6 +115,8 @@ func (s *session) Pause() (resume func()) {
 
 func (s *session) Catalogs() *unlisted.Catalogs { return &s.worker.catalogs }
 
+func (s *session) ItemLimits() *memcachecmd.ItemLimits { return &s.worker.itemLimits }
+
 func (s *session) Go(body func(*command.Task)) { s.worker.tasks.Go(s, body) }
 
 func (s *session) Later(delay time.Duration, task func()) (cancel func()) {
@@ -144,6 +146,7 @@ func (s *session) Codec() protocol.Codec      { return s.codec }
 func (s *session) Client() stage.Client       { return stage.Client{Account: s, RESP3: s.resp3} }
 func (s *session) Idle() bool                 { return s.flow.inFlight == 0 }
 func (s *session) Leaving() bool              { return s.phase != open || s.worker.draining }
+func (s *session) SendsAway() bool            { return s.worker.sendsAway && s.listener.ClusterMode }
 func (s *session) SetRESP3(on bool)           { s.resp3 = on }
 
 func (s *session) SetAnonymous(on bool) {

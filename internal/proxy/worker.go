@@ -14,6 +14,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
 	"github.com/cacheproxy/cacheproxy/internal/proxy/command"
+	"github.com/cacheproxy/cacheproxy/internal/proxy/memcachecmd"
 	"github.com/cacheproxy/cacheproxy/internal/proxy/unlisted"
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
@@ -41,9 +42,11 @@ type worker struct {
 	awaiting    int // sessions with a request in flight
 	load        recentLoad
 	draining    bool
+	sendsAway   bool
 	lease       lease
 	tasks       *command.Tasks
 	catalogs    unlisted.Catalogs
+	itemLimits  memcachecmd.ItemLimits
 
 	redirector redirector
 	slotParts  *slotParts // nil until a request to a Cluster is split

@@ -115,14 +115,3 @@ func ParseSlotRange(text string) (SlotRange, error) {
 	}
 	return SlotRange{first, last}, nil
 }
-
-// CheckClusterTags returns an error if the pool, or one that it leads to, could put
-// keys on different servers that share a Redis Cluster's hash tag.
-func (p *Pool) CheckClusterTags() error {
-	for _, reached := range p.Reach() {
-		if reached.Tag != "{}" && len(reached.Servers) > 1 {
-			return fmt.Errorf(`cluster_mode needs hash_tag: "{}" on pool %q, or keys that share a tag could not be used together`, reached.Name)
-		}
-	}
-	return nil
-}

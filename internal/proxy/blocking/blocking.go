@@ -69,6 +69,8 @@ func (b *Blocker) Block(t *command.Task, req *protocol.Request, mayPoll bool) st
 		case mayPoll && b.request.canPoll(result):
 			b.leaveLine()
 			return b.poll()
+		case b.request.canPoll(result):
+			return command.Error(refusalApart)
 		case !a.worthRepeating(result):
 			return result
 		}

@@ -21,6 +21,9 @@ const (
 	firstPollPause, lastPollPause = 2 * time.Millisecond, 100 * time.Millisecond
 )
 
+const refusalApart = "CROSSSLOT Keys in request don't hash to the same slot. " +
+	"Give the lists one {hash tag}, or set allow: [split_transactions] on the listener to poll them in turn"
+
 // canPoll reports whether a request that has been refused is one for poll.
 func (r *request) canPoll(result stage.Result) bool {
 	return result.Failed && bytes.HasPrefix(result.Reply, []byte("-CROSSSLOT ")) &&

@@ -2,7 +2,7 @@
 //
 // Each proxy reports its listeners, and the leader lists a few of each group in the
 // plan. Every node answers for every key, so the slots only spread clients' requests,
-// and a client with an old map is never redirected.
+// and a client with an old map is redirected only by a proxy that is about to stop.
 //
 // For the same reason such a client never learns of a new node. Were each node to list
 // its own slots' keys, that client's scans would miss the new node's for good. So the

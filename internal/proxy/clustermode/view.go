@@ -38,6 +38,16 @@ func (v View) ListsKeys() bool {
 	return slices.Index(v.nodes, v.self.Address) <= 0 || v.heir == v.self.Address
 }
 
+// Successor returns the node that has a key's slot, if the map has dropped this listener.
+func (v View) Successor(key []byte) (slot int, address string) {
+	if slices.Contains(v.nodes, v.self.Address) {
+		return 0, ""
+	}
+	slot = int(placement.Slot(key))
+	s := v.shardAt(v.nodes[((slot+1)*len(v.nodes)-1)/placement.SlotCount])
+	return slot, s.host + ":" + strconv.Itoa(s.port) // Redis puts no brackets around an IPv6 address
+}
+
 // HasPeers reports whether a client may send one command to several nodes.
 func (v View) HasPeers() bool { return len(v.nodes) > 1 }
 

@@ -14,10 +14,12 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/stage"
 )
 
-// Session is what a login needs of a client's connection.
+// Session is what the handlers need of a client's connection.
 type Session interface {
 	command.PoolSession
 	Peer() net.Addr
+	// ItemLimits are those of the session's event loop.
+	ItemLimits() *ItemLimits
 	// SetAnonymous limits the session to a few KiB, or lifts that.
 	SetAnonymous(on bool)
 }

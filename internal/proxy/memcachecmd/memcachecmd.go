@@ -18,13 +18,16 @@ import (
 )
 
 // Handle serves a request that the table marks as special.
-func Handle(s command.PoolSession, req *protocol.Request) command.Outcome {
+func Handle(s Session, req *protocol.Request) command.Outcome {
 	switch req.Command.Verb {
 	case verb.Stats:
 		return s.Alone(req, func(t *command.Task, req *protocol.Request) stage.Result { return stats(s, t, req) })
 	case verb.Flush:
 		return s.Alone(req, func(t *command.Task, req *protocol.Request) stage.Result { return flush(s, t, req) })
 	case verb.Meta:
+		if memcache.IsMetaStore(req) {
+			return s.Forward(req, s.ItemLimits().guard(s.Routes()))
+		}
 		return s.Forward(req, echoKey(protocol.CloneWords(req.Args)))
 	case verb.Mechanisms, verb.Auth: // the listener has no users
 		return s.Answer(stage.Result{Reply: []byte(memcache.NoSASL)})

@@ -30,6 +30,8 @@ type Session interface {
 	Database() int
 	// SetDatabase switches an idle session.
 	SetDatabase(number int)
+	// SendsAway reports that the listener has cluster_mode, and the proxy is about to stop.
+	SendsAway() bool
 	// SetAnonymous limits the session to a few KiB, or lifts that.
 	SetAnonymous(on bool)
 	// Run sends a slow command's request through the stages of the newest plan, whole.
@@ -97,7 +99,7 @@ func (c *Client) serve(req *protocol.Request) command.Outcome {
 		return command.Pass
 	}
 	h := &handlers[req.Command.Verb]
-	switch refusal := cmp.Or(c.access.objection(req, h, c.transaction.open), c.databaseObjection(req, h)); {
+	switch refusal := cmp.Or(c.access.objection(req, h, c.transaction.open), c.databaseObjection(req, h), c.redirection(req), c.scriptObjection(req)); {
 	case refusal != "":
 		c.transaction.spoil()
 		return c.refuse(refusal)

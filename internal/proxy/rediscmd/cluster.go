@@ -41,6 +41,17 @@ func (c *Client) byMode(standalone, cluster string) string {
 
 func (c *Client) mode() string { return c.byMode("standalone", "cluster") }
 
+// redirection is how a proxy that is about to stop has clients fetch the map. Some would
+// otherwise go on dialing it, and fail requests.
+func (c *Client) redirection(req *protocol.Request) string {
+	if len(req.Keys) > 0 && c.SendsAway() {
+		if slot, address := c.clusterView().Successor(req.Keys[0]); address != "" {
+			return fmt.Sprintf("MOVED %d %s", slot, address)
+		}
+	}
+	return ""
+}
+
 func (c *Client) asking(*protocol.Request) stage.Result {
 	if !c.Listener().ClusterMode {
 		return command.Error(notACluster)

@@ -152,10 +152,13 @@ type scriptKey struct {
 type script struct {
 	body         []byte
 	saysNoScript bool
+	outline      func() resp.Outline
 }
 
 func newScript(body []byte) *script {
-	return &script{body: bytes.Clone(body), saysNoScript: bytes.Contains(body, noScript)}
+	s := &script{body: bytes.Clone(body), saysNoScript: bytes.Contains(body, noScript)}
+	s.outline = sync.OnceValue(func() resp.Outline { return resp.OutlineOf(s.body) })
+	return s
 }
 
 func (s *scriptCache) all() *otter.Cache[scriptKey, *script] {
