@@ -55,13 +55,22 @@ func (w *worker) opFor(route stage.Route, client stage.Client, req *protocol.Req
 func (w *worker) newOp(route stage.Route, client stage.Client, wire []byte) *stage.Op {
 	var state protocol.ParseState
 	req := &w.reparsed
-	wire = bytes.Clone(wire)
+	room := &roomyOp{}
+	wire = slices.Clip(append(room.wire[:0], wire...))
 	w.opCodecs[route.Pool.Protocol].Parse(&state, wire, req)
-	words := slices.Concat(req.Args, req.Keys)
-	return &stage.Op{
+	words := append(append(room.words[:0], req.Args...), req.Keys...)
+	room.op = stage.Op{
 		Route: route, Client: client, Command: req.Command, Wire: wire,
-		Args: words[:len(req.Args):len(req.Args)], Keys: words[len(req.Args):],
+		Args: slices.Clip(words[:len(req.Args)]), Keys: slices.Clip(words[len(req.Args):]),
 	}
+	return &room.op
+}
+
+// roomyOp makes one allocation do for the read of a hot key.
+type roomyOp struct {
+	op    stage.Op
+	words [3][]byte
+	wire  [72]byte
 }
 
 // describedBy completes an op whose command the table lacks.

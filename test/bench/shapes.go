@@ -38,7 +38,7 @@ var shapes = []workload{
 	shaped(8, 5000, 9497, shape{1.74, 23, [operations]int{opGet: 50, opSet: 50}}),
 	shaped(14, 100_000, 414, shape{1.30, 96, [operations]int{opGet: 65, opDelete: 22, opSet: 13}}),
 	shaped(23, 50_000, 224, shape{0.27, 35, [operations]int{opGet: 36, opSet: 31, opIncr: 30, opDelete: 2}}),
-	shaped(37, 2500, 20_134, shape{0.43, 72, [operations]int{opGet: 63, opSet: 37}}),
+	shaped(37, 10_000, 20_134, shape{0.43, 72, [operations]int{opGet: 63, opSet: 37}}),
 }
 
 func shaped(cluster, keys, valueSize int, s shape) workload {

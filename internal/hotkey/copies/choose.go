@@ -37,6 +37,34 @@ func (h *health) avoid(until time.Duration) {
 	h.suspect, h.probeAt = true, max(h.probeAt, until)
 }
 
+// A mix counts a key's recent reads and writes as they leave one loop, where readers
+// that share a request are one. The leader knows only what clients asked for, so it may
+// plan more copies than can be refilled between two writes at a gain to the owner.
+type mix struct{ reads, writes int }
+
+const (
+	// readsPerFill repay a fill, which costs the owner up to three commands.
+	readsPerFill = 4
+	// A mix forgets half at mixMemory, and says nothing with under leastWrites.
+	mixMemory   = 1024
+	leastWrites = 4
+)
+
+func (m *mix) add(reads, writes int) {
+	if m.reads, m.writes = m.reads+reads, m.writes+writes; m.reads+m.writes >= mixMemory {
+		m.reads, m.writes = m.reads/2, m.writes/2
+	}
+}
+
+// affords says how many of a key's copies are worth filling. Every loop takes the
+// first so many, and so gains from the others' fills.
+func (m *mix) affords(copies int) int {
+	if m.writes < leastWrites {
+		return copies
+	}
+	return min(copies, m.reads/(m.writes*readsPerFill))
+}
+
 // nearestHolder returns the server that the stages below would read a key from.
 func (s *holder) nearestHolder(key []byte) *host {
 	holders := s.pool.Holders(nil, key)
@@ -47,14 +75,21 @@ func (s *holder) nearestHolder(key []byte) *host {
 func (key *hotKey) choose() *replica {
 	var best *replica
 	least, owner, staysInZone := uint64(math.MaxUint64), key.owner, false
+	choices := key.active
 	if owner.Available() {
 		least, staysInZone = owner.Load(), !owner.remote
+		if !key.pinned {
+			choices = choices[:key.mix.affords(len(choices))]
+		}
 	}
-	key.turn = (key.turn + 1) % len(key.active)
+	if len(choices) == 0 {
+		return nil
+	}
+	key.turn = (key.turn + 1) % len(choices)
 	at := key.turn
-	for range min(len(key.active), maxChoices) {
-		c := key.active[at]
-		if at++; at == len(key.active) {
+	for range min(len(choices), maxChoices) {
+		c := choices[at]
+		if at++; at == len(choices) {
 			at = 0
 		}
 		switch h := c.host; {

@@ -24,6 +24,8 @@ type hotKey struct {
 	owner  *host // or in a replicated pool, the nearest that holds it
 	turn   int   // where the next choice starts, so that ties rotate
 	newest *read // the read that others may join, if it is still unsent
+	pinned bool
+	mix    mix
 
 	questions [recentQuestions]question
 }
@@ -54,7 +56,7 @@ type question struct {
 
 // newHotKey takes each copy's life from lives.
 func (h *holder) newHotKey(p *plan.Plan, planned plan.HotKey, lives map[string]*life) *hotKey {
-	key := &hotKey{holder: h, owner: h.nearestHolder(planned.Key)}
+	key := &hotKey{holder: h, owner: h.nearestHolder(planned.Key), pinned: planned.Pinned}
 	for _, c := range planned.Copies {
 		name, index := c.Locate(h.pool, planned.Key)
 		if index < 0 {

@@ -31,6 +31,7 @@ type read struct {
 }
 
 func (r *read) start() {
+	r.key.mix.add(1, 0)
 	r.question = r.records.Field(r.question[:0], r.op)
 	r.fingerprint = xxhash.Sum64(r.question)
 	if r.key.worthCopying(r.fingerprint, r.env.Now()) {

@@ -71,6 +71,7 @@ func (w *write) heardOwner(result stage.Result) {
 	w.result, w.deadline = result, now+w.pool.Timeout
 	w.result.Reply = bytes.Clone(result.Reply)
 	for _, key := range w.keys {
+		key.mix.add(0, 1)
 		for _, at := range key.copies {
 			c := &clearing{write: w, key: key, copy: at, due: now + min(patience, w.pool.Timeout/4)}
 			w.left++
