@@ -18,16 +18,26 @@ const (
 	bytesPerRead = 16 << 10
 	// coolScore is the score below which a hot key stops being hot.
 	coolScore = 0.5
+
+	// Beside a hot key, the merely warm ones are what leaves a wide pool uneven: each is
+	// much of one server's load. So there the default min_rate falls with the square of
+	// the servers past narrowPool, down to leastMinRate.
+	narrowPool   = 4
+	leastMinRate = 50
 )
 
 // A threshold is the load at which a key is hot, by either measure.
 type threshold struct{ requests, bytes float64 }
 
 // thresholdFor returns the threshold for one of so many equal parts of a fleet,
-// given the pool's total load on that part.
-func thresholdFor(pool *routing.Pool, total plan.Load, parts int) threshold {
+// given the pool's total load on that part, and whether it has a hot key already.
+func thresholdFor(pool *routing.Pool, total plan.Load, parts int, skewed bool) threshold {
 	share := max(hotShare/float64(len(pool.Servers)), minPoolShare)
-	minRate := float64(pool.HotKeys.MinRate) / float64(parts)
+	minRate := float64(pool.HotKeys.MinRate)
+	if width := float64(len(pool.Servers)) / narrowPool; skewed && width > 1 && !pool.MinRateSet {
+		minRate = max(minRate/(width*width), leastMinRate)
+	}
+	minRate /= float64(parts)
 	return threshold{max(minRate, share*total.Requests()), max(minRate*bytesPerRead, share*total.Bytes)}
 }
 

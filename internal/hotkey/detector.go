@@ -77,10 +77,12 @@ func (d *Detector) Harvest(now time.Time, view *plan.View, proxies int) (reports
 			continue
 		}
 		before := w.reporter.report.Total
+		wanted := slices.ContainsFunc(view.Plan.HotKeys, func(key plan.HotKey) bool { return key.Pool == name })
 		revised := w.reporter.revise(&w.sketch, limits{
-			threshold: thresholdFor(pool, w.sketch.total, max(proxies, 1)),
+			threshold: thresholdFor(pool, w.sketch.total, max(proxies, 1), false),
+			warm:      thresholdFor(pool, w.sketch.total, max(proxies, 1), wanted),
 			maxBytes:  maxReportBytes / len(d.pools),
-			wanted:    slices.ContainsFunc(view.Plan.HotKeys, func(key plan.HotKey) bool { return key.Pool == name }),
+			wanted:    wanted,
 		}, now)
 		changed = changed || revised && before.Plus(w.reporter.report.Total) != plan.Load{}
 	}

@@ -76,8 +76,14 @@ type candidate struct {
 func (p *policy) next(current []plan.HotKey) []plan.HotKey {
 	candidates := p.candidates(current)
 	room := maxPlanBytes
+	skewed := map[string]bool{}
 	for _, c := range candidates {
-		p.assess(c)
+		if c.pool != nil && c.loaded(thresholdFor(c.pool, p.Demand.Pools[c.Pool], 1, false)) {
+			skewed[c.Pool] = true
+		}
+	}
+	for _, c := range candidates {
+		p.assess(c, skewed[c.Pool])
 		c.advance()
 		c.followSlots()
 		if c.listed {
@@ -178,15 +184,21 @@ func holder(table *routing.Table, key *plan.HotKey) *routing.Pool {
 	return nil
 }
 
+// loaded reports whether a key's load makes it hot, or keeps it so.
+func (c *candidate) loaded(t threshold) bool {
+	score := t.score(c.Load)
+	return score >= 1 || c.listed && score >= coolScore
+}
+
 // assess decides whether a key is hot, and how many copies it should have.
-func (p *policy) assess(c *candidate) {
+func (p *policy) assess(c *candidate, skewed bool) {
 	if c.pool == nil || p.mode(c.pool) == routing.HotKeysOff {
 		return
 	}
 	total, servers := p.Demand.Pools[c.Pool], len(c.pool.Servers)
-	threshold := thresholdFor(c.pool, total, 1)
+	threshold := thresholdFor(c.pool, total, 1, skewed)
 	c.score = threshold.score(c.Load)
-	loaded := c.score >= 1 || c.listed && c.score >= coolScore
+	loaded := c.loaded(threshold)
 	c.hot = loaded || c.Pinned
 
 	c.weight = c.Load.Reads / max(total.Requests(), 1) * float64(servers)

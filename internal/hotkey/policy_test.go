@@ -55,6 +55,30 @@ func TestCopiesFollowTheLoadWithoutFlapping(t *testing.T) {
 	}
 }
 
+func TestWarmKeysAreCopiedOnlyBesideAHotOneInAWidePool(t *testing.T) {
+	for _, c := range []struct {
+		servers  int
+		settings string
+		hottest  float64
+		copied   bool
+	}{
+		{16, "", 2000, true}, {16, "", 900, false}, {4, "", 2000, false}, {16, "min_rate: 1000", 2000, false},
+	} {
+		p := policyFor(tableOf(t, c.servers, c.settings))
+		p.Demand.Pools["main"] = plan.Load{Reads: 10_000}
+		p.Demand.Keys[Name{"main", "hottest"}] = plan.Load{Reads: c.hottest}
+		p.Demand.Keys[Name{"main", "warm"}] = plan.Load{Reads: 200}
+		keys := settle(p, nil)
+		if copied := len(find(keys, "warm").Copies) > 0; copied != c.copied {
+			t.Errorf("at %+v got %+v", c, keys)
+		}
+		delete(p.Demand.Keys, Name{"main", "hottest"})
+		if keys = settle(p, keys); len(keys) > 0 {
+			t.Errorf("at %+v, %+v outlasted the hot key", c, keys)
+		}
+	}
+}
+
 func TestFullPlanFitsAndMakesRoomForAViralKey(t *testing.T) {
 	p := policyFor(tableOf(t, 16, ""))
 	for i := range 1000 {

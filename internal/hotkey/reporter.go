@@ -68,7 +68,10 @@ const (
 // limits are what a report is made under.
 type limits struct {
 	threshold threshold
-	maxBytes  int
+	// warm may be lower. Keys that reach only it are too many and too rarely sampled to
+	// cause reports, and are listed in those that others cause.
+	warm     threshold
+	maxBytes int
 	// wanted is set if the leader needs the pool's total even without keys.
 	wanted bool
 }
@@ -166,7 +169,7 @@ func (r *reporter) write(s *sketch, t limits, now time.Time) {
 	var listed []*entry
 	least := minSamples * s.totalResolution().requests
 	for e := range s.entries {
-		if t.threshold.score(e.load) >= listedScore && e.load.Requests() >= least {
+		if t.warm.score(e.load) >= listedScore && e.load.Requests() >= least {
 			listed = append(listed, e)
 		}
 	}

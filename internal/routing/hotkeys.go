@@ -61,6 +61,7 @@ func (p *Pool) ScriptTag(key []byte) []byte { return cmp.Or(p.Tag, "{}").Of(key)
 func (p *Pool) setHotKeyPolicy(spec poolSpec, at yamlfile.Position) error {
 	p.HotKeys, p.NearCache, p.Stampede.Lease = spec.HotKeys, spec.NearCache, spec.Stampede.Lease
 	p.Stampede.Fence = spec.Stampede.Fence
+	p.MinRateSet = at.Key("hot_keys").Key("min_rate").Present()
 	pinned := at.Key("hot_keys").Key("pinned")
 	if len(p.HotKeys.Pinned) > maxPinned {
 		return pinned.Errorf("at most %d keys can be pinned, not %d", maxPinned, len(p.HotKeys.Pinned))

@@ -41,6 +41,7 @@ type Pool struct {
 	Servers     []Server      // in the document's order
 	Access      Access
 	HotKeys     HotKeys
+	MinRateSet  bool       // by the document, so that it holds whatever the load
 	NearCache   *NearCache // nil if off
 	Stampede    Stampede
 	Namespaces  Namespaces

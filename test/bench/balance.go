@@ -21,7 +21,12 @@ const (
 	balanceRow = "%-10s %-11s %11v %9s %13s %13s %13s\n"
 )
 
-func (o options) balanceHotKeys() string { return fmt.Sprintf("mode: copy, min_rate: %d", o.minRate) }
+func (o options) balanceHotKeys() string {
+	if o.minRate == 0 {
+		return "mode: copy"
+	}
+	return fmt.Sprintf("mode: copy, min_rate: %d", o.minRate)
+}
 
 // A spread is how evenly one proxy loaded the servers.
 type spread struct {

@@ -118,7 +118,7 @@ func parseFlags() (opts options, err error) {
 	flag.DurationVar(&opts.duration, "duration", 250*time.Millisecond, "length of one turn")
 	flag.IntVar(&opts.connections, "connections", 50, "client connections")
 	flag.IntVar(&opts.keys, "keys", 1_000_000, "keys in the largest reshard")
-	flag.IntVar(&opts.minRate, "min-rate", 100, "hot_keys.min_rate in the balance study")
+	flag.IntVar(&opts.minRate, "min-rate", 0, "hot_keys.min_rate in the balance study; 0 for the default")
 	flag.StringVar(&opts.chart, "chart", "", "an SVG file to draw the cpu study in")
 	absolute := func(path *string) func(string) error {
 		return func(given string) (err error) {

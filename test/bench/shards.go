@@ -19,8 +19,9 @@ const (
 
 func printShardsHeading(opts options) {
 	fmt.Printf("\nShards: Twitter's shapes on %d backends, from %d connections in pipelines of %d, at default settings.\n", skew.Shards, shardsConnections, shardsPipeline)
-	fmt.Printf("Commands are the backends' own counts, fills included, over %v after %v of load.\n\n", opts.balanceTime(), settleTime)
-	fmt.Printf(shardsRow, "protocol", "workload", "proxy", "req/s", "commands/req", "busiest/mean", "busiest/1000req")
+	fmt.Printf("Commands are the backends' own counts, fills included, over %v after %v of load.\n", opts.balanceTime(), settleTime)
+	fmt.Printf("A fair share is the clients' requests over the number of backends.\n\n")
+	fmt.Printf(shardsRow, "protocol", "workload", "proxy", "req/s", "commands/req", "busiest/mean", "busiest/fair")
 }
 
 func (l *lab) compareShards() error {
@@ -58,7 +59,7 @@ func (l *lab) measureShards(p peer, backends []string, work workload) error {
 	perRequest := float64(s.commands.Total()) / float64(s.requests)
 	fmt.Printf(shardsRow, l.protocol, work, p.name, fmt.Sprintf("%.0f", float64(s.requests)/s.elapsed.Seconds()),
 		fmt.Sprintf("%.3f", perRequest), fmt.Sprintf("%.3f", s.commands.BusiestOverMean()),
-		fmt.Sprintf("%.0f", 1000*perRequest*s.commands.BusiestOverMean()/skew.Shards))
+		fmt.Sprintf("%.3f", perRequest*s.commands.BusiestOverMean()))
 	return nil
 }
 
