@@ -46,6 +46,8 @@ type Options struct {
 	Log   *zap.Logger
 	// Successor says that the admin socket came from a process that is still serving.
 	Successor bool
+	// Standby has the node lead only when no other can.
+	Standby bool
 }
 
 // A Node is one proxy's part in a fleet.

@@ -22,6 +22,8 @@ type keys struct {
 	resolved string
 	roster   string // a prefix
 	routing  string
+	// standby is a prefix, which no survey or leader's watch carries.
+	standby string
 	// versions is the history's prefix. It sorts last, so no survey or watch carries it.
 	versions string
 }
@@ -31,7 +33,7 @@ func newKeys(prefix string) keys {
 	return keys{
 		root: prefix, election: prefix + "/election/", members: prefix + "/members/", order: prefix + "/order",
 		plan: prefix + "/plan", resolved: prefix + "/resolved",
-		roster: prefix + "/roster/", routing: prefix + "/routing", versions: prefix + "/versions/",
+		roster: prefix + "/roster/", routing: prefix + "/routing", standby: prefix + "/standby/", versions: prefix + "/versions/",
 	}
 }
 

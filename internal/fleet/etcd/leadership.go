@@ -25,9 +25,9 @@ import (
 // stampInterval is how often a leader with nothing to wait for visits each server.
 const stampInterval = 5 * time.Second
 
-// campaign waits to be elected, then leads for the rest of the session.
-func (s *session) campaign() error {
-	holder, err := concurrency.NewSession(s.client, concurrency.WithLease(s.leaseID), concurrency.WithContext(s.ctx))
+// campaign waits to be elected, then leads until ctx ends.
+func (s *session) campaign(ctx context.Context) error {
+	holder, err := concurrency.NewSession(s.client, concurrency.WithLease(s.leaseID), concurrency.WithContext(ctx))
 	if err != nil {
 		return fmt.Errorf("joining the election: %w", err)
 	}
@@ -35,7 +35,7 @@ func (s *session) campaign() error {
 		return err
 	}
 	election := concurrency.NewElection(holder, strings.TrimSuffix(s.keys.election, "/"))
-	err = withLeader(s.ctx, func(ctx context.Context) error { return election.Campaign(ctx, s.State().ID) })
+	err = withLeader(ctx, func(ctx context.Context) error { return election.Campaign(ctx, s.State().ID) })
 	if time.Now().After(s.outage.GraceEnds) {
 		s.lastMembers = nil // another has led since it was taken
 	}
@@ -46,7 +46,7 @@ func (s *session) campaign() error {
 	s.Log.Info("leading the fleet")
 	s.Update(func(state *fleet.State) { state.Leading = true })
 	defer s.Update(func(state *fleet.State) { state.Leading = false })
-	return s.lead(election)
+	return s.lead(ctx, election)
 }
 
 // joinElection takes a place, and sends proxies of an earlier release to the
@@ -77,22 +77,23 @@ func (s *session) electionKey() string { return fmt.Sprintf("%s%x", s.keys.elect
 
 // lead publishes plans. One watch covers both the plan and the members, so
 // once it shows a plan it shows everyone who registered before it.
-func (s *session) lead(election *concurrency.Election) error {
+func (s *session) lead(ctx context.Context, election *concurrency.Election) error {
 	watched, err := s.watch(s.keys.election, s.keys.routing)
 	if err != nil {
 		return err
 	}
-	l := leadership{session: s, election: election, watched: watched, decoded: decoder{keys: s.keys}, input: leader.Input{Vet: credentials.Vet}}
-	l.driver = s.NewDriver(s.ctx, stampInterval)
-	l.discoverer = discovery.New(s.ctx, l.driver.Changed)
+	defer func() { watched.stopWatch() }()
+	l := leadership{session: s, ctx: ctx, election: election, watched: watched, decoded: decoder{keys: s.keys}, input: leader.Input{Vet: credentials.Vet}}
+	l.driver = s.NewDriver(ctx, stampInterval)
+	l.discoverer = discovery.New(ctx, l.driver.Changed)
 	defer l.reportDiscovery(nil)
 	for {
 		if err := l.act(); err != nil {
 			return err
 		}
 		select {
-		case <-s.ctx.Done():
-			return s.ctx.Err()
+		case <-ctx.Done():
+			return ctx.Err()
 		case <-fleet.Deadline(&l.input):
 		case <-s.outageDeadline():
 		case <-l.driver.Changed:
@@ -118,6 +119,7 @@ func (s *session) outageDeadline() <-chan time.Time {
 // A leadership is the state of one spell as leader.
 type leadership struct {
 	*session
+	ctx      context.Context // may end before the session's
 	election *concurrency.Election
 	watched  *watchCache
 	decoded  decoder

@@ -48,7 +48,7 @@ func (s *session) follow() error {
 			}
 			if mayLead && !s.campaigning {
 				s.campaigning = true
-				s.start(s.campaign)
+				s.start(s.stand)
 			}
 			continue // consider may have read the plan again
 		}
@@ -162,7 +162,7 @@ func (s *session) stopServing() {
 // one on the same lease may have a place. Only the session's end stops a campaign.
 func (s *session) leaveElection(fault error) error {
 	s.setFault(fault)
-	_, err := s.write(nil, clientv3.OpDelete(s.electionKey()))
+	err := s.resign()
 	if s.campaigning {
 		return errors.Join(fault, err)
 	}

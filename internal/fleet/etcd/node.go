@@ -3,7 +3,7 @@
 //
 // A node works in sessions (session.go). Each keeps the lease alive (lease.go),
 // registers and follows the plan (membership.go), and stands for election
-// (leadership.go). The leader also fences proxies that have vanished (roster.go),
+// (leadership.go, standby.go). The leader also fences proxies that have vanished (roster.go),
 // recovers a plan that etcd has lost (recovery.go), keeps the history and stores
 // the servers found in DNS (discovery.go).
 package etcd
@@ -33,6 +33,8 @@ type node struct {
 	keys   keys
 	lease  lease
 	permit permit
+	// standby has the member lead only when no proxy can.
+	standby bool
 
 	// claim is what the roster should say of this proxy, and claims all that it may say.
 	claim  plan.Claim
@@ -58,7 +60,7 @@ func NewNode(cfg config.Etcd, o fleet.Options) (fleet.Node, error) {
 	if err != nil {
 		return nil, err
 	}
-	n := &node{dialer: d, keys: newKeys(cfg.Prefix), predecessorPending: !o.Successor && o.Self.AdminSocket != ""}
+	n := &node{dialer: d, keys: newKeys(cfg.Prefix), standby: o.Standby, predecessorPending: !o.Successor && o.Self.AdminSocket != ""}
 	n.Follower = fleet.NewFollower(o, stamp.Fleet(n.keys.root+"/"))
 	n.permit.Follower, n.lease.permit = n.Follower, &n.permit
 	if cfg.OnDetach == config.DetachServe {

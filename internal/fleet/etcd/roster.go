@@ -116,6 +116,5 @@ func (l *leadership) resignIfStuck() error {
 	if len(l.input.Members) == 1 || plan.Outdated(l.input.Members) != nil {
 		return nil
 	}
-	_, err := l.write(nil, clientv3.OpDelete(l.election.Key()))
-	return err
+	return l.resign()
 }
