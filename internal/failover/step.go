@@ -147,7 +147,7 @@ func (s *step) withinMaxOut(o *plan.Outage, listed *plan.Plan) bool {
 
 // honoured is false while a member would keep the store in service under an alias.
 func (s *step) honoured(o *plan.Outage) bool {
-	return len(o.Aliases) == 0 || plan.Outdated(s.Members) == nil
+	return len(o.Aliases) == 0 || s.Next.Upgraded()
 }
 
 // updateWriters lets members in and out. A client's write or a shutdown is

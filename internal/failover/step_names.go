@@ -100,7 +100,7 @@ func (s *step) carryDiversion(o, was *plan.Outage) {
 	current, wanted, old := o.Diversion, s.diversion(o), s.Table.Pool(was.Pool)
 	switch {
 	case wanted == nil, wanted.Document == current.Document, current.Document != s.Plan.Routing.Source().Digest:
-	case s.Next.Reshard != nil, plan.Outdated(s.Members) != nil, old == nil, old.Failover == nil:
+	case s.Next.Reshard != nil, !s.Next.Upgraded(), old == nil, old.Failover == nil:
 	case routing.SameStandIns(old, current.Skip, s.nextTable.Pool(o.Pool), wanted.Skip):
 		wanted.Generation, wanted.Pool = current.Generation, cmp.Or(current.Pool, was.Pool)
 		o.Diversion = wanted

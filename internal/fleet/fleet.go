@@ -131,7 +131,7 @@ type Survey struct {
 func (s Survey) Settled() bool {
 	return s.Plan != nil && s.Plan.Routing.Exists() && s.Plan.Handled(s.Document) && s.Plan.DrainedBy(s.Members) && len(s.Unfenced()) == 0 &&
 		!slices.ContainsFunc(s.Plan.HotKeys, plan.HotKey.Changing) &&
-		!slices.ContainsFunc(s.Plan.Outages, plan.Outage.Changing) && s.Plan.Reshard == nil && !s.Plan.Replication.Changing()
+		!slices.ContainsFunc(s.Plan.Outages, plan.Outage.Changing) && s.Plan.Reshard == nil && s.Plan.Level == s.Plan.MinLevel && !s.Plan.Replication.Changing()
 }
 
 // Unfenced returns the vanished proxies that the fleet has yet to stop.

@@ -2,7 +2,6 @@ package plan
 
 import (
 	"fmt"
-	"slices"
 
 	"github.com/cacheproxy/cacheproxy/internal/platform/credentials"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
@@ -53,19 +52,6 @@ type FeatureReports struct {
 	Discovery []DiscoveryReport `json:"discovery,omitempty"`
 }
 
-// Level counts the releases that added to what a member must honour. The first
-// had none, and level 1 brought stamps, server identities, replicated pools and Redis
-// moves that copy first. The leader uses nothing that a member's level lacks.
-const Level = 1
-
-// Outdated returns a member of an earlier level, or nil.
-func Outdated(members []Member) *Member {
-	if i := slices.IndexFunc(members, func(m Member) bool { return m.Level < Level }); i >= 0 {
-		return &members[i]
-	}
-	return nil
-}
-
 // A Need is a pool that a listener cannot work without.
 type Need struct {
 	Pool     string        `json:"pool"`
@@ -89,7 +75,7 @@ func CheckNeeds(needs []Need, table *routing.Table) error {
 // DrainedBy reports whether every member that follows plans has drained p.
 func (p *Plan) DrainedBy(members []Member) bool {
 	for i := range members {
-		if m := &members[i]; m.Fault == "" && m.Drained != p.Generation {
+		if m := &members[i]; p.Awaits(m) && m.Drained != p.Generation {
 			return false
 		}
 	}

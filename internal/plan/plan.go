@@ -23,6 +23,10 @@ type Generation struct {
 type Plan struct {
 	Generation Generation `json:"generation"`
 	Published  time.Time  `json:"published"`
+	// MinLevel is the earliest level of release that can read the plan. Level, which is
+	// never above it, is the latest whose features the fleet may use.
+	MinLevel int `json:"min_level,omitempty"`
+	Level    int `json:"level,omitempty"`
 
 	// Routing is the last good document. The plan carries its text so that a
 	// proxy can start while the operator's key is broken or missing.

@@ -7,8 +7,8 @@ import (
 	"fmt"
 )
 
-// Format is the version of the stored records. Raise it when a proxy that
-// ignored a new field would route wrongly.
+// Format is the version of the stored records. A plan's is higher by its MinLevel,
+// which is how a proxy of an earlier level knows to stand down.
 const Format = 1
 
 // MaxDocumentsSize bounds a stored plan that has only its documents.
@@ -29,10 +29,14 @@ type envelope[R Record] struct {
 
 // Encode returns the stored form of a record.
 func Encode[R Record](record *R) string {
+	format := Format
+	if p, isPlan := any(record).(*Plan); isPlan {
+		format += p.MinLevel
+	}
 	var out bytes.Buffer
 	encoder := json.NewEncoder(&out)
 	encoder.SetEscapeHTML(false)
-	if err := encoder.Encode(envelope[R]{Format, record}); err != nil {
+	if err := encoder.Encode(envelope[R]{format, record}); err != nil {
 		panic(err) // records hold nothing that JSON cannot express
 	}
 	return out.String()
@@ -44,8 +48,8 @@ func Decode[R Record](stored []byte) (*R, error) {
 	// A newer format may not fit R, but Unmarshal still fills in its number.
 	err := json.Unmarshal(stored, &e)
 	switch {
-	case e.Format > Format:
-		return nil, fmt.Errorf("record has format %d, not %d: %w", e.Format, Format, ErrNewerFormat)
+	case e.Format > Format+Level:
+		return nil, fmt.Errorf("record has format %d, not %d: %w", e.Format, Format+Level, ErrNewerFormat)
 	case err != nil:
 		return nil, fmt.Errorf("not a cacheproxy record: %w", err)
 	case e.Format < 1 || e.Record == nil:
@@ -54,41 +58,6 @@ func Decode[R Record](stored []byte) (*R, error) {
 	return e.Record, nil
 }
 
-// A proxy of level 0 ignores fields that it does not know, and would route wrongly
-// in a later level's reshard. It does stand down from a plan whose documents it
-// cannot parse. So it finds upgradeNotice where it looks for the other document.
-const upgradeNotice = "keys_are_being_moved_by_a_newer_cacheproxy_so_upgrade_this_one: true\n"
-
 // ErrMovingOnAccess marks a plan in PhaseMoving.
 var ErrMovingOnAccess = errors.New("the previous release has begun to move Redis keys on access, and only it can finish: " +
 	"keep one of its proxies running, or start one, until the reshard is over")
-
-type reshardFields Reshard
-
-type storedReshard struct {
-	reshardFields
-	OtherText string `json:"other_text,omitempty"`
-}
-
-// MarshalJSON implements json.Marshaler.
-func (r *Reshard) MarshalJSON() ([]byte, error) {
-	stored := storedReshard{reshardFields: reshardFields(*r)}
-	if r.Level > 0 {
-		stored.OtherText, stored.Other.Text = r.Other.Text, upgradeNotice
-	}
-	var out bytes.Buffer
-	encoder := json.NewEncoder(&out)
-	encoder.SetEscapeHTML(false)
-	err := encoder.Encode(stored)
-	return out.Bytes(), err
-}
-
-// UnmarshalJSON implements json.Unmarshaler.
-func (r *Reshard) UnmarshalJSON(text []byte) error {
-	var stored storedReshard
-	err := json.Unmarshal(text, &stored)
-	if *r = Reshard(stored.reshardFields); r.Level > 0 {
-		r.Other.Text = stored.OtherText
-	}
-	return err
-}

@@ -15,7 +15,7 @@ type Renaming struct {
 	Holding bool   `json:"holding,omitempty"`
 }
 
-// A RenamingReport shows that a proxy knows of a Renaming, as one of an earlier release never does.
+// A RenamingReport shows that a proxy knows of a Renaming.
 type RenamingReport struct {
 	Sweep string `json:"sweep"`
 	// Done and Trouble are the sweeper's.
@@ -43,7 +43,7 @@ func (r *Renaming) Awaits(members []Member) string {
 		switch m := &members[i]; {
 		case m.Fault != "":
 		case m.Renaming.Sweep != r.Sweep:
-			return "proxy " + m.ID + " has yet to take up the change of namespaces; if it runs an earlier release, upgrade it"
+			return "proxy " + m.ID + " has yet to take up the change of namespaces"
 		case m.ID != r.Sweeper:
 		case m.Renaming.Done:
 			why = ""

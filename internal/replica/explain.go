@@ -11,10 +11,7 @@ import (
 
 // WhyWait says what an edit must wait for, or is empty. It keeps the edit from a server
 // that it cannot do without, and from the keys of one that is being refilled.
-func WhyWait(r *plan.Replication, members []plan.Member, change *diff.Change) string {
-	if outdated := plan.Outdated(members); outdated != nil && len(change.New.ReplicatedPools()) > 0 {
-		return "no pool is replicated while proxy " + outdated.ID + " runs an earlier release; upgrade it"
-	}
+func WhyWait(r *plan.Replication, change *diff.Change) string {
 	for _, node := range change.Nodes {
 		if absence := r.Absence(node.ID); absence != nil && absence.State.Written() && node.New.Pool != nil && change.Affects(node.New.Pool.Name) {
 			return fmt.Sprintf("%s is being refilled", node.New)

@@ -86,7 +86,7 @@ func resume(d *feature.Draft) {
 }
 
 func awaitsReturn(d *feature.Draft, change *diff.Change) bool {
-	return WhyWait(&d.Next.Replication, d.Members, change) != ""
+	return WhyWait(&d.Next.Replication, change) != ""
 }
 
 // followEdit lists the pools whose keys have got servers that no move has filled.

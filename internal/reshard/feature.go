@@ -19,7 +19,6 @@ import (
 func Feature() feature.Feature {
 	return feature.Feature{
 		Step: feature.Step{
-			Blocks:  awaitsUpgrade,
 			Prepare: begin,
 			Reroute: advance,
 			Advance: skipAbsentReplicas,

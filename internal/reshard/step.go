@@ -34,11 +34,6 @@ func newStep(d *feature.Draft, r plan.Reshard) *step {
 	return s
 }
 
-// awaitsUpgrade keeps keys where they are while a proxy could not follow their move.
-func awaitsUpgrade(d *feature.Draft, change *diff.Change) bool {
-	return change.Moves() && plan.Outdated(d.Members) != nil
-}
-
 // begin makes a reshard of an edit that moves keys.
 func begin(d *feature.Draft, change *diff.Change) bool {
 	if !change.Moves() {
@@ -241,7 +236,7 @@ func (s *step) end() {
 // servesOutdated reports whether a proxy of an earlier level took a plan before the
 // reshard began. It cannot follow later ones, and may go on serving by that.
 func servesOutdated(m plan.Member) bool {
-	return m.Level < plan.Level && m.Drained != plan.Generation{}
+	return m.Outdated() && m.Drained != plan.Generation{}
 }
 
 func readdresses(a, b *routing.Table) bool {

@@ -15,7 +15,7 @@ import (
 func (s *step) judgeSources(dead []string) bool {
 	r := s.r
 	others := slices.DeleteFunc(slices.Clone(s.Members), func(m plan.Member) bool {
-		return m.ID == r.Sweep.Member || m.Fault != "" || m.Level < plan.Level
+		return m.ID == r.Sweep.Member || m.Fault != "" || m.Outdated()
 	})
 	if len(others) > 0 && !slices.Equal(r.Poll.Addresses, dead) {
 		r.Poll = plan.Poll{ID: s.Nonce, Addresses: dead}

@@ -136,6 +136,7 @@ func newPool(name string, spec poolSpec, at yamlfile.Position) (*Pool, error) {
 	pool.Cluster, pool.Sentinel, pool.Databases = spec.Cluster, spec.Sentinel, spec.Databases
 	pool.Discovery, pool.undiscovered = spec.Discovery, spec.undiscovered
 	pool.Counters = spec.SplitCounters
+	pool.noteAdditions(at)
 	pool.Reshard = Reshard{Mode: spec.Reshard, Strays: spec.Strays, WhenFull: spec.WhenFull, Rate: spec.ReshardRate}
 	scheme := placement.Scheme{Algorithm: spec.Placement, Hash: spec.Hash}
 	switch {

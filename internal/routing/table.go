@@ -65,6 +65,7 @@ type Pool struct {
 	Databases, Number int
 
 	declared     string // empty for number 0
+	additions    []string
 	identities   Identities
 	prefixes     *prefixes // nil if there are none
 	slotless     []string

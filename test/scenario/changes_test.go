@@ -62,6 +62,7 @@ func sections(view *plan.View) (all []section) {
 		names = view.Table.Names()
 	}
 	add(p.Routing.Exists(), "routing", nil, "in force: revision %d, pools %v", p.Routing.Revision, names)
+	add(p.Routing.Exists() && !p.Upgraded(), "level", nil, "held back: at level %d, and open to level %d", p.Level, p.MinLevel)
 	if r := p.Rejection; r != nil {
 		add(true, "rejection", nil, "rejection: revision %d: %s", r.Source.Revision, r.Cause)
 	}

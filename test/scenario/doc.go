@@ -1,6 +1,6 @@
 // Package scenario tests the leader, with every feature's step, by the scripts in
 // testdata. They are also the shortest account of how each feature proceeds: start
-// with failover.txt, hotkey.txt, replica.txt and reshard.txt.
+// with failover.txt, hotkey.txt, replica.txt, reshard.txt and upgrade.txt.
 //
 // A script is a list of commands. After each, the leader runs until it has nothing
 // to publish, and what changed in each plan follows "----". Members drain every plan

@@ -75,9 +75,11 @@ func (f *fleet) lead(c *command) {
 		if f.Plan != nil {
 			number += f.Plan.Generation.Number
 			for i := range f.Members {
-				if m := &f.Members[i]; m.Fault == "" && !slices.Contains(f.stalled, m.ID) {
-					m.Drained = f.Plan.Generation
-				} else if m.Fault == "" && m.Drained != f.Plan.Generation {
+				m := &f.Members[i]
+				if !slices.Contains(f.stalled, m.ID) {
+					f.follow(m)
+				}
+				if f.Plan.Awaits(m) && m.Drained != f.Plan.Generation {
 					behind = append(behind, m.ID)
 				}
 			}
@@ -100,6 +102,16 @@ func (f *fleet) lead(c *command) {
 		return
 	}
 	c.Fatalf("the leader never rests:\n%s", c.out.String())
+}
+
+// follow has a member drain the plan, or stand down if that is of too late a level.
+func (f *fleet) follow(m *plan.Member) {
+	switch keptOut := plan.ErrNewerFormat.Error(); {
+	case m.Level < f.Plan.MinLevel:
+		m.Fault = keptOut
+	case m.Fault == "" || m.Fault == keptOut:
+		m.Fault, m.Drained = "", f.Plan.Generation
+	}
 }
 
 // publish requires that etcd would take the plan, and that proxies could follow it.

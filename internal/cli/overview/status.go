@@ -31,6 +31,7 @@ type Status struct {
 
 	Replicated []ReplicatedPool `json:"replicated,omitempty"`
 	Refill     *admin.Refill    `json:"refill,omitempty"`
+	Upgrade    *admin.Upgrade   `json:"upgrade,omitempty"`
 
 	// Problems is empty if all is well.
 	Problems []string `json:"problems"`
@@ -45,6 +46,8 @@ type Proxy struct {
 	// Plan is the newest that it has drained.
 	Plan  int64  `json:"plan"`
 	State string `json:"state"` // current, behind or faulty
+	// Outdated is set if it runs an earlier release.
+	Outdated bool `json:"outdated,omitempty"`
 	// Load is nil if it was not measured, and LoadError says why if that was tried.
 	Load      *Load  `json:"load"`
 	LoadError string `json:"load_error,omitempty"`
@@ -81,7 +84,7 @@ func StatusOf(ctx context.Context, survey fleet.Survey, window time.Duration) St
 	s := Status{
 		RoutingRevision: p.Routing.Revision, StoredRevision: survey.Document.Revision, Plan: p.Generation.Number,
 		Settled: survey.Settled(), Reshard: admin.DescribeReshard(p, survey.Members), Refill: admin.DescribeRefill(p, survey.Members),
-		Proxies: []Proxy{}, Servers: []Server{}, Problems: []string{},
+		Upgrade: admin.DescribeUpgrade(survey), Proxies: []Proxy{}, Servers: []Server{}, Problems: []string{},
 	}
 	if len(survey.Members) == 0 {
 		s.problem("no proxy is running")
@@ -140,7 +143,7 @@ func (s *Status) problem(format string, args ...any) {
 }
 
 func (s *Status) addProxy(member *plan.Member, leads bool, p *plan.Plan, m measurement) {
-	proxy := Proxy{ID: member.ID, Host: member.Host, Admin: member.Admin, Leader: leads, Plan: member.Drained.Number, State: "current"}
+	proxy := Proxy{ID: member.ID, Host: member.Host, Admin: member.Admin, Leader: leads, Plan: member.Drained.Number, State: "current", Outdated: member.Outdated()}
 	switch {
 	case member.Fault != "":
 		proxy.State = "faulty"

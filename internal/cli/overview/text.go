@@ -38,6 +38,9 @@ func (s Status) summary() string {
 		text += fmt.Sprintf("Reshard from revision %d to %d: %s, %d/%d servers, %d keys moved.\n",
 			r.FromRevision, r.ToRevision, terminal.Line(string(r.Phase)), r.Progress.ServersDone, r.Progress.Servers, r.Progress.Moved)
 	}
+	if s.Upgrade != nil {
+		text += "Upgrade: " + terminal.Line(s.Upgrade.Summary) + "\n"
+	}
 	return text + s.replicaSummary()
 }
 
@@ -47,6 +50,9 @@ func (s Status) proxyTable() string {
 		role := "follower"
 		if p.Leader {
 			role = "leader"
+		}
+		if p.Outdated {
+			p.State += ", earlier release"
 		}
 		rows = append(rows, append([]string{p.ID, p.Admin, role, fmt.Sprint(p.Plan), p.State}, p.Load.cells()...))
 	}

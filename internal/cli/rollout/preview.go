@@ -105,7 +105,7 @@ func Compare(survey fleet.Survey, draft Draft) (Preview, error) {
 		Moves:    []Move{}, Warnings: []string{},
 	}
 	p.warnOfFleet(survey, base)
-	if why := admin.DescribeReplicaWait(survey, in.Newest.Document); why != "" && p.Changed {
+	if why := cmp.Or(admin.DescribeUpgradeWait(survey, in.Newest.Document), admin.DescribeReplicaWait(survey, in.Newest.Document)); why != "" && p.Changed {
 		p.warn("this edit waits: %s", why)
 	}
 	from, to := in.InForce.Table, in.Newest.Table

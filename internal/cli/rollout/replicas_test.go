@@ -69,7 +69,7 @@ func TestProgressSaysWhatAReplicatedPoolWaitsFor(t *testing.T) {
 		{plan.Refilling, plan.Level, zoned(2, "a1", "b1", "b2"), `"a1" (a1:1) of pool "main" is being refilled (25% done, 10 keys copied)`},
 		{plan.Out, plan.Level, zoned(1, "a1", "b1"), `"a1" (a1:1) of pool "main" is out of service, and the new document cannot do without it`},
 		{plan.Out, plan.Level, zoned(2, "a1", "b1", "b2"), "waiting for the leader"},
-		{plan.Out, plan.Level - 1, zoned(2, "a1", "b1", "b2"), "no pool is replicated while proxy p1 runs an earlier release"},
+		{plan.Out, plan.Level - 1, zoned(2, "a1", "b1", "b2"), "proxy p1 runs an earlier release, which would not honour: replication, servers.zone, moving keys"},
 		{plan.Refilling, plan.Level, Draft{}, "refilling replicas: 25% done, 10 keys copied"},
 	} {
 		member := plan.Member{ID: "p1", Level: test.level, Needs: []plan.Need{{Pool: "main", Protocol: "memcached"}}}

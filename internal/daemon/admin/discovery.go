@@ -39,5 +39,5 @@ func describeDiscoveryWait(survey fleet.Survey) string {
 	if len(DescribeDiscovery(survey)) == 0 || survey.Plan != nil && survey.Plan.Handled(survey.Document) {
 		return ""
 	}
-	return leader.AwaitsDiscovery(leader.Parse(survey.Document).Table, survey.Members)
+	return leader.AwaitsDiscovery(leader.Parse(survey.Document).Table)
 }

@@ -9,6 +9,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/replica"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/routing/diff"
 )
 
 // Replication is how a replicated pool stands.
@@ -67,17 +68,26 @@ func DescribeRefill(p *plan.Plan, members []plan.Member) *Refill {
 func DescribeReplicaWait(survey fleet.Survey, document plan.Document) string {
 	p := survey.Plan
 	// Tables are dear to build.
-	if p == nil || len(p.Replication.Absences) == 0 && plan.Outdated(survey.Members) == nil {
+	if p == nil || len(p.Replication.Absences) == 0 {
 		return ""
 	}
+	if change := previewChange(survey, document); change != nil {
+		return replica.WhyWait(&p.Replication, change)
+	}
+	return ""
+}
+
+// previewChange returns nil if the document would be rejected, or no table is in force.
+func previewChange(survey fleet.Survey, document plan.Document) *diff.Change {
+	p := survey.Plan
 	in := &leader.Input{Plan: p, InForce: leader.Parse(p.Routing), Members: survey.Members}
 	in.Newest = leader.Parse(document, in.InForce)
 	in.InForce.Table, in.Newest.Table = in.InForce.Table.Identify(p.Identities), in.Newest.Table.Identify(p.Identities)
 	change, err := leader.Preview(in)
-	if err != nil || change == nil {
-		return ""
+	if err != nil {
+		return nil
 	}
-	return replica.WhyWait(&p.Replication, survey.Members, change)
+	return change
 }
 
 // stateOf returns a server's in the plan, and since when it has not been up.

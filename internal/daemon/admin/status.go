@@ -10,11 +10,9 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
-	"github.com/cacheproxy/cacheproxy/internal/fleet/leader"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
-	"github.com/cacheproxy/cacheproxy/internal/routing/diff"
 )
 
 // surveyTimeout keeps /v1/status answering while etcd does not.
@@ -38,6 +36,7 @@ type Status struct {
 	Outages []plan.Outage `json:"outages"`
 	Reshard *Reshard      `json:"reshard,omitempty"`
 	Refill  *Refill       `json:"refill,omitempty"`
+	Upgrade *Upgrade      `json:"upgrade,omitempty"`
 
 	Discovery []plan.DiscoveryReport `json:"discovery,omitempty"`
 
@@ -68,9 +67,12 @@ func DescribeWait(survey fleet.Survey) string {
 	if why := describeDiscoveryWait(survey); why != "" {
 		return why
 	}
-	p, outdated := survey.Plan, plan.Outdated(survey.Members)
+	p := survey.Plan
 	if p == nil || p.Reshard != nil || p.Handled(survey.Document) {
 		return ""
+	}
+	if why := DescribeUpgradeWait(survey, survey.Document); why != "" {
+		return why
 	}
 	if why := p.Counters.Awaits(survey.Members); why != "" {
 		return why
@@ -78,16 +80,7 @@ func DescribeWait(survey fleet.Survey) string {
 	if why := describeNamespaceWait(survey); why != "" {
 		return why
 	}
-	if why := DescribeReplicaWait(survey, survey.Document); why != "" || outdated == nil {
-		return why
-	}
-	if table := leader.Parse(survey.Document).Table; table != nil && table.HasDatabases() {
-		return "no pool gets more databases while proxy " + outdated.ID + " runs an earlier release; upgrade it"
-	}
-	if table := leader.Parse(survey.Document).Table; table != nil && len(diff.CounterPrefixes(table)) > 0 {
-		return "no counter is split while proxy " + outdated.ID + " runs an earlier release; upgrade it"
-	}
-	return "no keys move while proxy " + outdated.ID + " runs an earlier release; upgrade it"
+	return DescribeReplicaWait(survey, survey.Document)
 }
 
 // DescribeReshard returns nil if no keys are moving.
@@ -163,7 +156,7 @@ func (o Options) status(survey fleet.Survey, err error) Status {
 	status.Vanished, status.Shared = survey.Vanished, state.Shared
 	status.Outages, status.Reshard = describeOutages(state.Plan), DescribeReshard(state.Plan, survey.Members)
 	status.Refill, status.RoutingWaits = DescribeRefill(state.Plan, survey.Members), DescribeWait(survey)
-	status.Discovery = DescribeDiscovery(survey)
+	status.Discovery, status.Upgrade = DescribeDiscovery(survey), DescribeUpgrade(survey)
 	status.Settled = survey.Settled() && survey.Plan.Generation == status.Plan
 	if err != nil {
 		status.FleetError = err.Error()

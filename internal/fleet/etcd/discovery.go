@@ -49,7 +49,7 @@ func (l *leadership) discover() (proceed bool, err error) {
 		return false, l.commit(clientv3.OpPut(l.keys.resolved, plan.Encode(&plan.Resolved{Pools: next})),
 			l.watched.unchanged(l.keys.resolved), l.watched.unchanged(l.keys.routing), l.watched.unchanged(l.keys.plan))
 	}
-	if leader.AwaitsDiscovery(in.Newest.Table, in.Members) == "" {
+	if leader.AwaitsDiscovery(in.Newest.Table) == "" {
 		return true, nil
 	}
 	// The fleet carries on as if there had been no edit.

@@ -56,6 +56,9 @@ func (s *session) joinElection() error {
 	if _, err := s.write(when{absent(own)}, clientv3.OpPut(own, s.State().ID, clientv3.WithLease(s.leaseID))); err != nil {
 		return err
 	}
+	if p := s.State().Plan; p != nil && p.Routing.Exists() {
+		return s.demoteOutdated(p)
+	}
 	candidates, _, err := s.read(s.ctx, s.keys.election, clientv3.WithPrefix())
 	if err != nil {
 		return err

@@ -113,7 +113,7 @@ func (l *leadership) resignIfStuck() error {
 	l.fencingSince = time.Now()
 	l.Log.Warn("the fleet cannot move on: a proxy has vanished, and too few servers take the stamp that would stop it. "+
 		"If it is not running, use cacheproxy forget", zap.String("id", l.input.Vanished[0].ID))
-	if len(l.input.Members) == 1 || plan.Outdated(l.input.Members) != nil {
+	if len(l.input.Members) == 1 || !l.input.Plan.Upgraded() {
 		return nil
 	}
 	return l.resign()

@@ -66,6 +66,7 @@ func (in *Input) adoptDocument(d *feature.Draft) bool {
 			return false
 		}
 		next.Routing, next.Rejection = in.Newest.Document, nil
+		setFirstLevel(next, in.Newest.Table, d.Members)
 		return true
 	}
 	// The rejection was of an earlier document.
@@ -90,7 +91,7 @@ func (in *Input) changeTable(d *feature.Draft) bool {
 	case change.Moves() && in.Findings != nil && in.Findings.Peer != "":
 		d.Reject("the edit would move keys, but " + SharedServers(in.Findings.Peer) +
 			"; use etcd, stop the others first, or set reshard: swap to let the keys start cold")
-	case change.Moves() && d.Shared, change.New.HasDatabases() && plan.Outdated(d.Members) != nil,
+	case change.Moves() && d.Shared, !d.Plan.Upgraded() && len(NeedsUpgrade(change)) > 0,
 		slices.ContainsFunc(in.Steps, func(step feature.Step) bool { return step.Blocks != nil && step.Blocks(d, change) }):
 		return false
 	case !d.HasRoom(feature.Highest):

@@ -3,7 +3,7 @@
 // file and a simulation can all drive it.
 //
 // It has what all features share: the routing document, the barrier, the epoch,
-// orders and the plan's size. The rest is left to each feature.Step.
+// the level, orders and the plan's size. The rest is left to each feature.Step.
 package leader
 
 import (
@@ -93,7 +93,7 @@ func (in *Input) newDraft(floor feature.Priority) *feature.Draft {
 
 // decide makes the next plan, whatever its size, and reports whether it is new.
 func (in *Input) decide(d *feature.Draft) bool {
-	changed := in.answerOrder(d) || in.adoptIdentities(d) || in.runSteps(d)
+	changed := in.adoptLevel(d) || in.answerOrder(d) || in.adoptIdentities(d) || in.runSteps(d)
 	in.noteLeftovers(d)
 	changed = in.advanceEpoch(d, changed) || changed
 	d.Next.Generation = plan.Generation{Number: d.Plan.Generation.Number + 1, Nonce: in.Nonce}

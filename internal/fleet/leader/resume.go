@@ -77,6 +77,7 @@ func Resume(in *Input, past *Past, wanted Parsed) (*plan.Plan, error) {
 		next.Leftovers = plan.WithLeftovers(next.Leftovers, change.Stores(sheds)...)
 	}
 	next.Homes = homes
+	setFirstLevel(next, Parse(next.Routing, wanted, Parsed{Document: past.Routing, Table: from}).Table, in.Members)
 	resumed := *in
 	resumed.Plan, resumed.InForce, resumed.Newest = next, Parsed{Document: past.Routing, Table: from}, wanted
 	d := resumed.newDraft(feature.Low)

@@ -93,7 +93,7 @@ func (in *Input) chooseWitnesses(d *feature.Draft) bool {
 	var kept, spare []routing.Location
 	chosen := map[routing.ServerID]bool{}
 	// An earlier release would lead on without raising any stamp.
-	if plan.Outdated(in.Members) == nil {
+	if next.Upgraded() {
 		for _, place := range table.DeclaredPlaces() {
 			if at := place.Location(); slices.Contains(next.Witnesses, at) && !chosen[place.ID()] {
 				kept, chosen[place.ID()] = append(kept, at), true

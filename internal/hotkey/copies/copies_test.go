@@ -75,7 +75,7 @@ func newRig(state plan.CopyState) *rig {
 		panic(err)
 	}
 	hot := plan.HotKey{Pool: "main", Key: hotName, Copies: []plan.Copy{{Server: "copy", State: state}}}
-	r.stage = NewTracker("").Feature().Bind(r, &plan.View{Plan: &plan.Plan{HotKeys: []plan.HotKey{hot}}, Table: table}, table.Pools[0], &r.owner)
+	r.stage = NewTracker("").Feature().Bind(r, &plan.View{Plan: &plan.Plan{Level: plan.Level, HotKeys: []plan.HotKey{hot}}, Table: table}, table.Pools[0], &r.owner)
 	r.stage.Handle(getOp, func(stage.Result) {}) // a question's first asking goes to the owner
 	r.owner.finish(ownerValue)
 	return r

@@ -25,7 +25,7 @@ const tombstoneUse = 24 * time.Hour
 // Nobody renews a tombstone, so what is left of its life tells any proxy its age.
 type tombstone struct {
 	name []byte
-	host *host // nil while out of service, and in a replicated pool; fills then do without
+	host *host // nil while out of service, during an upgrade and in a replicated pool; fills then do without
 }
 
 func (s *holder) tombstoneFor(p *plan.Plan, key plan.HotKey, c plan.Copy) tombstone {
@@ -35,8 +35,8 @@ func (s *holder) tombstoneFor(p *plan.Plan, key plan.HotKey, c plan.Copy) tombst
 		name = fmt.Appendf(name, "{%s}", s.pool.ScriptTag(key.Key))
 		index = s.pool.Place(name)
 	}
-	// Reads of a replicated pool must not depend on one server.
-	if s.pool.Replication != nil || p.Outage(key.Pool, s.pool.Servers[index].Name) != nil {
+	// Reads of a replicated pool must not depend on one server, and an outdated proxy looks for none.
+	if !p.Upgraded() || s.pool.Replication != nil || p.Outage(key.Pool, s.pool.Servers[index].Name) != nil {
 		return tombstone{name: name}
 	}
 	return tombstone{name, &s.hosts[index]}

@@ -22,7 +22,7 @@ func blocks(d *feature.Draft, change *diff.Change) bool {
 		return false
 	}
 	unfolded := plan.Without(diff.EndedCounters(change.Old, change.New), d.Plan.Counters.Folded...)
-	return d.Shared || d.HasPeer || plan.Outdated(d.Members) != nil || len(unfolded) > 0
+	return d.Shared || d.HasPeer || len(unfolded) > 0
 }
 
 func advance(d *feature.Draft) (changed bool) {

@@ -38,6 +38,34 @@ func (p Position) Index(i int) Position {
 	return item
 }
 
+// Keys returns those of a mapping, even if their values are null.
+func (p Position) Keys() (names []string) {
+	if p.is(yaml.MappingNode) {
+		for key := range pairs(p.node) {
+			names = append(names, key.Value)
+		}
+	}
+	return names
+}
+
+// Items returns those of a list.
+func (p Position) Items() (items []Position) {
+	if p.is(yaml.SequenceNode) {
+		for i := range p.node.Content {
+			items = append(items, p.Index(i))
+		}
+	}
+	return items
+}
+
+// Text returns a scalar as it is written, and is empty for anything else.
+func (p Position) Text() string {
+	if !p.is(yaml.ScalarNode) {
+		return ""
+	}
+	return p.node.Value
+}
+
 // Present reports whether the document gives a value other than null here.
 func (p Position) Present() bool { return p.node != nil && !isNull(p.node) }
 

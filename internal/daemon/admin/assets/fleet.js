@@ -30,12 +30,13 @@ export function summary(snapshot, failure) {
 
 export const notice = (tone, title, text) => html(`p.notice.${tone}`, html("strong", title), " ", text);
 
-export function notices({ not_ready, detached, fleet_error, routing_error, routing_waits, discovery, offer_login }) {
+export function notices({ not_ready, detached, fleet_error, routing_error, routing_waits, upgrade, discovery, offer_login }) {
   return [
     not_ready && notice("bad", "This proxy is not ready.", not_ready),
     detached && notice("bad", "This proxy is detached.", "The fleet may be changing plans without it."),
     routing_error && notice("bad", "The newest routing document is not in force.", routing_error),
     routing_waits && notice("warn", "The newest routing document waits.", routing_waits),
+    upgrade && notice(upgrade.kept_out_by ? "warn" : "busy", "Upgrade:", upgrade.summary),
     ...(discovery ?? []).map(({ pool, problem }) => problem && notice("warn", `Pool ${pool} does not follow DNS.`, problem)),
     fleet_error && notice("warn", "etcd could not be asked about the fleet.", fleet_error),
     offer_login && html("p.quiet", withAttributes(html("a", "Log in"), { href: "login" }), " to see the names of keys."),
@@ -106,7 +107,7 @@ export function replicasCard({ pools, refill }) {
     ]);
 }
 
-export function membersCard({ id, leader, members, plan }) {
+export function membersCard({ id, leader, members, plan, upgrade }) {
   if (members.length === 0) return null;
   // A member can be ahead of the proxy that serves this page.
   const newest = members.reduce((most, member) => Math.max(most, member.drained.number), plan.number);
@@ -114,13 +115,15 @@ export function membersCard({ id, leader, members, plan }) {
     if (member.fault) return [badge("bad", "cannot follow"), " ", member.fault];
     return member.drained.number < newest ? badge("busy", "catching up") : badge("good", "in step");
   };
-  const urgency = (member) => (member.fault || member.drained.number < newest ? 2 : Number(member.id === id || member.id === leader));
+  const outdated = new Set(upgrade?.outdated);
+  const urgency = (member) => (member.fault || outdated.has(member.id) || member.drained.number < newest ? 2 : Number(member.id === id || member.id === leader));
   const [shown, more] = fold("members", members, shownMembers, urgency);
   return html("section.card.fleet",
     html("div.heading", html("div", html("h2", "Fleet"), html("span.quiet", plural(members.length, "proxy", "proxies")))),
     table("members", [["name", "Proxy"], ["quiet.wide", "Admin address"], ["number", "Plan"], ["state", "State"]],
       shown.map((member) => [
-        [html("span", member.id), member.id === leader && badge("plain", "leader"), member.id === id && badge("plain", "this one")],
+        [html("span", member.id), member.id === leader && badge("plain", "leader"), member.id === id && badge("plain", "this one"),
+          outdated.has(member.id) && badge("warn", "earlier release")],
         member.admin,
         String(member.drained.number),
         progress(member),
