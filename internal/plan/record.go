@@ -27,12 +27,21 @@ type envelope[R Record] struct {
 	Record *R  `json:"record"`
 }
 
+// formats returns that of a record, which may be nil, and the newest of its kind.
+func formats[R Record](record *R) (own, newest int) {
+	switch p, isPlan := any(record).(*Plan); {
+	case !isPlan:
+		return Format, Format
+	case p == nil:
+		return Format, Format + Level
+	default:
+		return Format + p.MinLevel, Format + Level
+	}
+}
+
 // Encode returns the stored form of a record.
 func Encode[R Record](record *R) string {
-	format := Format
-	if p, isPlan := any(record).(*Plan); isPlan {
-		format += p.MinLevel
-	}
+	format, _ := formats(record)
 	var out bytes.Buffer
 	encoder := json.NewEncoder(&out)
 	encoder.SetEscapeHTML(false)
@@ -47,9 +56,9 @@ func Decode[R Record](stored []byte) (*R, error) {
 	var e envelope[R]
 	// A newer format may not fit R, but Unmarshal still fills in its number.
 	err := json.Unmarshal(stored, &e)
-	switch {
-	case e.Format > Format+Level:
-		return nil, fmt.Errorf("record has format %d, not %d: %w", e.Format, Format+Level, ErrNewerFormat)
+	switch _, newest := formats(e.Record); {
+	case e.Format > newest:
+		return nil, fmt.Errorf("record has format %d, not %d: %w", e.Format, newest, ErrNewerFormat)
 	case err != nil:
 		return nil, fmt.Errorf("not a cacheproxy record: %w", err)
 	case e.Format < 1 || e.Record == nil:

@@ -26,7 +26,7 @@ func TestStoredFormIsPinned(t *testing.T) {
 
 func TestDecodeTellsNewerFormatsFromGarbage(t *testing.T) {
 	for stored, newer := range map[string]bool{
-		`{"format":2,"record":{}}`: true, `{"record":[],"format":2}`: true,
+		`{"format":3,"record":{}}`: true, `{"record":[],"format":3}`: true,
 		``: false, `{}`: false, `{"format":1}`: false, `{"format":1,"record":[]}`: false,
 	} {
 		if _, err := Decode[Plan]([]byte(stored)); err == nil || errors.Is(err, ErrNewerFormat) != newer {
