@@ -124,7 +124,7 @@ func TestCLIWrongUsageExits2(t *testing.T) {
 		"serve":                                 "needs --config",
 		"check":                                 "name a routing document",
 		"completion bsh":                        `unknown command "bsh"`,
-		"import":                                "one of: twemproxy",
+		"import":                                "one of: mcrouter, twemproxy",
 		"locate --routing " + sampleRouting:     "needs --pool, one of main, pages",
 		"status --etcd 2379":                    "host:port",
 		"rollback x --etcd " + unused:           `"x" is not a revision`,

@@ -42,7 +42,10 @@ func TestARefusingProxyAcknowledgesNothingAfterItsLease(t *testing.T) {
 		}
 	}
 	// The others may move keys and channels without it.
-	wantNext(t, consumer, "(error) …lost contact…")
+	// If the server stayed silent past its timeout, the wait was ended by hanging up.
+	if reply := consumer.Reply(); !reply.IsError() || !strings.Contains(reply.Text, "lost contact") && !strings.Contains(reply.Text, "was disconnected") {
+		t.Errorf("a blocked client was answered %q", reply)
+	}
 	subscriber.ExpectClosed()
 	wantNext(t, tracker, flushPush)
 	wantLast(t, old, "last", "RPUSH jobs last", "LPOP jobs")

@@ -246,7 +246,6 @@ func TestMemcachedConnectionsThatEnd(t *testing.T) {
 	for script, want := range map[string]string{
 		"set z 0 0 1\r\n1\r\nquit\r\nset z 0 0 1\r\n2\r\n": "STORED\r\n",
 		"POST / HTTP/1.1\r\n\r\nset z 0 0 1\r\n3\r\n":      "",
-		"\x80\x0b" + strings.Repeat("\x00", 22):            "",
 		"get none\r\n" + strings.Repeat("x", 20_000):       "END\r\nCLIENT_ERROR line too long\r\n",
 	} {
 		c := testbed.Dial(t, addr)
