@@ -13,7 +13,7 @@ NODE_CLIENTS := test/clients/testdata
 # keeps nutcracker in /usr/sbin.
 export PATH := $(CURDIR)/.tools/go/bin:$(PATH):/usr/sbin:$(CURDIR)/.tools/conda/bin
 
-.PHONY: build demo test test-servers test-binary test-redis8 test-valkey test-mysql test-clients test-monitoring docs lint linter bench fuzz cross clean
+.PHONY: build demo test test-servers test-binary test-redis8 test-valkey test-mysql test-clients test-monitoring test-upgrade docs lint linter bench fuzz cross clean
 
 build:
 	@scripts/install.sh go
@@ -82,11 +82,16 @@ test-monitoring:
 	@scripts/install.sh go redis-server memcached etcd prometheus chromium
 	go test -tags monitoring -count=1 $(ARGS) ./test/monitoring
 
+# Builds the previous release from the git history, which takes minutes the first time.
+test-upgrade:
+	@scripts/install.sh go cc git redis-server memcached etcd
+	$(GO_TEST) -tags upgrade -timeout 30m $(ARGS) ./test/upgrade
+
 # race.sh reuses what make test has compiled.
 lint: linter
 	@scripts/install.sh go cc
 	scripts/race.sh $(GOLANGCI_LINT) run ./...
-	scripts/race.sh go vet -tags clients,monitoring ./...
+	scripts/race.sh go vet -tags clients,monitoring,upgrade ./...
 
 linter: $(GOLANGCI_LINT)
 

@@ -35,6 +35,7 @@ type ProxyConfig struct {
 	Extra     string   // further top-level YAML for the process file
 	Env       []string // further environment variables
 	OpenFiles int      // the limit on descriptors, if not 0
+	Program   string   // default: Binary
 	Unready   bool     // wait only for /healthz, not for /readyz
 }
 
@@ -60,8 +61,11 @@ func StartProxy(t testing.TB, config ProxyConfig) *Proxy {
 	p.ProcessFile = filepath.Join(dir, "cacheproxy.yaml")
 	writeFile(t, p.ProcessFile, p.processFile(config))
 
+	if config.Program == "" {
+		config.Program = Binary(t)
+	}
 	spec := localserver.Spec{
-		Program: Binary(t),
+		Program: config.Program,
 		Args:    []string{"serve", "--config", p.ProcessFile},
 		Env:     append([]string{"GORACE=atexit_sleep_ms=0"}, config.Env...),
 		Ready:   localserver.ServesOK("http://" + p.Admin + "/readyz"),
