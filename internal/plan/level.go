@@ -17,7 +17,11 @@ func (p *Plan) Upgraded() bool { return p.Level >= Level }
 // Outdated reports whether the proxy runs a release of an earlier level.
 func (m Member) Outdated() bool { return m.Level < Level }
 
-// AnyOutdated reports whether any of the members does.
+// ServesOutdated reports whether such a proxy has taken a plan. It goes on by that even
+// if it cannot read the next, as when it comes back to a fleet that took it for gone.
+func (m Member) ServesOutdated() bool { return m.Outdated() && m.Drained != Generation{} }
+
+// AnyOutdated reports whether any of the members is outdated.
 func AnyOutdated(members []Member) bool { return slices.ContainsFunc(members, Member.Outdated) }
 
 // Awaits reports whether the plan's barrier waits for a member. One that was kept out

@@ -84,7 +84,7 @@ func (s *step) advancePhase() bool {
 		return false
 	case r.Level < plan.Level && readdresses(s.Table, s.TableOf(r.Other)):
 		s.end() // its two addresses were one server then, so no sweep may take them for two
-	case r.Coming() && (r.Level < plan.Level || slices.ContainsFunc(s.Members, servesOutdated)):
+	case r.Coming() && (r.Level < plan.Level || slices.ContainsFunc(s.Members, plan.Member.ServesOutdated)):
 		s.withdraw()
 	case !r.Switched() && s.drained && s.sharesServers(newHomes):
 		s.end() // a retraction could take a new listener's keys for copies
@@ -231,12 +231,6 @@ func (s *step) end() {
 	if change, err := diff.Tables(from, to, r.Homes); err == nil {
 		s.Next.Leftovers = plan.WithLeftovers(s.Next.Leftovers, change.Stores(left)...)
 	}
-}
-
-// servesOutdated reports whether a proxy of an earlier level took a plan before the
-// reshard began. It cannot follow later ones, and may go on serving by that.
-func servesOutdated(m plan.Member) bool {
-	return m.Outdated() && m.Drained != plan.Generation{}
 }
 
 func readdresses(a, b *routing.Table) bool {

@@ -26,7 +26,7 @@ type fleet struct {
 	*testing.T
 	protocol protocol.Name
 	etcd     *testbed.EtcdServer
-	servers  []string
+	servers  []*testbed.Server
 	proxies  []*proxy
 	load     *history.Load
 	traffic  []history.Traffic
@@ -54,7 +54,7 @@ func eachFleet(t *testing.T, test func(f *fleet)) {
 			t.Parallel()
 			f := &fleet{T: t, protocol: name, etcd: testbed.Etcd(t), load: history.NewLoad(t, name, 1)}
 			for range 4 {
-				f.servers = append(f.servers, testbed.Cache(t, name).Addr)
+				f.servers = append(f.servers, testbed.Cache(t, name))
 			}
 			revision := f.apply(3)
 			for range 3 {
@@ -83,7 +83,10 @@ func eachFleet(t *testing.T, test func(f *fleet)) {
 
 // apply stores a document with the first so many servers.
 func (f *fleet) apply(servers int, settings ...string) (revision int64) {
-	pool := testbed.Pool{Name: "main", Protocol: string(f.protocol), Servers: f.servers[:servers]}
+	pool := testbed.Pool{Name: "main", Protocol: string(f.protocol)}
+	for _, server := range f.servers[:servers] {
+		pool.Servers = append(pool.Servers, server.Addr)
+	}
 	return f.etcd.PutRouting(testbed.Routing(pool.With("hot_keys: {min_rate: 20, copy_ttl: 200ms}").With(settings...)))
 }
 
@@ -108,23 +111,33 @@ func (f *fleet) startTraffic(p *proxy) {
 	}
 }
 
-// install takes the traffic off a proxy, as a load balancer would, and replaces its program.
-func (f *fleet) install(p *proxy, program string) {
-	f.Helper()
+func (p *proxy) endTraffic() {
 	for _, stop := range p.stopTraffic {
 		stop()
 	}
 	p.stopTraffic = nil
+}
+
+// install takes the traffic off a proxy, as a load balancer would, and replaces its program.
+func (f *fleet) install(p *proxy, program string) {
+	f.Helper()
+	p.endTraffic()
 	must(f.T, os.Remove(p.link))
 	must(f.T, os.Symlink(program, p.link))
 }
 
-// restart stops a proxy and starts a program in its place, which need not become ready.
-func (f *fleet) restart(p *proxy, program string) {
+// stop ends a proxy, unless it has ended, and installs a program in its place.
+func (f *fleet) stop(p *proxy, program string) {
 	f.Helper()
 	f.install(p, program)
-	p.Signal(syscall.SIGTERM)
+	_ = p.Server.Server.Signal(syscall.SIGTERM)
 	must(f.T, p.Wait(testbed.Patience))
+}
+
+// restart starts that program too, which need not become ready.
+func (f *fleet) restart(p *proxy, program string) {
+	f.Helper()
+	f.stop(p, program)
 	const registered = "registered with the fleet"
 	before := strings.Count(p.Log(), registered)
 	p.Restart()

@@ -26,7 +26,7 @@ func (f *fleet) wantWaiting(edit int64, upgraded *proxy, outdated ...*proxy) {
 	if status.Upgrade == nil || !slices.Equal(status.Upgrade.Outdated, ids) || !strings.Contains(status.RoutingWaits, named) {
 		f.Errorf("/v1/status has %+v and %q, want %v", status.Upgrade, status.RoutingWaits, ids)
 	}
-	if status.RoutingRevision == edit || status.Reshard != nil || f.keptOn(f.servers[3]) > 0 {
+	if status.RoutingRevision == edit || status.Reshard != nil || f.keptOn(f.servers[3].Addr) > 0 {
 		f.Fatalf("the edit has not waited: %+v", status)
 	}
 }
@@ -36,8 +36,8 @@ func (f *fleet) wantUpgraded(edit int64) {
 	f.Helper()
 	f.awaitInForce(edit)
 	f.awaitCopiesInUse()
-	if status := f.status(f.proxies[0]); status.Upgrade != nil || f.keptOn(f.servers[3]) == 0 {
-		f.Errorf("the new server has %d keys, and the upgrade is %+v", f.keptOn(f.servers[3]), status.Upgrade)
+	if status := f.status(f.proxies[0]); status.Upgrade != nil || f.keptOn(f.servers[3].Addr) == 0 {
+		f.Errorf("the new server has %d keys, and the upgrade is %+v", f.keptOn(f.servers[3].Addr), status.Upgrade)
 	}
 }
 
@@ -53,10 +53,9 @@ func TestUpgradeLeaderFirst(t *testing.T) {
 		f.replace(b, testbed.Binary(f))
 		f.wantWaiting(edit, a, c)
 		// The lead passes over the proxy that has stood longest, as that is outdated.
-		f.replace(c, previous)
-		f.replace(b, testbed.Binary(f))
-		f.replace(a, testbed.Binary(f))
+		f.stop(a, testbed.Binary(f))
 		f.awaitLeaderAmong(b)
+		f.replace(a, testbed.Binary(f))
 		f.wantWaiting(edit, a, c)
 
 		f.replace(c, testbed.Binary(f))
@@ -124,7 +123,7 @@ func TestUpgradeDuringAReshardOfThePreviousRelease(t *testing.T) {
 		phase := map[protocol.Name]string{protocol.Redis: "moving", protocol.Memcached: "copying"}[f.protocol]
 		testbed.Eventually(f, "keys to be on their way", func() bool {
 			r := f.status(a).Reshard
-			return r != nil && string(r.Phase) == phase && f.keptOn(f.servers[3]) > 0
+			return r != nil && string(r.Phase) == phase && f.keptOn(f.servers[3].Addr) > 0
 		})
 		// A Redis move has switched, so the old proxies finish it. A memcached move is undone.
 		f.replace(c, testbed.Binary(f))

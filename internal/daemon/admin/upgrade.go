@@ -50,7 +50,7 @@ func DescribeUpgrade(survey fleet.Survey) *Upgrade {
 	}
 	u.Summary = fmt.Sprintf("%s, which cannot join a fleet that has: %s.", runEarlierRelease(u.Outdated), strings.Join(u.KeptOutBy, ", "))
 	// That release goes on by its last plan, and the fleet has no means to stop it.
-	if i := slices.IndexFunc(survey.Members, func(m plan.Member) bool { return m.Outdated() && m.Drained != plan.Generation{} }); i >= 0 {
+	if i := slices.IndexFunc(survey.Members, plan.Member.ServesOutdated); i >= 0 {
 		u.Summary += fmt.Sprintf(" Stop proxy %s, which may be serving by an old plan.", survey.Members[i].ID)
 	}
 	return u
@@ -59,7 +59,7 @@ func DescribeUpgrade(survey fleet.Survey) *Upgrade {
 // DescribeUpgradeWait says which of a document's features would wait for which members, or is empty.
 func DescribeUpgradeWait(survey fleet.Survey, document plan.Document) string {
 	outdated := outdatedIn(survey)
-	if survey.Plan == nil || survey.Plan.Upgraded() || len(outdated) == 0 {
+	if survey.Plan == nil || len(outdated) == 0 || !leader.HeldBack(survey.Plan, survey.Members) {
 		return ""
 	}
 	change := previewChange(survey, document)

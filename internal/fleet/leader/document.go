@@ -91,7 +91,7 @@ func (in *Input) changeTable(d *feature.Draft) bool {
 	case change.Moves() && in.Findings != nil && in.Findings.Peer != "":
 		d.Reject("the edit would move keys, but " + SharedServers(in.Findings.Peer) +
 			"; use etcd, stop the others first, or set reshard: swap to let the keys start cold")
-	case change.Moves() && d.Shared, !d.Plan.Upgraded() && len(NeedsUpgrade(change)) > 0,
+	case change.Moves() && d.Shared, HeldBack(d.Plan, d.Members) && len(NeedsUpgrade(change)) > 0,
 		slices.ContainsFunc(in.Steps, func(step feature.Step) bool { return step.Blocks != nil && step.Blocks(d, change) }):
 		return false
 	case !d.HasRoom(feature.Highest):

@@ -2,6 +2,7 @@ package leader
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
@@ -51,6 +52,11 @@ func setFirstLevel(next *plan.Plan, table *routing.Table, members []plan.Member)
 	if !plan.AnyOutdated(members) || len(InUse(next, table)) > 0 {
 		next.Level, next.MinLevel = plan.Level, plan.Level
 	}
+}
+
+// HeldBack reports whether an edit must wait if it needs the upgrade.
+func HeldBack(p *plan.Plan, members []plan.Member) bool {
+	return !p.Upgraded() || slices.ContainsFunc(members, plan.Member.ServesOutdated)
 }
 
 // NeedsUpgrade names what an edit would use that an outdated proxy would not honour.
