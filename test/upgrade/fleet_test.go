@@ -21,6 +21,9 @@ import (
 	"github.com/cacheproxy/cacheproxy/test/testbed"
 )
 
+// longLease outlasts any stall of the machine.
+const longLease = "lease_ttl: 60s"
+
 // A fleet has three proxies and four servers, with checked traffic to every proxy that serves.
 type fleet struct {
 	*testing.T
@@ -94,7 +97,7 @@ func (f *fleet) newProxy() *proxy {
 	p := &proxy{link: filepath.Join(f.TempDir(), "cacheproxy")}
 	must(f.T, os.Symlink(previous, p.link))
 	p.Proxy = testbed.StartProxy(f, testbed.ProxyConfig{
-		Program: p.link, Etcd: f.etcd.Addr, EtcdExtra: "lease_ttl: 60s", Extra: "pid_file: pid\nrestart_grace: 100ms",
+		Program: p.link, Etcd: f.etcd.Addr, EtcdExtra: longLease, Extra: "pid_file: pid\nrestart_grace: 100ms",
 		Listeners: []testbed.Listener{{Protocol: string(f.protocol), Pool: "main"}},
 	})
 	p.Ready = func() error { return nil } // the test says what to wait for

@@ -3,6 +3,7 @@
 package upgrade
 
 import (
+	"os"
 	"slices"
 	"strings"
 	"testing"
@@ -133,5 +134,30 @@ func TestUpgradeDuringAReshardOfThePreviousRelease(t *testing.T) {
 		f.replace(b, testbed.Binary(f))
 		f.replace(a, testbed.Binary(f))
 		f.wantUpgraded(edit)
+	})
+}
+
+func TestAProxyThatWasTakenForGoneIsLetBackIn(t *testing.T) {
+	eachFleet(t, func(f *fleet) {
+		a, b, c := f.proxies[0], f.proxies[1], f.proxies[2]
+		text, err := os.ReadFile(c.ProcessFile)
+		must(f.T, err)
+		must(f.T, os.WriteFile(c.ProcessFile, []byte(strings.Replace(string(text), longLease, "lease_ttl: 5s, on_detach: refuse", 1)), 0o600))
+		f.replace(c, previous)
+		f.replace(a, testbed.Binary(f))
+		f.replace(b, testbed.Binary(f))
+		edit := f.apply(4)
+		f.awaitPrinted(f.status(c).ID + " runs an earlier release, which would not honour: moving keys")
+
+		c.endTraffic()
+		c.Pause()
+		f.proxies = f.proxies[:2]
+		f.wantUpgraded(edit)
+
+		c.Resume()
+		f.proxies = append(f.proxies, c)
+		f.awaitInForce(edit)
+		f.startTraffic(c)
+		f.awaitCopiesInUse()
 	})
 }
