@@ -16,13 +16,14 @@ import (
 
 // fleetFlags say which fleet a command talks to.
 type fleetFlags struct {
+	cmd        *cobra.Command
 	configPath string
 	endpoints  []string
 	prefix     string
 }
 
 func addFleetFlags(cmd *cobra.Command) *fleetFlags {
-	f := &fleetFlags{}
+	f := &fleetFlags{cmd: cmd}
 	cmd.Flags().StringVarP(&f.configPath, "config", "c", "", "a process `FILE`, for its etcd section")
 	cmd.Flags().StringSliceVar(&f.endpoints, "etcd", []string{"127.0.0.1:2379"}, "etcd's `HOST:PORT`, or several with commas")
 	cmd.Flags().StringVar(&f.prefix, "prefix", "/cacheproxy", "the fleet's `PREFIX` in etcd")
@@ -38,7 +39,6 @@ func (f *fleetFlags) connect(ctx context.Context) (*etcd.Operator, error) {
 		if err := f.check(); err != nil {
 			return nil, fmt.Errorf("%w: %w", errUsage, err)
 		}
-		credentials.Confine(&credentials.Allowlist{}) // no process file allows anything
 		return etcd.NewOperator(ctx, config.Etcd{Endpoints: f.endpoints, Prefix: f.prefix})
 	}
 	cfg, err := config.Load(f.configPath)
@@ -48,7 +48,8 @@ func (f *fleetFlags) connect(ctx context.Context) (*etcd.Operator, error) {
 	if cfg.Etcd == nil {
 		return nil, fmt.Errorf("%s has a routing_file, and this command needs etcd", f.configPath)
 	}
-	cfg.ConfineRouting()
+	// Only a process file lets the command log in to the servers.
+	f.cmd.SetContext(credentials.NewContext(f.cmd.Context(), cfg.NewKeyring()))
 	return etcd.NewOperator(ctx, *cfg.Etcd)
 }
 

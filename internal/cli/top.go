@@ -90,7 +90,7 @@ func readTopConfig(path string, reader *admin.TopReader, addresses *[]string) er
 		*addresses = []string{cfg.Admin}
 	}
 	if reader.Login = cfg.AdminLogin; reader.Login != nil {
-		if reader.Login.Password, err = reader.Login.Open(); err != nil {
+		if reader.Login.Password, err = reader.Login.Open(nil); err != nil {
 			return fmt.Errorf("admin_login: %w", err)
 		}
 	}

@@ -124,26 +124,24 @@ func (e *Etcd) resolveTLS(at yamlfile.Position, dir string) error {
 	return e.TLS.Check(at.Key("tls"))
 }
 
-// OpenCredentials reads the process's own certificates and passwords, and confines
-// those of the routing document. Only a daemon needs them.
-func (c *Config) OpenCredentials() error {
-	c.ConfineRouting()
+// OpenCredentials reads the process's own certificates and passwords. Only a daemon needs them.
+func (c *Config) OpenCredentials(k *credentials.Keyring) error {
 	if login := c.AdminLogin; login != nil {
 		var err error
-		if login.Password, err = login.Open(); err != nil {
+		if login.Password, err = login.Open(k); err != nil {
 			return fmt.Errorf("admin_login: %w", err)
 		}
 	}
 	for _, listener := range c.Listeners {
 		if listener.TLS != nil {
-			if _, err := listener.TLS.Open(); err != nil {
+			if _, err := listener.TLS.Open(k); err != nil {
 				return fmt.Errorf("tls of the listener on %s: %w", listener.Address, err)
 			}
 		}
 		for i := range listener.Users {
 			user := &listener.Users[i]
 			var err error
-			if user.Password, err = user.Open(); err != nil {
+			if user.Password, err = user.Open(k); err != nil {
 				return fmt.Errorf("user %q of the listener on %s: %w", user.Name, listener.Address, err)
 			}
 		}
@@ -200,9 +198,8 @@ func (c *Config) Allowlist() *credentials.Allowlist {
 	return a
 }
 
-// ConfineRouting tells this process where the routing document's files are, and
+// NewKeyring returns one that knows where the routing document's files are, and
 // which it may read.
-func (c *Config) ConfineRouting() {
-	credentials.SetDirectory(c.routingDir)
-	credentials.Confine(c.Allowlist())
+func (c *Config) NewKeyring() *credentials.Keyring {
+	return credentials.NewKeyring(c.routingDir, c.Allowlist())
 }

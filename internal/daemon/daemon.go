@@ -14,7 +14,6 @@ import (
 	"time"
 
 	"go.uber.org/zap"
-	"go.uber.org/zap/zapcore"
 
 	"github.com/cacheproxy/cacheproxy/internal/config"
 	"github.com/cacheproxy/cacheproxy/internal/daemon/admin"
@@ -22,7 +21,6 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/daemon/node"
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
-	"github.com/cacheproxy/cacheproxy/internal/platform/credentials"
 	"github.com/cacheproxy/cacheproxy/internal/platform/resident"
 )
 
@@ -65,16 +63,15 @@ func Run(ctx context.Context, cfg *config.Config, restart <-chan os.Signal, log 
 	}
 	defer d.adminPort.close()
 	d.log.Info("started", zap.Int("pid", os.Getpid()), zap.Stringer("admin", d.adminPort.socket.Addr()), zap.Int("threads", cfg.Threads))
-	watching, stopWatching := context.WithCancel(context.WithoutCancel(ctx))
-	defer stopWatching()
-	go credentials.Watch(watching, d.log)
 
 	d.node.Start()
 	err = d.serve(ctx, restart)
 	d.process.Stopping()
 	d.withdraw()
 	d.log.Info("draining", zap.Duration("timeout", cfg.DrainTimeout))
-	d.node.Stop()
+	if err := d.node.Stop(); err != nil {
+		d.log.Warn("stopped before every request was answered", zap.Error(err))
+	}
 	d.log.Info("stopped")
 	return err
 }
@@ -82,8 +79,9 @@ func Run(ctx context.Context, cfg *config.Config, restart <-chan os.Signal, log 
 // open does all that can fail before the first plan.
 func open(cfg *config.Config, reload <-chan os.Signal, log *zap.Logger) (_ *daemon, err error) {
 	d := &daemon{cfg: cfg, failed: make(chan error, 2)}
-	d.log = limitRate(log, func() { d.droppedLogLines.Add(1) })
-	if err := cfg.OpenCredentials(); err != nil {
+	d.log = node.LimitRate(log, func() { d.droppedLogLines.Add(1) })
+	keyring := cfg.NewKeyring()
+	if err := cfg.OpenCredentials(keyring); err != nil {
 		return nil, err
 	}
 	if d.process, err = handover.New(cfg.PIDFile, d.log); err != nil {
@@ -92,12 +90,12 @@ func open(cfg *config.Config, reload <-chan os.Signal, log *zap.Logger) (_ *daem
 	if d.adminPort, err = openAdminPort(d.process, cfg.Admin); err != nil {
 		return nil, err
 	}
-	d.listeners = newListeners(cfg.Listeners, d.process, d.failed, d.log)
+	d.listeners = newListeners(cfg.Listeners, d.process, keyring, d.failed, d.log)
 	self := fleet.NewMember(d.adminPort.socket.Addr().String(), d.listeners.needs)
 	self.Secrets = cfg.Allowlist()
 	started := sync.OnceFunc(func() { time.AfterFunc(startUpTime, resident.Shed) })
 	d.node, err = node.New(node.Options{
-		Config: cfg, Self: self, Successor: d.process.IsSuccessor(), Reload: reload, Log: d.log,
+		Config: cfg, Keyring: keyring, Self: self, Successor: d.process.IsSuccessor(), Reload: reload, Log: d.log,
 		Applied: func(view *plan.View) {
 			d.listeners.follow(view, d.node.Proxy)
 			d.advertise()
@@ -197,21 +195,4 @@ func (d *daemon) retire(ctx context.Context) {
 	retiring.Go(func() { d.adminPort.retire(ctx) })
 	d.node.Proxy.Retire(ctx)
 	retiring.Wait()
-}
-
-// logLinesPerSecond bounds the lines with any one message, so that a flood of
-// one kind neither fills the disk nor hides the others.
-const logLinesPerSecond = 100
-
-// limitRate drops all lines past the bound, where zap's usual sampling keeps a
-// fixed share of them, and so grows with the flood.
-func limitRate(log *zap.Logger, dropped func()) *zap.Logger {
-	count := zapcore.SamplerHook(func(_ zapcore.Entry, decision zapcore.SamplingDecision) {
-		if decision&zapcore.LogDropped != 0 {
-			dropped()
-		}
-	})
-	return log.WithOptions(zap.WrapCore(func(core zapcore.Core) zapcore.Core {
-		return zapcore.NewSamplerWithOptions(core, time.Second, logLinesPerSecond, 0, count)
-	}))
 }

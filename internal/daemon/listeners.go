@@ -24,6 +24,7 @@ type listeners struct {
 	configs []config.Listener
 	needs   []plan.Need
 	process *handover.Process
+	keyring *credentials.Keyring
 	failed  chan<- error
 	log     *zap.Logger
 
@@ -36,8 +37,8 @@ type listeners struct {
 	nodes, advertised []plan.ClusterNode
 }
 
-func newListeners(configs []config.Listener, process *handover.Process, failed chan<- error, log *zap.Logger) *listeners {
-	l := &listeners{configs: configs, process: process, failed: failed, log: log, notReady: errors.New("not listening yet")}
+func newListeners(configs []config.Listener, process *handover.Process, keyring *credentials.Keyring, failed chan<- error, log *zap.Logger) *listeners {
+	l := &listeners{configs: configs, process: process, keyring: keyring, failed: failed, log: log, notReady: errors.New("not listening yet")}
 	for _, c := range configs {
 		l.needs = append(l.needs, plan.Need{Pool: c.Pool, Protocol: c.Protocol})
 	}
@@ -51,7 +52,7 @@ func (l *listeners) follow(view *plan.View, dataPath *proxy.Proxy) {
 	if l.closed {
 		return
 	}
-	if l.notReady = cmp.Or(plan.CheckNeeds(l.needs, view.Table), view.Table.CheckSecrets(credentials.Vet)); l.notReady != nil {
+	if l.notReady = cmp.Or(plan.CheckNeeds(l.needs, view.Table), view.Table.CheckSecrets(l.keyring.Vet)); l.notReady != nil {
 		l.log.Error("not ready: the routing document does not suit this proxy", zap.Error(l.notReady))
 		if !l.opened && l.process.IsSuccessor() { // whoever asked for the restart is waiting to hear
 			l.closed = true

@@ -53,7 +53,7 @@ type agent struct {
 func newAgent(host feature.Host) *agent {
 	a := &agent{Host: host, view: &plan.View{Plan: &plan.Plan{}, Table: &routing.Table{}}, news: wakeup.New(), monitors: map[pool.Target]*monitor{}}
 	a.tracker = NewTracker(host.ID, a.news.Send)
-	a.monitoring, a.stop = context.WithCancel(context.Background())
+	a.monitoring, a.stop = context.WithCancel(pool.OrUnscoped(host.Scope))
 	return a
 }
 

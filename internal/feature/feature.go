@@ -54,6 +54,8 @@ type Agent struct {
 // Host is the proxy that an agent works in. Its functions may be called from any
 // goroutine, once NewAgent has returned.
 type Host struct {
+	// Scope is from pool.NewScope, for work that does not descend from Run's context.
+	Scope context.Context
 	// ID is the proxy's in the fleet.
 	ID string
 	// Zone is the proxy's own, or empty.

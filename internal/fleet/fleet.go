@@ -39,8 +39,10 @@ type DataPath interface {
 
 // Options are what a node of either kind needs.
 type Options struct {
-	Self plan.Member
-	Path DataPath
+	// Scope is from pool.NewScope, or nil. It must outlast Run.
+	Scope context.Context
+	Self  plan.Member
+	Path  DataPath
 	// Steps are what the node runs for the features while it leads.
 	Steps []feature.Step
 	Log   *zap.Logger
@@ -140,7 +142,7 @@ func (s Survey) Unfenced() []plan.RosterEntry {
 }
 
 // NewMember describes this process. admin is a TCP address that it has bound
-// and will hold until it has left the fleet.
+// and will hold until it has left the fleet, or empty for a library member.
 func NewMember(admin string, needs []plan.Need) plan.Member {
 	host, err := os.Hostname()
 	if err != nil {
@@ -154,7 +156,7 @@ func NewMember(admin string, needs []plan.Need) plan.Member {
 // kernel gives an address to one process only. Without /proc it has no name.
 func adminSocket(host, admin string) string {
 	boot, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
-	if err != nil {
+	if err != nil || admin == "" {
 		return ""
 	}
 	namespace, err := os.Readlink("/proc/self/ns/net")

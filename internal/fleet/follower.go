@@ -12,6 +12,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/fleet/stamp"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/platform/wakeup"
+	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
@@ -45,7 +46,7 @@ type Follower struct {
 // NewFollower returns a follower with no plan.
 func NewFollower(o Options, stamps stamp.Fleet) *Follower {
 	return &Follower{
-		Path: o.Path, Log: o.Log, Stamps: stamps, Links: stamp.Links{Topology: o.Path.Topology},
+		Path: o.Path, Log: o.Log, Stamps: stamps, Links: stamp.Links{Scope: pool.OrUnscoped(o.Scope), Topology: o.Path.Topology},
 		Member: o.Self, steps: o.Steps, News: wakeup.New(), state: State{ID: o.Self.ID, Proxies: 1},
 	}
 }

@@ -28,6 +28,7 @@ const (
 // A follower runs one session after another.
 type follower[M any] struct {
 	config  *Config
+	keyring *credentials.Keyring
 	connect func(context.Context) (change.Session[M], error)
 
 	log    *zap.Logger
@@ -43,7 +44,8 @@ func (f *follower[M]) Run(ctx context.Context, log *zap.Logger) error {
 		return err
 	}
 	defer stop()
-	go credentials.Watch(ctx, log)
+	ctx = credentials.NewContext(ctx, f.keyring)
+	go f.keyring.Watch(ctx, log)
 	for pause := firstPause; ; pause = min(2*pause, longestPause) {
 		began := time.Now()
 		err := f.session(ctx)

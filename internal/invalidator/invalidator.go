@@ -37,19 +37,20 @@ type Invalidator interface {
 
 // New returns the Invalidator of a Config.
 func New(c *Config) Invalidator {
-	credentials.SetDirectory(c.dir)
+	keyring := credentials.NewKeyring(c.dir, nil)
 	if spec := c.Source.MySQL; spec != nil {
 		source := &mysql.Source{Name: c.Name, URL: spec.reader(c.dir), TLS: spec.TLS, Tables: c.tables}
-		return &follower[mysql.Mark]{config: c, connect: source.Connect}
+		return &follower[mysql.Mark]{config: c, keyring: keyring, connect: source.Connect}
 	}
 	source := &postgres.Source{Name: c.Name, URL: c.Source.Postgres.reader(c.dir), Tables: c.tables}
 	for _, replica := range c.Source.Postgres.Replicas {
 		source.Replicas = append(source.Replicas, replica.reader(c.dir))
 	}
-	return &follower[postgres.Mark]{config: c, connect: source.Connect}
+	return &follower[postgres.Mark]{config: c, keyring: keyring, connect: source.Connect}
 }
 
 func (f *follower[M]) Check(ctx context.Context) (advice []string, err error) {
+	ctx = credentials.NewContext(ctx, f.keyring)
 	session, err := f.connect(ctx)
 	if err != nil {
 		return nil, err
@@ -72,6 +73,7 @@ func (f *follower[M]) Check(ctx context.Context) (advice []string, err error) {
 }
 
 func (f *follower[M]) Acknowledge(ctx context.Context) (forgotten []string, err error) {
+	ctx = credentials.NewContext(ctx, f.keyring)
 	session, err := f.connect(ctx)
 	if err != nil {
 		return nil, err

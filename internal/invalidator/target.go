@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	"github.com/cacheproxy/cacheproxy/internal/invalidator/change"
+	"github.com/cacheproxy/cacheproxy/internal/platform/credentials"
 	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
@@ -57,7 +58,7 @@ func (t *target) dial(ctx context.Context) (*pool.Conn, error) {
 
 // logIn is memcached's text login: a set whose value is the user and the password.
 func (t *target) logIn(ctx context.Context, conn *pool.Conn) error {
-	password, err := t.spec.Auth.Open()
+	password, err := t.spec.Auth.Open(credentials.FromContext(ctx))
 	if err != nil {
 		return err
 	}

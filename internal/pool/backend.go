@@ -7,6 +7,7 @@
 package pool
 
 import (
+	"context"
 	"time"
 
 	"go.uber.org/zap"
@@ -21,6 +22,7 @@ const maxQueuedCalls = 1 << 18
 
 // Options are what the backends of one loop have in common.
 type Options struct {
+	Scope        context.Context // see NewScope; may be nil
 	Loop         *netloop.Loop
 	Log          *zap.Logger
 	Resolver     Resolver

@@ -49,6 +49,7 @@ func (c *Client) Dial(ctx context.Context, target Target) (*Conn, error) {
 	}
 	conn := newConn(socket, target.Protocol, cmp.Or(c.MaxReply, defaultMaxReply))
 	conn.Timeout = c.Timeout
+	conn.closeWithScope(ctx)
 	return conn, nil
 }
 

@@ -51,6 +51,8 @@ type Conn struct {
 	unread   []byte
 	marks    uint64 // sent so far
 	err      error
+	// leaveScope is nil outside one.
+	leaveScope func() bool
 }
 
 func newConn(socket net.Conn, name protocol.Name, maxReply int) *Conn {
@@ -163,7 +165,12 @@ func (c *Conn) Lines(ctx context.Context, wire []byte, visit func(line []byte) (
 }
 
 // Close ends the connection.
-func (c *Conn) Close() { _ = c.socket.Close() }
+func (c *Conn) Close() {
+	if c.leaveScope != nil {
+		c.leaveScope()
+	}
+	_ = c.socket.Close()
+}
 
 // reset also drops what is unsent, so that fewer writes land late.
 func (c *Conn) reset() {
@@ -175,6 +182,7 @@ func (c *Conn) reset() {
 		_ = tcp.SetLinger(0)
 	}
 	_ = socket.Close()
+	c.Close()
 }
 
 // exchange writes wire and runs read. All I/O passes through it.

@@ -11,6 +11,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/cacheproxy/cacheproxy/internal/platform/credentials"
 	"github.com/cacheproxy/cacheproxy/internal/platform/netloop"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/resp"
@@ -94,7 +95,7 @@ func secure(ctx context.Context, conn net.Conn, target Target) (net.Conn, error)
 		return conn, nil
 	}
 	host, _, _ := net.SplitHostPort(target.Address) // a unix socket has a server_name
-	config, err := target.Access.TLS.Config(host)
+	config, err := target.Access.TLS.Config(credentials.FromContext(ctx), host)
 	if err == nil {
 		conn, err = netloop.Secure(ctx, conn, tls.Client, config)
 	}
@@ -110,7 +111,7 @@ func setUp(ctx context.Context, conn *Conn, target Target) error {
 	if auth := target.Access.Auth; target.Protocol == protocol.Memcached && auth != (routing.Auth{}) {
 		return logInToMemcached(ctx, conn, auth)
 	}
-	commands, err := setUpCommands(target)
+	commands, err := setUpCommands(credentials.FromContext(ctx), target)
 	if err != nil {
 		return err
 	}
@@ -133,9 +134,9 @@ func setUp(ctx context.Context, conn *Conn, target Target) error {
 	return conn.err // set if ctx ended with the last reply
 }
 
-func setUpCommands(target Target) (commands [][]string, err error) {
+func setUpCommands(keyring *credentials.Keyring, target Target) (commands [][]string, err error) {
 	if auth := target.Access.Auth; auth != (routing.Auth{}) {
-		password, err := auth.Open()
+		password, err := auth.Open(keyring)
 		if err != nil {
 			return nil, fmt.Errorf("AUTH: %w", err)
 		}

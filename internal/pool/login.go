@@ -8,6 +8,7 @@ import (
 	"strings"
 	"syscall"
 
+	"github.com/cacheproxy/cacheproxy/internal/platform/credentials"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
@@ -15,7 +16,7 @@ import (
 // logInToMemcached sends the text login only to a server that asks for it, since to
 // any other it is a set with the password for its value.
 func logInToMemcached(ctx context.Context, conn *Conn, auth routing.Auth) error {
-	password, err := auth.Open()
+	password, err := auth.Open(credentials.FromContext(ctx))
 	if err != nil {
 		return fmt.Errorf("login: %w", err)
 	}

@@ -29,7 +29,7 @@ const (
 func (b *Backend) dial() {
 	go func() {
 		var socket *netloop.Socket
-		conn, peer, err := connect(context.Background(), b.options.Resolver, b.target)
+		conn, peer, err := connect(OrUnscoped(b.options.Scope), b.options.Resolver, b.target)
 		if err == nil {
 			socket, err = netloop.Detach(conn)
 		}
@@ -132,7 +132,7 @@ func (b *Backend) keepAlive() {
 	}
 	if host, _, named := b.target.hostName(); named && !b.isPrivate() {
 		go func() {
-			if peers, err := resolve(context.Background(), b.options.Resolver, host); err == nil {
+			if peers, err := resolve(OrUnscoped(b.options.Scope), b.options.Resolver, host); err == nil {
 				b.loop.Post(func() { b.group.resolved(peers, now) })
 			}
 		}()

@@ -201,7 +201,7 @@ func (f *RoleFinder) check(target Target, pause time.Duration, assumePrimary boo
 	f.checkedAt[target.Address] = time.Now()
 	loops := f.loops
 	go func() {
-		found, err := roleAt(loops[0].Resolver, target)
+		found, err := roleAt(OrUnscoped(loops[0].Scope), loops[0].Resolver, target)
 		if err != nil || found == roleReplica || found == roleUnknown && !assumePrimary {
 			return
 		}
@@ -211,14 +211,14 @@ func (f *RoleFinder) check(target Target, pause time.Duration, assumePrimary boo
 	}()
 }
 
-func roleAt(resolver Resolver, target Target) (role, error) {
-	socket, _, err := connect(context.Background(), resolver, target)
+func roleAt(ctx context.Context, resolver Resolver, target Target) (role, error) {
+	socket, _, err := connect(ctx, resolver, target)
 	if err != nil {
 		return roleUnknown, err
 	}
 	conn := newConn(socket, target.Protocol, maxHandshakeReply)
 	defer conn.Close()
-	ctx, cancel := context.WithTimeout(context.Background(), dialTimeout)
+	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
 	defer cancel()
 	for _, question := range roleQuestions[target.RESP3] {
 		replies, err := conn.Do(ctx, Request{Wire: question})

@@ -110,7 +110,7 @@ func TestAFeatureOnOnePoolCostsTheOthersNothing(t *testing.T) {
 
 func TestAGuessIsNotKeptWhileItsRefusalIsDelayed(t *testing.T) {
 	t.Setenv("PASSWORD", "right")
-	password, err := credentials.Secret{PasswordEnv: "PASSWORD"}.Open()
+	password, err := credentials.Secret{PasswordEnv: "PASSWORD"}.Open(nil)
 	if err != nil {
 		t.Fatal(err)
 	}

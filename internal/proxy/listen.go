@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/tls"
 	"errors"
+	"fmt"
 	"io"
 	"math"
 	"net"
@@ -14,6 +15,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/config"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/platform/credentials"
 	"github.com/cacheproxy/cacheproxy/internal/platform/netloop"
 	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
@@ -38,9 +40,31 @@ func (p *Proxy) Serve(socket net.Listener, listener config.Listener) {
 	p.accepting.Go(func() { p.accept(socket, &listener) })
 }
 
+// Connect returns a connection to a guest, as if a listener had accepted it. A plan
+// must have been applied.
+func (p *Proxy) Connect(listener *config.Listener) (net.Conn, error) {
+	p.listenersLock.Lock()
+	defer p.listenersLock.Unlock()
+	if p.closedToAll {
+		return nil, net.ErrClosed
+	}
+	if !p.clientCame() {
+		p.turnedAway.Add(1)
+		p.clientLeft()
+		return nil, fmt.Errorf("too many connections are open; the limit is %d", p.maxClients.Load())
+	}
+	w := p.nextWorker()
+	pipe, name := w.loop.NewPipe(), netloop.PipeAddr(listener.Address)
+	w.loop.Post(func() { w.openSession(pipe, listener, name) })
+	return pipe.Conn(name), nil
+}
+
+func (p *Proxy) nextWorker() *worker { return p.workers[p.accepted.Add(1)%uint64(len(p.workers))] }
+
 func (p *Proxy) closeListeners() {
 	p.listenersLock.Lock()
 	defer p.listenersLock.Unlock()
+	p.closedToAll = true
 	for _, socket := range p.listeners {
 		_ = socket.Close()
 	}
@@ -72,7 +96,7 @@ func (p *Proxy) admitSecurely(ctx context.Context, conn net.Conn, listener *conf
 	ctx, cancel := context.WithTimeout(ctx, p.limits.StallTimeout)
 	defer cancel()
 	var secure net.Conn
-	settings, err := listener.TLS.Open()
+	settings, err := listener.TLS.Open(credentials.FromContext(ctx))
 	if err == nil {
 		select {
 		case handshakes <- struct{}{}:
@@ -103,7 +127,7 @@ func (p *Proxy) admit(conn net.Conn, listener *config.Listener) {
 		p.clientLeft()
 		return
 	}
-	w := p.workers[p.accepted.Add(1)%uint64(len(p.workers))]
+	w := p.nextWorker()
 	w.loop.Post(func() { w.openSession(socket, listener, peer) })
 }
 

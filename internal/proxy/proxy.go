@@ -31,8 +31,12 @@ import (
 
 // Options configure a Proxy.
 type Options struct {
+	// Scope is from pool.NewScope, or nil.
+	Scope   context.Context
 	Threads int
 	IOURing bool // if the system allows it
+	// Guest is for a proxy inside another program, whose clients come by Connect.
+	Guest   bool
 	Limits  config.Limits
 	Log     *zap.Logger
 	SlowLog SlowLog
@@ -61,6 +65,7 @@ type Proxy struct {
 
 	listenersLock sync.Mutex
 	listeners     []net.Listener
+	closedToAll   bool
 	accepting     sync.WaitGroup
 	handshaking   sync.WaitGroup
 	open          context.Context // ends at Shutdown, and TLS handshakes with it
@@ -78,7 +83,7 @@ type Proxy struct {
 // New starts the event loops.
 func New(options Options) (*Proxy, error) {
 	p := &Proxy{limits: options.Limits, log: options.Log, zone: options.Zone}
-	p.open, p.shut = context.WithCancel(context.Background())
+	p.open, p.shut = context.WithCancel(pool.OrUnscoped(options.Scope))
 	roles := &pool.RoleFinder{}
 	for range options.Threads {
 		w, err := newWorker(p, &options)

@@ -95,13 +95,13 @@ type session struct {
 	sendBy time.Duration // when delayed replies must go; zero if there are none
 }
 
-func (w *worker) openSession(socket *netloop.Socket, listener *config.Listener, peer net.Addr) {
+func (w *worker) openSession(stream netloop.Stream, listener *config.Listener, peer net.Addr) {
 	s := &session{worker: w, listener: listener, peer: peer, codec: w.codecs[listener.Protocol], flow: flow{window: firstWindow, budget: w.limits.ClientBuffer}}
 	w.opened++
 	s.number = w.opened
 	s.timer.Fire = s.onTimer
 	var err error
-	if s.conn, err = w.loop.Attach(socket, s); err != nil {
+	if s.conn, err = w.loop.Attach(stream, s); err != nil {
 		w.log.Warn("cannot accept a client", zap.Error(err))
 		w.proxy.clientLeft()
 		return

@@ -73,6 +73,9 @@ func newWorker(p *Proxy, options *Options) (*worker, error) {
 	if err != nil {
 		return nil, err
 	}
+	if options.Guest {
+		loop.BeGuest()
+	}
 	limits := &p.limits
 	w := &worker{
 		proxy:    p,
@@ -83,7 +86,7 @@ func newWorker(p *Proxy, options *Options) (*worker, error) {
 		codecs:   newCodecs(limits),
 		opCodecs: newCodecs(&config.Limits{MaxValueSize: math.MaxInt32, MaxItemSize: math.MaxInt32, MaxRequestSize: math.MaxInt32, MaxArguments: math.MaxInt32}),
 		poolOptions: pool.Options{
-			Loop: loop, Log: p.log, Resolver: net.DefaultResolver, Breakers: options.Breakers,
+			Scope: options.Scope, Loop: loop, Log: p.log, Resolver: net.DefaultResolver, Breakers: options.Breakers,
 			MaxUnsent: limits.ProcessBuffer / 4, MaxReplySize: limits.MaxRequestSize,
 		},
 		backends:    map[pool.Target]*pool.Backend{},

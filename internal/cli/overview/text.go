@@ -54,7 +54,7 @@ func (s Status) proxyTable() string {
 		if p.Outdated {
 			p.State += ", earlier release"
 		}
-		rows = append(rows, append([]string{p.ID, p.Admin, role, fmt.Sprint(p.Plan), p.State}, p.Load.cells()...))
+		rows = append(rows, append([]string{p.ID, cmp.Or(p.Admin, "-"), role, fmt.Sprint(p.Plan), p.State}, p.Load.cells()...))
 	}
 	return terminal.Table(rows)
 }

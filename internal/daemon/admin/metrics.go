@@ -2,7 +2,6 @@ package admin
 
 import (
 	"sync"
-	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 
@@ -12,13 +11,6 @@ import (
 )
 
 var (
-	routingRevision = stats.Gauge("routing_revision", "Revision of the routing document in force; 0 before the first.")
-	routingRejected = stats.Gauge("routing_rejected", "1 while the newest routing document is rejected or missing.")
-	planNumber      = stats.Gauge("plan_number", "Number of the plan in force.")
-	leading         = stats.Gauge("leader", "1 on the proxy that leads the fleet.")
-	detached        = stats.Gauge("detached", "1 while the fleet may be changing plans without this proxy.")
-	etcdContactAge  = stats.Gauge("etcd_contact_age_seconds", "Time since etcd last answered; absent with a routing file.")
-	resharding      = stats.Gauge("resharding", "1 while a reshard is under way.")
 	droppedLogLines = stats.Counter("log_lines_dropped_total", "Log lines left out by the rate limit.")
 	keyShare        = stats.Gauge("server_key_share", "The part of its pool's key space that a server owns, from 0 to 1.", "pool", "server")
 )
@@ -34,26 +26,7 @@ func (collector) Describe(chan<- *prometheus.Desc) {}
 
 func (c collector) Collect(out chan<- prometheus.Metric) {
 	sheet := stats.NewSheet()
-	flag := func(metric *stats.Metric, on bool) {
-		if on {
-			sheet.Add(metric, 1)
-		} else {
-			sheet.Add(metric, 0)
-		}
-	}
-	state := c.Fleet.State()
-	status := localStatus(state)
-	sheet.Add(routingRevision, float64(status.RoutingRevision))
-	sheet.Add(planNumber, float64(status.Plan.Number))
-	flag(routingRejected, status.RoutingError != "")
-	flag(leading, state.Leading)
-	flag(detached, state.Detached)
-	flag(resharding, state.Plan != nil && state.Plan.Reshard != nil)
-	collectDiscovery(sheet, state.Discovery)
 	sheet.Add(droppedLogLines, float64(c.DroppedLogLines()))
-	if !state.LastContact.IsZero() {
-		sheet.Add(etcdContactAge, time.Since(state.LastContact).Seconds())
-	}
 	if view := c.View(); view != nil {
 		layouts := c.layouts.of(view.Table)
 		for _, pool := range view.Table.DeclaredPools() {

@@ -13,7 +13,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/zap"
 
 	"github.com/cacheproxy/cacheproxy/internal/config"
@@ -24,15 +23,20 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/fleet/topology"
 	"github.com/cacheproxy/cacheproxy/internal/hotkey/top"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
-	"github.com/cacheproxy/cacheproxy/internal/platform/stats"
+	"github.com/cacheproxy/cacheproxy/internal/platform/credentials"
 	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/proxy"
 )
 
 // Options say how a node joins its fleet.
 type Options struct {
-	Config *config.Config
-	Self   plan.Member
+	Config  *config.Config
+	Keyring *credentials.Keyring
+	Self    plan.Member
+	// Guest is for a node inside another program.
+	Guest bool
+	// Standby has the node lead only when no other can.
+	Standby bool
 	// Successor says that Self's admin socket came from a process that is still serving.
 	Successor bool
 	// Reload has a routing file read again at once.
@@ -51,22 +55,24 @@ type Node struct {
 	path         *path
 	drainTimeout time.Duration
 
-	leave, stopWork func()
+	scope                     context.Context
+	leave, stopWork, endScope func()
 }
 
 // New returns a node that has yet to join its fleet.
 func New(o Options) (*Node, error) {
 	cfg := o.Config
 	n := &Node{Top: top.New(), drainTimeout: cfg.DrainTimeout}
-	n.path = &path{agents: newAgents(n.host(o)), watcher: topology.NewWatcher(o.Log), applied: o.Applied, log: o.Log}
+	n.scope, n.endScope = pool.NewScope(o.Keyring)
+	n.path = &path{agents: newAgents(n.host(o)), watcher: topology.NewWatcher(n.scope, o.Log), applied: o.Applied, log: o.Log}
 	tracking := feature.Agent{Follow: n.Top.Follow, Run: n.Top.Run}
 	if !cfg.HidesKeys() {
 		tracking.Metrics = n.Top.Metrics
 	}
-	n.path.agents = append(n.path.agents, tracking)
+	n.path.agents = append(n.path.agents, tracking, feature.Agent{Run: func(ctx context.Context) { o.Keyring.Watch(ctx, o.Log) }})
 
 	options := proxy.Options{
-		Threads: cfg.Threads, IOURing: cfg.IOURing, Limits: cfg.Limits, Zone: cfg.Zone, Suspect: n.path.watcher.Suspect,
+		Scope: n.scope, Threads: cfg.Threads, IOURing: cfg.IOURing && !o.Guest, Guest: o.Guest, Limits: cfg.Limits, Zone: cfg.Zone, Suspect: n.path.watcher.Suspect,
 		Log: o.Log, SlowLog: proxy.SlowLog{Threshold: cfg.SlowLog, HideKeys: cfg.HidesKeys()}, Sightings: n.Top.Feed,
 	}
 	n.path.agents.plugInto(&options)
@@ -76,14 +82,14 @@ func New(o Options) (*Node, error) {
 	}
 	n.path.Proxy = n.Proxy
 
-	member := fleet.Options{Self: o.Self, Successor: o.Successor, Path: n.path, Steps: Steps(), Log: o.Log}
+	member := fleet.Options{Scope: n.scope, Self: o.Self, Standby: o.Standby, Successor: o.Successor, Path: n.path, Steps: Steps(), Log: o.Log}
 	if cfg.Etcd != nil {
 		n.Fleet, err = etcd.NewNode(*cfg.Etcd, member)
 	} else {
 		n.Fleet, err = file.NewNode(cfg.RoutingFile, o.Reload, member)
 	}
 	if err != nil {
-		n.drain()
+		_ = n.drain() // it has no clients
 		return nil, err
 	}
 	return n, nil
@@ -92,7 +98,7 @@ func New(o Options) (*Node, error) {
 // host is made before Proxy and Fleet, which need the agents.
 func (n *Node) host(o Options) feature.Host {
 	return feature.Host{
-		ID: o.Self.ID, Zone: o.Config.Zone, Log: o.Log,
+		Scope: n.scope, ID: o.Self.ID, Zone: o.Config.Zone, Log: o.Log,
 		Report:        func(edit func(*plan.Member)) { n.Fleet.Report(edit) },
 		Proxies:       func() int { return n.Fleet.State().Proxies },
 		AttachedUntil: func() time.Time { return n.Fleet.State().AttachedUntil },
@@ -102,22 +108,24 @@ func (n *Node) host(o Options) feature.Host {
 
 // Start joins the fleet.
 func (n *Node) Start() {
-	n.leave = background(n.Fleet.Run)
-	n.stopWork = background(append(n.path.agents, feature.Agent{Run: n.followTopology}).run)
+	n.leave = n.background(n.Fleet.Run)
+	n.stopWork = n.background(append(n.path.agents, feature.Agent{Run: n.followTopology}).run)
 }
 
 // Stop answers what clients have sent, and stops the features. Only then does it
-// leave the fleet, since barriers must wait for both.
-func (n *Node) Stop() {
-	n.drain()
+// leave the fleet, since barriers must wait for both. It fails if it had to drop requests.
+func (n *Node) Stop() error {
+	err := n.drain()
 	n.stopWork()
 	n.leave()
 	n.path.watcher.Close()
+	n.endScope()
+	return err
 }
 
 // background starts work, and returns the function that ends it and waits for it.
-func background(work func(context.Context)) (stop func()) {
-	ctx, cancel := context.WithCancel(context.Background())
+func (n *Node) background(work func(context.Context)) (stop func()) {
+	ctx, cancel := context.WithCancel(n.scope)
 	var running sync.WaitGroup
 	running.Go(func() { work(ctx) })
 	return func() {
@@ -140,12 +148,10 @@ func (n *Node) followTopology(ctx context.Context) {
 	}
 }
 
-func (n *Node) drain() {
+func (n *Node) drain() error {
 	ctx, cancel := context.WithTimeout(context.Background(), n.drainTimeout)
 	defer cancel()
-	if err := n.Proxy.Shutdown(ctx); err != nil {
-		n.path.log.Warn("stopped before every request was answered", zap.Error(err))
-	}
+	return n.Proxy.Shutdown(ctx)
 }
 
 // View is what the data path routes by, or nil before the first plan.
@@ -162,26 +168,4 @@ func (n *Node) Ready() error {
 		return state.Explain("detached from the fleet, which may have moved on")
 	}
 	return nil
-}
-
-// Collector returns the metrics of the data path and of the features.
-func (n *Node) Collector() prometheus.Collector { return collector{n.Proxy.Collector(), n.path} }
-
-type collector struct {
-	prometheus.Collector
-	path *path
-}
-
-func (c collector) Collect(out chan<- prometheus.Metric) {
-	c.Collector.Collect(out)
-	sheet := stats.NewSheet()
-	if view := c.path.resolved.Load(); view != nil {
-		sheet.PoolLabel = view.Table.DeclaredName
-	}
-	for _, a := range c.path.agents {
-		if a.Metrics != nil {
-			a.Metrics(sheet)
-		}
-	}
-	sheet.Collect(out)
 }

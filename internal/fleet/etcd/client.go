@@ -32,15 +32,16 @@ var steadyRedial = backoff.Config{BaseDelay: time.Second, Multiplier: 1, Jitter:
 
 // A dialer makes a process's connections to etcd.
 type dialer struct {
-	config config.Etcd
-	login  *login // nil without a password
+	config  config.Etcd
+	keyring *credentials.Keyring
+	login   *login // nil without a password
 }
 
 // newDialer fails only on this host's files.
-func newDialer(cfg config.Etcd) (dialer, error) {
-	d := dialer{config: cfg}
+func newDialer(cfg config.Etcd, keyring *credentials.Keyring) (dialer, error) {
+	d := dialer{config: cfg, keyring: keyring}
 	if cfg.PasswordFile != "" {
-		password, err := credentials.Secret{PasswordFile: cfg.PasswordFile}.Open()
+		password, err := credentials.Secret{PasswordFile: cfg.PasswordFile}.Open(keyring)
 		if err != nil {
 			return d, fmt.Errorf("etcd password_file: %w", err)
 		}
@@ -91,7 +92,7 @@ func (d dialer) settings(ctx context.Context) (settings clientv3.Config, err err
 	}
 	settings.DialOptions = append(settings.DialOptions, grpc.WithChainUnaryInterceptor(explainTimeout, requireLeader))
 	if cfg.TLS != nil {
-		if settings.TLS, err = cfg.TLS.Config(""); err != nil {
+		if settings.TLS, err = cfg.TLS.Config(d.keyring, ""); err != nil {
 			return settings, fmt.Errorf("etcd tls: %w", err)
 		}
 		// gRPC ignores a tls.Config's name, and verifies each endpoint's host unless told this.

@@ -19,7 +19,6 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/fleet/discovery"
 	"github.com/cacheproxy/cacheproxy/internal/fleet/leader"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
-	"github.com/cacheproxy/cacheproxy/internal/platform/credentials"
 )
 
 // stampInterval is how often a leader with nothing to wait for visits each server.
@@ -86,7 +85,7 @@ func (s *session) lead(ctx context.Context, election *concurrency.Election) erro
 		return err
 	}
 	defer func() { watched.stopWatch() }()
-	l := leadership{session: s, ctx: ctx, election: election, watched: watched, decoded: decoder{keys: s.keys}, input: leader.Input{Vet: credentials.Vet}}
+	l := leadership{session: s, ctx: ctx, election: election, watched: watched, decoded: decoder{keys: s.keys}, input: leader.Input{Vet: s.keyring.Vet}}
 	l.driver = s.NewDriver(ctx, stampInterval)
 	l.discoverer = discovery.New(ctx, l.driver.Changed)
 	defer l.reportDiscovery(nil)

@@ -36,7 +36,7 @@ func newLoginBed(t *testing.T, password string) *loginBed {
 func (b *loginBed) dialerWith(password string) dialer {
 	file := filepath.Join(b.TempDir(), "password")
 	b.must(os.WriteFile(file, []byte(password), 0o600))
-	d, err := newDialer(config.Etcd{Endpoints: []string{b.etcd.Addr}, Username: "root", PasswordFile: file})
+	d, err := newDialer(config.Etcd{Endpoints: []string{b.etcd.Addr}, Username: "root", PasswordFile: file}, nil)
 	b.must(err)
 	return d
 }

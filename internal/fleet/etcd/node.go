@@ -22,7 +22,9 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
 	"github.com/cacheproxy/cacheproxy/internal/fleet/stamp"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/platform/credentials"
 	"github.com/cacheproxy/cacheproxy/internal/platform/wakeup"
+	"github.com/cacheproxy/cacheproxy/internal/pool"
 )
 
 // A node is a member of the fleet. It runs one session after another; the lease
@@ -56,7 +58,7 @@ type node struct {
 
 // NewNode returns a node that has not yet contacted etcd.
 func NewNode(cfg config.Etcd, o fleet.Options) (fleet.Node, error) {
-	d, err := newDialer(cfg)
+	d, err := newDialer(cfg, credentials.FromContext(pool.OrUnscoped(o.Scope)))
 	if err != nil {
 		return nil, err
 	}

@@ -42,7 +42,7 @@ type Operator struct {
 
 // NewOperator connects to a fleet's etcd.
 func NewOperator(ctx context.Context, cfg config.Etcd) (*Operator, error) {
-	dialer, err := newDialer(cfg)
+	dialer, err := newDialer(cfg, nil)
 	if err != nil {
 		return nil, err
 	}

@@ -16,6 +16,8 @@ const callTimeout = time.Second
 
 // Links keeps one connection to each server while it is in use.
 type Links struct {
+	// Scope is from pool.NewScope.
+	Scope context.Context
 	// Topology says where Cluster and Sentinel pools are now.
 	Topology func() routing.Topology
 
@@ -57,7 +59,7 @@ func (s server) targetOf(key string) pool.Target {
 
 // do sends a request about a key. All of a Store's calls are safe to repeat.
 func (s server) do(key string, request store.Request) (reply store.Reply, err error) {
-	ctx, cancel := context.WithTimeout(context.Background(), callTimeout)
+	ctx, cancel := context.WithTimeout(s.links.Scope, callTimeout)
 	defer cancel()
 	err = s.links.client.UseWithRetry(ctx, s.targetOf(key), func(conn *pool.Conn) (err error) {
 		if reply, err = request.Do(ctx, conn); reply.Outcome == store.Refused {

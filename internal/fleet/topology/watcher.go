@@ -48,6 +48,7 @@ type snapshot struct {
 
 // A Watcher keeps the topology of one process's pools.
 type Watcher struct {
+	scope   context.Context
 	log     *zap.Logger
 	changed wakeup.Signal
 	watches atomic.Pointer[map[string]*watch] // replaced, never changed
@@ -66,8 +67,8 @@ type watch struct {
 }
 
 // NewWatcher returns a watcher of no pools.
-func NewWatcher(log *zap.Logger) *Watcher {
-	w := &Watcher{log: log, changed: wakeup.New()}
+func NewWatcher(scope context.Context, log *zap.Logger) *Watcher {
+	w := &Watcher{scope: scope, log: log, changed: wakeup.New()}
 	w.watches.Store(&map[string]*watch{})
 	return w
 }
@@ -140,7 +141,7 @@ func sameQuestions(a, b *routing.Pool) bool {
 }
 
 func (w *Watcher) start(pool *routing.Pool, known *snapshot) *watch {
-	ctx, stop := context.WithCancel(context.Background())
+	ctx, stop := context.WithCancel(w.scope)
 	watch := &watch{pool: pool, stop: stop, suspect: wakeup.New(), answered: make(chan struct{})}
 	watch.snapshot.Store(known)
 	servers := nodes{newClient(), pool.Name, pool.Access}

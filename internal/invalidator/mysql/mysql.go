@@ -68,7 +68,7 @@ func (s *Source) Connect(ctx context.Context) (change.Session[Mark], error) {
 	}
 	if s.TLS != nil {
 		host, _, _ := net.SplitHostPort(session.login.address)
-		if session.tls, err = s.TLS.Config(host); err != nil {
+		if session.tls, err = s.TLS.Config(credentials.FromContext(ctx), host); err != nil {
 			return nil, change.Problems{"tls: " + err.Error()}
 		}
 	}

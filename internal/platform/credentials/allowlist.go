@@ -6,7 +6,6 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
-	"sync/atomic"
 )
 
 // A Reference is a file or a variable that a routing document names.
@@ -121,18 +120,4 @@ func sameFile(a, b string) bool {
 	first, err := os.Stat(a)
 	second, other := os.Stat(b)
 	return err == nil && other == nil && os.SameFile(first, second)
-}
-
-var confinement atomic.Pointer[Allowlist]
-
-// Confine holds every routing document that this process reads to an allowlist.
-// With nil, the documents are the host's own and may name anything.
-func Confine(a *Allowlist) { confinement.Store(a) }
-
-// Vet says why this process would not read what a routing document names.
-func Vet(r Reference) error {
-	if a := confinement.Load(); a != nil {
-		return a.Vet(r)
-	}
-	return nil
 }

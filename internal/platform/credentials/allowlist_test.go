@@ -56,22 +56,20 @@ func TestAllowlist(t *testing.T) {
 	check(a, "password_file", "plain", "outside")
 }
 
-// The confinement is the process's, so this test runs alone.
 func TestEachReadingIsVetted(t *testing.T) {
 	a, _ := allowlistBed(t)
-	Confine(a)
-	defer Confine(nil)
+	k := NewKeyring("", a)
 	secret := func(name string) Secret { return Secret{PasswordFile: a.Directory + "/" + name} }
-	if _, err := secret("own").Open(); err != nil {
+	if _, err := secret("own").Open(k); err != nil {
 		t.Fatal(err)
 	}
-	if _, err := (PoolSecret{secret("own")}).Open(); err == nil {
+	if _, err := (PoolSecret{secret("own")}).Open(k); err == nil {
 		t.Error("a pool got a password that the process had open")
 	}
-	if _, err := (PoolTLS{ClientTLS{CAFile: a.Directory + "/escape"}}).Config("host"); err == nil || !strings.Contains(err.Error(), "allow_files") {
+	if _, err := (PoolTLS{ClientTLS{CAFile: a.Directory + "/escape"}}).Config(k, "host"); err == nil || !strings.Contains(err.Error(), "allow_files") {
 		t.Errorf("a link out of the directory gave %v", err)
 	}
-	source, err := PoolSecret{secret("away/../plain")}.Open()
+	source, err := PoolSecret{secret("away/../plain")}.Open(k)
 	if err != nil || source.Current().Reveal() != "mount/plain" {
 		t.Fatalf("the file that was read is not the one that was judged (error: %v)", err)
 	}

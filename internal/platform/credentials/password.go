@@ -42,16 +42,16 @@ func CheckVariable(name string, at yamlfile.Position) error {
 }
 
 // Open reads a password that the process file names. A file may end in a line break.
-func (s Secret) Open() (*Source[Password], error) { return s.open(nil) }
+func (s Secret) Open(k *Keyring) (*Source[Password], error) { return s.open(k, nil) }
 
 // A PoolSecret is a Secret that a routing document names.
 type PoolSecret struct{ Secret }
 
 // Open reads the password, if Vet has no objection.
-func (s PoolSecret) Open() (*Source[Password], error) { return s.open(s.References()) }
+func (s PoolSecret) Open(k *Keyring) (*Source[Password], error) { return s.open(k, s.References()) }
 
-func (s Secret) open(vetted []Reference) (*Source[Password], error) {
-	return open("password "+s.PasswordEnv, vetted, func(files [][]byte) (Password, error) {
+func (s Secret) open(k *Keyring, vetted []Reference) (*Source[Password], error) {
+	return open(k, "password "+s.PasswordEnv, vetted, func(files [][]byte) (Password, error) {
 		text, origin := files[0], "password_file "+s.PasswordFile
 		if s.PasswordEnv != "" {
 			text, origin = []byte(os.Getenv(s.PasswordEnv)), "environment variable "+s.PasswordEnv

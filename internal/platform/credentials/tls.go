@@ -25,16 +25,20 @@ func (t ClientTLS) Check(at yamlfile.Position) error {
 }
 
 // Config returns the settings for one new connection to host.
-func (t ClientTLS) Config(host string) (*tls.Config, error) { return t.config(host, nil) }
+func (t ClientTLS) Config(k *Keyring, host string) (*tls.Config, error) {
+	return t.config(k, host, nil)
+}
 
 // PoolTLS is ClientTLS as a routing document names it.
 type PoolTLS struct{ ClientTLS }
 
 // Config returns the settings for one new connection, if Vet has no objection.
-func (t PoolTLS) Config(host string) (*tls.Config, error) { return t.config(host, t.References()) }
+func (t PoolTLS) Config(k *Keyring, host string) (*tls.Config, error) {
+	return t.config(k, host, t.References())
+}
 
-func (t ClientTLS) config(host string, vetted []Reference) (*tls.Config, error) {
-	source, err := open("client", vetted, func(files [][]byte) (config *tls.Config, err error) {
+func (t ClientTLS) config(k *Keyring, host string, vetted []Reference) (*tls.Config, error) {
+	source, err := open(k, "client", vetted, func(files [][]byte) (config *tls.Config, err error) {
 		config = &tls.Config{MinVersion: tls.VersionTLS12}
 		if config.RootCAs, err = authorities(t.CAFile, files[0]); err == nil && t.CertFile != "" {
 			config.Certificates, err = identity(t.CertFile, files[1], files[2])
@@ -59,8 +63,8 @@ type ServerTLS struct {
 }
 
 // Open reads the files.
-func (t ServerTLS) Open() (*Source[*tls.Config], error) {
-	return open("server", nil, func(files [][]byte) (config *tls.Config, err error) {
+func (t ServerTLS) Open(k *Keyring) (*Source[*tls.Config], error) {
+	return open(k, "server", nil, func(files [][]byte) (config *tls.Config, err error) {
 		config = &tls.Config{MinVersion: tls.VersionTLS12}
 		if t.ClientCAFile != "" {
 			config.ClientAuth = tls.RequireAndVerifyClientCert

@@ -75,20 +75,33 @@ type Conn struct {
 	reset            bool
 }
 
-// Attach puts a socket under the loop. On failure the socket is closed.
-func (l *Loop) Attach(socket *Socket, handler Handler) (*Conn, error) {
-	c := &Conn{Out: l.Arena.NewSendQueue(), in: l.Arena.NewSpan(), loop: l, transport: socket, handler: handler}
+// A Stream is a *Socket or a *Pipe.
+type Stream interface {
+	attach(c *Conn) error
+}
+
+// Attach puts a stream under the loop. On failure the stream is closed.
+func (l *Loop) Attach(stream Stream, handler Handler) (*Conn, error) {
+	c := &Conn{Out: l.Arena.NewSendQueue(), in: l.Arena.NewSpan(), loop: l, handler: handler}
 	c.finisher, _ = handler.(Finisher)
-	if err := l.poller.watch(socket, c); err != nil {
-		socket.Close()
+	if err := stream.attach(c); err != nil {
 		return nil, err
 	}
-	if socket.secure != nil {
-		socket.secure.attach(l, socket)
-		c.transport = socket.secure
+	return c, nil
+}
+
+func (s *Socket) attach(c *Conn) error {
+	c.transport = s
+	if err := c.loop.poller.watch(s, c); err != nil {
+		s.Close()
+		return err
+	}
+	if s.secure != nil {
+		s.secure.attach(c.loop, s)
+		c.transport = s.secure
 		c.notify(true, false) // the handshake may have read past its end
 	}
-	return c, nil
+	return nil
 }
 
 // Unread is the number of bytes received that the handler has not consumed.

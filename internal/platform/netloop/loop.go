@@ -7,12 +7,14 @@
 // tasks and due timers, and only then writes each socket once. Writing last is
 // the point: one send carries everything the iteration produced for a peer.
 //
-// Apart from Post, Call and Stop, a Loop and all that belongs to it may be used
+// Apart from Post, Call, Stop and pipes, a Loop and all that belongs to it may be used
 // only from the loop's own goroutine.
 package netloop
 
 import (
+	"runtime"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/platform/buffer"
@@ -47,6 +49,10 @@ type Loop struct {
 	flushes  uint64
 	stopped  bool
 
+	guest  bool
+	raised atomic.Pointer[Pipe] // lists the pipes that have news
+	asleep atomic.Bool          // a guest is waiting, or about to
+
 	// The inbox is bounded by its posters: each waits for its task or holds a
 	// descriptor for it.
 	inboxLock   sync.Mutex
@@ -72,6 +78,10 @@ func New() (*Loop, error) {
 	return &Loop{poller: poller, now: Clock(), scratch: make([]byte, readSize), done: make(chan struct{})}, nil
 }
 
+// BeGuest, called before Run, is for a loop inside another program. It then waits
+// only as any goroutine does, never on its thread. Only a guest serves pipes.
+func (l *Loop) BeGuest() { l.guest = true }
+
 // ShareSystemCalls has the loop pass its reads and writes to the kernel several
 // at a time, through io_uring. After an error it goes on with a call for each.
 func (l *Loop) ShareSystemCalls() error { return l.batch.start() }
@@ -85,7 +95,7 @@ func (l *Loop) Flushes() uint64 { return l.flushes }
 // Run serves until Stop.
 func (l *Loop) Run(owner Owner) {
 	for !l.stopped {
-		woken := l.poller.wait(l.now, l.waitUntil(), l.activity.busy)
+		woken := l.wait()
 		l.now = Clock()
 		l.activity.observe(l.now, len(l.ready) > 0)
 		if woken {
@@ -97,7 +107,7 @@ func (l *Loop) Run(owner Owner) {
 		l.flush()
 		work := Clock() - l.now
 		if nap := owner.EndIteration(events, work); nap > 0 && len(l.ready) == 0 {
-			l.poller.nap(nap)
+			l.nap(nap)
 		}
 		if !l.activity.busy {
 			l.activity.worked(work)
@@ -139,6 +149,22 @@ func (l *Loop) Call(task func()) {
 func (l *Loop) Stop() {
 	l.Post(func() { l.stopped = true })
 	<-l.done
+}
+
+func (l *Loop) wait() (woken bool) {
+	if l.guest {
+		return l.waitAsGuest()
+	}
+	return l.poller.wait(l.now, l.waitUntil(), l.activity.busy)
+}
+
+// nap has a guest let the goroutines that it has just answered ask again.
+func (l *Loop) nap(length time.Duration) {
+	if l.guest {
+		runtime.Gosched()
+	} else {
+		l.poller.nap(length)
+	}
 }
 
 // waitUntil is the time at which the next wait must end.

@@ -49,8 +49,14 @@ func (p *parking) park(found func(uintptr) bool) {
 		p.armed = true
 		_ = control(p.outer, unix.EPOLL_CTL_MOD, p.epoll, unix.EPOLLIN) // needs nothing that can run out
 	}
-	_ = p.conn.Read(found) // fails only once the file is closed
+	if p.conn.Read(found) != nil { // interrupted
+		_ = p.file.SetReadDeadline(time.Time{})
+	}
 }
+
+// interrupt ends this park or the next, from any goroutine. Unlike the eventfd it makes
+// no system call, and the loop can go on in the caller's thread once the caller waits.
+func (p *parking) interrupt() { _ = p.file.SetReadDeadline(processStart) }
 
 // leave is for a loop that is about to keep its thread.
 func (p *parking) leave() {

@@ -138,6 +138,8 @@ func (p *poller) wake() {
 	_, _ = unix.Write(p.waker, one[:]) // fails only after 2^64 wake-ups
 }
 
+func (p *poller) interrupt() { p.parking.interrupt() }
+
 func (p *poller) close() {
 	if p.parking != nil {
 		p.parking.close()

@@ -57,6 +57,8 @@ func (p *poller) nap(time.Duration) {}
 
 func (p *poller) wake() { p.woken.Send() }
 
+func (p *poller) interrupt() { p.wake() }
+
 func (p *poller) close() { p.timer.Stop() }
 
 // batch takes nothing on: only Linux can share a system call between sockets.
