@@ -51,6 +51,7 @@ var studies = []study{
 	{"replication", printReplicationHeading, (*lab).compareReplication},
 	{"binary", printBinaryHeading, (*lab).compareBinary},
 	{"latency", printLatencyHeading, (*lab).compareLatency},
+	{"library", printLibraryHeading, (*lab).compareLibrary},
 	{"memory", printMemoryHeading, (*lab).compareMemory},
 	{"light", printLightHeading, (*lab).compareLight},
 	{"idle", printIdleHeading, (*lab).compareIdle},

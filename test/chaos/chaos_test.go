@@ -2,6 +2,8 @@ package chaos
 
 import (
 	"flag"
+	"log"
+	"os"
 	"runtime"
 	"strings"
 	"testing"
@@ -17,7 +19,13 @@ var (
 	protocols = flag.String("protocol", "redis,memcached", "what to run, each with a fleet of its own: redis, memcached or replicated")
 )
 
-func TestMain(m *testing.M) { testbed.Main(m) }
+func TestMain(m *testing.M) {
+	if len(os.Args) == 4 && os.Args[1] == "serve" {
+		log.Print(hostLibrary(os.Args[3]))
+		return
+	}
+	testbed.Main(m)
+}
 
 func TestChaos(t *testing.T) {
 	t.Parallel()

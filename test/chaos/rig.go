@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -40,6 +41,7 @@ type rig struct {
 	etcdData    string
 	etcdLinks   [proxyCount][]*testbed.Relay
 	proxies     []*testbed.Proxy
+	daemons     int // the proxies after these are library members
 
 	layout layout
 	stored bool // etcd is known to have the layout
@@ -48,7 +50,7 @@ type rig struct {
 func serverName(i int) string { return fmt.Sprint("s", i) }
 
 func startRig(t *testing.T, o options, c clock) *rig {
-	r := &rig{clock: c, t: t, protocol: o.protocol, layout: o.firstLayout()}
+	r := &rig{clock: c, t: t, protocol: o.protocol, layout: o.firstLayout(), daemons: o.daemons()}
 	endpoints := r.startEtcd()
 	for range serverCount {
 		r.servers = append(r.servers, testbed.Cache(t, o.protocol))
@@ -68,7 +70,12 @@ func startRig(t *testing.T, o options, c clock) *rig {
 		if o.isReplicated() {
 			zone = "zone: " + zoneName(i)
 		}
+		var program string
+		if i >= r.daemons {
+			program = "/proc/" + strconv.Itoa(os.Getpid()) + "/exe"
+		}
 		proxy := testbed.StartProxy(t, testbed.ProxyConfig{
+			Program:   program,
 			Extra:     zone,
 			Etcd:      strings.Join(addrs, ","),
 			EtcdExtra: lease,
@@ -183,7 +190,7 @@ func (r *rig) settle() {
 
 // rejection says why a settled fleet has not taken the stored layout, if it has not.
 func (r *rig) rejection() (cause string) {
-	for _, proxy := range r.proxies {
+	for _, proxy := range r.proxies[:r.daemons] {
 		cause = cmp.Or(cause, proxy.Status().RoutingError)
 	}
 	return cause
@@ -196,7 +203,15 @@ func (r *rig) unsettled() string {
 			Short float64 `json:"short"`
 		}
 	}
-	for _, proxy := range r.proxies {
+	for _, member := range r.proxies[r.daemons:] {
+		if _, err := fetch(member.Admin, "/readyz"); err != nil {
+			return "a library member: " + err.Error()
+		}
+		if series, err := scrape(member.Admin); err != nil || series["cacheproxy_detached"] != 0 {
+			return fmt.Sprint("a library member is detached, or silent: ", err)
+		}
+	}
+	for _, proxy := range r.proxies[:r.daemons] {
 		var status struct {
 			Settled, Ready, Detached bool
 			Outages, Members         []json.RawMessage

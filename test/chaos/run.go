@@ -32,6 +32,15 @@ type options struct {
 // A replicated run has one memcached pool, in three zones.
 func (o options) isReplicated() bool { return o.name == "replicated" }
 
+// daemons is how many of the proxies are cacheproxy itself. The rest are applications
+// that embed package client. With two of those, they must also choose a leader between them.
+func (o options) daemons() int {
+	if o.protocol == protocol.Memcached && !o.isReplicated() {
+		return proxyCount - 2
+	}
+	return proxyCount - 1
+}
+
 func (o options) firstLayout() layout {
 	l := firstLayout
 	if o.isReplicated() {
