@@ -76,13 +76,13 @@ func New(scheme Scheme, servers []Server) Map {
 	case len(servers) == 1:
 		m.placer = onlyServer{}
 	case m.Algorithm == Slots:
-		m.placer = DealSlots(servers)
+		m.placer = shared(Slots, "", servers, func() *SlotTable { return DealSlots(servers) })
 	case m.Algorithm == Rendezvous:
 		m.placer = newRendezvous(servers)
 	case m.Algorithm == Jump:
 		m.placer = newJump(servers)
 	case m.Algorithm == Ketama:
-		m.placer = newKetama(servers, twemproxyHashes[m.Hash])
+		m.placer = shared(Ketama, m.Hash, servers, func() *ketama { return newKetama(servers, twemproxyHashes[m.Hash]) })
 	case m.Algorithm == Modula:
 		m.placer = newModula(servers, twemproxyHashes[m.Hash])
 	case m.Algorithm.FromMcrouter():

@@ -2,11 +2,7 @@ package placement
 
 import (
 	"encoding/binary"
-	"fmt"
 	"math/bits"
-	"runtime"
-	"sync"
-	"weak"
 
 	"github.com/cespare/xxhash/v2"
 
@@ -24,22 +20,8 @@ type ring struct {
 	width   uint64 // bits for each arc
 }
 
-// rings has a weak.Pointer to each ring that is in use, by its servers. A ring takes
-// milliseconds to build, and most edits leave most pools' servers as they were.
-var rings sync.Map
-
 func sharedRing(servers []Server) *ring {
-	key := fmt.Sprintf("%#v", servers)
-	if known, found := rings.Load(key); found {
-		if r := known.(weak.Pointer[ring]).Value(); r != nil {
-			return r
-		}
-	}
-	r := newRing(servers)
-	pointer := weak.Make(r)
-	rings.Store(key, pointer)
-	runtime.AddCleanup(r, func(key string) { rings.CompareAndDelete(key, pointer) }, key)
-	return r
+	return shared(Ring, "", servers, func() *ring { return newRing(servers) })
 }
 
 //go:norace

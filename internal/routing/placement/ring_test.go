@@ -30,6 +30,22 @@ func TestOnlyTheSameServersShareARing(t *testing.T) {
 	}
 }
 
+func TestNoTableIsBuiltAgainForTheSameServers(t *testing.T) {
+	servers := []Server{{Name: "a", Weight: 1}, {Name: "b", Weight: 1}}
+	for _, scheme := range []Scheme{{Algorithm: Ring}, {Algorithm: Slots}, {Algorithm: Ketama, Hash: "md5"}} {
+		first := New(scheme, servers)
+		if scheme.Tag = "{}"; New(scheme, slices.Clone(servers)).placer != first.placer {
+			t.Errorf("%s was built twice", scheme.Algorithm)
+		}
+		if New(scheme, append(servers[:2:2], Server{Name: "c", Weight: 1})).placer == first.placer {
+			t.Errorf("%s was kept for other servers", scheme.Algorithm)
+		}
+	}
+	if New(Scheme{Algorithm: Ketama, Hash: "md5"}, servers).placer == New(Scheme{Algorithm: Ketama, Hash: "murmur"}, servers).placer {
+		t.Error("two hashes share a ketama ring")
+	}
+}
+
 func BenchmarkNewRing(b *testing.B) {
 	for b.Loop() {
 		newRing([]Server{{Name: "a", Weight: 1}, {Name: "b", Weight: 1}, {Name: "c", Weight: 1}})
