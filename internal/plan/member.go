@@ -72,10 +72,15 @@ func CheckNeeds(needs []Need, table *routing.Table) error {
 	return nil
 }
 
+// OnlyExtends reports whether p handles every request as an earlier plan does.
+func (p *Plan) OnlyExtends(earlier Generation) bool {
+	return earlier == p.Extends && earlier != Generation{}
+}
+
 // DrainedBy reports whether every member that follows plans has drained p.
 func (p *Plan) DrainedBy(members []Member) bool {
 	for i := range members {
-		if m := &members[i]; p.Awaits(m) && m.Drained != p.Generation {
+		if m := &members[i]; p.Awaits(m) && m.Drained != p.Generation && !p.OnlyExtends(m.Drained) {
 			return false
 		}
 	}

@@ -23,6 +23,9 @@ type Generation struct {
 type Plan struct {
 	Generation Generation `json:"generation"`
 	Published  time.Time  `json:"published"`
+	// Extends is set if the plan differs from that one only in what it asks of a
+	// reshard's sweep. Whoever has drained that one has then drained this too.
+	Extends Generation `json:"extends,omitzero"`
 	// MinLevel is the earliest level of release that can read the plan. Level, which is
 	// never above it, is the latest whose features the fleet may use.
 	MinLevel int `json:"min_level,omitempty"`

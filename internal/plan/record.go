@@ -19,7 +19,7 @@ var ErrNewerFormat = errors.New("written by a newer cacheproxy: upgrade this one
 
 // A Record is a value that the fleet stores.
 type Record interface {
-	Plan | Member | Order | Version | RosterEntry | Summary | Resolved
+	Plan | Member | Order | Version | RosterEntry | Summary | Resolved | Delta | Census
 }
 
 type envelope[R Record] struct {

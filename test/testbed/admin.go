@@ -141,3 +141,9 @@ func hasLabels(series *dto.Metric, labels []string) bool {
 	}
 	return true
 }
+
+// Metric is Proxy.Metric for etcd's own.
+func (e *EtcdServer) Metric(name string, labels ...string) float64 {
+	e.t.Helper()
+	return metric(e.t, e.Addr, name, labels...)
+}

@@ -1,7 +1,9 @@
 package etcd
 
 import (
+	"maps"
 	"slices"
+	"sort"
 	"strings"
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
@@ -19,6 +21,8 @@ type keys struct {
 	members  string // a prefix
 	order    string
 	plan     string
+	change   string
+	census   string
 	resolved string
 	roster   string // a prefix
 	routing  string
@@ -32,7 +36,7 @@ func newKeys(prefix string) keys {
 	prefix = strings.TrimRight(prefix, "/")
 	return keys{
 		root: prefix, election: prefix + "/election/", members: prefix + "/members/", order: prefix + "/order",
-		plan: prefix + "/plan", resolved: prefix + "/resolved",
+		plan: prefix + "/plan", change: prefix + "/plan-change", census: prefix + "/plan-size", resolved: prefix + "/resolved",
 		roster: prefix + "/roster/", routing: prefix + "/routing", standby: prefix + "/standby/", versions: prefix + "/versions/",
 	}
 }
@@ -51,55 +55,89 @@ func byKey(list []*mvccpb.KeyValue) map[string]*mvccpb.KeyValue {
 	return stored
 }
 
-// A decoder makes a Survey of a fleet's keys. It decodes only what has
-// changed, since a barrier among 500 proxies brings 500 changes.
+// A decoder makes a Survey of a fleet's keys. It edits that in place, key by key,
+// since a barrier among 2,000 proxies brings 2,000 changes.
 type decoder struct {
 	fleet.Survey
 	planErr error
 
-	keys     keys
-	planFrom *mvccpb.KeyValue
-	decoded  map[*mvccpb.KeyValue]plan.Member
-
+	keys keys
+	// leaderFrom is the oldest candidate's key.
+	leaderFrom                *mvccpb.KeyValue
 	writtenFrom, resolvedFrom *mvccpb.KeyValue
 }
 
+// refresh decodes all of stored afresh.
 func (d *decoder) refresh(stored map[string]*mvccpb.KeyValue) {
-	if kv := stored[d.keys.plan]; kv != d.planFrom {
-		d.planFrom = kv
+	*d = decoder{keys: d.keys, Survey: fleet.Survey{Members: []plan.Member{}}}
+	for _, key := range slices.Sorted(maps.Keys(stored)) {
+		d.note(stored, key)
+	}
+}
+
+// note takes in one key that has changed, or gone.
+func (d *decoder) note(stored map[string]*mvccpb.KeyValue, key string) {
+	switch kv := stored[key]; {
+	case strings.HasPrefix(key, d.keys.members):
+		id := key[len(d.keys.members):]
+		var member *plan.Member
+		if kv.GetLease() != 0 { // else no proxy stands behind it
+			member = new(decodeMember(id, kv))
+			member.ID = id
+		}
+		d.Members = setByID(d.Members, id, member, func(m *plan.Member) string { return m.ID })
+		d.noteVanished(stored, id)
+	case strings.HasPrefix(key, d.keys.roster):
+		d.noteVanished(stored, key[len(d.keys.roster):])
+	case strings.HasPrefix(key, d.keys.election):
+		d.noteCandidate(stored, key)
+	case key == d.keys.plan:
 		d.Plan, d.planErr = decodePlan(kv)
+	case key == d.keys.order:
+		d.Order, _ = plan.Decode[plan.Order](kv.GetValue()) // one that cannot be read is none
+	case key == d.keys.routing, key == d.keys.resolved:
+		d.refreshDocument(stored[d.keys.routing], stored[d.keys.resolved])
 	}
-	d.refreshDocument(stored[d.keys.routing], stored[d.keys.resolved])
+}
 
-	d.Order = nil
-	if kv := stored[d.keys.order]; kv != nil {
-		d.Order, _ = plan.Decode[plan.Order](kv.Value) // one that cannot be read is none
+func (d *decoder) noteVanished(stored map[string]*mvccpb.KeyValue, id string) {
+	var entry *plan.RosterEntry
+	if kv := stored[d.keys.roster+id]; kv != nil && stored[d.keys.members+id].GetLease() == 0 {
+		entry = new(decodeRosterEntry(id, kv))
 	}
+	d.Vanished = setByID(d.Vanished, id, entry, func(e *plan.RosterEntry) string { return e.ID })
+}
 
-	var oldest *mvccpb.KeyValue
-	decoded := make(map[*mvccpb.KeyValue]plan.Member, len(stored))
-	d.Leader, d.Members, d.Vanished = "", make([]plan.Member, 0, len(stored)), nil
-	for key, kv := range stored {
-		switch id, isMember := strings.CutPrefix(key, d.keys.members); {
-		case strings.HasPrefix(key, d.keys.roster):
-			if id := key[len(d.keys.roster):]; stored[d.keys.members+id].GetLease() == 0 {
-				d.Vanished = append(d.Vanished, decodeRosterEntry(id, kv))
+func (d *decoder) noteCandidate(stored map[string]*mvccpb.KeyValue, key string) {
+	if key == string(d.leaderFrom.GetKey()) {
+		d.leaderFrom, d.Leader = nil, ""
+		for other := range stored {
+			if strings.HasPrefix(other, d.keys.election) {
+				d.keepOldest(stored[other])
 			}
-		case kv.Lease == 0: // no proxy stands behind it
-		case isMember:
-			member, ok := d.decoded[kv]
-			if !ok {
-				member = decodeMember(id, kv)
-			}
-			decoded[kv] = member
-			d.Members = append(d.Members, member)
-		case strings.HasPrefix(key, d.keys.election) && (oldest == nil || kv.CreateRevision < oldest.CreateRevision):
-			oldest, d.Leader = kv, string(kv.Value)
 		}
 	}
-	d.decoded = decoded
-	slices.SortFunc(d.Members, func(a, b plan.Member) int { return strings.Compare(a.ID, b.ID) })
-	slices.SortFunc(d.Vanished, func(a, b plan.RosterEntry) int { return strings.Compare(a.ID, b.ID) })
+	d.keepOldest(stored[key])
+}
+
+func (d *decoder) keepOldest(kv *mvccpb.KeyValue) {
+	if kv.GetLease() != 0 && (d.leaderFrom == nil || kv.CreateRevision < d.leaderFrom.CreateRevision) {
+		d.leaderFrom, d.Leader = kv, string(kv.Value)
+	}
+}
+
+// setByID puts an item in a sorted list, or takes out the one with that ID if item is nil.
+func setByID[T plan.Member | plan.RosterEntry](list []T, id string, item *T, idOf func(*T) string) []T {
+	i, found := sort.Find(len(list), func(i int) int { return strings.Compare(id, idOf(&list[i])) })
+	switch {
+	case found && item == nil:
+		return slices.Delete(list, i, i+1)
+	case found:
+		list[i] = *item
+	case item != nil:
+		return slices.Insert(list, i, *item)
+	}
+	return list
 }
 
 func decodePlan(kv *mvccpb.KeyValue) (*plan.Plan, error) {

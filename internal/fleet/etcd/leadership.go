@@ -21,8 +21,13 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 )
 
-// stampInterval is how often a leader with nothing to wait for visits each server.
-const stampInterval = 5 * time.Second
+const (
+	// stampInterval is how often a leader with nothing to wait for visits each server.
+	stampInterval = 5 * time.Second
+	// decisionPause, for each member, is how long changes gather after a decision. Each
+	// looks at every member, so one for each change would grow with the fleet's square.
+	decisionPause = 25 * time.Microsecond
+)
 
 // campaign waits to be elected, then leads until ctx ends.
 func (s *session) campaign(ctx context.Context) error {
@@ -31,6 +36,9 @@ func (s *session) campaign(ctx context.Context) error {
 		return fmt.Errorf("joining the election: %w", err)
 	}
 	if err := s.joinElection(); err != nil {
+		return err
+	}
+	if err := s.awaitTurn(ctx, s.keys.election); err != nil {
 		return err
 	}
 	election := concurrency.NewElection(holder, strings.TrimSuffix(s.keys.election, "/"))
@@ -86,6 +94,8 @@ func (s *session) lead(ctx context.Context, election *concurrency.Election) erro
 	}
 	defer func() { watched.stopWatch() }()
 	l := leadership{session: s, ctx: ctx, election: election, watched: watched, decoded: decoder{keys: s.keys}, input: leader.Input{Vet: s.keyring.Vet}}
+	watched.decoded = &l.decoded
+	l.decoded.refresh(watched.stored)
 	l.driver = s.NewDriver(ctx, stampInterval)
 	l.discoverer = discovery.New(ctx, l.driver.Changed)
 	defer l.reportDiscovery(nil)
@@ -100,11 +110,29 @@ func (s *session) lead(ctx context.Context, election *concurrency.Election) erro
 		case <-s.outageDeadline():
 		case <-l.driver.Changed:
 		case response, open := <-watched.changes:
-			watched.apply(response, open)
+			l.gather(response, open)
 		case revision := <-s.checked: // the next act also sees any new topology
 			if err := watched.verifyIfPast(revision); err != nil {
 				return err
 			}
+		}
+	}
+}
+
+// gather takes in changes until the next decision is due, which is at once if the barrier has just passed.
+func (l *leadership) gather(response clientv3.WatchResponse, open bool) {
+	due := time.NewTimer(time.Until(l.decidedAt.Add(time.Duration(len(l.decoded.Members)) * decisionPause)))
+	defer due.Stop()
+	for {
+		l.watched.apply(response, open)
+		if p := l.decoded.Plan; p != nil && p != l.drainedPlan && p.DrainedBy(l.decoded.Members) {
+			l.drainedPlan = p
+			return
+		}
+		select {
+		case <-due.C:
+			return
+		case response, open = <-l.watched.changes:
 		}
 	}
 }
@@ -141,6 +169,10 @@ type leadership struct {
 	compiledAt int64
 	loggedWait bool
 
+	decidedAt, censusTaken time.Time
+	// drainedPlan is the last that every member was seen to have drained.
+	drainedPlan *plan.Plan
+
 	// For the history: the last document that was added, and the last that could not be.
 	recorded, unrecorded plan.Document
 	recordAgain          time.Time
@@ -160,7 +192,7 @@ func (l *leadership) act() error {
 	if l.watched.stored[l.election.Key()].GetCreateRevision() != l.election.Rev() {
 		return errors.New("lost the leadership")
 	}
-	l.decoded.refresh(l.watched.stored)
+	l.decidedAt = time.Now()
 	if !l.canFollowPlan() {
 		return nil // leaveElection is about to end the session
 	}
@@ -171,6 +203,9 @@ func (l *leadership) act() error {
 		return nil
 	}
 
+	if err := l.takeCensus(); err != nil {
+		return err
+	}
 	l.keepHistory()
 	in := &l.input
 	l.awaitUnlisted()
@@ -221,25 +256,6 @@ func (l *leadership) canFollowPlan() bool {
 		l.compiledAt = revision
 	}
 	return !errors.Is(l.decoded.planErr, plan.ErrNewerFormat)
-}
-
-func (l *leadership) publish(next *plan.Plan) error {
-	before := l.wroteAt
-	err := l.commit(clientv3.OpPut(l.keys.plan, plan.Encode(next)), l.watched.unchanged(l.keys.plan))
-	if l.wroteAt != before {
-		l.publishedAt = l.wroteAt
-	}
-	return err
-}
-
-// commit depends on the election key, so a deposed leader cannot write. If a
-// condition fails, the change behind that is on its way by the watch.
-func (l *leadership) commit(op clientv3.Op, conditions ...clientv3.Cmp) error {
-	response, err := l.write(append(conditions, clientv3.Compare(clientv3.CreateRevision(l.election.Key()), "=", l.election.Rev())), op)
-	if err == nil && response.Succeeded {
-		l.wroteAt = response.Header.Revision
-	}
-	return err
 }
 
 // isBehind reports whether stored, which may be nil, comes before own. A plan that

@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
@@ -111,6 +112,12 @@ func (s *session) renewLease() error {
 	ctx, cancel := context.WithTimeout(s.ctx, s.timeout())
 	defer cancel()
 	sent := time.Now()
+	if id := s.lease.current(); s.leaseID == id {
+		if seconds := s.renewals.renew(ctx, s, id); seconds > 0 {
+			s.lease.extend(id, sent, seconds)
+			return nil
+		}
+	}
 	var renewed *clientv3.LeaseKeepAliveResponse
 	err := s.login.around(ctx, s.client.ActiveConnection(), func() error {
 		return withLeader(ctx, func(ctx context.Context) (err error) {
@@ -127,6 +134,33 @@ func (s *session) renewLease() error {
 	}
 	s.lease.extend(renewed.ID, sent, renewed.TTL)
 	return nil
+}
+
+// renewals is a stream that stays open, since a new one costs etcd more than the renewal does.
+type renewals struct {
+	stream etcdserverpb.Lease_LeaseKeepAliveClient
+	end    context.CancelFunc
+}
+
+// renew returns the lease's TTL. If that is not positive, a call of its own finds the cause.
+func (r *renewals) renew(ctx context.Context, s *session, id clientv3.LeaseID) (seconds int64) {
+	var lasting context.Context
+	if r.stream == nil {
+		lasting, r.end = context.WithCancel(clientv3.WithRequireLeader(s.ctx))
+	}
+	defer context.AfterFunc(ctx, r.end)()
+	var err error
+	if r.stream == nil {
+		r.stream, err = etcdserverpb.NewLeaseClient(s.client.ActiveConnection()).LeaseKeepAlive(lasting)
+	}
+	if err == nil && r.stream.Send(&etcdserverpb.LeaseKeepAliveRequest{ID: int64(id)}) == nil {
+		if reply, err := r.stream.Recv(); err == nil {
+			return reply.TTL
+		}
+	}
+	r.end() // so no late reply is taken for that of a later request
+	r.stream = nil
+	return 0
 }
 
 // ownRenewal stands in for the library's keep-alive, which an election starts

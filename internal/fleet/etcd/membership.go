@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
@@ -25,10 +26,7 @@ func (s *session) follow() error {
 	if err := s.report(); err != nil {
 		return err
 	}
-	if err := s.countProxies(); err != nil {
-		return err
-	}
-	published, err := s.watch(s.keys.plan, s.keys.plan)
+	published, err := s.newPlanFeed()
 	if err != nil {
 		return err
 	}
@@ -38,9 +36,9 @@ func (s *session) follow() error {
 
 	verify := time.NewTicker(verifyInterval)
 	defer verify.Stop()
-	considered := &mvccpb.KeyValue{}
+	considered, unawaited := &mvccpb.KeyValue{}, false
 	for {
-		if stored := published.stored[s.keys.plan]; stored != considered {
+		if stored := published.stored; stored != considered {
 			considered = stored
 			mayLead, err := s.consider(published)
 			if err != nil {
@@ -58,18 +56,21 @@ func (s *session) follow() error {
 			}
 			s.lease.attach()
 		}
-		if err := s.report(); err != nil {
+		if unawaited {
+			unawaited = false // the next check writes it, if no plan comes first
+		} else if err := s.report(); err != nil {
 			return err
 		}
 		select {
 		case <-s.ctx.Done():
 			return s.ctx.Err()
 		case <-s.Draining:
+			unawaited = s.State().Plan.OnlyExtends(s.Member.Drained)
 			s.Drained()
 		case <-s.News:
 			s.TakeNews()
 		case response, open := <-published.changes:
-			published.apply(response, open)
+			err = published.apply(response, open)
 		case <-s.verifyNow:
 			verify.Reset(verifyInterval)
 			err = s.verify(published)
@@ -83,7 +84,7 @@ func (s *session) follow() error {
 }
 
 // verify makes one small read while nothing in etcd changes.
-func (s *session) verify(published *watchCache) error {
+func (s *session) verify(published *planFeed) error {
 	revision, err := s.verifyRecord()
 	if err != nil {
 		return err
@@ -92,17 +93,13 @@ func (s *session) verify(published *watchCache) error {
 	case s.checked <- revision:
 	default:
 	}
-	changed := revision != published.verifiedAt
-	if err := published.verifyIfPast(revision); err != nil || !changed {
-		return err
-	}
-	return s.countProxies()
+	return published.verify(revision)
 }
 
 // consider acts on a new value of the plan key. A proxy may lead unless it cannot
 // follow the plan, which a later release may have written.
-func (s *session) consider(published *watchCache) (mayLead bool, err error) {
-	stored, err := decodePlan(published.stored[s.keys.plan])
+func (s *session) consider(published *planFeed) (mayLead bool, err error) {
+	stored, err := decodePlan(published.stored)
 	if errors.Is(err, plan.ErrNewerFormat) {
 		return false, s.leaveElection(err)
 	}
@@ -173,8 +170,8 @@ func (s *session) leaveElection(fault error) error {
 // Plans thus only move forward, and a restored routing document is handled like
 // any edit. It is the one write of the plan that is not the leader's, who may be
 // a newcomer that never saw the lost plan.
-func (s *session) restorePlan(own *plan.Plan, published *watchCache) error {
-	response, err := s.write(when{published.unchanged(s.keys.plan)}, clientv3.OpPut(s.keys.plan, plan.Encode(own)), s.keys.putUnlisted(own.Claim))
+func (s *session) restorePlan(own *plan.Plan, published *planFeed) error {
+	response, err := s.write(when{published.unchanged()}, clientv3.OpPut(s.keys.plan, plan.Encode(own)), s.keys.putUnlisted(own.Claim))
 	if err != nil {
 		return err
 	}
@@ -225,27 +222,15 @@ func (s *session) verifyRecord() (revision int64, err error) {
 	return revision, err
 }
 
-// countProxies learns the fleet's size, which says how small a part of a hot
-// key's load this proxy may be seeing.
-func (s *session) countProxies() error {
-	ctx, cancel := context.WithTimeout(s.ctx, s.timeout())
-	defer cancel()
-	response, err := s.client.Get(ctx, s.keys.members, clientv3.WithPrefix(), clientv3.WithCountOnly())
-	if err != nil {
-		return fmt.Errorf("counting the proxies in etcd: %w", err)
-	}
-	s.Update(func(state *fleet.State) { state.Proxies = int(response.Count) })
-	return nil
-}
-
 // removePredecessor deletes the records of a killed process that had this admin
 // socket. It would otherwise hold up barriers, and perhaps the leadership, until its
-// lease expired and it was fenced.
+// lease expired and it was fenced. Its ID began with the same host, so no others are read.
 func (s *session) removePredecessor() error {
 	if !s.predecessorPending {
 		return nil
 	}
-	roster, _, err := s.read(s.ctx, s.keys.roster, clientv3.WithPrefix())
+	host := s.Member.ID[:strings.LastIndexByte(s.Member.ID, '-')+1]
+	roster, _, err := s.read(s.ctx, s.keys.roster+host, clientv3.WithPrefix())
 	if err != nil {
 		return err
 	}
@@ -256,7 +241,7 @@ func (s *session) removePredecessor() error {
 			}
 		}
 	}
-	stored, _, err := s.read(s.ctx, s.keys.members, clientv3.WithPrefix())
+	stored, _, err := s.read(s.ctx, s.keys.members+host, clientv3.WithPrefix())
 	if err != nil {
 		return err
 	}

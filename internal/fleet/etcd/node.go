@@ -2,8 +2,8 @@
 // one from outside.
 //
 // A node works in sessions (session.go). Each keeps the lease alive (lease.go),
-// registers and follows the plan (membership.go), and stands for election
-// (leadership.go, standby.go). The leader also fences proxies that have vanished (roster.go),
+// registers and follows the plan (membership.go, feed.go), and stands for election
+// (leadership.go, line.go, standby.go, publish.go). The leader also fences proxies that have vanished (roster.go),
 // recovers a plan that etcd has lost (recovery.go), keeps the history and stores
 // the servers found in DNS (discovery.go).
 package etcd

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"go.uber.org/zap"
@@ -47,6 +48,9 @@ func (l *leadership) checkServers() (proceed bool, err error) {
 		check.Discard()
 	}
 	snapshot := *in
+	if key != check.Key || check.DoneAt.IsZero() { // the decoder edits these in place
+		snapshot.Members, snapshot.Vanished = slices.Clone(in.Members), slices.Clone(in.Vanished)
+	}
 	done := check.Poll(l.ctx, key, l.driver.Changed, func(ctx context.Context) checkResult { return l.askServers(ctx, snapshot) })
 	switch found := check.Result; {
 	case !done:

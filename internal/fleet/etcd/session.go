@@ -51,6 +51,7 @@ type session struct {
 	// checked gives the leader etcd's revision at each check.
 	checked     chan int64
 	campaigning bool
+	renewals    renewals
 }
 
 // runSession returns the reason that the session ended.

@@ -25,6 +25,9 @@ func (s *session) stand() error {
 func (s *session) standBy() error {
 	holder, err := concurrency.NewSession(s.client, concurrency.WithLease(s.leaseID), concurrency.WithContext(s.ctx))
 	if err == nil {
+		err = s.awaitTurn(s.ctx, s.keys.standby)
+	}
+	if err == nil {
 		line := concurrency.NewElection(holder, strings.TrimSuffix(s.keys.standby, "/"))
 		err = withLeader(s.ctx, func(ctx context.Context) error { return line.Campaign(ctx, s.State().ID) })
 	}

@@ -5,12 +5,16 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"time"
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 )
 
 var errWentBack = errors.New("etcd's revision went back")
+
+// comparePause, for each key, spaces out the checks of a watch that is delivering.
+const comparePause = 2 * time.Millisecond
 
 // A watchCache is a copy of a range of keys as they stood at one revision. A watch
 // keeps it current, but a watch can end or go silent, so its owner also calls
@@ -23,6 +27,11 @@ type watchCache struct {
 	revision int64
 	// verifiedAt is etcd's revision as known before the last check.
 	verifiedAt int64
+	// checkedAt is revision at the last check, and compared when keys were last read for one.
+	checkedAt int64
+	compared  time.Time
+	// decoded, if set, is kept in step with stored.
+	decoded *decoder
 	// changes is nil while there is no watch.
 	changes   clientv3.WatchChan
 	stopWatch context.CancelFunc
@@ -39,7 +48,10 @@ func (c *watchCache) load() error {
 	if err != nil {
 		return err
 	}
-	c.stored, c.revision = stored, revision
+	c.stored, c.revision, c.checkedAt = stored, revision, revision
+	if c.decoded != nil {
+		c.decoded.refresh(stored)
+	}
 	c.stopWatch()
 	ctx, cancel := context.WithCancel(clientv3.WithRequireLeader(c.session.ctx))
 	c.stopWatch = cancel
@@ -68,6 +80,9 @@ func (c *watchCache) apply(response clientv3.WatchResponse, open bool) {
 		} else {
 			c.stored[string(event.Kv.Key)] = event.Kv
 		}
+		if c.decoded != nil {
+			c.decoded.note(c.stored, string(event.Kv.Key))
+		}
 	}
 }
 
@@ -82,16 +97,32 @@ func (c *watchCache) verifyIfPast(revision int64) error {
 
 // verify loads again if the watch has ended or has missed anything.
 func (c *watchCache) verify() error {
+	if c.changes != nil && c.revision != c.checkedAt && c.rightSoFar() {
+		c.checkedAt, c.verifiedAt = c.revision, 0 // the next check finds it if it has stopped since
+		return nil
+	}
 	stored, _, err := c.read(clientv3.WithKeysOnly())
 	if err != nil {
 		return err
 	}
-	sameVersion := func(a, b *mvccpb.KeyValue) bool { return a.ModRevision == b.ModRevision }
 	if c.changes != nil && maps.EqualFunc(stored, c.stored, sameVersion) {
 		return nil
 	}
 	return c.load()
 }
+
+// rightSoFar checks a watch that is delivering against its own revision. In a busy fleet
+// it is always a little behind etcd's, which is no reason to load everything again.
+func (c *watchCache) rightSoFar() bool {
+	if time.Since(c.compared) < time.Duration(len(c.stored))*comparePause {
+		return true
+	}
+	c.compared = time.Now()
+	stored, _, err := c.read(clientv3.WithKeysOnly(), clientv3.WithRev(c.revision))
+	return err == nil && maps.EqualFunc(stored, c.stored, sameVersion)
+}
+
+func sameVersion(a, b *mvccpb.KeyValue) bool { return a.ModRevision == b.ModRevision }
 
 // unchanged is a transaction's condition that key is as the cache has it.
 func (c *watchCache) unchanged(key string) clientv3.Cmp {

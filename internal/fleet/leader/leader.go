@@ -9,6 +9,7 @@ package leader
 import (
 	"cmp"
 	"fmt"
+	"reflect"
 	"slices"
 	"time"
 
@@ -96,9 +97,24 @@ func (in *Input) decide(d *feature.Draft) bool {
 	changed := in.adoptLevel(d) || in.answerOrder(d) || in.adoptIdentities(d) || in.runSteps(d)
 	in.noteLeftovers(d)
 	changed = in.advanceEpoch(d, changed) || changed
+	if d.Next.Extends = (plan.Generation{}); asksOnlyTheSweep(d) {
+		d.Next.Extends = d.Plan.Generation
+	}
 	d.Next.Generation = plan.Generation{Number: d.Plan.Generation.Number + 1, Nonce: in.Nonce}
 	d.Next.Published = in.Now.UTC()
 	return changed
+}
+
+// asksOnlyTheSweep reports whether the next plan does no more than call for a hold's last
+// copies. Requests are waiting then, and a barrier for it would double their wait.
+func asksOnlyTheSweep(d *feature.Draft) bool {
+	if d.Plan.Reshard == nil || d.Next.Reshard == nil || d.Plan.Reshard.HoldID != "" || d.Next.Reshard.HoldID == "" {
+		return false
+	}
+	without := *d.Next
+	without.Reshard = new(*without.Reshard)
+	without.Reshard.HoldID = ""
+	return reflect.DeepEqual(&without, d.Plan)
 }
 
 func (in *Input) runSteps(d *feature.Draft) bool {
