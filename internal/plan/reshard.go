@@ -39,6 +39,8 @@ type Reshard struct {
 	HoldID string `json:"seal,omitempty"`
 	// HoldLimit is how long a hold may last with those.
 	HoldLimit time.Duration `json:"hold_limit,omitempty"`
+	// HoldBarrier is how long its barrier may take, in a fleet too large for the usual limit.
+	HoldBarrier time.Duration `json:"hold_barrier,omitempty"`
 	// LiftedHolds counts the holds that were lifted, and Overruns those of them that
 	// the last copies did not fit in.
 	LiftedHolds int `json:"setbacks,omitempty"`

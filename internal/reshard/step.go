@@ -156,6 +156,7 @@ func (s *step) enter(phase plan.Phase) {
 	r := s.r
 	r.Phase, r.Since, r.HoldID, r.Poll = phase, s.Now.UTC(), "", plan.Poll{}
 	if r.Swept {
+		r.HoldBarrier = s.holdBarrier()
 		return // the sweep goes on, in and out of the hold
 	}
 	r.Sweep, r.Frozen = plan.Assignment{}, nil

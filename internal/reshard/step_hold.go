@@ -12,6 +12,8 @@ import (
 const (
 	// maxHold is how long requests are kept waiting for a slow proxy.
 	maxHold = 500 * time.Millisecond
+	// holdPerMember allows more in a fleet of thousands, whose reports etcd takes one by one.
+	holdPerMember = 350 * time.Microsecond
 	// The pause after a lifted hold starts at maxHold, and doubles this often.
 	maxDoublings = 4
 	// maxHoldLimit is the longest hold, whatever the pools' timeouts.
@@ -33,6 +35,14 @@ func holdLimit(change *diff.Change) time.Duration {
 	return max(limit, maxHold)
 }
 
+// holdBarrier is 0 if maxHold will do.
+func (s *step) holdBarrier() time.Duration {
+	if limit := min(time.Duration(len(s.Members))*holdPerMember, s.r.HoldLimit); limit > maxHold {
+		return limit
+	}
+	return 0
+}
+
 // timeLeft returns what remains of a hold, of the pause after one, or of a freeze.
 func timeLeft(p *plan.Plan, now time.Time) time.Duration {
 	r := p.Reshard
@@ -45,7 +55,7 @@ func timeLeft(p *plan.Plan, now time.Time) time.Duration {
 	case r.HoldID != "":
 		return left(r.HoldLimit, r.Since)
 	case r.Phase == plan.PhaseHold:
-		return left(maxHold, r.Since)
+		return left(max(maxHold, r.HoldBarrier), r.Since)
 	case r.Swept && r.LiftedHolds > 0:
 		return left(maxHold<<min(r.LiftedHolds-1, maxDoublings), r.Since)
 	case !r.Swept && len(r.Frozen) > 0:
