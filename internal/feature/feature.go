@@ -64,6 +64,8 @@ type Host struct {
 	// Report has edit replace the feature's part of the member record, which the
 	// leader reads. It does not block, and quick edits may be written as one.
 	Report func(edit func(*plan.Member))
+	// ReportWithin is Report for what can wait that long for a write that happens anyway.
+	ReportWithin func(wait time.Duration, edit func(*plan.Member))
 	// Proxies returns the size of the fleet.
 	Proxies func() int
 	// AttachedUntil is when barriers may stop waiting for this proxy; zero is never.

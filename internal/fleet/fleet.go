@@ -62,6 +62,9 @@ type Node interface {
 	// Report has edit replace some of the FeatureReports in the member record.
 	// It does not wait for the store, and quick edits may be written as one.
 	Report(edit func(*plan.Member))
+	// ReportWithin is Report for what can wait. The edit goes with the next write of
+	// the record, and causes one only if there has been none by then.
+	ReportWithin(wait time.Duration, edit func(*plan.Member))
 	// Reconsider says that the data path's Topology has changed, by which a leader
 	// places copies.
 	Reconsider()

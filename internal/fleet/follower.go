@@ -38,6 +38,7 @@ type Follower struct {
 	mu       sync.Mutex
 	state    State
 	reported plan.Member
+	newsDue  *time.Timer // nil unless a report is waiting
 	known    knownServers
 	expiry   *time.Timer // of state.ServesUntil
 	refusing bool        // as last logged
@@ -59,6 +60,18 @@ func (f *Follower) Report(edit func(*plan.Member)) {
 	f.News.Send()
 }
 
+// ReportWithin implements Node. A later edit keeps the earlier one's time, unless it cannot wait at all.
+func (f *Follower) ReportWithin(wait time.Duration, edit func(*plan.Member)) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	switch edit(&f.reported); {
+	case wait <= 0:
+		f.News.Send()
+	case f.newsDue == nil:
+		f.newsDue = time.AfterFunc(wait, f.News.Send)
+	}
+}
+
 // Reconsider implements Node. Over etcd the leader waits for its next check instead.
 func (f *Follower) Reconsider() { f.News.Send() }
 
@@ -67,6 +80,10 @@ func (f *Follower) TakeNews() {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.Member.FeatureReports = f.reported.FeatureReports
+	if f.newsDue != nil {
+		f.newsDue.Stop()
+		f.newsDue = nil
+	}
 }
 
 // State implements Node.

@@ -84,8 +84,9 @@ func (a *agent) reportLoad(ctx context.Context) {
 			return
 		}
 		if view := a.view.Load(); view != nil {
-			if reports, changed := a.detector.Harvest(time.Now(), view, a.Proxies()); changed {
-				a.Report(func(m *plan.Member) { m.Reports = reports })
+			proxies := a.Proxies()
+			if reports, changed := a.detector.Harvest(time.Now(), view, proxies); changed {
+				a.ReportWithin(reportWait(reports, view, proxies), func(m *plan.Member) { m.Reports = reports })
 			}
 		}
 	}

@@ -2,6 +2,7 @@ package hotkey
 
 import (
 	"math"
+	"math/bits"
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/plan"
@@ -20,7 +21,9 @@ const (
 // nothing from that one, so a stream of one-off keys never adds up to a hot one.
 type sketch struct {
 	buckets [sketchBuckets][sketchWays]entry
-	total   plan.Load
+	// used has a bit for each way that is taken, so a light load is quick to walk.
+	used  [sketchBuckets]uint8
+	total plan.Load
 	// The variances of total, from which the sampling error of any key follows.
 	requestVariance, byteVariance float64
 	// gain turns a count in the current interval into a rate.
@@ -40,9 +43,14 @@ func (s *sketch) age(elapsed time.Duration) {
 	s.total = s.total.Times(keep)
 	s.requestVariance *= keep * keep
 	s.byteVariance *= keep * keep
-	for e := range s.entries {
-		if e.load = e.load.Times(keep); e.load.Requests() < forgottenRate {
-			e.hash, e.load = notSampled, plan.Load{}
+	for b, used := range &s.used {
+		for ; used != 0; used &= used - 1 {
+			w := bits.TrailingZeros8(used)
+			e := &s.buckets[b][w]
+			if e.load = e.load.Times(keep); e.load.Requests() < forgottenRate {
+				e.hash, e.load = notSampled, plan.Load{}
+				s.used[b] &^= 1 << w
+			}
 		}
 	}
 }
@@ -51,9 +59,9 @@ func (s *sketch) age(elapsed time.Duration) {
 const forgottenRate = 0.01
 
 func (s *sketch) entries(yield func(*entry) bool) {
-	for b := range s.buckets {
-		for w := range s.buckets[b] {
-			if e := &s.buckets[b][w]; e.hash != notSampled && !yield(e) {
+	for b, used := range &s.used {
+		for ; used != 0; used &= used - 1 {
+			if !yield(&s.buckets[b][bits.TrailingZeros8(used)]) {
 				return
 			}
 		}
@@ -81,13 +89,15 @@ func (s *sketch) add(r record, key []byte) {
 		if r.kind == replyRecord {
 			return
 		}
-		e = s.lightest(r.hash)
+		e = s.takeLightest(r.hash)
 		*e = entry{hash: r.hash, key: append(e.key[:0], key...)}
 	}
 	e.load = e.load.Plus(load)
 }
 
-func (s *sketch) bucket(hash uint64) *[sketchWays]entry { return &s.buckets[hash>>32%sketchBuckets] }
+func bucketOf(hash uint64) uint64 { return hash >> 32 % sketchBuckets }
+
+func (s *sketch) bucket(hash uint64) *[sketchWays]entry { return &s.buckets[bucketOf(hash)] }
 
 func (s *sketch) find(hash uint64) *entry {
 	bucket := s.bucket(hash)
@@ -99,15 +109,16 @@ func (s *sketch) find(hash uint64) *entry {
 	return nil
 }
 
-func (s *sketch) lightest(hash uint64) (lightest *entry) {
-	bucket, least := s.bucket(hash), math.Inf(1)
+func (s *sketch) takeLightest(hash uint64) *entry {
+	bucket, lightest, least := s.bucket(hash), 0, math.Inf(1)
 	for w := range bucket {
 		e := &bucket[w]
 		if weight := e.load.Requests() + e.load.Bytes/bytesPerRead; weight < least {
-			lightest, least = e, weight
+			lightest, least = w, weight
 		}
 	}
-	return lightest
+	s.used[bucketOf(hash)] |= 1 << lightest
+	return &bucket[lightest]
 }
 
 // A resolution is the load that one sample accounts for: an estimate is as exact as

@@ -1,6 +1,7 @@
 package hotkey
 
 import (
+	"math"
 	"slices"
 
 	"github.com/cacheproxy/cacheproxy/internal/feature"
@@ -55,9 +56,26 @@ func advance(d *feature.Draft) bool {
 // setHotKeys leaves the plan alone unless proxies would treat keys differently.
 func setHotKeys(d *feature.Draft, keys []plan.HotKey) (changed bool) {
 	if changed = !slices.EqualFunc(keys, d.Next.HotKeys, plan.HotKey.SameTreatment); changed {
+		keepLoads(keys, d.Next.HotKeys)
 		d.Next.HotKeys = keys
 	}
 	return changed
+}
+
+// keepLoads leaves the figures of unchanged keys alone while they are about right,
+// so that a change to one key does not send every proxy news of all.
+func keepLoads(keys, current []plan.HotKey) {
+	near := func(a, b float64) bool { return math.Abs(a-b) <= max(a, b)/4 }
+	for i := range keys {
+		key := &keys[i]
+		j, found := slices.BinarySearchFunc(current, NameOf(key), func(k plan.HotKey, name Name) int { return compareNames(NameOf(&k), name) })
+		if !found || !key.SameTreatment(current[j]) {
+			continue
+		}
+		if was := current[j].Load; near(was.Reads, key.Load.Reads) && near(was.Writes, key.Load.Writes) && near(was.Bytes, key.Load.Bytes) {
+			key.Load = was
+		}
+	}
 }
 
 // editCopies has edit change or drop each copy of the next plan, and reports whether it did.

@@ -100,6 +100,7 @@ func (n *Node) host(o Options) feature.Host {
 	return feature.Host{
 		Scope: n.scope, ID: o.Self.ID, Zone: o.Config.Zone, Log: o.Log,
 		Report:        func(edit func(*plan.Member)) { n.Fleet.Report(edit) },
+		ReportWithin:  func(wait time.Duration, edit func(*plan.Member)) { n.Fleet.ReportWithin(wait, edit) },
 		Proxies:       func() int { return n.Fleet.State().Proxies },
 		AttachedUntil: func() time.Time { return n.Fleet.State().AttachedUntil },
 		Answers:       func(ctx context.Context, target pool.Target) bool { return n.Proxy.Answers(ctx, target) },
