@@ -2,10 +2,8 @@ package main
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"net/http"
-	"strings"
 	"sync"
 	"syscall"
 	"time"
@@ -17,90 +15,80 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 )
 
-// A meter watches the fleet's keys. A barrier runs from when the leader decided on
-// a plan until the watch has shown every proxy's record with that plan drained.
-type meter struct {
-	mu      sync.Mutex
-	seen    reading
-	plan    *plan.Plan
-	drained map[string]bool // the members that have drained plan
-	// revision is that of the document in the last plan to pass its barrier.
-	revision int64
-	err      error
+// A planLog has every plan. It watches no member, which would add to etcd's work.
+type planLog struct {
+	mu    sync.Mutex
+	plans []published
 }
 
-type reading struct {
-	writes, plans, copiedKeys int
-	barriers                  []time.Duration
+type published struct {
+	*plan.Plan
+	size, changeSize int
 }
 
-func startMeter(ctx context.Context, client *clientv3.Client) *meter {
-	m := &meter{}
+func watchPlans(ctx context.Context, client *clientv3.Client) *planLog {
+	l := &planLog{plans: []published{{Plan: &plan.Plan{}}}}
 	go func() {
-		for response := range client.Watch(ctx, prefix, clientv3.WithPrefix(), clientv3.WithRev(1)) {
-			m.mu.Lock()
+		for response := range client.Watch(ctx, prefix+"/plan", clientv3.WithPrefix(), clientv3.WithRev(1)) {
+			l.mu.Lock()
 			for _, event := range response.Events {
-				m.seen.writes++
-				if event.Type == clientv3.EventTypePut && m.err == nil {
-					m.err = m.note(string(event.Kv.Key), event.Kv.Value)
+				switch value := event.Kv.Value; string(event.Kv.Key) {
+				case prefix + "/plan":
+					if p, err := plan.Decode[plan.Plan](value); err == nil {
+						l.plans = append(l.plans, published{Plan: p, size: len(value)})
+					}
+				case prefix + "/plan-change":
+					l.plans[len(l.plans)-1].changeSize = len(value)
 				}
 			}
-			m.mu.Unlock()
+			l.mu.Unlock()
 		}
 	}()
-	return m
+	return l
 }
 
-func (m *meter) note(key string, value []byte) (err error) {
-	if key == prefix+"/plan" {
-		m.seen.plans++
-		m.drained = map[string]bool{}
-		m.plan, err = plan.Decode[plan.Plan](value)
-		return err
-	}
-	if !strings.HasPrefix(key, prefix+"/members/") || m.plan == nil || m.drained[key] {
-		return nil
-	}
-	member, err := plan.Decode[plan.Member](value)
-	if err != nil || member.Drained != m.plan.Generation {
-		return err
-	}
-	if m.drained[key] = true; len(m.drained) == *proxies {
-		m.seen.barriers = append(m.seen.barriers, time.Since(m.plan.Published))
-		m.revision = m.plan.Routing.Revision
-	}
-	return nil
+// since returns all but the first n.
+func (l *planLog) since(n int) []published {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.plans[n:]
 }
 
-// take returns what was seen since the last call.
-func (m *meter) take() (seen reading) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	seen, m.seen = m.seen, reading{}
-	if m.plan != nil {
-		for _, key := range m.plan.HotKeys {
-			seen.copiedKeys += min(len(key.ActiveServers()), 1)
-		}
-	}
-	return seen
+func (l *planLog) newest() *plan.Plan {
+	all := l.since(0)
+	return all[len(all)-1].Plan
 }
 
-func (m *meter) awaitDrained(revision int64) error {
-	for deadline := time.Now().Add(patience); time.Now().Before(deadline); time.Sleep(5 * time.Millisecond) {
-		m.mu.Lock()
-		done, err := m.revision == revision, m.err
-		m.mu.Unlock()
-		if done || err != nil {
-			return err
-		}
-	}
-	return errors.New("the fleet did not pass a barrier in " + patience.String())
-}
-
-// spending is what has been used up to some time. CPU is in seconds.
+// spending is what has been used up. CPU is in seconds.
 type spending struct {
-	at                     time.Time
-	reads, etcdCPU, ownCPU float64
+	seconds                        float64
+	requests, events, bytes        float64 // of etcd
+	etcdCPU, leaderCPU, membersCPU float64
+}
+
+func (s spending) minus(t spending) spending {
+	return spending{
+		s.seconds - t.seconds, s.requests - t.requests, s.events - t.events, s.bytes - t.bytes,
+		s.etcdCPU - t.etcdCPU, s.leaderCPU - t.leaderCPU, s.membersCPU - t.membersCPU,
+	}
+}
+
+func (s spending) times(f float64) spending {
+	return spending{s.seconds * f, s.requests * f, s.events * f, s.bytes * f, s.etcdCPU * f, s.leaderCPU * f, s.membersCPU * f}
+}
+
+func (b *bench) addSpending(label string, s spending) {
+	b.add(label+"etcd's requests", "%.0f", s.requests)
+	b.add(label+"etcd's watch events", "%.0f", s.events)
+	b.add(label+"etcd's KiB in and out", "%.0f", s.bytes/1024)
+	b.add(label+"etcd's CPU, ms", "%.0f", s.etcdCPU*1000)
+	b.add(label+"leader's CPU, ms", "%.1f", s.leaderCPU*1000)
+	b.add(label+"all other members' CPU, ms", "%.0f", s.membersCPU*1000)
+}
+
+func (b *bench) spentSince(before spending) (spending, error) {
+	now, err := b.spent()
+	return now.minus(before), err
 }
 
 func (b *bench) spent() (spending, error) {
@@ -114,19 +102,24 @@ func (b *bench) spent() (spending, error) {
 	if err != nil {
 		return spending{}, fmt.Errorf("etcd's metrics: %w", err)
 	}
-	s := spending{at: time.Now()}
-	for _, series := range families["process_cpu_seconds_total"].GetMetric() {
-		s.etcdCPU += series.GetCounter().GetValue()
-	}
-	for _, series := range families["grpc_server_started_total"].GetMetric() {
-		for _, label := range series.GetLabel() {
-			if label.GetValue() == "Range" {
-				s.reads += series.GetCounter().GetValue()
-			}
+	sum := func(name string) (total float64) {
+		for _, series := range families[name].GetMetric() {
+			total += series.GetCounter().GetValue()
 		}
+		return total
 	}
-	var usage syscall.Rusage
-	err = syscall.Getrusage(syscall.RUSAGE_SELF, &usage)
-	s.ownCPU = time.Duration(usage.Utime.Nano() + usage.Stime.Nano()).Seconds()
+	s := spending{
+		seconds:  float64(time.Now().UnixMicro()) / 1e6,
+		requests: sum("grpc_server_msg_received_total"), events: sum("etcd_debugging_mvcc_events_total"),
+		bytes:   sum("etcd_network_client_grpc_sent_bytes_total") + sum("etcd_network_client_grpc_received_bytes_total"),
+		etcdCPU: sum("process_cpu_seconds_total"), membersCPU: ownCPU(),
+	}
+	s.leaderCPU, err = b.leader.cpu()
 	return s, err
+}
+
+func ownCPU() float64 {
+	var usage syscall.Rusage
+	_ = syscall.Getrusage(syscall.RUSAGE_SELF, &usage) // fails only on bad arguments
+	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano()).Seconds()
 }

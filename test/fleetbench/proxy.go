@@ -2,94 +2,96 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
-	"io"
-	"math/rand/v2"
+	"net"
 	"strconv"
-	"sync/atomic"
 	"time"
 
-	"go.uber.org/zap"
-	"go.uber.org/zap/zapcore"
+	"github.com/redis/go-redis/v9"
 
 	"github.com/cacheproxy/cacheproxy/internal/config"
 	"github.com/cacheproxy/cacheproxy/internal/daemon/node"
-	"github.com/cacheproxy/cacheproxy/internal/fleet"
-	"github.com/cacheproxy/cacheproxy/internal/fleet/etcd"
-	"github.com/cacheproxy/cacheproxy/internal/hotkey"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
-	"github.com/cacheproxy/cacheproxy/internal/protocol"
-	"github.com/cacheproxy/cacheproxy/internal/routing"
+	"github.com/cacheproxy/cacheproxy/internal/platform/wakeup"
 )
-
-type traffic int32
 
 const (
-	noTraffic   traffic = iota
-	evenTraffic         // over a million keys
-	hotTraffic          // the same, but hotKeys draw half of it
+	storedKeys   = 2000
+	requestPause = 5 * time.Millisecond
 )
 
-const hotKeys = 10
-
-type simulatedFleet struct {
-	traffic atomic.Int32
-	// warnings counts lost sessions and leases, which mean that the machine is too slow.
-	warnings atomic.Int64
+// A realProxy is the one member with a data path. Its client increments counters in
+// turn, a fifth of which move, so each reply shows whether the last was kept.
+type realProxy struct {
+	client *redis.Client
+	counts [storedKeys]int64
 }
 
-func (f *simulatedFleet) join(ctx context.Context, number int, cfg config.Etcd) error {
-	silent := zapcore.NewCore(zapcore.NewJSONEncoder(zapcore.EncoderConfig{}), zapcore.AddSync(io.Discard), zap.WarnLevel)
-	log := zap.New(silent, zap.Hooks(func(zapcore.Entry) error { f.warnings.Add(1); return nil }))
-	self := fleet.NewMember(fmt.Sprint("simulated:", number), []plan.Need{{Pool: poolName, Protocol: protocol.Redis}})
-	member, err := etcd.NewNode(cfg, fleet.Options{Self: self, Path: emptyPath{}, Steps: node.Steps(), Log: log})
+func (b *bench) startProxy() (*realProxy, error) {
+	socket, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
-		return err
+		return nil, err
 	}
-	go member.Run(ctx)
-	go f.serve(ctx, member, rand.New(rand.NewPCG(uint64(number), 0)))
-	return nil
+	cfg, err := config.Parse(fmt.Appendf(nil, "{threads: 1, etcd: {endpoints: [%q], lease_ttl: %v}, listeners: [{protocol: redis, address: %q, pool: %s}]}",
+		b.etcdAddr, *leaseTTL, socket.Addr(), poolName), ".")
+	if err != nil {
+		return nil, err
+	}
+	n, err := node.New(node.Options{Config: cfg, Self: identity("proxy"), Applied: func(*plan.View) {}, Log: countingLog(&b.warnings)})
+	if err != nil {
+		return nil, err
+	}
+	n.Start()
+	b.onStop(func() { _ = n.Stop() })
+	if err := await("the proxy", func() bool { return n.Ready() == nil }); err != nil {
+		return nil, err
+	}
+	n.Proxy.Serve(socket, cfg.Listeners[0])
+	p := &realProxy{client: redis.NewClient(&redis.Options{Addr: socket.Addr().String(), MaxRetries: -1, Protocol: 2})}
+	b.onStop(func() { _ = p.client.Close() })
+	var first traffic
+	for key := range storedKeys {
+		p.increment(b.ctx, key, &first)
+	}
+	if first.failed+first.wrong > 0 {
+		return nil, errors.New("the proxy does not store keys")
+	}
+	return p, nil
 }
 
-// serve shows made-up reads to a detector, and reports what that finds.
-func (f *simulatedFleet) serve(ctx context.Context, member fleet.Node, random *rand.Rand) {
+type traffic struct {
+	slowest       time.Duration
+	failed, wrong int
+}
+
+func (p *realProxy) increment(ctx context.Context, key int, seen *traffic) {
 	began := time.Now()
-	detector := hotkey.NewDetector(began)
-	sampling := detector.Sampling()
-	var key []byte
-	for last := began; ctx.Err() == nil; {
-		time.Sleep(hotkey.HarvestInterval)
-		now, state, traffic := time.Now(), member.State(), traffic(f.traffic.Load())
-		requests := int(now.Sub(last).Seconds()*float64(*rate) + random.Float64())
-		if last = now; traffic == noTraffic || state.View == nil {
-			continue
-		}
-		sampler := sampling(state.View.Table.Pool(poolName))
-		for i := 0; i < requests; i++ {
-			among := 1_000_000
-			if traffic == hotTraffic && random.IntN(2) == 0 {
-				among = hotKeys
-			}
-			key = strconv.AppendInt(key[:0], int64(random.IntN(among)), 10)
-			ticket, skip := sampler.Sample(now.Sub(began), key, false)
-			sampler.Weigh(ticket, 100)
-			i += skip
-		}
-		if reports, changed := detector.Harvest(now, state.View, state.Proxies); changed {
-			member.Report(func(m *plan.Member) { m.Reports = reports })
-		}
+	count, err := p.client.Incr(ctx, "counter:"+strconv.Itoa(key)).Result()
+	if seen.slowest = max(seen.slowest, time.Since(began)); err != nil {
+		seen.failed++
+		return
 	}
+	if count != p.counts[key]+1 {
+		seen.wrong++
+	}
+	p.counts[key] = count
 }
 
-// emptyPath is a data path with nothing in flight.
-type emptyPath struct{}
-
-func (emptyPath) Apply(*plan.View) <-chan struct{} {
-	drained := make(chan struct{})
-	close(drained)
-	return drained
+// startTraffic returns the function that ends it, and then checks every key.
+func (p *realProxy) startTraffic(ctx context.Context) (stop func() traffic) {
+	running, cancel := context.WithCancel(ctx)
+	result := make(chan traffic)
+	go func() {
+		var seen traffic
+		for key := 0; running.Err() == nil; key++ {
+			p.increment(ctx, key%storedKeys, &seen)
+			wakeup.Sleep(running, requestPause)
+		}
+		for key := range storedKeys {
+			p.increment(ctx, key, &seen)
+		}
+		result <- seen
+	}()
+	return func() traffic { cancel(); return <-result }
 }
-
-func (emptyPath) ServeUntil(time.Time)       {}
-func (emptyPath) TakeServersForDown(bool)    {}
-func (emptyPath) Topology() routing.Topology { return nil }
