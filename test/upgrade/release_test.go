@@ -29,13 +29,12 @@ func TestMain(m *testing.M) {
 	if err != nil {
 		log.Fatal(err)
 	}
-	if previous, err = buildPrevious(dir); err == nil {
-		defer os.RemoveAll(dir)
-		testbed.Main(m)
-		return
+	if previous, err = buildPrevious(dir); err != nil {
+		_ = os.RemoveAll(dir)
+		log.Fatal(err)
 	}
-	_ = os.RemoveAll(dir)
-	log.Fatal(err)
+	defer os.RemoveAll(dir)
+	testbed.Main(m)
 }
 
 func buildPrevious(dir string) (program string, err error) {
