@@ -141,7 +141,7 @@ func withdrawStuckCopies(d *feature.Draft, table *routing.Table) bool {
 		for _, promotion := range m.Copies.Stuck {
 			stuck[promotion] = true
 		}
-		applied = applied && (m.Fault != "" || m.Drained == d.Plan.Generation || m.Copies.Applied == d.Plan.Generation)
+		applied = applied && (!d.Plan.Awaits(&m) || m.Drained == d.Plan.Generation || m.Copies.Applied == d.Plan.Generation)
 	}
 	unreachable := newPolicy(d, table).unreachableServers()
 	return editCopies(d, func(key *plan.HotKey, c *plan.Copy) bool {
