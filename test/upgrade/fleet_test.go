@@ -52,6 +52,7 @@ func keys(prefix string, n int) (names []string) {
 // eachFleet starts on the previous release, with the first proxy as leader and three servers.
 func eachFleet(t *testing.T, test func(f *fleet)) {
 	t.Parallel()
+	testbed.Binary(t) // is built before the traffic starts
 	for _, name := range []protocol.Name{protocol.Redis, protocol.Memcached} {
 		t.Run(string(name), func(t *testing.T) {
 			t.Parallel()
