@@ -96,7 +96,7 @@ func TestPageFollowsTroubleAndChange(t *testing.T) {
 
 	proxy.AwaitRevision(etcd.PutRouting(testbed.Routing(pool(addrs[:3]...))))
 	b.await(stateBadge, "Settled")
-	store(t, proxy.Addr("main"), 300)
+	store(t, proxy.Addr("main"), 40) // at one a second, few enough for the reshard to switch
 	repeat(t, proxy.Addr("main"), forKeys(30, "GET"))
 
 	servers[1].Kill()
@@ -109,8 +109,9 @@ func TestPageFollowsTroubleAndChange(t *testing.T) {
 	etcd.PutRouting(testbed.Routing(pool(addrs...)))
 	b.await(".reshard [aria-current]", "copying")
 	b.await(".reshard", "of 3 servers swept")
-	b.await(".servers td.name", "s3")
 	b.inspect("reshard")
+	// The page lists the servers in force, so the new one appears only at the switch.
+	b.await(".servers td.name", "s3")
 
 	etcd.Kill()
 	b.await(stateBadge, "Detached")
