@@ -32,8 +32,8 @@ func newOrderCommands() []*cobra.Command {
 		orderCommand(give(plan.OrderAbandon), "the reshard is being given up", &cobra.Command{
 			Use:   "abandon",
 			Short: "Give up the reshard under way",
-			Long: "Give up a reshard that cannot finish. Before the switch the old table stays in force. After it the\n" +
-				"new one does, and keys that have not moved yet read as missing. No key is served stale.",
+			Long: "Give up a reshard that cannot finish. Before the switch, the old routing stays in force with every key.\n" +
+				"After it, the new routing stays, and the fleet stops waiting to delete the moved keys from their old servers.",
 			Example: "  cacheproxy abandon --config cacheproxy.yaml",
 			Args:    cobra.NoArgs,
 		}),
