@@ -1,4 +1,4 @@
-# A routing document that uses every hot-key setting. See docs/hot-keys.md.
+# Hot keys, the near cache and leases. See docs/hot-keys.md and docs/stampedes.md.
 pools:
   main:
     protocol: redis

@@ -1,4 +1,4 @@
-# Backends with mutual TLS and a login. Each proxy reads these files on its own host,
+# Servers with mutual TLS and a login. Each proxy reads these files on its own host,
 # if its process file allows them.
 pools:
   main:
