@@ -47,7 +47,7 @@ func TestManualExamplesLoad(t *testing.T) {
 }
 
 func FuzzTemplate(f *testing.F) {
-	f.Add("a$$:${ b | lower }${c|hex}${b}$$")
+	f.Add("a$$:${ b | lower }${c|HEX}${b}$$")
 	f.Add("${")
 	f.Fuzz(func(t *testing.T, text string) {
 		var table change.Table
@@ -65,7 +65,7 @@ func FuzzTemplate(f *testing.F) {
 		if len(keys) != 1 || !strings.HasPrefix(string(keys[0]), table.Templates[0].Prefix()) {
 			t.Fatalf("got %q", keys)
 		}
-		if text == "a$$:${ b | lower }${c|hex}${b}$$" && string(keys[0]) != "a$:v56V$" {
+		if text == "a$$:${ b | lower }${c|HEX}${b}$$" && string(keys[0]) != "a$:v56V$" {
 			t.Errorf("got %q", keys)
 		}
 	})

@@ -62,7 +62,7 @@ func (t *Table) AddTemplate(text string) error {
 		}
 		inside, after, closed := strings.Cut(rest[1:], "}")
 		name, filter, _ := strings.Cut(inside, "|")
-		name, filter = strings.TrimSpace(name), strings.TrimSpace(filter)
+		name, filter = strings.TrimSpace(name), strings.ToLower(strings.TrimSpace(filter))
 		switch {
 		case !closed:
 			return errors.New("a ${ has no closing }")
