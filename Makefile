@@ -149,6 +149,7 @@ dist:
 
 test-dist:
 	@scripts/install.sh go git dpkg-deb redis-server redis-cli redis-benchmark memcached etcd etcdctl curl
+	scripts/test-library.sh
 	scripts/test-dist.sh
 
 check-deploy:

@@ -31,8 +31,10 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/config"
 	"github.com/cacheproxy/cacheproxy/internal/daemon/node"
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
+	"github.com/cacheproxy/cacheproxy/internal/fleet/leader"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/platform/credentials"
+	"github.com/cacheproxy/cacheproxy/internal/routing"
 )
 
 const (
@@ -102,8 +104,11 @@ func start(cfg Config) (*Member, error) {
 	return m, nil
 }
 
-func (m *Member) follow(view *plan.View) {
-	m.misfit.Store(new(cmp.Or(plan.CheckNeeds(m.needs, view.Table), view.Table.CheckSecrets(m.keyring.Vet))))
+func (m *Member) follow(view *plan.View) { m.misfit.Store(new(m.check(view.Table))) }
+
+// check says why a table does not suit the member.
+func (m *Member) check(table *routing.Table) error {
+	return cmp.Or(plan.CheckNeeds(m.needs, table), table.CheckSecrets(m.keyring.Vet))
 }
 
 func (m *Member) awaitReady(ctx context.Context) error {
@@ -113,16 +118,14 @@ func (m *Member) awaitReady(ctx context.Context) error {
 		if cause == nil {
 			return nil
 		}
-		if p := m.node.Fleet.State().Plan; p != nil && (m.unsuited() != nil || p.Rejection != nil && !p.Routing.Exists()) {
-			if cause = m.unsuited(); cause == nil {
-				cause = errors.New(p.Rejection.Cause)
-			}
-			// A newer document may be on its way into force.
-			if time.Since(surveyed) > surveyInterval {
-				surveyed = time.Now()
-				if survey, err := m.node.Fleet.Survey(ctx); err == nil && survey.Document.Exists() && p.Handled(survey.Document) && m.ready() != nil {
-					return cause
-				}
+		p := m.node.Fleet.State().Plan
+		if p != nil && !p.Routing.Exists() && p.Rejection != nil {
+			cause = fmt.Errorf("%w: %s", cause, p.Rejection.Cause)
+		}
+		if p != nil && (p.Rejection != nil || m.unsuited() != nil) && time.Since(surveyed) > surveyInterval {
+			surveyed = time.Now()
+			if err := m.lastingMisfit(ctx); err != nil {
+				return err
 			}
 		}
 		select {
@@ -131,6 +134,17 @@ func (m *Member) awaitReady(ctx context.Context) error {
 		case <-time.After(pause):
 		}
 	}
+}
+
+// lastingMisfit returns an error only if waiting cannot help, as it can while a newer
+// document is on its way into force, or the first was rejected for another member's sake.
+func (m *Member) lastingMisfit(ctx context.Context) error {
+	if survey, err := m.node.Fleet.Survey(ctx); err == nil && survey.Plan != nil && survey.Plan.Handled(survey.Document) {
+		if table := leader.Parse(cmp.Or(survey.Plan.Routing, survey.Document)).Table; table != nil {
+			return m.check(table)
+		}
+	}
+	return nil
 }
 
 func (m *Member) unsuited() error {

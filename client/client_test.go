@@ -131,7 +131,6 @@ func TestMembersKeepTheirOwnSecrets(t *testing.T) {
 		b.must(os.WriteFile(file, []byte(password), 0o600))
 		_, err := b.tryJoin(b.config())
 		wantError(t, err, `password_file "password" is outside`)
-		b.route(testbed.RedisPool("main", server.Addr).With("auth: {username: app, password_file: password}"))
 		members = append(members, b.join(func(c *client.Config) { c.Secrets.Dir = dir }))
 	}
 	members[0].must(members[0].redis.Set(t.Context(), "k", "v", 0).Err())

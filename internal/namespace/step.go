@@ -73,8 +73,8 @@ func prepare(d *feature.Draft, change *diff.Change) (changed bool) {
 
 func assigned(d *feature.Draft, r plan.Renaming) *plan.Renaming {
 	r.Sweep, r.Sweeper = d.Nonce, ""
-	if i := slices.IndexFunc(d.Members, func(m plan.Member) bool { return m.Fault == "" }); i >= 0 {
-		r.Sweeper = d.Members[i].ID
+	if able := plan.Sweepers(d.Members); len(able) > 0 {
+		r.Sweeper = able[0]
 	}
 	return &r
 }

@@ -34,6 +34,25 @@ type Member struct {
 	FeatureReports
 }
 
+// IsLibrary reports whether the member is inside an application, and so has no admin port.
+func (m *Member) IsLibrary() bool { return m.Admin == "" && m.Host != "" }
+
+// Sweepers returns the IDs of the members that can take on a sweep. Proxies come
+// first, to spare the applications.
+func Sweepers(members []Member) []string {
+	var proxies, libraries []string
+	for i := range members {
+		switch m := &members[i]; {
+		case m.Fault != "":
+		case m.IsLibrary():
+			libraries = append(libraries, m.ID)
+		default:
+			proxies = append(proxies, m.ID)
+		}
+	}
+	return append(proxies, libraries...)
+}
+
 // FeatureReports is the part of a Member that the features' agents fill in.
 type FeatureReports struct {
 	// Reports has the pools where the proxy's load may bear on hot keys.

@@ -83,11 +83,14 @@ func (v votes) mayReturn(pool *routing.Pool, id routing.ServerID) bool {
 	return reaching > 0 && 2*reaching >= len(v.voters)
 }
 
-// chooseMonitor keeps the present one unless another reaches more servers.
+// chooseMonitor keeps the present one unless another reaches more servers. Among
+// equal newcomers it prefers a proxy.
 func (v votes) chooseMonitor(present string) string {
 	var best *plan.Member
 	for _, m := range v.voters {
-		if best == nil || len(m.Replicas.Down) < len(best.Replicas.Down) || m.ID == present && len(m.Replicas.Down) == len(best.Replicas.Down) {
+		if best == nil || len(m.Replicas.Down) < len(best.Replicas.Down) {
+			best = m
+		} else if len(m.Replicas.Down) == len(best.Replicas.Down) && (m.ID == present || best.ID != present && best.IsLibrary() && !m.IsLibrary()) {
 			best = m
 		}
 	}

@@ -170,12 +170,12 @@ func (s *step) enter(phase plan.Phase) {
 
 // assignSweep reports false if there is nobody to do it.
 func (s *step) assignSweep() bool {
-	able := slices.DeleteFunc(slices.Clone(s.Members), func(m plan.Member) bool { return m.Fault != "" })
+	able := plan.Sweepers(s.Members)
 	if len(able) == 0 {
 		return false
 	}
-	i := slices.IndexFunc(able, func(m plan.Member) bool { return !slices.Contains(s.r.FormerSweepers, m.ID) })
-	s.assignSweepTo(able[max(i, 0)].ID)
+	i := slices.IndexFunc(able, func(id string) bool { return !slices.Contains(s.r.FormerSweepers, id) })
+	s.assignSweepTo(able[max(i, 0)])
 	return true
 }
 

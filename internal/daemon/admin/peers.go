@@ -48,7 +48,7 @@ var (
 // AddressOf returns the address of a member's admin port as seen from this host. Containers
 // and cloned machines share host names, so if it is local, check who answers there.
 func AddressOf(member *plan.Member) (address string, local bool, err error) {
-	if member.Admin == "" && member.Host != "" {
+	if member.IsLibrary() {
 		return "", false, errors.New("it is a library member, which has no admin port")
 	}
 	host, port, err := net.SplitHostPort(member.Admin)

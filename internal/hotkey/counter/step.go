@@ -54,13 +54,13 @@ func advance(d *feature.Draft) (changed bool) {
 	next.Folding = plan.Without(ended, next.Folded...)
 	serving := func(m plan.Member) bool { return m.Fault == "" }
 	sweeper := slices.IndexFunc(d.Members, func(m plan.Member) bool { return m.ID == was.Sweeper && serving(m) })
-	switch first := slices.IndexFunc(d.Members, serving); {
+	switch {
 	case len(next.Folding) == 0 || !slices.Equal(next.Folding, was.Folding):
 		next.Sweep, next.Sweeper = "", ""
 	case sweeper >= 0 && d.Members[sweeper].Folding == plan.FoldReport{Sweep: was.Sweep, Done: true}:
 		next = plan.Counters{Splitting: next.Splitting, Folded: ended}
-	case sweeper < 0 && first >= 0 && d.BarrierPassed() && !d.Shared: // so no split is in flight
-		next.Sweep, next.Sweeper = d.Nonce, d.Members[first].ID
+	case sweeper < 0 && slices.ContainsFunc(d.Members, serving) && d.BarrierPassed() && !d.Shared: // so no split is in flight
+		next.Sweep, next.Sweeper = d.Nonce, plan.Sweepers(d.Members)[0]
 	}
 	return replace(d, next)
 }
