@@ -95,7 +95,7 @@ func open(cfg *config.Config, reload <-chan os.Signal, log *zap.Logger) (_ *daem
 	self.Secrets = cfg.Allowlist()
 	started := sync.OnceFunc(func() { time.AfterFunc(startUpTime, resident.Shed) })
 	d.node, err = node.New(node.Options{
-		Config: cfg, Keyring: keyring, Self: self, Successor: d.process.IsSuccessor(), Reload: reload, Log: d.log,
+		Config: cfg, Keyring: keyring, Self: self, Successor: d.process.IsSuccessor(), Reload: reload, Log: d.log, ReturnMemory: resident.Shed,
 		Applied: func(view *plan.View) {
 			d.listeners.follow(view, d.node.Proxy)
 			d.advertise()

@@ -8,7 +8,6 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/platform/netloop"
 	"github.com/cacheproxy/cacheproxy/internal/platform/prefetch"
-	"github.com/cacheproxy/cacheproxy/internal/platform/resident"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 )
 
@@ -165,7 +164,9 @@ func (w *worker) trimMemory() {
 	}
 	if released >= worthReturningBusy || idle && w.memory.trimmed >= worthReturningIdle {
 		w.memory.trimmed = 0
-		go resident.Shed()
+		if w.proxy.returnMemory != nil {
+			go w.proxy.returnMemory()
+		}
 	}
 }
 

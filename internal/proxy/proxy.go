@@ -40,6 +40,8 @@ type Options struct {
 	Limits  config.Limits
 	Log     *zap.Logger
 	SlowLog SlowLog
+	// ReturnMemory, unless nil, gives the system back what a burst has left free.
+	ReturnMemory func()
 	// Features makes one event loop's features, from the client's side inwards.
 	Features func() []stage.Feature
 	// Breakers gives each server's breaker. Every event loop calls it.
@@ -63,6 +65,8 @@ type Proxy struct {
 	running sync.WaitGroup // counts their goroutines
 	shared  rediscmd.Shared
 
+	returnMemory func() // may be nil
+
 	listenersLock sync.Mutex
 	listeners     []net.Listener
 	closedToAll   bool
@@ -82,7 +86,7 @@ type Proxy struct {
 
 // New starts the event loops.
 func New(options Options) (*Proxy, error) {
-	p := &Proxy{limits: options.Limits, log: options.Log, zone: options.Zone}
+	p := &Proxy{limits: options.Limits, log: options.Log, zone: options.Zone, returnMemory: options.ReturnMemory}
 	p.open, p.shut = context.WithCancel(pool.OrUnscoped(options.Scope))
 	roles := &pool.RoleFinder{}
 	for range options.Threads {

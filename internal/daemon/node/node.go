@@ -35,6 +35,8 @@ type Options struct {
 	Self    plan.Member
 	// Guest is for a node inside another program.
 	Guest bool
+	// ReturnMemory is as in proxy.Options.
+	ReturnMemory func()
 	// Standby has the node lead only when no other can.
 	Standby bool
 	// Successor says that Self's admin socket came from a process that is still serving.
@@ -73,7 +75,7 @@ func New(o Options) (*Node, error) {
 
 	options := proxy.Options{
 		Scope: n.scope, Threads: cfg.Threads, IOURing: cfg.IOURing && !o.Guest, Guest: o.Guest, Limits: cfg.Limits, Zone: cfg.Zone, Suspect: n.path.watcher.Suspect,
-		Log: o.Log, SlowLog: proxy.SlowLog{Threshold: cfg.SlowLog, HideKeys: cfg.HidesKeys()}, Sightings: n.Top.Feed,
+		Log: o.Log, SlowLog: proxy.SlowLog{Threshold: cfg.SlowLog, HideKeys: cfg.HidesKeys()}, Sightings: n.Top.Feed, ReturnMemory: o.ReturnMemory,
 	}
 	n.path.agents.plugInto(&options)
 	var err error
