@@ -12,15 +12,24 @@ import (
 // source for what it could not allow, as far as that is spelled out.
 
 const (
-	maxScriptNames    = 256
+	maxKeptNames      = 256
 	maxScriptNameSize = 512
 )
 
 // An Outline is what a Lua script shows of the commands that it runs.
 type Outline struct {
 	Selects bool
-	// Names are the texts that it may use for keys, other than those that it declares.
-	Names []ScriptName
+	names   []ScriptName
+	unkept  []byte // the source, if it has too many names to keep
+}
+
+// Names yields the texts that the script may use for keys, other than those that it declares.
+func (o Outline) Names(yield func(ScriptName) bool) {
+	if o.unkept != nil {
+		readScript(o.unkept, yield)
+	} else {
+		slices.Values(o.names)(yield)
+	}
 }
 
 // A ScriptName is a concatenation.
@@ -45,8 +54,22 @@ func (n ScriptName) With(keys, arguments [][]byte) []byte {
 	return append(slices.Clip(start[:min(len(start), maxScriptNameSize)]), n.text...)
 }
 
-// OutlineOf takes any bytes, in one pass.
+// OutlineOf takes any bytes, in one pass, and may keep them.
 func OutlineOf(source []byte) (o Outline) {
+	o.Selects = readScript(source, func(name ScriptName) bool {
+		switch {
+		case o.unkept != nil || slices.Contains(o.names, name):
+		case len(o.names) == maxKeptNames:
+			o.names, o.unkept = nil, source
+		default:
+			o.names = append(o.names, name)
+		}
+		return true
+	})
+	return o
+}
+
+func readScript(source []byte, yield func(ScriptName) bool) (selects bool) {
 	l := luaReader{rest: source}
 	for l.next(); !l.ended; {
 		var called *command
@@ -55,7 +78,7 @@ func OutlineOf(source []byte) (o Outline) {
 				continue
 			}
 			called = lookUp(l.token)
-			o.Selects = o.Selects || called != nil && called.Verb == verb.Select
+			selects = selects || called != nil && called.Verb == verb.Select
 			l.next()
 			l.take(",")
 		}
@@ -63,11 +86,11 @@ func OutlineOf(source []byte) (o Outline) {
 		switch {
 		case !ok, called != nil && called.Verb == verb.Publish:
 		case name.text == "" && (name.list != "ARGV" || called == nil): // a declared key, or a value
-		case len(o.Names) < maxScriptNames && !slices.Contains(o.Names, name):
-			o.Names = append(o.Names, name)
+		case !yield(name):
+			return selects
 		}
 	}
-	return o
+	return selects
 }
 
 // A luaReader is at one token.
@@ -108,13 +131,14 @@ func (l *luaReader) name() (n ScriptName, ok bool) {
 	return n, true
 }
 
-// operand appends a string, or a stand-in for an expression such as a.b(c)[d].
+// operand appends a string, or a stand-in for an expression such as #a.b(c)[d].
 func (l *luaReader) operand(text []byte) []byte {
 	part := l.token
 	if l.quoted {
 		l.next()
 	} else {
 		part = []byte("0")
+		l.take("#")
 		for more := true; more; more = l.take(".") || l.take(":") {
 			if !l.is("(") {
 				l.next()

@@ -26,12 +26,15 @@ func (c *Client) scriptObjection(req *protocol.Request) string {
 	if outline.Selects && home.Databases > 1 {
 		return scriptSelects
 	}
+	if !renames {
+		return ""
+	}
 	var arguments [][]byte
 	if runs {
 		arguments = req.Args[3+len(req.Keys):]
 	}
-	for i := 0; renames && i < len(outline.Names); i++ {
-		if name := outline.Names[i].With(req.Keys, arguments); name != nil && home.NamespaceOf(name) != nil {
+	for spelled := range outline.Names {
+		if name := spelled.With(req.Keys, arguments); name != nil && home.NamespaceOf(name) != nil {
 			return fmt.Sprintf("ERR a script must get a key in a namespace whole from KEYS, or the proxy cannot rename it; this one names a key like %.64q", name)
 		}
 	}
