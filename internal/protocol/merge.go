@@ -76,7 +76,9 @@ type Habits struct {
 	// FetchesTotals: a number's reply is all that a request which Fetches would find.
 	FetchesTotals bool
 	// RefusalRemoves: a value that the server cannot store takes the old one with it.
+	// The reply then starts with one of Refusals. After any other error, the old one may be there.
 	RefusalRemoves bool
+	Refusals       []string
 	// Reconfigures: the answers to Questions may change while the server runs.
 	Reconfigures bool
 }

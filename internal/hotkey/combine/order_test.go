@@ -134,9 +134,10 @@ func (s *scene) play(c *combiner, random *rand.Rand) {
 	}
 }
 
-func TestSomeOrderExplainsEveryReply(t *testing.T) {
-	t.Parallel()
-	view, err := plan.Compile(&plan.Plan{Routing: plan.Document{Revision: 1, Text: "pools: {main: {protocol: redis, servers: [{name: a, address: 'a:1'}]}}"}}, nil)
+// newCombiner returns a maker of one loop's combiners, for which the key k is write-hot.
+func newCombiner(t *testing.T, name protocol.Name) func(stage.Env) *combiner {
+	text := fmt.Sprintf("pools: {main: {protocol: %s, servers: [{name: a, address: 'a:1'}]}}", name)
+	view, err := plan.Compile(&plan.Plan{Routing: plan.Document{Revision: 1, Text: text}}, nil)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -145,6 +146,16 @@ func TestSomeOrderExplainsEveryReply(t *testing.T) {
 		t.Fatal(err)
 	}
 	f := New().(*feature)
+	return func(env stage.Env) *combiner {
+		c := f.Combiner(loop, env, view.Table.Pools[0]).(*combiner)
+		c.state.keys, *c.terms[0] = map[string]*hotKey{"k": {name: []byte("k")}}, terms{largest: 100, waiting: 1}
+		return c
+	}
+}
+
+func TestSomeOrderExplainsEveryReply(t *testing.T) {
+	t.Parallel()
+	combinerFor := newCombiner(t, protocol.Redis)
 	for seed := range uint64(4000) {
 		random := rand.New(rand.NewPCG(seed, 0))
 		first := model{value: []string{"", "7", "9223372036854775804"}[random.IntN(3)], full: random.IntN(4) == 0}
@@ -160,9 +171,7 @@ func TestSomeOrderExplainsEveryReply(t *testing.T) {
 			who := random.IntN(len(s.asks))
 			s.asks[who] = append(s.asks[who], &ask{scene: s, words: words})
 		}
-		c := f.Combiner(loop, s, view.Table.Pools[0]).(*combiner)
-		c.state.keys, *c.terms[0] = map[string]*hotKey{"k": {name: []byte("k")}}, terms{largest: 100, waiting: 1}
-		if s.play(c, random); !s.explains(first, s.asks) {
+		if s.play(combinerFor(s), random); !s.explains(first, s.asks) {
 			var told strings.Builder
 			for who, own := range s.asks {
 				for _, a := range own {
@@ -172,7 +181,7 @@ func TestSomeOrderExplainsEveryReply(t *testing.T) {
 			t.Fatalf("seed %d went from %+v to %+v:%s", seed, first, s.server, &told)
 		}
 	}
-	if combined := f.pools["main"].combined; combined < 4000 {
+	if combined := combinerFor(nil).state.combined; combined < 4000 {
 		t.Errorf("only %d requests were combined", combined)
 	}
 }

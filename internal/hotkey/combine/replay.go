@@ -75,8 +75,10 @@ func (r *replay) replace(m *member) {
 		m.answer(stage.Result{Reply: r.merger.Replaced(&m.change)})
 		return
 	}
-	if r.habits.RefusalRemoves {
+	if protocol.HasAnyPrefix(c.result.Reply, r.habits.Refusals...) {
 		r.holds = holdsNothing
+	} else if r.habits.RefusalRemoves { // no command was sent for the removals and fetches that follow
+		r.holds, r.doubt = holdsUnknown, c.result
 	}
 	r.fail(m, c.result)
 }
@@ -114,7 +116,7 @@ func (r *replay) fetch(m *member) {
 	case holdsNothing:
 		m.answer(stage.Result{Reply: r.merger.Missed(r.resp3)})
 	case holdsUnknown:
-		if r.doubt.Err != nil {
+		if r.doubt.Err != nil || r.doubt.Failed {
 			m.answer(r.doubt)
 		}
 	case holdsOld:

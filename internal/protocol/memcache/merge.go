@@ -163,7 +163,9 @@ func (Merger) Missed(bool) []byte { return replyEnd }
 func (Merger) FetchedTotal(*[]byte, uint64) []byte { return nil }
 
 // Habits implements protocol.Merger.
-func (Merger) Habits() protocol.Habits { return protocol.Habits{RefusalRemoves: true} }
+func (Merger) Habits() protocol.Habits {
+	return protocol.Habits{RefusalRemoves: true, Refusals: []string{"SERVER_ERROR out of memory storing object", string(replyTooLarge)}}
+}
 
 // Questions implements protocol.Merger. A set that is too large for the server must
 // not pass for stored, nor fail smaller ones.
