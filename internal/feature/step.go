@@ -1,7 +1,6 @@
 package feature
 
 import (
-	"strings"
 	"time"
 
 	"github.com/cacheproxy/cacheproxy/internal/plan"
@@ -100,6 +99,5 @@ func (d *Draft) BarrierPassed() bool { return d.Complete && d.Plan.DrainedBy(d.M
 
 // Reject turns the newest document down for good.
 func (d *Draft) Reject(cause string) {
-	cause = strings.ToValidUTF8(cause[:min(len(cause), maxCauseSize)], "?")
-	d.Next.Rejection = &plan.Rejection{Source: d.Newest.Source(), Cause: cause}
+	d.Next.Rejection = &plan.Rejection{Source: d.Newest.Source(), Cause: truncate(cause, maxCauseSize)}
 }

@@ -2,16 +2,15 @@ package replica
 
 import (
 	"context"
-	"errors"
 	"maps"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
 	"go.uber.org/zap"
 	"golang.org/x/time/rate"
 
+	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/platform/wakeup"
 	"github.com/cacheproxy/cacheproxy/internal/pool"
@@ -27,10 +26,7 @@ const (
 	// A server that fails is tried again after pauses that double between these bounds.
 	minRetryPause, maxRetryPause = 250 * time.Millisecond, 8 * time.Second
 	reportInterval               = 500 * time.Millisecond
-	maxMessage                   = 1 << 10
 )
-
-var errDetached = errors.New("this proxy has lost contact with its fleet")
 
 // A sweeper carries out one Sweep on real servers. It never gives up: the leader ends
 // it if a server leaves service.
@@ -111,10 +107,7 @@ func (w *sweeper) persist(ctx context.Context, place routing.Place, work func(*p
 		if pause == minRetryPause {
 			w.Log.Warn("a refill is held up; retrying", zap.String("pool", place.Pool.Name), zap.Error(err))
 		}
-		trouble := err.Error()
-		w.update(func(*plan.RefillReport) {
-			w.troubles[place] = strings.ToValidUTF8(trouble[:min(len(trouble), maxMessage)], "?")
-		})
+		w.update(func(*plan.RefillReport) { w.troubles[place] = feature.Trouble(err.Error()) })
 		w.Suspect(place.Pool.Name)
 		wakeup.Sleep(ctx, pause)
 	}
@@ -129,7 +122,7 @@ func (w *sweeper) fenced(ctx context.Context, work func(context.Context) error) 
 		defer cancel()
 	}
 	if ctx.Err() != nil {
-		return errDetached
+		return feature.ErrDetached
 	}
 	return work(ctx)
 }

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/memcachemove"
@@ -106,7 +107,7 @@ func (w *sweeper) retryRoom(ctx context.Context, try func() error) (succeeded bo
 			return ctx.Err() == nil
 		}
 		w.mu.Lock()
-		w.room.fits, w.room.trouble = false, truncate(err.Error())
+		w.room.fits, w.room.trouble = false, feature.Trouble(err.Error())
 		switch {
 		case errors.Is(err, move.ErrImpossible):
 			w.sweep.Refuse(err.Error())

@@ -9,10 +9,10 @@ import (
 	"io/fs"
 	"net"
 	"slices"
-	"strings"
 	"syscall"
 	"time"
 
+	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
@@ -28,7 +28,6 @@ const (
 	giveUpEarlyAfter = 3 * time.Second
 	// minFailures keeps a pause of the sweeper from passing for a server's death.
 	minFailures = 3
-	maxMessage  = 1 << 10
 )
 
 // A Task is what a Job does on its server.
@@ -239,7 +238,7 @@ func (s *Sweep) fail(job *Job, pass Pass, now time.Duration) {
 		job.failures, job.failingSince = 1, now
 	}
 	job.silent = silent
-	job.trouble = truncate(fmt.Sprintf("%s: %v", job.Place, cmp.Or(pass.ScanErr, pass.WorkErr)))
+	job.trouble = feature.Trouble(fmt.Sprintf("%s: %v", job.Place, cmp.Or(pass.ScanErr, pass.WorkErr)))
 	wait := giveUpAfter
 	if job.Task == Probe && silent && !job.answered && job.Node.New.Pool == nil {
 		wait = giveUpEarlyAfter
@@ -273,14 +272,10 @@ func unreachable(err error) bool {
 	return errors.As(err, &network) || errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, context.DeadlineExceeded)
 }
 
-func truncate(message string) string {
-	return strings.ToValidUTF8(message[:min(len(message), maxMessage)], "?")
-}
-
 // Refuse ends the sweep, and has the leader reject the edit.
 func (s *Sweep) Refuse(cause string) {
 	if s.report.Refusal == "" {
-		s.report.Refusal = truncate(cause)
+		s.report.Refusal = feature.Trouble(cause)
 	}
 }
 

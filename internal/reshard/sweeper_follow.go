@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/move"
 	"github.com/cacheproxy/cacheproxy/internal/reshard/redismove"
 	"github.com/cacheproxy/cacheproxy/internal/routing/diff"
@@ -14,8 +15,6 @@ import (
 
 // roundPause is the rest between rounds once the copies have caught up.
 const roundPause = 25 * time.Millisecond
-
-var errDetached = errors.New("this proxy has lost contact with its fleet")
 
 // update changes the sweep, and has the leader hear at once of what it waits for.
 func (w *sweeper) update(change func(*Sweep)) {
@@ -39,7 +38,7 @@ func (w *sweeper) follow(ctx context.Context, job *Job) (refused bool) {
 	}
 	work.CheckAttached = func() error {
 		if !w.agent.Attached() {
-			return errDetached
+			return feature.ErrDetached
 		}
 		return ctx.Err() // in this order: a proxy is attached again only after it has seen the newest plan
 	}

@@ -34,8 +34,8 @@ func Feature() feature.Feature {
 	return feature.Feature{
 		Step: feature.Step{Blocks: blocks, Advance: advance},
 		NewAgent: func(host feature.Host) feature.Agent {
-			s := newSweeper(host)
-			return feature.Agent{Stages: func() []stage.Feature { return []stage.Feature{loop{}} }, Follow: s.follow, Run: s.run}
+			s := &sweeper{host, feature.NewSweepRunner()}
+			return feature.Agent{Stages: func() []stage.Feature { return []stage.Feature{loop{}} }, Follow: s.follow, Run: s.Run}
 		},
 	}
 }

@@ -5,15 +5,9 @@ import (
 	"context"
 	"errors"
 	"slices"
-	"strings"
-	"sync"
-	"time"
-
-	"go.uber.org/zap"
 
 	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
-	"github.com/cacheproxy/cacheproxy/internal/platform/wakeup"
 	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
@@ -22,111 +16,46 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/stage/store"
 )
 
-const (
-	maxServersAtOnce = 8
-	retryPause       = time.Second
-	maxTrouble       = 1 << 10
-)
+const maxServersAtOnce = 8
 
-var (
-	errDetached = errors.New("this proxy has lost contact with its fleet")
-	errChanging = errors.New("a counter keeps changing while it is folded")
-)
+var errChanging = errors.New("a counter keeps changing while it is folded")
 
 // A sweeper folds all the counters under the prefixes that an edit ends.
 type sweeper struct {
 	feature.Host
-	woken wakeup.Signal
-
-	mu      sync.Mutex
-	job     job
-	cancel  context.CancelFunc // ends the work on the last job
-	stopped chan struct{}      // closes once that has ended
+	*feature.SweepRunner
 }
-
-// A job starts over with each table, since a Cluster may have moved keys past the scan.
-type job struct {
-	sweep    string // empty if there is nothing to do
-	prefixes []diff.CounterPrefix
-	table    *routing.Table
-}
-
-func newSweeper(host feature.Host) *sweeper { return &sweeper{Host: host, woken: wakeup.New()} }
 
 // follow has the barrier wait for a sweep that is called off, so that it meets no reshard.
 func (s *sweeper) follow(view *plan.View, _ <-chan struct{}) <-chan struct{} {
-	var next job
-	if c := view.Plan.Counters; c.Sweeper == s.ID {
-		next = job{c.Sweep, c.Folding, view.Table}
+	c := view.Plan.Counters
+	if c.Sweeper != s.ID || c.Sweep == "" {
+		return s.Assign(feature.Sweep{Work: func(context.Context) { s.report(plan.FoldReport{}) }})
 	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if next.sweep != s.job.sweep || next.table != s.job.table {
-		if s.job = next; s.cancel != nil {
-			s.cancel()
-		}
-		s.woken.Send()
-	}
-	if next.sweep == "" {
-		return s.stopped
-	}
+	s.Assign(feature.Sweep{ID: c.Sweep, Table: view.Table, Work: func(ctx context.Context) {
+		s.report(plan.FoldReport{Sweep: c.Sweep})
+		s.Retry(ctx, "split counters cannot be made whole; retrying",
+			func() error { return s.sweep(ctx, view.Table, c.Folding) },
+			func(done bool, trouble string) {
+				s.report(plan.FoldReport{Sweep: c.Sweep, Done: done, Trouble: trouble})
+			})
+	}})
 	return nil
-}
-
-func (s *sweeper) run(ctx context.Context) {
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case <-s.woken:
-		}
-		work, cancel := context.WithCancel(ctx)
-		s.mu.Lock()
-		j := s.job
-		s.cancel, s.stopped = cancel, make(chan struct{})
-		s.mu.Unlock()
-		if s.report(plan.FoldReport{Sweep: j.sweep}); j.sweep != "" {
-			s.persist(work, j)
-		}
-		cancel()
-		s.mu.Lock()
-		close(s.stopped)
-		s.stopped = nil
-		s.mu.Unlock()
-	}
 }
 
 func (s *sweeper) report(report plan.FoldReport) {
 	s.Report(func(m *plan.Member) { m.Folding = report })
 }
 
-func (s *sweeper) persist(ctx context.Context, j job) {
-	for warned := false; ; warned = true {
-		err := s.sweep(ctx, j)
-		switch {
-		case ctx.Err() != nil:
-			return
-		case err == nil:
-			s.report(plan.FoldReport{Sweep: j.sweep, Done: true})
-			return
-		case !warned:
-			s.Log.Warn("split counters cannot be made whole; retrying", zap.Error(err))
-		}
-		trouble := err.Error()
-		s.report(plan.FoldReport{Sweep: j.sweep, Trouble: strings.ToValidUTF8(trouble[:min(len(trouble), maxTrouble)], "?")})
-		wakeup.Sleep(ctx, retryPause)
-	}
-}
-
 // sweep folds every counter. After that no part has a head, so a second pass deletes those
 // that were left behind by an eviction, or by a proxy that died.
-func (s *sweeper) sweep(ctx context.Context, j job) error {
+func (s *sweeper) sweep(ctx context.Context, table *routing.Table, ended []diff.CounterPrefix) error {
 	client := bulk.NewClient()
 	defer client.Close()
 	prefixes := map[*routing.Pool][]string{}
 	var places []routing.Place
-	for _, c := range j.prefixes {
-		p := j.table.Pool(c.Pool)
+	for _, c := range ended {
+		p := table.Pool(c.Pool)
 		for i := 0; prefixes[p] == nil && i < len(p.Servers); i++ {
 			places = append(places, routing.Place{Pool: p, Server: i})
 		}
@@ -157,7 +86,7 @@ type pass struct {
 // batch sends what work gives it to one server, and waits for the replies.
 func (p *pass) batch(place routing.Place, work func(store.Sender)) error {
 	if !p.Attached() { // the fleet may have moved on
-		return errDetached
+		return feature.ErrDetached
 	}
 	return bulk.Use(p.ctx, p.client, place, func(server bulk.Server) error {
 		batch := store.NewBatch(p.ctx, server.Conn)

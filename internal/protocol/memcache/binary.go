@@ -104,13 +104,6 @@ func (c *Codec) parseBinary(state *protocol.ParseState, in []byte, req *protocol
 	return end
 }
 
-// itemOverhead is what memcached counts beside a key and a value: the item's header,
-// its CAS token and two terminators. Client flags other than zero take four more.
-const itemOverhead = 48 + 8 + 1 + len(crlf)
-
-// leastItemLimit is the lowest -I that memcached takes.
-const leastItemLimit = 1 << 10
-
 // overflows reports whether a store's value is too large. An ms that a
 // server finds too large removes the old value, as only a binary set may. So for
 // the other stores this counts as the server will.
@@ -120,26 +113,6 @@ func (c *Codec) overflows(p *packet, size int) bool {
 	}
 	return size > c.limits.MaxValueSize
 }
-
-func itemSize(key []byte, value int, hasFlags bool) int {
-	if hasFlags {
-		value += 4
-	}
-	return len(key) + value + itemOverhead
-}
-
-// IsMetaStore reports an ms. The codec marks one as special if it stands for a store that
-// must keep the old value, and some server might find it too large.
-func IsMetaStore(req *protocol.Request) bool { return req.Command.Name == metaSetCommand.Name }
-
-// ItemSize is what an ms counts towards its server's -I.
-func ItemSize(words [][]byte, key []byte) int {
-	size, _, _ := parseDigits(words[2])
-	return itemSize(key, int(size), FindFlag(MetaFlags(words), 'F') >= 0)
-}
-
-// TooLarge is a server's reply to such an ms.
-func TooLarge() []byte { return replyTooLarge }
 
 func (c *Codec) refuseOversizedPacket(p *packet, req *protocol.Request) {
 	if p.operation == opSet {

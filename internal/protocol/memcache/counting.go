@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"slices"
 	"strconv"
-	"strings"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 )
@@ -26,15 +25,12 @@ func CountingOf(req *protocol.Request) (need protocol.Counting, step int64) {
 		return protocol.NeedsWhole, 0
 	}
 	flags := MetaFlags(req.Args)
-	has := func(letters string) bool {
-		return slices.ContainsFunc(flags, func(flag []byte) bool { return strings.IndexByte(letters, flag[0]) >= 0 })
-	}
 	switch mode, delta := FindFlag(flags, 'M'), FindFlag(flags, 'D'); {
-	case !req.Command.Is(protocol.Write) && has("v"):
+	case !req.Command.Is(protocol.Write) && hasAnyFlag(flags, "v"):
 		return protocol.NeedsSum, 0
-	case !req.Command.Is(protocol.Write) && !has("s"):
+	case !req.Command.Is(protocol.Write) && !hasAnyFlag(flags, "s"):
 		return protocol.NeedsNothing, 0
-	case cmd != metaCountCommand || has("CET"):
+	case cmd != metaCountCommand || hasAnyFlag(flags, "CET"):
 		return protocol.NeedsWhole, 0
 	case mode >= 0 && string(flags[mode]) != "MI" && string(flags[mode]) != "M+":
 		return protocol.NeedsNumber, 0
@@ -69,19 +65,7 @@ func CountReply(req *protocol.Request, item *MetaItem) []byte {
 	if FindFlag(flags, 'v') >= 0 {
 		reply, block = appendUnsigned([]byte("VA"), uint64(len(item.Value))), slices.Concat(item.Value, []byte(crlf))
 	}
-	for _, flag := range flags {
-		switch flag[0] {
-		case 'O':
-			reply = appendWord(reply, flag)
-		case 'k':
-			reply = appendKeyFlag(reply, req.Args[1], FindFlag(flags, 'b') >= 0)
-		case 'c':
-			reply = appendFlag(reply, 'c', item.CAS)
-		case 't':
-			reply = strconv.AppendInt(append(reply, " t"...), item.TTL, 10)
-		}
-	}
-	return slices.Concat(reply, []byte(crlf), block)
+	return slices.Concat(item.appendWriteFlags(reply, req.Args), []byte(crlf), block)
 }
 
 // WithValue takes a hit on one key, and returns it with another value in place of old.

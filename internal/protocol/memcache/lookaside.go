@@ -74,18 +74,7 @@ func Refusal(req *protocol.Request) []byte {
 	if req.Command.Shape != protocol.Meta {
 		return []byte("NOT_STORED\r\n")
 	}
-	reply, flags := []byte("NS"), MetaFlags(req.Args)
-	for _, flag := range flags {
-		switch flag[0] {
-		case 'O':
-			reply = appendWord(reply, flag)
-		case 'k':
-			reply = appendKeyFlag(reply, req.Args[1], FindFlag(flags, 'b') >= 0)
-		case 'c':
-			reply = appendFlag(reply, 'c', 0)
-		}
-	}
-	return append(reply, crlf...)
+	return append(new(MetaItem).appendWriteFlags([]byte("NS"), req.Args), crlf...)
 }
 
 // Withhold takes a write that Stores, and returns one whose item has already expired.

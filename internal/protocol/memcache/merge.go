@@ -171,11 +171,8 @@ func (Merger) Habits() protocol.Habits {
 // not pass for stored, nor fail smaller ones.
 func (Merger) Questions() [][]protocol.Question { return sizeQuestions }
 
-var sizeQuestions = [][]protocol.Question{{{Wire: []byte("stats settings\r\n"), Shape: protocol.Statistics, Largest: largestSet}}}
+var sizeQuestions = [][]protocol.Question{{{Wire: []byte(ItemLimitRequest), Shape: protocol.Statistics, Largest: largestSet}}}
 
 func largestSet(settings []byte) int {
-	const leastItemSize, clientFlagsSize = 1024, 4
-	_, rest, _ := bytes.Cut(settings, []byte("STAT item_size_max "))
-	size, _, _ := parseDigits(rest)
-	return int(min(max(size, leastItemSize), math.MaxInt32)) - itemOverhead - clientFlagsSize
+	return max(ItemLimit(settings), leastItemLimit) - itemOverhead - clientFlagsSize
 }

@@ -69,20 +69,17 @@ func metaRow(name string, syntax syntax, heeded string, traits protocol.Traits) 
 
 // variant returns the command as the given flags make it.
 func (cmd *command) variant(flags [][]byte) *protocol.Command {
-	has := func(letters string) bool {
-		return slices.ContainsFunc(flags, func(flag []byte) bool { return strings.IndexByte(letters, flag[0]) >= 0 })
-	}
 	traits := cmd.Traits
-	if has(writingFlags) {
+	if hasAnyFlag(flags, writingFlags) {
 		traits |= protocol.Write
 	}
-	if traits&protocol.Write == 0 && !has(unrepeatableFlags) {
+	if traits&protocol.Write == 0 && !hasAnyFlag(flags, unrepeatableFlags) {
 		traits |= protocol.Repeatable
 	}
-	if cmd.syntax == metaStorage && has(cacheTTLFlag) && has("T") {
+	if cmd.syntax == metaStorage && hasAnyFlag(flags, cacheTTLFlag) && hasAnyFlag(flags, "T") {
 		traits |= protocol.CacheTTL
 	}
-	if has("q") {
+	if hasAnyFlag(flags, "q") {
 		traits |= protocol.Terse
 	}
 	variants := cmd.meta.variants
@@ -309,6 +306,10 @@ func MetaFlags(words [][]byte) [][]byte {
 // FindFlag returns the position of the flag with a letter, or -1.
 func FindFlag(flags [][]byte, letter byte) int {
 	return slices.IndexFunc(flags, func(flag []byte) bool { return flag[0] == letter })
+}
+
+func hasAnyFlag(flags [][]byte, letters string) bool {
+	return slices.ContainsFunc(flags, func(flag []byte) bool { return strings.IndexByte(letters, flag[0]) >= 0 })
 }
 
 // AppendMetaLine appends a meta command's line, with the key in base64 if it needs

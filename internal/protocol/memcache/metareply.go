@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"math"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
@@ -150,6 +151,24 @@ func WithKeyFlag(reply []byte, words [][]byte) []byte {
 	line := bytes.Split(reply[:bytes.IndexByte(reply, '\n')-1], []byte(" "))
 	at := len(bytes.Join(line[:min(before, len(line))], []byte(" ")))
 	return slices.Concat(reply[:at], appendKeyFlag(nil, words[1], FindFlag(flags, 'b') >= 0), reply[at:])
+}
+
+// appendWriteFlags appends the flags of the reply to an ms or ma. Only an ma shows a TTL.
+func (item *MetaItem) appendWriteFlags(dst []byte, words [][]byte) []byte {
+	flags := MetaFlags(words)
+	for _, flag := range flags {
+		switch letter := flag[0]; {
+		case letter == 'O':
+			dst = appendWord(dst, flag)
+		case letter == 'k':
+			dst = appendKeyFlag(dst, words[1], FindFlag(flags, 'b') >= 0)
+		case letter == 'c':
+			dst = appendFlag(dst, 'c', item.CAS)
+		case letter == 't' && string(words[0]) == metaCountCommand.Name:
+			dst = strconv.AppendInt(append(dst, " t"...), item.TTL, 10)
+		}
+	}
+	return dst
 }
 
 func appendKeyFlag(dst, word []byte, encoded bool) []byte {

@@ -1,9 +1,6 @@
 package memcachecmd
 
 import (
-	"bytes"
-	"strconv"
-
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/protocol/memcache"
 	"github.com/cacheproxy/cacheproxy/internal/proxy/command"
@@ -24,8 +21,6 @@ type itemLimit struct {
 	size       int    // zero if the server would not say
 	connection uint64 // on which it was asked; a server that restarts may have another limit
 }
-
-var wireSettings = []byte("stats settings\r\n")
 
 func (all *ItemLimits) guard(routes command.Routes) command.Via {
 	return func(op *stage.Op, next stage.Handler, done stage.Done) {
@@ -51,11 +46,9 @@ func (all *ItemLimits) find(routes command.Routes, at routing.Place, then func(l
 		then(last.size)
 		return
 	}
-	server.Send(stage.Client{}, wireSettings, protocol.Statistics, func(result stage.Result) {
+	server.Send(stage.Client{}, []byte(memcache.ItemLimitRequest), protocol.Statistics, func(result stage.Result) {
 		if result.Err == nil {
-			_, rest, _ := bytes.Cut(result.Reply, []byte("STAT item_size_max "))
-			digits, _, _ := bytes.Cut(rest, []byte("\r"))
-			last.size, _ = strconv.Atoi(string(digits))
+			last.size = memcache.ItemLimit(result.Reply)
 			if last.connection = server.Connection(); all.byAddress == nil || len(all.byAddress) >= maxItemLimits {
 				all.byAddress = map[string]itemLimit{}
 			}
