@@ -1,11 +1,11 @@
 package protocol
 
-// A Motion is what a request does to its one key, if several such can be made one.
-type Motion uint8
+// A MergeKind is what a request does to its one key, if several such can be made one.
+type MergeKind uint8
 
 const (
 	// Unmergeable must reach the server as it is.
-	Unmergeable Motion = iota
+	Unmergeable MergeKind = iota
 	// Fetches reads the whole value, so the write before it says what it finds.
 	Fetches
 	// Inspects reads what only the server knows, such as a CAS token. All such requests
@@ -32,8 +32,8 @@ func IsSummable(delta int64) bool { return -maxDelta < delta && delta < maxDelta
 
 // A Change describes a request that can be merged. Field is borrowed from it.
 type Change struct {
-	Motion Motion
-	// Form tells apart the ways in which one protocol words a Motion's replies.
+	Kind MergeKind
+	// Form tells apart the ways in which one protocol words a kind's replies.
 	Form uint8
 	// Retries says that a request which Counts may fare better alone than in a sum.
 	Retries bool
@@ -62,29 +62,29 @@ type Merger interface {
 	Removed(found bool) []byte
 	Fetched(room *[]byte, key, wire []byte, replacement *Change) []byte
 	Missed(resp3 bool) []byte
-	// FetchedTotal is only for Habits.FetchesTotals.
+	// FetchedTotal is only for Semantics.FetchesTotals.
 	FetchedTotal(room *[]byte, total uint64) []byte
 
-	Habits() Habits
-	// Questions find out whether a server's clients could tell merged writes from separate
+	Semantics() Semantics
+	// Probes find out whether a server's clients could tell merged writes from separate
 	// ones. Each is for when the server refuses those before it.
-	Questions() [][]Question
+	Probes() [][]Probe
 }
 
-// Habits are where the servers of two protocols differ.
-type Habits struct {
+// Semantics are where the servers of two protocols differ.
+type Semantics struct {
 	// FetchesTotals: a number's reply is all that a request which Fetches would find.
 	FetchesTotals bool
 	// RefusalRemoves: a value that the server cannot store takes the old one with it.
 	// The reply then starts with one of Refusals. After any other error, the old one may be there.
 	RefusalRemoves bool
 	Refusals       []string
-	// Reconfigures: the answers to Questions may change while the server runs.
+	// Reconfigures: the answers to Probes may change while the server runs.
 	Reconfigures bool
 }
 
-// A Question is a request with no effect.
-type Question struct {
+// A Probe is a request with no effect.
+type Probe struct {
 	Wire  []byte
 	Shape Shape
 	// Largest reads the size of the largest request that may be merged, or zero for none.

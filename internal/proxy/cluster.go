@@ -126,8 +126,8 @@ func (d *redirector) park(next redirect) {
 // overtaken reports whether a server has run a later command of the same client,
 // after which this one must not.
 func (next redirect) overtaken() bool {
-	if st, ok := next.call.To.(*step); ok && st.errand != nil {
-		return next.passable && st.errand.Overtaken
+	if st, ok := next.call.To.(*step); ok && st.shared != nil {
+		return next.passable && st.shared.Overtaken
 	}
 	p, ok := next.call.To.(*part)
 	if !ok || !next.passable {

@@ -8,11 +8,11 @@ import (
 )
 
 // The way of a request that a stage.Combiner takes. It is in flight like any other, but
-// the combiner decides what is sent, and a part is its stage.Rider.
+// the combiner decides what is sent, and a part is its stage.Pending.
 
-// riders are a session's requests that are with combiners.
-type riders struct {
-	line    stage.Line // nil until one is offered
+// batched counts a session's requests that are with combiners.
+type batched struct {
+	order   stage.Sequencer // nil until one is offered
 	count   int
 	claimed int // of those; each has one guard
 }
@@ -22,17 +22,17 @@ type riders struct {
 func (s *session) combine(req *protocol.Request, a *admission) bool {
 	if a.combined = s.offerToCombiner(req, a); a.combined {
 		// The combiner keeps the order among its own.
-		return s.guards == s.riders.claimed || !s.overtakes(req, a)
+		return s.guards == s.batched.claimed || !s.overtakes(req, a)
 	}
 	keys := req.Keys
 	if req.Command.Is(protocol.Script) {
 		keys = nil
 	}
-	return s.makeWay(keys) && (s.guards == 0 || !s.overtakes(req, a))
+	return s.sendEarlier(keys) && (s.guards == 0 || !s.overtakes(req, a))
 }
 
-func (s *session) makeWay(keys [][]byte) bool {
-	return s.riders.count == 0 || s.riders.line.MakeWay(keys)
+func (s *session) sendEarlier(keys [][]byte) bool {
+	return s.batched.count == 0 || s.batched.order.SendEarlier(keys)
 }
 
 func (s *session) offerToCombiner(req *protocol.Request, a *admission) bool {
@@ -44,24 +44,24 @@ func (s *session) offerToCombiner(req *protocol.Request, a *admission) bool {
 	if at.server.readers != nil && !req.Command.Is(protocol.Write) || to.namespaced && to.table.NamespaceOf(req.Keys[0]) != nil {
 		return false
 	}
-	if s.riders.line == nil {
-		s.riders.line = to.combiner.NewLine()
+	if s.batched.order == nil {
+		s.batched.order = to.combiner.NewSequencer()
 	}
 	hidden := s.parser.Binary && memcache.IsQuiet(s.parser.Opcode)
-	return to.combiner.Offer(s.riders.line, req, stage.Offer{Owner: at.server.index, Claimed: claimed, RESP3: s.resp3, Hidden: hidden})
+	return to.combiner.Offer(s.batched.order, req, stage.Offer{Owner: at.server.index, Claimed: claimed, RESP3: s.resp3, Hidden: hidden})
 }
 
-// ride stands in for send.
-func (p *part) ride(req *protocol.Request) {
-	p.countRider(1)
+// joinBatch stands in for send.
+func (p *part) joinBatch(req *protocol.Request) {
+	p.countBatched(1)
 	p.server.pool.combiner.Take(req, p)
 }
 
-func (p *part) countRider(change int) {
+func (p *part) countBatched(change int) {
 	s := p.request.session
 	s.flow.awaited += change
-	if s.riders.count += change; p.claimed {
-		s.riders.claimed += change
+	if s.batched.count += change; p.claimed {
+		s.batched.claimed += change
 	}
 	if change < 0 {
 		s.endWait(awaitingKey)
@@ -72,9 +72,9 @@ func (p *part) countRider(change int) {
 // reach a client without its account being asked.
 const unchargedReply = 64 << 10
 
-// Answer implements stage.Rider.
+// Answer implements stage.Pending.
 func (p *part) Answer(result stage.Result) {
-	p.countRider(-1)
+	p.countBatched(-1)
 	if s, size := p.request.session, len(result.Reply); size > unchargedReply && s.phase != closed {
 		if s.Charge(size) {
 			s.Refund(size)
@@ -85,26 +85,26 @@ func (p *part) Answer(result stage.Result) {
 	p.receiveResult(result)
 }
 
-// Release implements stage.Rider.
+// Release implements stage.Pending.
 func (p *part) Release(wire []byte) {
 	s := p.request.session
-	p.countRider(-1)
+	p.countBatched(-1)
 	p.send(nil, wire)
 	if !s.receiving && s.phase != closed {
 		s.resumeIfAble()
 	}
 }
 
-// Carry implements stage.Rider. No client pays for the reply, since several share it.
-func (p *part) Carry(wire, key []byte, shape protocol.Shape, errand *stage.Errand) {
+// SendShared implements stage.Pending. No client pays for the reply, since several share it.
+func (p *part) SendShared(wire, key []byte, shape protocol.Shape, shared *stage.SharedCall) {
 	s, to := p.request.session, p.server.pool
 	client := stage.Client{RESP3: s.resp3}
 	if p.claimed {
-		to.chain.Handle(s.worker.newOp(s.routeTo(p.server), client, wire), errand.Done)
+		to.chain.Handle(s.worker.newOp(s.routeTo(p.server), client, wire), shared.Done)
 		return
 	}
-	call := p.server.newStep(to.routes, client, errand.Done)
-	call.To.(*step).errand = errand
+	call := p.server.newStep(to.routes, client, shared.Done)
+	call.To.(*step).shared = shared
 	expectOne(call, shape, key)
 	call.Lookup = p.call.Lookup
 	p.server.connection(s.resp3).Send(call, wire)

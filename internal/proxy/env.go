@@ -132,7 +132,7 @@ type step struct {
 	done    stage.Done
 	private func(*routing.Pool, int) (*pool.Backend, *pool.Error) // for following a redirect
 	lapses  uint64                                                // of the lease, when it was sent
-	errand  *stage.Errand                                         // if it is a combiner's
+	shared  *stage.SharedCall                                     // if it is a combiner's
 	waiting
 }
 
@@ -158,7 +158,7 @@ func (st *step) Receive(reply pool.Reply) {
 		reply = pool.NewReply(nil, errDetachedInFlight)
 	}
 	st.done(stage.Result{Reply: reply.Bytes(), Failed: reply.Err == nil && st.call.Exchange.Failed, Err: reply.Err})
-	st.routes, st.done, st.private, st.errand, st.call.Account = nil, nil, nil, nil, nil
+	st.routes, st.done, st.private, st.shared, st.call.Account = nil, nil, nil, nil, nil
 	r.worker.spare.steps.give(st)
 	r.landed()
 }

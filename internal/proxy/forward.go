@@ -24,7 +24,7 @@ func (s *session) route(req *protocol.Request, via command.Via) bool {
 		return s.hold(req)
 	}
 	s.flow.heldSince = 0
-	combining := s.riders.count > 0 || a.keys[0].server.pool.combining
+	combining := s.batched.count > 0 || a.keys[0].server.pool.combining
 	switch {
 	case combining && !s.combine(req, a), !combining && s.guards > 0 && s.overtakes(req, a):
 		s.state = awaitingKey
@@ -149,7 +149,7 @@ func (s *session) forward(req *protocol.Request, a *admission) {
 		r.sight(req)
 	}
 	if a.combined {
-		p.ride(req)
+		p.joinBatch(req)
 	} else {
 		p.send(req, req.Wire)
 	}

@@ -72,7 +72,7 @@ func (s *session) dispatch(req *protocol.Request) bool {
 			s.reject(req, &noPool)
 			return true
 		}
-		if req.Action == protocol.Special && !s.makeWay(nil) {
+		if req.Action == protocol.Special && !s.sendEarlier(nil) {
 			s.state = awaitingKey
 			return false
 		}

@@ -88,7 +88,7 @@ type session struct {
 	queued     int
 	guards     int // keys of its requests in flight that later ones must wait for
 	entered    int // of those, in the worker's guards
-	riders     riders
+	batched    batched
 	flow       flow
 
 	timer  netloop.Timer

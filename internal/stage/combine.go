@@ -11,7 +11,7 @@ import (
 //	session ─▶ combiner ─▶ the chain, if a stage claims the key ─▶ owner
 //
 // A combiner takes several requests of one connection at once, so it keeps their order
-// itself, in that connection's Line.
+// itself, in that connection's Sequencer.
 
 // A CombiningFeature is a Feature that makes one backend command of several requests.
 // A loop has at most one.
@@ -26,12 +26,12 @@ type Combiner interface {
 	Notice(key []byte, write bool, weight int)
 	// Active reports whether it wants to be offered requests. Only Notice changes that.
 	Active() bool
-	// NewLine returns a Line that suits every combiner of the loop, under any plan.
-	NewLine() Line
+	// NewSequencer returns a Sequencer that suits every combiner of the loop, under any plan.
+	NewSequencer() Sequencer
 	// Offer reports whether the combiner would take a request with one key.
-	Offer(line Line, req *protocol.Request, offer Offer) bool
+	Offer(order Sequencer, req *protocol.Request, offer Offer) bool
 	// Take takes the request that Offer has just accepted, and copies what it needs.
-	Take(req *protocol.Request, rider Rider)
+	Take(req *protocol.Request, pending Pending)
 }
 
 // An Offer is what the proxy knows of a request.
@@ -42,25 +42,25 @@ type Offer struct {
 	Hidden  bool // its client sees no reply to a write that succeeds
 }
 
-// A Line is one connection's requests that combiners have taken.
-type Line interface {
-	// MakeWay comes before any other request, and sends those that it must follow. One with
-	// no keys follows all. After false, it must wait until some Rider has ended.
-	MakeWay(keys [][]byte) bool
+// A Sequencer keeps one connection's order while combiners have some of its requests.
+type Sequencer interface {
+	// SendEarlier comes before any other request, and sends those that it must follow. One with
+	// no keys follows all. After false, it must wait until some Pending has ended.
+	SendEarlier(keys [][]byte) bool
 }
 
-// A Rider is a request that a combiner has taken. It ends with one Answer or Release.
-type Rider interface {
+// A Pending is a request that a combiner has taken. It ends with one Answer or Release.
+type Pending interface {
 	Answer(result Result)
 	// Release sends the request by itself, as if it had never been taken.
 	Release(wire []byte)
-	// Carry sends a request for the same key, the way that the rider's would go.
-	// The errand may end at once, if the key is claimed.
-	Carry(wire, key []byte, shape protocol.Shape, errand *Errand)
+	// SendShared sends a request for the same key, the way that this one would go.
+	// The call may end at once, if the key is claimed.
+	SendShared(wire, key []byte, shape protocol.Shape, call *SharedCall)
 }
 
-// An Errand hears how a carried request ended.
-type Errand struct {
+// A SharedCall hears the end of a request that was sent for several.
+type SharedCall struct {
 	Done Done
 	// Overtaken is set once a later one has run, after which this must not be sent again.
 	Overtaken bool

@@ -2,11 +2,11 @@
 // wait together on an event loop. None of them has been answered, so any order that keeps
 // each connection's own is one that a server could have run them in.
 //
-//	heat.go    finds the write-hot keys
-//	terms.go   asks whether a server's other clients could tell
-//	line.go    keeps each connection's order
-//	batch.go   gathers requests into groups, and pace.go says for how long
-//	group.go   sends the few that matter, and replay.go works out every reply from theirs
+//	heat.go       finds the write-hot keys
+//	probe.go      asks whether a server's other clients could tell
+//	sequencer.go  keeps each connection's order
+//	batch.go      gathers requests into groups, and pace.go says for how long
+//	group.go      sends the few that matter, and replay.go works out every reply from theirs
 package combine
 
 import (
@@ -41,7 +41,7 @@ type feature struct {
 // poolState is what a pool keeps from plan to plan.
 type poolState struct {
 	heat
-	terms    map[string]*terms // by address
+	limits   map[string]*serverLimit // by address
 	combined uint64
 }
 
@@ -64,12 +64,12 @@ func (f *feature) Combiner(loop *netloop.Loop, env stage.Env, pool *routing.Pool
 	state := cmp.Or(f.pools[pool.Name], &poolState{})
 	f.pools[pool.Name] = state
 	merger := mergers[pool.Protocol]
-	c := &combiner{feature: f, state: state, loop: loop, env: env, pool: pool, merger: merger, habits: merger.Habits()}
-	known := state.terms
-	state.terms = map[string]*terms{}
+	c := &combiner{feature: f, state: state, loop: loop, env: env, pool: pool, merger: merger, semantics: merger.Semantics()}
+	known := state.limits
+	state.limits = map[string]*serverLimit{}
 	for _, server := range pool.Servers {
-		state.terms[server.Address] = cmp.Or(known[server.Address], &terms{})
-		c.terms = append(c.terms, state.terms[server.Address])
+		state.limits[server.Address] = cmp.Or(known[server.Address], &serverLimit{})
+		c.limits = append(c.limits, state.limits[server.Address])
 	}
 	return c
 }
@@ -77,27 +77,27 @@ func (f *feature) Combiner(loop *netloop.Loop, env stage.Env, pool *routing.Pool
 // A combiner is the feature at work on one pool under one plan.
 type combiner struct {
 	*feature
-	state   *poolState
-	loop    *netloop.Loop
-	env     stage.Env
-	pool    *routing.Pool
-	merger  protocol.Merger
-	habits  protocol.Habits
-	terms   []*terms       // as in the pool
-	servers []stage.Server // likewise, from the first offer
-	open    []*batch       // not yet sent; one for each lane at most
-	offered place
+	state     *poolState
+	loop      *netloop.Loop
+	env       stage.Env
+	pool      *routing.Pool
+	merger    protocol.Merger
+	semantics protocol.Semantics
+	limits    []*serverLimit // as in the pool
+	servers   []stage.Server // likewise, from the first offer
+	open      []*batch       // not yet sent; one for each lane at most
+	offered   place
 }
 
 // A place is where an offered request would go.
 type place struct {
-	line   *line
-	lane   uint64
-	change protocol.Change
-	sort   sort
-	batch  *batch // nil for a new one, and so on
-	seat   *seat
-	group  int // past the batch's last for a new one
+	order    *sequencer
+	lane     uint64
+	change   protocol.Change
+	groupKey groupKey
+	batch    *batch // nil for a new one, and so on
+	part     *clientPart
+	group    int // past the batch's last for a new one
 }
 
 // Notice implements stage.Combiner.
@@ -108,8 +108,8 @@ func (c *combiner) Notice(key []byte, write bool, weight int) {
 // Active implements stage.Combiner.
 func (c *combiner) Active() bool { return len(c.state.keys) > 0 }
 
-// NewLine implements stage.Combiner.
-func (*combiner) NewLine() stage.Line { return &line{} }
+// NewSequencer implements stage.Combiner.
+func (*combiner) NewSequencer() stage.Sequencer { return &sequencer{} }
 
 // laneOf is the same for keys that a client can count on being on one server, and so on
 // being served in the order sent. Two lanes with one number only keep order needlessly.
@@ -121,7 +121,7 @@ func (c *combiner) laneOf(key []byte) uint64 {
 }
 
 // Offer implements stage.Combiner.
-func (c *combiner) Offer(from stage.Line, req *protocol.Request, offer stage.Offer) bool {
+func (c *combiner) Offer(from stage.Sequencer, req *protocol.Request, offer stage.Offer) bool {
 	key := c.state.keys[string(req.Keys[0])]
 	// A split counter's replies are estimates made for one connection, from which no others follow.
 	if key == nil || c.loop.Now() < key.restsUntil || c.pool.Counters.Covers(key.name) {
@@ -132,13 +132,13 @@ func (c *combiner) Offer(from stage.Line, req *protocol.Request, offer stage.Off
 	if !c.suits(&p.change, offer) || len(req.Wire) > min(c.largest(offer.Owner), maxRequestSize) {
 		return false
 	}
-	p.line, p.lane, p.sort = from.(*line), c.laneOf(key.name), sortOf(key, &p.change, offer)
-	return !p.line.awaits(req.Keys) && c.findPlace(p)
+	p.order, p.lane, p.groupKey = from.(*sequencer), c.laneOf(key.name), groupKeyOf(key, &p.change, offer)
+	return !p.order.awaits(req.Keys) && c.findPlace(p)
 }
 
 // suits leaves to a stage the reads that it claims, and to leases all that they watch.
 func (c *combiner) suits(change *protocol.Change, offer stage.Offer) bool {
-	switch change.Motion {
+	switch change.Kind {
 	case protocol.Unmergeable:
 		return false
 	case protocol.Counts:
@@ -150,13 +150,13 @@ func (c *combiner) suits(change *protocol.Change, offer stage.Offer) bool {
 }
 
 // Take implements stage.Combiner.
-func (c *combiner) Take(req *protocol.Request, rider stage.Rider) {
+func (c *combiner) Take(req *protocol.Request, request stage.Pending) {
 	p := &c.offered
 	if p.batch == nil {
 		p.batch = c.newBatch(p)
 	}
-	p.batch.add(p, req, rider)
-	p.line, p.batch, p.seat, p.change.Field = nil, nil, nil, nil
+	p.batch.add(p, req, request)
+	p.order, p.batch, p.part, p.change.Field = nil, nil, nil, nil
 }
 
 var combinedMetric = stats.Counter("hotkey_combined_requests_total", "Requests for a write-hot key that cost no backend command of their own.", "pool")

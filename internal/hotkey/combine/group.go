@@ -28,7 +28,7 @@ const (
 // that inspect, or those that replace and remove. Any but the second may have fetches.
 type group struct {
 	*batch
-	sort
+	groupKey
 	field    []byte
 	members  chain
 	written  bool // some member writes
@@ -41,7 +41,7 @@ type group struct {
 
 // A command is a request that is really sent, and its outcome.
 type command struct {
-	stage.Errand
+	stage.SharedCall
 	member *member // whose it is; nil if it is not sent
 	result stage.Result
 	reply  []byte // result's, while other commands are awaited
@@ -55,14 +55,14 @@ func (g *group) start(b *batch, p *place) {
 			g.commands[i].Done = func(result stage.Result) { g.hear(i, result) }
 		}
 	}
-	g.batch, g.sort, g.field = b, p.sort, append(g.field[:0], p.change.Field...)
+	g.batch, g.groupKey, g.field = b, p.groupKey, append(g.field[:0], p.change.Field...)
 	g.members, g.written, g.led, g.ended, g.sum = chain{}, false, false, false, 0
 }
 
 // unsettles reports whether a new member may be sent after its batch: by itself if the
 // group fails, by a stage, or after a Cluster's redirect.
 func (g *group) unsettles(change *protocol.Change) bool {
-	return change.Retries || g.claimed || g.pool.IsCluster() || change.Motion == protocol.Fetches && g.written && !g.habits.RefusalRemoves
+	return change.Retries || g.claimed || g.pool.IsCluster() || change.Kind == protocol.Fetches && g.written && !g.semantics.RefusalRemoves
 }
 
 // choose finds the members whose commands are sent, and counts all.
@@ -72,13 +72,13 @@ func (g *group) choose() (members int) {
 	for m := range g.each(g.members, inGroup) {
 		members++
 		removed := chosen[firstRemove] != nil || chosen[lastRemove] != nil
-		switch m.change.Motion {
+		switch m.change.Kind {
 		case protocol.Counts:
 			chosen[write] = m
 			g.sum += m.change.Delta
 		case protocol.Replaces:
 			// After a replacement, a removal's reply is known, unless a refusal leaves the old value.
-			if chosen[firstRemove] == nil && (chosen[write] == nil || !g.habits.RefusalRemoves) {
+			if chosen[firstRemove] == nil && (chosen[write] == nil || !g.semantics.RefusalRemoves) {
 				chosen[firstRemove] = chosen[lastRemove]
 			}
 			chosen[write], chosen[lastRemove] = m, nil
@@ -95,7 +95,7 @@ func (g *group) choose() (members int) {
 		}
 	}
 	// If the server refuses the values, a fetch needs the old one, which a removal would have taken.
-	if !g.habits.RefusalRemoves && (chosen[firstRemove] != nil || chosen[lastRemove] != nil) {
+	if !g.semantics.RefusalRemoves && (chosen[firstRemove] != nil || chosen[lastRemove] != nil) {
 		chosen[read] = early
 	}
 	for i, m := range chosen {
@@ -127,11 +127,11 @@ func (g *group) send() {
 		}
 		sent--
 		wire, shape := c.member.wire.Bytes(), c.member.shape
-		if c.member.change.Motion == protocol.Counts {
+		if c.member.change.Kind == protocol.Counts {
 			g.room = g.merger.AppendSum(g.room[:0], g.key.name, &c.member.change, g.sum)
 			wire, shape = g.room, protocol.Single
 		}
-		c.member.rider.Carry(wire, g.key.name, shape, &c.Errand)
+		c.member.request.SendShared(wire, g.key.name, shape, &c.SharedCall)
 	}
 }
 
@@ -164,7 +164,7 @@ func (g *group) hear(which int, result stage.Result) {
 func (g *group) releaseAll() {
 	for m := range g.each(g.members, inGroup) {
 		if g.claimed && g.hasSeveral() {
-			m.rider.Carry(m.wire.Bytes(), g.key.name, m.shape, &stage.Errand{Done: func(result stage.Result) {
+			m.request.SendShared(m.wire.Bytes(), g.key.name, m.shape, &stage.SharedCall{Done: func(result stage.Result) {
 				m.answer(result)
 				g.releaseAll()
 			}})

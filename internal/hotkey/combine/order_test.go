@@ -70,16 +70,16 @@ type steadyServer struct{ stage.Server }
 func (steadyServer) Connection() uint64 { return 0 }
 
 func (a *ask) Answer(result stage.Result) { a.reply += string(result.Reply) }
-func (a *ask) Release(wire []byte)        { a.Carry(wire, nil, 0, &stage.Errand{Done: a.Answer}) }
+func (a *ask) Release(wire []byte)        { a.SendShared(wire, nil, 0, &stage.SharedCall{Done: a.Answer}) }
 
-func (a *ask) Carry(wire, _ []byte, _ protocol.Shape, errand *stage.Errand) {
+func (a *ask) SendShared(wire, _ []byte, _ protocol.Shape, shared *stage.SharedCall) {
 	var words []string
 	for _, word := range resp.Value(wire).Words() {
 		words = append(words, string(word))
 	}
 	a.scene.sent = append(a.scene.sent, func() {
 		reply := a.scene.server.run(words...)
-		errand.Done(stage.Result{Reply: []byte(reply), Failed: reply[0] == '-'})
+		shared.Done(stage.Result{Reply: []byte(reply), Failed: reply[0] == '-'})
 	})
 }
 
@@ -104,7 +104,7 @@ func (s *scene) explains(m model, asks [][]*ask) bool {
 // play offers the requests in a random order, between random steps of the loop and the server.
 func (s *scene) play(c *combiner, random *rand.Rand) {
 	codec := resp.NewCodec(protocol.Limits{MaxValueSize: 100, MaxRequestSize: 100, MaxArguments: 10})
-	lines, next, left := make([]line, len(s.asks)), make([]int, len(s.asks)), 0
+	orders, next, left := make([]sequencer, len(s.asks)), make([]int, len(s.asks)), 0
 	for _, own := range s.asks {
 		left += len(own)
 	}
@@ -121,9 +121,9 @@ func (s *scene) play(c *combiner, random *rand.Rand) {
 			var req protocol.Request
 			a := s.asks[who][next[who]]
 			codec.Parse(&protocol.ParseState{}, resp.AppendCommand(nil, a.words...), &req)
-			if c.Offer(&lines[who], &req, stage.Offer{}) {
+			if c.Offer(&orders[who], &req, stage.Offer{}) {
 				c.Take(&req, a)
-			} else if lines[who].MakeWay(req.Keys) {
+			} else if orders[who].SendEarlier(req.Keys) {
 				a.Release(req.Wire)
 			} else {
 				continue
@@ -148,7 +148,7 @@ func newCombiner(t *testing.T, name protocol.Name) func(stage.Env) *combiner {
 	f := New().(*feature)
 	return func(env stage.Env) *combiner {
 		c := f.Combiner(loop, env, view.Table.Pools[0]).(*combiner)
-		c.state.keys, *c.terms[0] = map[string]*hotKey{"k": {name: []byte("k")}}, terms{largest: 100, waiting: 1}
+		c.state.keys, *c.limits[0] = map[string]*hotKey{"k": {name: []byte("k")}}, serverLimit{largest: 100, waiting: 1}
 		return c
 	}
 }

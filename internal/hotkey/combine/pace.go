@@ -18,10 +18,10 @@ type pace struct {
 	commands int // sent for it, as in heat
 	others   int // connections to wait for, besides the first
 	growsAt  time.Duration
-	opener   *line // of its latest batch
+	opener   *sequencer // of its latest batch
 }
 
-func (c *combiner) mayLinger(key *hotKey, opener *line) bool {
+func (c *combiner) mayLinger(key *hotKey, opener *sequencer) bool {
 	if key.opener == opener { // it may have the key to itself
 		return false
 	}

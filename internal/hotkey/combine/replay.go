@@ -29,12 +29,12 @@ const (
 func (g *group) answerAll() {
 	r := replay{group: g}
 	counted := false
-	if sum := &g.commands[write]; g.motion == protocol.Counts && sum.ran() {
+	if sum := &g.commands[write]; g.kind == protocol.Counts && sum.ran() {
 		r.total, counted = g.merger.Total(sum.result.Reply)
 		r.total -= uint64(g.sum)
 	}
 	for m := range g.each(g.members, inGroup) {
-		switch m.change.Motion {
+		switch m.change.Kind {
 		case protocol.Counts:
 			r.count(m, counted)
 		case protocol.Replaces:
@@ -75,9 +75,9 @@ func (r *replay) replace(m *member) {
 		m.answer(stage.Result{Reply: r.merger.Replaced(&m.change)})
 		return
 	}
-	if protocol.HasAnyPrefix(c.result.Reply, r.habits.Refusals...) {
+	if protocol.HasAnyPrefix(c.result.Reply, r.semantics.Refusals...) {
 		r.holds = holdsNothing
-	} else if r.habits.RefusalRemoves { // no command was sent for the removals and fetches that follow
+	} else if r.semantics.RefusalRemoves { // no command was sent for the removals and fetches that follow
 		r.holds, r.doubt = holdsUnknown, c.result
 	}
 	r.fail(m, c.result)
@@ -86,7 +86,7 @@ func (r *replay) replace(m *member) {
 func (r *replay) remove(m *member) {
 	// The command that vouches for it is the latest that does not come after it.
 	c := &r.commands[lastRemove]
-	if c.member == nil || c.member != m && c.member.rider != nil {
+	if c.member == nil || c.member != m && c.member.request != nil {
 		c = &r.commands[firstRemove]
 	}
 	switch {

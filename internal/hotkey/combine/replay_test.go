@@ -20,8 +20,8 @@ func (a refusedAsk) Answer(result stage.Result) {
 }
 func (a refusedAsk) Release([]byte) { *a.replies = append(*a.replies, "sent by itself") }
 
-func (a refusedAsk) Carry(_, _ []byte, _ protocol.Shape, errand *stage.Errand) {
-	errand.Done(stage.Result{Reply: []byte(a.refusal), Failed: true})
+func (a refusedAsk) SendShared(_, _ []byte, _ protocol.Shape, shared *stage.SharedCall) {
+	shared.Done(stage.Result{Reply: []byte(a.refusal), Failed: true})
 }
 
 // Only the last set is sent, so the delete has taken effect only if that removed the old value.
@@ -35,7 +35,7 @@ func TestADeleteBetweenRefusedSetsIsNotLost(t *testing.T) {
 		c := newCombiner(t, protocol.Memcached)(&scene{})
 		codec := memcache.NewCodec(protocol.Limits{MaxValueSize: 100, MaxRequestSize: 100, MaxArguments: 10})
 		var replies []string
-		from := c.NewLine()
+		from := c.NewSequencer()
 		for _, wire := range []string{"set k 0 0 1\r\na\r\n", "delete k\r\n", "get k\r\n", "set k 0 0 1\r\nb\r\n"} {
 			var req protocol.Request
 			if codec.Parse(&protocol.ParseState{}, []byte(wire), &req); !c.Offer(from, &req, stage.Offer{}) {

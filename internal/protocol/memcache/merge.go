@@ -23,11 +23,11 @@ const (
 func (Merger) Describe(req *protocol.Request, hidden bool) protocol.Change {
 	switch args := req.Args; req.Command.Name {
 	case "get":
-		return protocol.Change{Motion: protocol.Fetches}
+		return protocol.Change{Kind: protocol.Fetches}
 	case "gets":
-		return protocol.Change{Motion: protocol.Inspects}
+		return protocol.Change{Kind: protocol.Inspects}
 	case "delete":
-		return protocol.Change{Motion: protocol.Removes}
+		return protocol.Change{Kind: protocol.Removes}
 	case "set":
 		flags, ok := parsePlain(args[2], math.MaxUint32)
 		if _, lives := parsePlain(args[3], MaxRelativeExptime); ok && lives {
@@ -35,7 +35,7 @@ func (Merger) Describe(req *protocol.Request, hidden bool) protocol.Change {
 		}
 	case "incr":
 		if delta, ok := parseDelta(args[2]); ok {
-			return protocol.Change{Motion: protocol.Counts, Delta: delta}
+			return protocol.Change{Kind: protocol.Counts, Delta: delta}
 		}
 	case "ms":
 		return describeMetaSet(req, hidden)
@@ -51,7 +51,7 @@ func parseDelta(word []byte) (int64, bool) {
 }
 
 func replacement(req *protocol.Request, form uint8, flags uint64) protocol.Change {
-	return protocol.Change{Motion: protocol.Replaces, Form: form, From: bytes.IndexByte(req.Wire, '\n') + 1, To: len(req.Wire), Flags: uint32(flags)}
+	return protocol.Change{Kind: protocol.Replaces, Form: form, From: bytes.IndexByte(req.Wire, '\n') + 1, To: len(req.Wire), Flags: uint32(flags)}
 }
 
 func describeMetaSet(req *protocol.Request, hidden bool) protocol.Change {
@@ -79,7 +79,7 @@ func describeMetaSet(req *protocol.Request, hidden bool) protocol.Change {
 
 // describeMetaCount retries, since the sum is an incr, which creates no missing key.
 func describeMetaCount(req *protocol.Request, hidden bool) protocol.Change {
-	change := protocol.Change{Motion: protocol.Counts, Form: metaForm, Delta: 1, Retries: true}
+	change := protocol.Change{Kind: protocol.Counts, Form: metaForm, Delta: 1, Retries: true}
 	for _, flag := range MetaFlags(req.Args) {
 		ok := false
 		switch flag[0] {
@@ -162,16 +162,16 @@ func (Merger) Missed(bool) []byte { return replyEnd }
 // FetchedTotal has no use here: an incr shows neither the item's flags nor its padding.
 func (Merger) FetchedTotal(*[]byte, uint64) []byte { return nil }
 
-// Habits implements protocol.Merger.
-func (Merger) Habits() protocol.Habits {
-	return protocol.Habits{RefusalRemoves: true, Refusals: []string{"SERVER_ERROR out of memory storing object", string(replyTooLarge)}}
+// Semantics implements protocol.Merger.
+func (Merger) Semantics() protocol.Semantics {
+	return protocol.Semantics{RefusalRemoves: true, Refusals: []string{"SERVER_ERROR out of memory storing object", string(replyTooLarge)}}
 }
 
-// Questions implements protocol.Merger. A set that is too large for the server must
+// Probes implements protocol.Merger. A set that is too large for the server must
 // not pass for stored, nor fail smaller ones.
-func (Merger) Questions() [][]protocol.Question { return sizeQuestions }
+func (Merger) Probes() [][]protocol.Probe { return sizeProbes }
 
-var sizeQuestions = [][]protocol.Question{{{Wire: []byte(ItemLimitRequest), Shape: protocol.Statistics, Largest: largestSet}}}
+var sizeProbes = [][]protocol.Probe{{{Wire: []byte(ItemLimitRequest), Shape: protocol.Statistics, Largest: largestSet}}}
 
 func largestSet(settings []byte) int {
 	return max(ItemLimit(settings), leastItemLimit) - itemOverhead - clientFlagsSize

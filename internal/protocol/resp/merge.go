@@ -16,9 +16,9 @@ type Merger struct{}
 func (Merger) Describe(req *protocol.Request, _ bool) protocol.Change {
 	switch args := req.Args; req.Command.Name {
 	case "get":
-		return protocol.Change{Motion: protocol.Fetches}
+		return protocol.Change{Kind: protocol.Fetches}
 	case "del", "unlink":
-		return protocol.Change{Motion: protocol.Removes}
+		return protocol.Change{Kind: protocol.Removes}
 	case "set":
 		if len(args) == 3 || len(args) == 5 && (isWord(args[3], "ex") || isWord(args[3], "px")) && isLife(args[4]) {
 			return replacement(req, 2)
@@ -49,7 +49,7 @@ func count(delta int64, ok bool) protocol.Change {
 	if !ok || !protocol.IsSummable(delta) {
 		return protocol.Change{}
 	}
-	return protocol.Change{Motion: protocol.Counts, Delta: delta, Retries: true}
+	return protocol.Change{Kind: protocol.Counts, Delta: delta, Retries: true}
 }
 
 // replacement finds the bulk string of an argument, which is also the reply to a GET.
@@ -59,7 +59,7 @@ func replacement(req *protocol.Request, value int) protocol.Change {
 		from = to
 		to += bytes.IndexByte(req.Wire[from:], '\n') + 1 + len(arg) + len("\r\n")
 	}
-	return protocol.Change{Motion: protocol.Replaces, From: from, To: to}
+	return protocol.Change{Kind: protocol.Replaces, From: from, To: to}
 }
 
 // AppendSum implements protocol.Merger.
@@ -125,16 +125,16 @@ func (Merger) FetchedTotal(room *[]byte, total uint64) []byte {
 	return *room
 }
 
-// Habits implements protocol.Merger.
-func (Merger) Habits() protocol.Habits {
-	return protocol.Habits{FetchesTotals: true, Reconfigures: true}
+// Semantics implements protocol.Merger.
+func (Merger) Semantics() protocol.Semantics {
+	return protocol.Semantics{FetchesTotals: true, Reconfigures: true}
 }
 
-// Questions implements protocol.Merger. A merged write sends one keyspace event in place
+// Probes implements protocol.Merger. A merged write sends one keyspace event in place
 // of many. A hosted server may hide whether it sends any, but not whether anyone listens.
-func (Merger) Questions() [][]protocol.Question { return eventQuestions }
+func (Merger) Probes() [][]protocol.Probe { return eventProbes }
 
-var eventQuestions = [][]protocol.Question{
+var eventProbes = [][]protocol.Probe{
 	{unless(sendsEvents, "CONFIG", "GET", "notify-keyspace-events")},
 	{
 		unless(func(v Value) bool { return v.Int() > 0 }, "PUBSUB", "NUMPAT"),
@@ -142,8 +142,8 @@ var eventQuestions = [][]protocol.Question{
 	},
 }
 
-func unless(observed func(Value) bool, words ...string) protocol.Question {
-	return protocol.Question{Wire: AppendCommand(nil, words...), Largest: func(reply []byte) int {
+func unless(observed func(Value) bool, words ...string) protocol.Probe {
+	return protocol.Probe{Wire: AppendCommand(nil, words...), Largest: func(reply []byte) int {
 		if observed(reply) {
 			return 0
 		}

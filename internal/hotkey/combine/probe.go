@@ -14,8 +14,8 @@ const (
 	lapse   = 500 * time.Millisecond
 )
 
-// terms are what one server has said to protocol.Merger's questions.
-type terms struct {
+// A serverLimit is what one server's replies to protocol.Merger's probes allow.
+type serverLimit struct {
 	largest    int // request that may be combined
 	answered   bool
 	refusals   int // how many of the ways to ask it has refused
@@ -27,20 +27,20 @@ type terms struct {
 // largest returns the size of the largest request that may be combined for a server.
 func (c *combiner) largest(owner int) int {
 	if c.servers == nil {
-		c.servers = make([]stage.Server, len(c.terms))
+		c.servers = make([]stage.Server, len(c.limits))
 	}
 	if c.servers[owner] == nil {
 		c.servers[owner] = c.env.Server(c.pool, owner)
 	}
-	t, server := c.terms[owner], c.servers[owner]
+	t, server := c.limits[owner], c.servers[owner]
 	if t.waiting > 0 {
 		return t.largest
 	}
 	age := c.loop.Now() - t.askedAt
 	if connection := server.Connection(); connection != t.connection { // it may be another process
-		*t = terms{connection: connection, askedAt: t.askedAt}
+		*t = serverLimit{connection: connection, askedAt: t.askedAt}
 	}
-	if (age >= recheck || t.askedAt == 0) && (c.habits.Reconfigures || !t.answered) {
+	if (age >= recheck || t.askedAt == 0) && (c.semantics.Reconfigures || !t.answered) {
 		if age >= lapse {
 			t.largest = 0
 		}
@@ -49,20 +49,20 @@ func (c *combiner) largest(owner int) int {
 	return t.largest
 }
 
-func (c *combiner) ask(t *terms, server stage.Server) {
-	ways := c.merger.Questions()
+func (c *combiner) ask(t *serverLimit, server stage.Server) {
+	ways := c.merger.Probes()
 	if t.askedAt = c.loop.Now(); t.refusals == len(ways) || !server.Available() {
 		t.largest = 0
 		return
 	}
-	questions := ways[t.refusals]
-	t.waiting = len(questions)
+	probes := ways[t.refusals]
+	t.waiting = len(probes)
 	largest, answered, refused := maxRequestSize, true, false
-	hear := func(question protocol.Question, result stage.Result) {
+	hear := func(probe protocol.Probe, result stage.Result) {
 		if result.Err != nil || result.Failed {
 			largest, answered, refused = 0, false, refused || result.Failed && isRefusal(result.Reply)
 		} else {
-			largest = min(largest, question.Largest(result.Reply))
+			largest = min(largest, probe.Largest(result.Reply))
 		}
 		if t.waiting--; t.waiting > 0 {
 			return
@@ -71,8 +71,8 @@ func (c *combiner) ask(t *terms, server stage.Server) {
 			t.refusals++
 		}
 	}
-	for _, question := range questions {
-		server.Send(stage.Client{}, question.Wire, question.Shape, func(result stage.Result) { hear(question, result) })
+	for _, probe := range probes {
+		server.Send(stage.Client{}, probe.Wire, probe.Shape, func(result stage.Result) { hear(probe, result) })
 	}
 }
 

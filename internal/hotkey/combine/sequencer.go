@@ -6,19 +6,19 @@ import (
 	"slices"
 )
 
-// A line keeps one connection's order, by three rules.
+// A sequencer keeps one connection's order, by three rules.
 //
 //  1. Within a batch, its requests join groups in the order that those are sent.
 //  2. Any other request of the same lane first has them sent, each by itself.
 //  3. While a request may have to be sent again, or is with the stages, none follows it on
 //     its key.
-type line struct {
-	seats []*seat // in open batches, and in others while rule 3 applies
+type sequencer struct {
+	parts []*clientPart // in open batches, and in others while rule 3 applies
 }
 
-// A seat is one connection's part of a batch.
-type seat struct {
-	line      *line // nil once it has left
+// A clientPart is one connection's part of a batch.
+type clientPart struct {
+	order     *sequencer // nil once it has left
 	batch     *batch
 	members   chain
 	count     int
@@ -40,8 +40,8 @@ func (set groupSet) any(b *batch, test func(*group) bool) bool {
 	return false
 }
 
-func (l *line) seatIn(b *batch) *seat {
-	for _, s := range l.seats {
+func (l *sequencer) partIn(b *batch) *clientPart {
+	for _, s := range l.parts {
 		if s.batch == b {
 			return s
 		}
@@ -49,16 +49,16 @@ func (l *line) seatIn(b *batch) *seat {
 	return nil
 }
 
-func (s *seat) leave() {
-	if l := s.line; l != nil {
-		at := slices.Index(l.seats, s)
-		l.seats, s.line = slices.Delete(l.seats, at, at+1), nil
+func (s *clientPart) leave() {
+	if l := s.order; l != nil {
+		at := slices.Index(l.parts, s)
+		l.parts, s.order = slices.Delete(l.parts, at, at+1), nil
 	}
 }
 
 // awaits reports whether rule 3 holds up a request, for what has been sent.
-func (l *line) awaits(keys [][]byte) bool {
-	for _, s := range l.seats {
+func (l *sequencer) awaits(keys [][]byte) bool {
+	for _, s := range l.parts {
 		if s.batch.sent && s.unsettled.any(s.batch, func(g *group) bool { return !g.ended && g.concerns(keys) }) {
 			return true
 		}
@@ -71,19 +71,19 @@ func (g *group) concerns(keys [][]byte) bool {
 }
 
 // precedes reports whether rule 2 applies.
-func (s *seat) precedes(keys [][]byte) bool {
+func (s *clientPart) precedes(keys [][]byte) bool {
 	b := s.batch
 	return !b.sent && (len(keys) == 0 || slices.ContainsFunc(keys, func(key []byte) bool { return b.laneOf(key) == b.lane }))
 }
 
-// MakeWay implements stage.Line. The stages take one of a connection's writes at a time,
-// so several claimed ones can only go as a group.
-func (l *line) MakeWay(keys [][]byte) bool {
-	if l.awaits(keys) || slices.ContainsFunc(l.seats, func(s *seat) bool { return s.claimed && s.count > 1 && s.precedes(keys) }) {
+// SendEarlier implements stage.Sequencer. The stages take one of a connection's writes at a
+// time, so several claimed ones can only go as a group.
+func (l *sequencer) SendEarlier(keys [][]byte) bool {
+	if l.awaits(keys) || slices.ContainsFunc(l.parts, func(s *clientPart) bool { return s.claimed && s.count > 1 && s.precedes(keys) }) {
 		return false
 	}
-	for at := 0; at < len(l.seats); {
-		if s := l.seats[at]; s.precedes(keys) {
+	for at := 0; at < len(l.parts); {
+		if s := l.parts[at]; s.precedes(keys) {
 			s.batch.withdraw(s)
 			at = 0
 		} else {
