@@ -14,3 +14,15 @@ func TestSnapshotAcrossWraparound(t *testing.T) {
 		}
 	}
 }
+
+func FuzzSnapshot(f *testing.F) {
+	f.Add("4294967290:4294967301:4294967290,4294967299")
+	f.Fuzz(func(t *testing.T, text string) {
+		s, err := parseSnapshot(text)
+		for _, xid := range append(s.running, s.next) {
+			if err == nil && s.sees(xid) {
+				t.Errorf("%q sees %d, which has not ended", text, xid)
+			}
+		}
+	})
+}

@@ -2,6 +2,8 @@ package bulk
 
 import (
 	"errors"
+	"fmt"
+	"net/url"
 	"strings"
 	"testing"
 
@@ -36,4 +38,15 @@ func TestDumpReadsOldAndNewServers(t *testing.T) {
 			t.Errorf("%q gave the keys %q and the error %v", reply, keys.String(), err)
 		}
 	}
+}
+
+func FuzzDumpLine(f *testing.F) {
+	f.Add([]byte("a/b size=1 %"), uint16(63))
+	f.Fuzz(func(t *testing.T, key []byte, size uint16) {
+		parseDumpLine(key)
+		line := fmt.Appendf(nil, "key=%s exp=-1 size=%d flags=0 \n", url.PathEscape(string(key)), size)
+		if got, gotSize, ok := parseDumpLine(line); !ok || string(got) != string(key) || gotSize != int(size) {
+			t.Errorf("%q gave %q, %d, %t", line, got, gotSize, ok)
+		}
+	})
 }
