@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -40,7 +39,7 @@ type bench struct {
 	members        []*member
 	proxy          *realProxy
 	// warnings counts lost sessions and leases, which mean that the machine is too slow.
-	warnings atomic.Int64
+	warnings warnings
 	// idleRate is what a second costs with no change.
 	idleRate spending
 }
@@ -81,7 +80,7 @@ func (b *bench) start() (err error) {
 	before, err := b.spent()
 	for others := b.size - 3; err == nil && len(b.members) < others; {
 		for range min(joinsAtOnce, others-len(b.members)) {
-			m, err := newMember(fmt.Sprintf("app%05d", len(b.members)), b.etcdAddr, countingLog(&b.warnings))
+			m, err := newMember(fmt.Sprintf("app%05d", len(b.members)), b.etcdAddr, b.warnings.log())
 			if err != nil {
 				return err
 			}

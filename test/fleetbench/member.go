@@ -2,8 +2,6 @@ package main
 
 import (
 	"context"
-	"fmt"
-	"io"
 	"math/rand/v2"
 	"os"
 	"strconv"
@@ -48,16 +46,19 @@ func identity(host string) plan.Member {
 	return self
 }
 
-// countingLog shows the first few warnings.
-func countingLog(warnings *atomic.Int64) *zap.Logger {
+// warnings counts the lines that members log as such, and shows the first few.
+type warnings struct{ atomic.Int64 }
+
+func (w *warnings) Write(line []byte) (int, error) {
 	const shown = 5
-	silent := zapcore.NewCore(zapcore.NewJSONEncoder(zapcore.EncoderConfig{}), zapcore.AddSync(io.Discard), zap.WarnLevel)
-	return zap.New(silent, zap.Hooks(func(entry zapcore.Entry) error {
-		if warnings.Add(1) <= shown {
-			fmt.Fprintln(os.Stderr, "a member warns:", entry.Message)
-		}
-		return nil
-	}))
+	if w.Add(1) > shown {
+		return len(line), nil
+	}
+	return os.Stderr.Write(line)
+}
+
+func (w *warnings) log() *zap.Logger {
+	return zap.New(zapcore.NewCore(zapcore.NewConsoleEncoder(zap.NewDevelopmentEncoderConfig()), zapcore.AddSync(w), zap.WarnLevel))
 }
 
 func newMember(name, etcdAddr string, log *zap.Logger) (m *member, err error) {
@@ -67,7 +68,7 @@ func newMember(name, etcdAddr string, log *zap.Logger) (m *member, err error) {
 		return nil, err
 	}
 	host := feature.Host{
-		ID: self.ID, Log: log, Report: m.node.Report, ReportWithin: m.node.ReportWithin,
+		Scope: context.Background(), ID: self.ID, Log: log, Report: m.node.Report, ReportWithin: m.node.ReportWithin,
 		Proxies:       func() int { return m.node.State().Proxies },
 		AttachedUntil: func() time.Time { return m.node.State().AttachedUntil },
 	}

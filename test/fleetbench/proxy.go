@@ -38,7 +38,7 @@ func (b *bench) startProxy() (*realProxy, error) {
 	if err != nil {
 		return nil, err
 	}
-	n, err := node.New(node.Options{Config: cfg, Self: identity("proxy"), Applied: func(*plan.View) {}, Log: countingLog(&b.warnings)})
+	n, err := node.New(node.Options{Config: cfg, Keyring: cfg.NewKeyring(), Self: identity("proxy"), Applied: func(*plan.View) {}, Log: b.warnings.log()})
 	if err != nil {
 		return nil, err
 	}
