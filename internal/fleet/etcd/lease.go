@@ -185,7 +185,7 @@ func (s *session) keepLeaseAlive() error {
 			if err := s.renewLease(); err != nil {
 				return err
 			}
-			s.verifyNow.Send() // one wake-up serves both
+			s.renewed.Send() // one wake-up serves both
 		}
 	}
 }

@@ -71,6 +71,9 @@ func (s *session) follow() error {
 			s.TakeNews()
 		case response, open := <-published.changes:
 			err = published.apply(response, open)
+		case <-s.renewed:
+			verify.Reset(verifyInterval)
+			err = s.verifyUnlessBusy(published)
 		case <-s.verifyNow:
 			verify.Reset(verifyInterval)
 			err = s.verify(published)
@@ -81,6 +84,17 @@ func (s *session) follow() error {
 			return err
 		}
 	}
+}
+
+// verifyUnlessBusy spares etcd the check during barriers, when it has most to do. A plan
+// that came and was answered has just shown that the watch works and the record is there.
+func (s *session) verifyUnlessBusy(published *planFeed) error {
+	if !published.delivered || published.changes == nil || s.reportedAt < published.revision || s.State().Leading {
+		return s.verify(published)
+	}
+	published.delivered = false
+	s.Update(func(state *fleet.State) { state.LastContact = time.Now() })
+	return nil
 }
 
 // verify makes one small read while nothing in etcd changes.

@@ -46,8 +46,8 @@ type session struct {
 	// planCurrent is set once the witnesses know of no plan later than etcd's. Until
 	// then planLost is set if they do.
 	planCurrent, planLost bool
-	// verifyNow brings the next check forward.
-	verifyNow wakeup.Signal
+	// verifyNow brings the next check forward, and so does renewed if it may find something.
+	verifyNow, renewed wakeup.Signal
 	// checked gives the leader etcd's revision at each check.
 	checked     chan int64
 	campaigning bool
@@ -56,7 +56,7 @@ type session struct {
 
 // runSession returns the reason that the session ended.
 func (n *node) runSession(ctx context.Context) (err error) {
-	s := &session{node: n, verifyNow: wakeup.New(), checked: make(chan int64, 1)}
+	s := &session{node: n, verifyNow: wakeup.New(), renewed: wakeup.New(), checked: make(chan int64, 1)}
 	s.ctx, s.end = context.WithCancelCause(ctx)
 	defer s.end(nil)
 	if s.client, err = n.dial(s.ctx); err != nil {
