@@ -3,6 +3,8 @@ package placement
 import (
 	"encoding/binary"
 	"math/bits"
+	"sync/atomic"
+	"weak"
 
 	"github.com/cespare/xxhash/v2"
 
@@ -18,6 +20,31 @@ type ring struct {
 	servers int
 	packed  []byte
 	width   uint64 // bits for each arc
+	// compared is kept since a reshard compares the same two rings again and again.
+	compared atomic.Pointer[handovers]
+}
+
+// handovers are the pairs of servers, one of another ring and one of this, that share an arc.
+type handovers struct {
+	from  weak.Pointer[ring]
+	pairs [][2]uint16
+}
+
+//go:norace
+func (r *ring) handoversFrom(from *ring) [][2]uint16 {
+	if known := r.compared.Load(); known != nil && known.from.Value() == from {
+		return known.pairs
+	}
+	found, seen := &handovers{from: weak.Make(from)}, make([]uint64, from.servers*r.servers/64+1)
+	for arc := range uint64(ringArcs) {
+		i, j := from.owner(arc), r.owner(arc)
+		if pair := i*r.servers + j; seen[pair/64]&(1<<(pair%64)) == 0 {
+			seen[pair/64] |= 1 << (pair % 64)
+			found.pairs = append(found.pairs, [2]uint16{uint16(i), uint16(j)})
+		}
+	}
+	r.compared.Store(found)
+	return found.pairs
 }
 
 func sharedRing(servers []Server) *ring {

@@ -25,6 +25,15 @@ func Compare(from, to *Map, same func(i, j int) bool) Shift {
 	if alike && samePlacer(from.placer, to.placer, same) {
 		return s
 	}
+	fromRing, _ := from.placer.(*ring)
+	if toRing, _ := to.placer.(*ring); alike && fromRing != nil && toRing != nil {
+		for _, pair := range toRing.handoversFrom(fromRing) {
+			if i, j := int(pair[0]), int(pair[1]); !same(i, j) {
+				s.add(i, j)
+			}
+		}
+		return s
+	}
 	if before, after := positions(from.placer), positions(to.placer); alike && before != nil && after != nil {
 		// Most positions stay, so same is asked about each server's own only once.
 		staysAs := slices.Repeat([]int{-1}, len(from.servers))
