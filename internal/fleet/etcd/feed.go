@@ -30,6 +30,8 @@ type planFeed struct {
 	changes     clientv3.WatchChan
 	stopWatch   context.CancelFunc
 	onlyChanges bool
+	// sweeping has the plan itself watched, since one that is only for the sweeper has no change.
+	sweeping bool
 
 	// verifiedAt is etcd's revision when the copy was last found right.
 	verifiedAt int64
@@ -70,7 +72,7 @@ func (f *planFeed) load() error {
 
 func (f *planFeed) startWatch() {
 	from := f.keys.plan
-	if f.onlyChanges = f.hasChange(); f.onlyChanges {
+	if f.onlyChanges = f.changesSuffice(); f.onlyChanges {
 		from = f.keys.change
 	}
 	f.stopWatch()
@@ -101,10 +103,22 @@ func (f *planFeed) apply(response clientv3.WatchResponse, open bool) error {
 			}
 		}
 	}
-	if f.hasChange() != f.onlyChanges {
+	f.chooseWatch()
+	return nil
+}
+
+func (f *planFeed) changesSuffice() bool { return f.hasChange() && !f.sweeping }
+
+func (f *planFeed) chooseWatch() {
+	if f.changesSuffice() != f.onlyChanges {
 		f.startWatch()
 	}
-	return nil
+}
+
+// noteRole takes the plan that the member has adopted, which may be nil.
+func (f *planFeed) noteRole(p *plan.Plan) {
+	f.sweeping = p != nil && p.Reshard != nil && p.Reshard.Sweep.Member == f.Member.ID
+	f.chooseWatch()
 }
 
 // patch reports whether a change, which may be nil, fitted the plan.

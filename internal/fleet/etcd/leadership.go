@@ -165,6 +165,8 @@ type leadership struct {
 	wroteAt int64
 	// publishedAt is that of the last plan that this leader wrote.
 	publishedAt int64
+	// watchersHave is the plan before that one, if no change from it was published.
+	watchersHave []byte
 	// compiledAt is that of the last plan that was found to compile.
 	compiledAt int64
 	loggedWait bool

@@ -44,6 +44,7 @@ func (s *session) follow() error {
 			if err != nil {
 				return err
 			}
+			published.noteRole(s.State().Plan)
 			if mayLead && !s.campaigning {
 				s.campaigning = true
 				s.start(s.stand)

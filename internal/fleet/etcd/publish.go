@@ -19,15 +19,23 @@ const (
 
 // publish writes a plan whole, for those who read it, and as a change, for those who watch.
 func (l *leadership) publish(next *plan.Plan) error {
-	whole := plan.Encode(next)
-	change := plan.Encode(plan.NewDelta(l.watched.stored[l.keys.plan].GetValue(), []byte(whole)))
-	if len(whole)+len(change) > maxPublication {
-		change = plan.Encode(&plan.Delta{}) // which has each member read the whole
+	whole, base := plan.Encode(next), l.watched.stored[l.keys.plan].GetValue()
+	if l.watchersHave != nil && l.watched.stored[l.keys.plan].GetModRevision() == l.publishedAt {
+		base = l.watchersHave
+	}
+	ops, watchersHave := []clientv3.Op{clientv3.OpPut(l.keys.plan, whole)}, base
+	// A plan that only extends the last is for the sweeper, who watches the whole.
+	if next.Extends == (plan.Generation{}) {
+		change := plan.Encode(plan.NewDelta(base, []byte(whole)))
+		if len(whole)+len(change) > maxPublication {
+			change = plan.Encode(&plan.Delta{}) // which has each member read the whole
+		}
+		ops, watchersHave = append(ops, clientv3.OpPut(l.keys.change, change)), nil
 	}
 	before := l.wroteAt
-	err := l.commitAll(when{l.watched.unchanged(l.keys.plan)}, clientv3.OpPut(l.keys.plan, whole), clientv3.OpPut(l.keys.change, change))
+	err := l.commitAll(when{l.watched.unchanged(l.keys.plan)}, ops...)
 	if l.wroteAt != before {
-		l.publishedAt = l.wroteAt
+		l.publishedAt, l.watchersHave = l.wroteAt, watchersHave
 	}
 	return err
 }
