@@ -130,7 +130,7 @@ soak:
 	go test ./test -v -count=1 -timeout 0 -run 'TestSoak$$' -soak $(DURATION)
 
 bench-fleet:
-	@scripts/install.sh go etcd
+	@scripts/install.sh go etcd redis-server
 	go run ./test/fleetbench $(ARGS)
 
 bench-invalidator: build

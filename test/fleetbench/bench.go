@@ -35,9 +35,8 @@ type bench struct {
 	listed  int
 	edited  int
 
-	leader, victim *guest
-	members        []*member
-	proxy          *realProxy
+	leader, victim, proxy *guest
+	members               []*member
 	// warnings counts lost sessions and leases, which mean that the machine is too slow.
 	warnings warnings
 	// idleRate is what a second costs with no change.
@@ -65,16 +64,16 @@ func (b *bench) start() (err error) {
 	if err != nil {
 		return err
 	}
-	if b.leader, err = b.startGuest(false); err != nil {
+	if b.leader, err = b.startGuest(plainRole); err != nil {
 		return err
 	}
 	if err := b.awaitSettled(revision); err != nil {
 		return err
 	}
-	if b.victim, err = b.startGuest(false); err != nil {
+	if b.victim, err = b.startGuest(plainRole); err != nil {
 		return err
 	}
-	if b.proxy, err = b.startProxy(); err != nil {
+	if b.proxy, err = b.startGuest(proxyRole); err != nil {
 		return err
 	}
 	before, err := b.spent()

@@ -14,8 +14,15 @@ import (
 )
 
 var (
-	guestOf   = flag.String("guest-of", "", "internal: be one member of the fleet at this etcd")
-	dieInHold = flag.Bool("die-in-hold", false, "internal: have that member exit as a hold begins")
+	guestOf = flag.String("guest-of", "", "internal: be one member of the fleet at this etcd")
+	role    = flag.String("role", "", "internal: that member's role")
+)
+
+// The roles of a guest.
+const (
+	plainRole = "member"
+	dyingRole = "dies-in-hold"
+	proxyRole = "proxy"
 )
 
 // A guest is a member in a process of its own.
@@ -26,12 +33,12 @@ type guest struct {
 }
 
 // startGuest returns once the member has a plan.
-func (b *bench) startGuest(dieInHold bool) (*guest, error) {
+func (b *bench) startGuest(role string) (*guest, error) {
 	program, err := os.Executable()
 	if err != nil {
 		return nil, err
 	}
-	cmd := exec.Command(program, "-guest-of", b.etcdAddr, "-lease-ttl", leaseTTL.String(), fmt.Sprint("-die-in-hold=", dieInHold))
+	cmd := exec.Command(program, "-guest-of", b.etcdAddr, "-lease-ttl", leaseTTL.String(), "-role", role)
 	cmd.Stderr = os.Stderr
 	in, err := cmd.StdinPipe()
 	if err != nil {
@@ -50,20 +57,29 @@ func (b *bench) startGuest(dieInHold bool) (*guest, error) {
 	return g, err
 }
 
-func (g *guest) cpu() (seconds float64, err error) {
+// ask sends an empty line, and reads the values on the line that answers it.
+func (g *guest) ask(values ...any) (err error) {
 	if _, err = fmt.Fprintln(g.questions); err == nil {
-		_, err = fmt.Fscanln(g.answers, &seconds)
+		_, err = fmt.Fscanln(g.answers, values...)
 	}
+	return err
+}
+
+func (g *guest) cpu() (seconds float64, err error) {
+	err = g.ask(&seconds)
 	return seconds, err
 }
 
 // beGuest answers each line of input with its CPU time, and ends with the input.
 func beGuest() error {
+	if *role == proxyRole {
+		return beProxy()
+	}
 	m, err := newMember(fmt.Sprint("guest", os.Getpid()), *guestOf, zap.NewNop())
 	if err != nil {
 		return err
 	}
-	if *dieInHold {
+	if *role == dyingRole {
 		m.onHold = func() { os.Exit(1) }
 	}
 	go m.run(context.Background())

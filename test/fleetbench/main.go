@@ -3,8 +3,9 @@
 // connection to a real etcd. Only the data path is missing: requests are made up,
 // and a plan drains at once. The servers are real, and so is one proxy.
 //
-// The leader has a process of its own, so that its CPU can be told apart, as has each
-// member that is to be killed. The rest share this one, so its CPU is part of every
+// The leader has a process of its own, so that its CPU can be told apart, as have the
+// proxy and each member that is to be killed.
+// The rest share this one, so its CPU is part of every
 // barrier. A real fleet does that work in parallel, and pays for a network instead.
 package main
 

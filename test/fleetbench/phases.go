@@ -93,7 +93,7 @@ func (b *bench) reshardInChurn() error {
 
 func (b *bench) replaceVictim() (err error) {
 	b.victim.kill()
-	b.victim, err = b.startGuest(false)
+	b.victim, err = b.startGuest(plainRole)
 	return err
 }
 
@@ -110,7 +110,7 @@ func (b *bench) awaitFenced() (err error) {
 
 // deathInHold is the worst moment for a kill: the hold waits for a member that never answers.
 func (b *bench) deathInHold() error {
-	if _, err := b.startGuest(true); err != nil {
+	if _, err := b.startGuest(dyingRole); err != nil {
 		return err
 	}
 	settle()
@@ -122,13 +122,17 @@ func (b *bench) reshard(label string) error {
 	for _, m := range b.members {
 		m.longestHold.Store(0)
 	}
-	began, first, stopTraffic := time.Now(), len(b.plans.since(0)), b.proxy.startTraffic(b.ctx)
+	if err := b.proxy.ask(); err != nil {
+		return err
+	}
+	began, first := time.Now(), len(b.plans.since(0))
 	revision, err := b.edit(2*firstServers + 1 - b.listed)
 	if err == nil {
 		err = b.awaitSettled(revision)
 	}
 	took := time.Since(began)
-	traffic := stopTraffic()
+	var seen traffic
+	err = errors.Join(err, b.proxy.ask(&seen.slowest, &seen.failed, &seen.wrong))
 	lifted, longest := 0, int64(0)
 	for _, p := range b.plans.since(first) {
 		if p.Reshard != nil {
@@ -140,8 +144,8 @@ func (b *bench) reshard(label string) error {
 	}
 	b.add(label+"seconds, and holds lifted", "%.1f, %d", took.Seconds(), lifted)
 	b.add(label+"longest hold on any member, ms", "%d", time.Duration(longest).Milliseconds())
-	b.add(label+"slowest request through the proxy, ms", "%d", traffic.slowest.Milliseconds())
-	b.add(label+"requests failed, and values wrong or lost", "%d, %d", traffic.failed, traffic.wrong)
+	b.add(label+"slowest request through the proxy, ms", "%d", seen.slowest.Milliseconds())
+	b.add(label+"requests failed, and values wrong or lost", "%d, %d", seen.failed, seen.wrong)
 	return err
 }
 

@@ -1,10 +1,12 @@
 package main
 
 import (
+	"bufio"
 	"context"
 	"errors"
 	"fmt"
 	"net"
+	"os"
 	"strconv"
 	"time"
 
@@ -28,31 +30,50 @@ type realProxy struct {
 	counts [storedKeys]int64
 }
 
-func (b *bench) startProxy() (*realProxy, error) {
+// beProxy answers a first line of input once it is ready. After that, lines start and
+// stop the traffic in turn, and a stop is answered with what that saw.
+func beProxy() error {
+	p, err := startProxy()
+	if err != nil {
+		return err
+	}
+	lines := bufio.NewScanner(os.Stdin)
+	lines.Scan()
+	fmt.Println(ownCPU())
+	for lines.Scan() {
+		stop := p.startTraffic(context.Background())
+		fmt.Println()
+		lines.Scan()
+		seen := stop()
+		fmt.Println(int64(seen.slowest), seen.failed, seen.wrong)
+	}
+	return nil
+}
+
+// startProxy returns one that lasts as long as the process.
+func startProxy() (*realProxy, error) {
 	socket, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
 		return nil, err
 	}
 	cfg, err := config.Parse(fmt.Appendf(nil, "{threads: 1, etcd: {endpoints: [%q], lease_ttl: %v}, listeners: [{protocol: redis, address: %q, pool: %s}]}",
-		b.etcdAddr, *leaseTTL, socket.Addr(), poolName), ".")
+		*guestOf, *leaseTTL, socket.Addr(), poolName), ".")
 	if err != nil {
 		return nil, err
 	}
-	n, err := node.New(node.Options{Config: cfg, Keyring: cfg.NewKeyring(), Self: identity("proxy"), Applied: func(*plan.View) {}, Log: b.warnings.log()})
+	n, err := node.New(node.Options{Config: cfg, Keyring: cfg.NewKeyring(), Self: identity("proxy"), Applied: func(*plan.View) {}, Log: new(warnings).log()})
 	if err != nil {
 		return nil, err
 	}
 	n.Start()
-	b.onStop(func() { _ = n.Stop() })
 	if err := await("the proxy", func() bool { return n.Ready() == nil }); err != nil {
 		return nil, err
 	}
 	n.Proxy.Serve(socket, cfg.Listeners[0])
 	p := &realProxy{client: redis.NewClient(&redis.Options{Addr: socket.Addr().String(), MaxRetries: -1, Protocol: 2})}
-	b.onStop(func() { _ = p.client.Close() })
 	var first traffic
 	for key := range storedKeys {
-		p.increment(b.ctx, key, &first)
+		p.increment(context.Background(), key, &first)
 	}
 	if first.failed+first.wrong > 0 {
 		return nil, errors.New("the proxy does not store keys")
