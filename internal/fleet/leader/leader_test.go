@@ -5,6 +5,7 @@ import (
 	"math/rand/v2"
 	"testing"
 
+	"github.com/cacheproxy/cacheproxy/internal/feature"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 )
 
@@ -64,5 +65,38 @@ func TestRandomEditsRespectTheBarrierAndComeToRest(t *testing.T) {
 		if advance(in); !in.Plan.Handled(in.Newest.Document) || advance(in) {
 			t.Fatalf("seed %d: did not come to rest: %+v", seed, in.Plan)
 		}
+	}
+}
+
+func TestOnlyTheCallForLastCopiesNeedsNoBarrier(t *testing.T) {
+	callForCopies := func(d *feature.Draft) bool {
+		d.Next.Reshard = &plan.Reshard{Phase: plan.PhaseHold, HoldID: "h"}
+		return true
+	}
+	addHotKey := func(d *feature.Draft) bool {
+		d.Next.HotKeys = append(d.Next.HotKeys, plan.HotKey{Pool: "main"})
+		return true
+	}
+	passesAtOnce := func(in *Input, steps ...feature.Step) bool {
+		in.Steps = steps
+		return advance(in) && in.Plan.DrainedBy(in.Members)
+	}
+	holding := func() *Input {
+		in := settled(member("a", "main"), member("b", "main"))
+		in.Plan.Reshard = &plan.Reshard{Phase: plan.PhaseHold}
+		return in
+	}
+	in := holding()
+	if !passesAtOnce(in, feature.Step{Advance: callForCopies}) {
+		t.Error("the call waited for a second barrier")
+	}
+	if in.Plan.DrainedBy(append(in.Members, member("newcomer", "main"))) {
+		t.Error("the barrier passed a member that has drained nothing")
+	}
+	if passesAtOnce(in, feature.Step{Advance: addHotKey}) {
+		t.Error("the plan after the call had no barrier")
+	}
+	if passesAtOnce(holding(), feature.Step{Advance: callForCopies}, feature.Step{Advance: addHotKey}) {
+		t.Error("a plan that changes more than the call had no barrier")
 	}
 }
