@@ -178,3 +178,15 @@ func TestAnExposedAdminPortShowsKeysOnlyToTheTrusted(t *testing.T) {
 		})
 	}
 }
+
+func TestPlanLogsInToServersWithTheProcessFilesSecrets(t *testing.T) {
+	t.Parallel()
+	etcd, server := testbed.Etcd(t), testbed.Redis(t, "--user", "app", "on", ">sesame", "~*", "&*", "+@all", "--databases", "2")
+	password := tempDocument(t, "sesame")
+	pool := testbed.RedisPool("main", server.Addr).With(fmt.Sprintf("auth: {username: app, password_file: %q}", password))
+	revision := etcd.PutRouting(testbed.Routing(pool))
+	proxy := testbed.StartProxy(t, testbed.ProxyConfig{Etcd: etcd.Addr, EtcdExtra: fmt.Sprintf("allow_files: [%q]", password)})
+	proxy.AwaitRevision(revision)
+	// Only the server can say that it has too few.
+	runCLI(t, "", "plan", tempDocument(t, testbed.Routing(pool.With("databases: 4"))), "--config", proxy.ProcessFile).want(1, "has no database 3")
+}
