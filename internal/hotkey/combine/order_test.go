@@ -121,11 +121,12 @@ func (s *scene) play(c *combiner, random *rand.Rand) {
 			var req protocol.Request
 			a := s.asks[who][next[who]]
 			codec.Parse(&protocol.ParseState{}, resp.AppendCommand(nil, a.words...), &req)
-			if c.Offer(&orders[who], &req, stage.Offer{}) {
+			switch {
+			case c.Offer(&orders[who], &req, stage.Offer{}):
 				c.Take(&req, a)
-			} else if orders[who].SendEarlier(req.Keys) {
+			case orders[who].SendEarlier(req.Keys):
 				a.Release(req.Wire)
-			} else {
+			default:
 				continue
 			}
 			next[who]++
@@ -163,9 +164,10 @@ func TestSomeOrderExplainsEveryReply(t *testing.T) {
 		repertoire := [][]string{{"GET", "SET", "DEL"}, {"GET", "INCRBY", "INCRBY"}, {"GET", "SET", "DEL", "INCRBY", "INCRBY"}}[random.IntN(3)]
 		for i := range 10 {
 			words := []string{repertoire[random.IntN(len(repertoire))], "k"}
-			if words[0] == "SET" {
+			switch words[0] {
+			case "SET":
 				words = append(words, strconv.Itoa(100*(i+1)))
-			} else if words[0] == "INCRBY" {
+			case "INCRBY":
 				words = append(words, []string{"1", "2", "2", "-1"}[random.IntN(4)])
 			}
 			who := random.IntN(len(s.asks))
