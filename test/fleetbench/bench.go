@@ -151,9 +151,19 @@ func await(what string, done func() bool) error {
 	return nil
 }
 
+// await gives up on a fleet that is losing its leases, which would only go on doing so.
+func (b *bench) await(what string, done func() bool) error {
+	overloaded := func() bool { return b.warnings.Load() > int64(b.size) }
+	err := await(what, func() bool { return overloaded() || done() })
+	if overloaded() {
+		return fmt.Errorf("waiting for %s, the members lost touch with etcd: this machine is too busy for so many", what)
+	}
+	return err
+}
+
 func (b *bench) awaitMembers(what string, done func(*member) bool) error {
 	rest := b.members
-	return await(what, func() bool {
+	return b.await(what, func() bool {
 		for len(rest) > 0 && done(rest[0]) {
 			rest = rest[1:]
 		}
@@ -163,7 +173,7 @@ func (b *bench) awaitMembers(what string, done func(*member) bool) error {
 
 // awaitSettled waits for a document to be in force, with witnesses and no reshard.
 func (b *bench) awaitSettled(revision int64) error {
-	err := await(fmt.Sprint("revision ", revision), func() bool {
+	err := b.await(fmt.Sprint("revision ", revision), func() bool {
 		p := b.plans.newest()
 		return p.Routing.Revision == revision && p.Reshard == nil && len(p.Witnesses) > 0 || p.Rejection != nil
 	})
