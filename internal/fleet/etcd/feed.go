@@ -83,7 +83,7 @@ func (f *planFeed) startWatch() {
 
 // apply takes what a receive from changes gave.
 func (f *planFeed) apply(response clientv3.WatchResponse, open bool) error {
-	if !open || response.Err() != nil {
+	if ended := !open || response.Err() != nil; ended {
 		f.changes = nil // compacted or cut off: verify will load again
 		return nil
 	}

@@ -109,7 +109,7 @@ func (s *session) acquireLease() error {
 }
 
 func (s *session) renewLease() error {
-	ctx, cancel := context.WithTimeout(s.ctx, s.timeout())
+	ctx, cancel := context.WithTimeout(s.ctx, min(s.patience(), max(s.timeout(), s.config.LeaseTTL/2)))
 	defer cancel()
 	sent := time.Now()
 	if id := s.lease.current(); s.leaseID == id {

@@ -20,6 +20,8 @@ const (
 	verifyInterval = 2 * time.Second
 	// redialTime is the least that gRPC waits after a refused connection.
 	redialTime = 800 * time.Millisecond
+	// queuePerMember is how long each member may keep etcd busy, up to maxQueue for all.
+	queuePerMember, maxQueue = 2 * time.Millisecond, 10 * time.Second
 	// returnTime is ample for running proxies to find that etcd is back.
 	returnTime = 5 * time.Second
 )
@@ -97,9 +99,15 @@ func (s *session) watchConnection() error {
 	return s.ctx.Err()
 }
 
+// patience bounds a read or a write. At a barrier each waits behind those of the whole
+// fleet, and to give up then would have every member start a new session at once.
+func (s *session) patience() time.Duration {
+	return s.timeout() + min(time.Duration(s.State().Proxies)*queuePerMember, maxQueue)
+}
+
 // read returns keys and the revision they were read at.
 func (s *session) read(ctx context.Context, key string, options ...clientv3.OpOption) (map[string]*mvccpb.KeyValue, int64, error) {
-	ctx, cancel := context.WithTimeout(ctx, s.timeout())
+	ctx, cancel := context.WithTimeout(ctx, s.patience())
 	defer cancel()
 	response, err := s.client.Get(ctx, key, options...)
 	if err != nil {
@@ -114,7 +122,7 @@ type when []clientv3.Cmp
 
 // write runs all of ops, or none if a condition fails.
 func (s *session) write(conditions when, ops ...clientv3.Op) (*clientv3.TxnResponse, error) {
-	ctx, cancel := context.WithTimeout(s.ctx, s.timeout())
+	ctx, cancel := context.WithTimeout(s.ctx, s.patience())
 	defer cancel()
 	response, err := s.client.Txn(ctx).If(conditions...).Then(ops...).Commit()
 	if err != nil {
