@@ -35,13 +35,14 @@ type Follower struct {
 	// built has the table that this proxy last built as leader, so that it builds none twice.
 	built atomic.Pointer[plan.View]
 
-	mu       sync.Mutex
-	state    State
-	reported plan.Member
-	newsDue  *time.Timer // nil unless a report is waiting
-	known    knownServers
-	expiry   *time.Timer // of state.ServesUntil
-	refusing bool        // as last logged
+	mu        sync.Mutex
+	state     State
+	reported  plan.Member
+	newsDue   *time.Timer // nil unless a report is waiting
+	newsDueAt time.Time
+	known     knownServers
+	expiry    *time.Timer // of state.ServesUntil
+	refusing  bool        // as last logged
 }
 
 // NewFollower returns a follower with no plan.
@@ -60,15 +61,16 @@ func (f *Follower) Report(edit func(*plan.Member)) {
 	f.News.Send()
 }
 
-// ReportWithin implements Node. A later edit keeps the earlier one's time, unless it cannot wait at all.
+// ReportWithin implements Node. The earliest time that is asked for holds.
 func (f *Follower) ReportWithin(wait time.Duration, edit func(*plan.Member)) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	switch edit(&f.reported); {
-	case wait <= 0:
-		f.News.Send()
-	case f.newsDue == nil:
-		f.newsDue = time.AfterFunc(wait, f.News.Send)
+	edit(&f.reported)
+	if due := time.Now().Add(wait); f.newsDue == nil || due.Before(f.newsDueAt) {
+		if f.newsDue != nil {
+			f.newsDue.Stop()
+		}
+		f.newsDue, f.newsDueAt = time.AfterFunc(wait, f.News.Send), due
 	}
 }
 

@@ -8,6 +8,7 @@ package hotkey
 
 import (
 	"context"
+	"math/rand/v2"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -78,6 +79,7 @@ func (a *agent) run(ctx context.Context) {
 }
 
 func (a *agent) reportLoad(ctx context.Context) {
+	turn := rand.Float64()
 	for {
 		a.detector.awaitLoad(ctx)
 		if wakeup.Sleep(ctx, HarvestInterval); ctx.Err() != nil {
@@ -86,7 +88,7 @@ func (a *agent) reportLoad(ctx context.Context) {
 		if view := a.view.Load(); view != nil {
 			proxies := a.Proxies()
 			if reports, changed := a.detector.Harvest(time.Now(), view, proxies); changed {
-				a.ReportWithin(reportWait(reports, view, proxies), func(m *plan.Member) { m.Reports = reports })
+				a.ReportWithin(reportWait(reports, view, proxies, turn), func(m *plan.Member) { m.Reports = reports })
 			}
 		}
 	}

@@ -18,8 +18,8 @@ func TestALargeFleetSpreadsItsReports(t *testing.T) {
 	prompt := func(proxies int, rate float64) (count int) {
 		load := plan.Load{Reads: rate}
 		reports := []plan.Report{{Pool: "main", Total: load, Keys: []plan.KeyLoad{{Key: []byte("k"), Load: load}}}}
-		for range proxies {
-			if reportWait(reports, view, proxies) < 100*time.Millisecond {
+		for i := range proxies {
+			if reportWait(reports, view, proxies, float64(i)/float64(proxies)) < 100*time.Millisecond {
 				count++
 			}
 		}
