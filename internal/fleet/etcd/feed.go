@@ -37,8 +37,8 @@ type planFeed struct {
 	verifiedAt int64
 	// delivered is set if the watch has brought a plan since the last check, and
 	// awaited if that check found one to be on its way.
-	delivered, awaited bool
-	countedAt          time.Time
+	delivered, awaited    bool
+	comparedAt, countedAt time.Time
 }
 
 func (s *session) newPlanFeed() (*planFeed, error) {
@@ -143,7 +143,10 @@ func (f *planFeed) verify(revision int64) error {
 		return f.load()
 	case revision == f.verifiedAt || delivered && revision >= f.revision:
 		return f.countIfUntold()
+	case !awaited && time.Since(f.comparedAt) < min(time.Duration(f.State().Proxies)*comparePause, maxQueue):
+		return nil // in a large fleet the revision is always moving
 	}
+	f.comparedAt = time.Now()
 	stored, revision, err := f.fetch(clientv3.WithKeysOnly())
 	if err != nil {
 		return err

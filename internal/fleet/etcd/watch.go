@@ -13,7 +13,7 @@ import (
 
 var errWentBack = errors.New("etcd's revision went back")
 
-// comparePause, for each key, spaces out the checks of a watch that is delivering.
+// comparePause, for each key or member, spaces out the reads that check a watch.
 const comparePause = 2 * time.Millisecond
 
 // A watchCache is a copy of a range of keys as they stood at one revision. A watch
