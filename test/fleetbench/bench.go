@@ -31,9 +31,9 @@ type bench struct {
 	client   *clientv3.Client
 	plans    *planLog
 	// servers has one more than the first document lists.
-	servers []string
-	listed  int
-	edited  int
+	servers      []string
+	listed       int
+	edited, rate int
 
 	leader, victim, proxy *guest
 	members               []*member
@@ -129,7 +129,7 @@ func (b *bench) startServers() error {
 // edit puts a new document with so many servers. With as many as before it costs one plan.
 func (b *bench) edit(servers int) (revision int64, err error) {
 	b.edited, b.listed = b.edited+1, servers
-	document := fmt.Sprintf("pools:\n  %s:\n    protocol: redis\n    reshard_rate: %d\n    servers:\n", poolName, 20000+b.edited)
+	document := fmt.Sprintf("pools:\n  %s:\n    protocol: redis\n    reshard_rate: %d\n    servers:\n", poolName, b.rate+b.edited)
 	for i, addr := range b.servers[:servers] {
 		document += fmt.Sprintf("      - {name: s%d, address: %q}\n", i, addr)
 	}

@@ -74,7 +74,7 @@ func compare() error {
 }
 
 func measure(size int, results *table, profiled bool) error {
-	b := &bench{table: results, size: size}
+	b := &bench{table: results, size: size, rate: usualRate}
 	defer b.stop()
 	if err := b.start(); err != nil {
 		return err

@@ -16,6 +16,8 @@ const (
 	editCount = 10
 	// churnInterval is how often one member is killed and one joins.
 	churnInterval = 10 * time.Second
+	// slowRate is a reshard_rate at which the few keys take long enough to meet several kills.
+	usualRate, slowRate = 20000, 200
 	// settleTime lets the last phase's writes end.
 	settleTime = 2 * time.Second
 )
@@ -84,7 +86,9 @@ func (b *bench) reshardInChurn() error {
 		}
 		ended <- err
 	}()
+	b.rate = slowRate
 	err := b.reshard("reshard in churn: ")
+	b.rate = usualRate
 	stop()
 	err = errors.Join(err, <-ended)
 	b.add("reshard in churn: members killed", "%d", kills)
@@ -133,16 +137,19 @@ func (b *bench) reshard(label string) error {
 	took := time.Since(began)
 	var seen traffic
 	err = errors.Join(err, b.proxy.ask(&seen.slowest, &seen.failed, &seen.wrong))
-	lifted, longest := 0, int64(0)
+	lifted, longest, barrier := 0, int64(0), time.Duration(0)
 	for _, p := range b.plans.since(first) {
-		if p.Reshard != nil {
-			lifted = max(lifted, p.Reshard.LiftedHolds)
+		if r := p.Reshard; r != nil {
+			if lifted = max(lifted, r.LiftedHolds); r.HoldID != "" {
+				barrier = p.Published.Sub(r.Since)
+			}
 		}
 	}
 	for _, m := range b.members {
 		longest = max(longest, m.longestHold.Load())
 	}
 	b.add(label+"seconds, and holds lifted", "%.1f, %d", took.Seconds(), lifted)
+	b.add(label+"the last hold's barrier, ms", "%d", barrier.Milliseconds())
 	b.add(label+"longest hold on any member, ms", "%d", time.Duration(longest).Milliseconds())
 	b.add(label+"slowest request through the proxy, ms", "%d", seen.slowest.Milliseconds())
 	b.add(label+"requests failed, and values wrong or lost", "%d, %d", seen.failed, seen.wrong)
@@ -169,6 +176,7 @@ func (b *bench) viralKey() error {
 	used, err := b.spentSince(before)
 	plans := b.plans.since(first)
 	spreading := plans[slices.IndexFunc(plans, func(p published) bool { return isSpread(p.Plan) })]
+	b.add("viral key: announced and activated after, ms", "%d, %d", plans[0].Published.Sub(began).Milliseconds(), spreading.Published.Sub(began).Milliseconds())
 	b.add("viral key: bytes of the plan, and of its change", "%d, %d", spreading.size, spreading.changeSize)
 	b.add("viral key: plans, and etcd requests beyond idle", "%d, %.0f", len(plans), used.minus(b.idleRate.times(used.seconds)).requests)
 	return err
