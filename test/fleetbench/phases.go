@@ -29,6 +29,7 @@ func settle() {
 }
 
 func (b *bench) idle() error {
+	time.Sleep(idleTime) // for the checks that follow the last join
 	settle()
 	before, err := b.spent()
 	if err != nil {

@@ -14,6 +14,7 @@ import (
 
 	"github.com/cacheproxy/cacheproxy/internal/fleet"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
+	"github.com/cacheproxy/cacheproxy/internal/platform/wakeup"
 )
 
 // follow registers, then reads the plan, then applies it and each later one.
@@ -36,7 +37,7 @@ func (s *session) follow() error {
 
 	verify := time.NewTicker(verifyInterval)
 	defer verify.Stop()
-	considered, unawaited := &mvccpb.KeyValue{}, false
+	considered, unawaited, held := &mvccpb.KeyValue{}, false, false
 	for {
 		if stored := published.stored; stored != considered {
 			considered = stored
@@ -67,6 +68,7 @@ func (s *session) follow() error {
 			return s.ctx.Err()
 		case <-s.Draining:
 			unawaited = s.State().Plan.OnlyExtends(s.Member.Drained)
+			held = s.yieldAfterHold(held)
 			s.Drained()
 		case <-s.News:
 			s.TakeNews()
@@ -85,6 +87,17 @@ func (s *session) follow() error {
 			return err
 		}
 	}
+}
+
+// yieldAfterHold keeps back the answer to a plan that ends a hold, so that etcd first
+// gets that plan to the members that are still holding. It reports whether there is a hold now.
+func (s *session) yieldAfterHold(wasHeld bool) (held bool) {
+	state := s.State()
+	held = state.Plan.Reshard != nil && state.Plan.Reshard.Phase == plan.PhaseHold
+	if wasHeld && !held {
+		wakeup.Sleep(s.ctx, min(time.Duration(state.Proxies)*deliveryPerMember, maxDelivery))
+	}
+	return held
 }
 
 // verifyUnlessBusy spares etcd the check during barriers, when it has most to do. A plan
