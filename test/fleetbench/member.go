@@ -12,6 +12,7 @@ import (
 	"go.uber.org/zap"
 	"go.uber.org/zap/zapcore"
 
+	"github.com/cacheproxy/cacheproxy/internal/cli/demo/localserver"
 	"github.com/cacheproxy/cacheproxy/internal/config"
 	"github.com/cacheproxy/cacheproxy/internal/daemon/node"
 	"github.com/cacheproxy/cacheproxy/internal/feature"
@@ -20,6 +21,7 @@ import (
 	"github.com/cacheproxy/cacheproxy/internal/hotkey"
 	"github.com/cacheproxy/cacheproxy/internal/plan"
 	"github.com/cacheproxy/cacheproxy/internal/platform/wakeup"
+	"github.com/cacheproxy/cacheproxy/internal/pool"
 	"github.com/cacheproxy/cacheproxy/internal/protocol"
 	"github.com/cacheproxy/cacheproxy/internal/reshard"
 	"github.com/cacheproxy/cacheproxy/internal/routing"
@@ -69,7 +71,10 @@ func newMember(name, etcdAddr string, log *zap.Logger) (m *member, err error) {
 	}
 	host := feature.Host{
 		Scope: context.Background(), ID: self.ID, Log: log, Report: m.node.Report, ReportWithin: m.node.ReportWithin,
-		Proxies:       func() int { return m.node.State().Proxies },
+		Proxies: func() int { return m.node.State().Proxies },
+		Answers: func(_ context.Context, target pool.Target) bool {
+			return localserver.Answers(target.Address, "PING\r\n", "+PONG")() == nil
+		},
 		AttachedUntil: func() time.Time { return m.node.State().AttachedUntil },
 	}
 	m.hotKeys, m.reshard = hotkey.Feature().NewAgent(host), reshard.Feature().NewAgent(host)
