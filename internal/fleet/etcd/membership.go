@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
@@ -37,7 +38,7 @@ func (s *session) follow() error {
 
 	verify := time.NewTicker(verifyInterval)
 	defer verify.Stop()
-	considered, unawaited, held := &mvccpb.KeyValue{}, false, false
+	considered, drained, unawaited := &mvccpb.KeyValue{}, &plan.Plan{}, false
 	for {
 		if stored := published.stored; stored != considered {
 			considered = stored
@@ -68,7 +69,7 @@ func (s *session) follow() error {
 			return s.ctx.Err()
 		case <-s.Draining:
 			unawaited = s.State().Plan.OnlyExtends(s.Member.Drained)
-			held = s.yieldAfterHold(held)
+			drained = s.yieldToDelivery(drained)
 			s.Drained()
 		case <-s.News:
 			s.TakeNews()
@@ -89,15 +90,20 @@ func (s *session) follow() error {
 	}
 }
 
-// yieldAfterHold keeps back the answer to a plan that ends a hold, so that etcd first
-// gets that plan to the members that are still holding. It reports whether there is a hold now.
-func (s *session) yieldAfterHold(wasHeld bool) (held bool) {
+// yieldToDelivery keeps back the answer to a plan that ends a hold or spreads a key, so that
+// etcd first gets it to the members that still wait for it. It returns that plan.
+func (s *session) yieldToDelivery(before *plan.Plan) *plan.Plan {
+	holds := func(p *plan.Plan) bool { return p.Reshard != nil && p.Reshard.Phase == plan.PhaseHold }
+	announces := func(key plan.HotKey) bool {
+		return slices.ContainsFunc(key.Copies, func(c plan.Copy) bool { return c.State == plan.CopyAnnounced })
+	}
 	state := s.State()
-	held = state.Plan.Reshard != nil && state.Plan.Reshard.Phase == plan.PhaseHold
-	if wasHeld && !held {
+	// Writes wait for a retiring copy's barrier.
+	spreads := slices.ContainsFunc(before.HotKeys, announces) && !slices.ContainsFunc(state.Plan.HotKeys, plan.HotKey.Retiring)
+	if !holds(state.Plan) && (holds(before) || spreads) {
 		wakeup.Sleep(s.ctx, min(time.Duration(state.Proxies)*deliveryPerMember, maxDelivery))
 	}
-	return held
+	return state.Plan
 }
 
 // verifyUnlessBusy spares etcd the check during barriers, when it has most to do. A plan

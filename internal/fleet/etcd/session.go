@@ -23,7 +23,7 @@ const (
 	// queuePerMember is how long each member may keep etcd busy, up to maxQueue for all.
 	queuePerMember, maxQueue = 2 * time.Millisecond, 10 * time.Second
 	// deliveryPerMember is about how long etcd takes to send one a plan, up to maxDelivery for all.
-	deliveryPerMember, maxDelivery = 100 * time.Microsecond, time.Second
+	deliveryPerMember, maxDelivery = 150 * time.Microsecond, time.Second
 	// returnTime is ample for running proxies to find that etcd is back.
 	returnTime = 5 * time.Second
 )
