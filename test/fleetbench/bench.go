@@ -46,6 +46,7 @@ type bench struct {
 func (b *bench) onStop(cleanup func()) { b.cleanups = append(b.cleanups, cleanup) }
 
 func (b *bench) stop() {
+	b.warnings.Store(shownWarnings) // members that have left go on to say that they cannot serve
 	for _, cleanup := range slices.Backward(b.cleanups) {
 		cleanup()
 	}

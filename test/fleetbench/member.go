@@ -48,12 +48,13 @@ func identity(host string) plan.Member {
 	return self
 }
 
+const shownWarnings = 5
+
 // warnings counts the lines that members log as such, and shows the first few.
 type warnings struct{ atomic.Int64 }
 
 func (w *warnings) Write(line []byte) (int, error) {
-	const shown = 5
-	if w.Add(1) > shown {
+	if w.Add(1) > shownWarnings {
 		return len(line), nil
 	}
 	return os.Stderr.Write(line)
