@@ -30,9 +30,9 @@ func TestStatusOfATroubledFleet(t *testing.T) {
 Revision 9 is stored and not in force.
 
 PROXY  ADMIN  ROLE      PLAN  STATE    REQ/S  ERR/S
-p1            leader    3     current  -      -
-p2            follower  2     behind   -      -
-p3            follower  0     faulty   -      -
+p1     -      leader    3     current  -      -
+p2     -      follower  2     behind   -      -
+p3     -      follower  0     faulty   -      -
 
 POOL   SERVER  ADDRESS  STATE    SHARE  REQ/S  ERR/S
 main   a       a:1      up       -      -      -
@@ -66,7 +66,7 @@ Pool pages has factor 2: 100.0% of keys are short of replicas.
 Refill: 25% done, 40 keys copied.
 
 PROXY  ADMIN  ROLE    PLAN  STATE    REQ/S  ERR/S
-p1            leader  0     current  -      -
+p1     -      leader  0     current  -      -
 
 POOL   SERVER  ADDRESS  ZONE  STATE      SHARE  REQ/S  ERR/S
 pages  a1      a:1      a     refilling  -      -      -
