@@ -9,8 +9,9 @@ const (
 	longNap        = 150 * time.Microsecond
 	// With fewer, but a loop that seldom sleeps for long, a short nap spares each
 	// sender the cost of waking it. That goes by the share of time at work, since
-	// a rate of events would suit only machines of one speed.
-	shortNapClients = 2
+	// a rate of events would suit only machines of one speed. Among fewer than
+	// four, it gathers too little to pay for its timer, which is dear on virtual machines.
+	shortNapClients = 4
 	shortNapWork    = loadMemory / 3
 	shortNap        = 12 * time.Microsecond
 	// napEvents is the size of an iteration that is batched well enough already.

@@ -30,6 +30,7 @@ func TestNapSuitsASteadyLoad(t *testing.T) {
 		eventCost, want time.Duration
 	}{
 		{"one fast client", 1, 10, slowEvent, 0},
+		{"three fast clients", 3, 6, slowEvent, 0},
 		{"a few clients of distant servers", 5, 1, slowEvent, 0},
 		{"a few fast clients", 5, 6, slowEvent, shortNap},
 		{"the same on a machine that they do not tax", 5, 6, fastEvent, 0},
