@@ -29,11 +29,11 @@ GO_TEST := scripts/race.sh go test -count=1 -vet=off -exec 'env -u GOGC -u GOMEM
 RACE_BINARY := $(CURDIR)/bin/cacheproxy-race
 
 # Most tests wait on servers, so more run at once than a small machine has cores.
-# ./test takes longest and goes first, so that the other packages fill its waits.
+# The two longest packages go first, so that the others fill their waits.
 test:
 	@scripts/install.sh go cc
 	@$(MAKE) --no-print-directory -j2 test-servers test-binary
-	CACHEPROXY_BINARY="$${CACHEPROXY_BINARY:-$(RACE_BINARY)}" $(GO_TEST) -parallel 6 -timeout 30m ./test ./...
+	CACHEPROXY_BINARY="$${CACHEPROXY_BINARY:-$(RACE_BINARY)}" $(GO_TEST) -parallel 6 -timeout 30m ./test ./test/simulation ./...
 	$(GO_TEST) -tags portable ./internal/platform/netloop
 
 test-servers:
