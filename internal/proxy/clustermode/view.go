@@ -43,7 +43,7 @@ func (v View) Successor(key []byte) (slot int, address string) {
 	if slices.Contains(v.nodes, v.self.Address) {
 		return 0, ""
 	}
-	slot = int(placement.Slot(key))
+	slot = placement.Slot(key)
 	s := v.shardAt(v.nodes[((slot+1)*len(v.nodes)-1)/placement.SlotCount])
 	return slot, s.host + ":" + strconv.Itoa(s.port) // Redis puts no brackets around an IPv6 address
 }
