@@ -35,7 +35,7 @@ func TestBrokenProtocolsAreCaught(t *testing.T) {
 }
 
 func mustBreak(t *testing.T, c *cluster, name string, s *scenario) {
-	const maxSeeds = 500 // seeds
+	const maxSeeds = 500
 	var err error
 	seed := luckySeeds[string(c.protocol)+": "+name]
 	if seed != 0 {

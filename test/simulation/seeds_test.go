@@ -38,7 +38,7 @@ var luckySeeds = map[string]uint64{
 	"redis: a rename ends the outage":            9,
 	"redis: answer before invalidation":          3,
 	"redis: diverted names by pool":              3,
-	"redis: earlier copies are trusted":          4,
+	"redis: earlier copies are trusted":          74,
 	"redis: fills heed no tombstone":             2,
 	"redis: invalidation before write":           9,
 	"redis: no barrier in the hold":              7,
